@@ -6,7 +6,19 @@ import os
 import time
 import warnings
 
-WORKLOADS = ("small", "large", "ode", "batch", "refit", "train", "cold", "rerun", "nist", "toolbox")
+WORKLOADS = (
+    "small",
+    "large",
+    "ode",
+    "batch",
+    "refit",
+    "train",
+    "cold",
+    "rerun",
+    "nist",
+    "verdicts",
+    "toolbox",
+)
 
 
 def parse_arguments() -> argparse.Namespace:
