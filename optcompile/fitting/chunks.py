@@ -1,18 +1,22 @@
 """Run a function of one fit on every fit of a batch, in bounded memory and with one compilation."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, PyTree
 from optcompile.base.context import transforming
 from optcompile.batch.arguments import Batch
-from optcompile.problem.model import WHOLE
+from optcompile.core import Objective
+from optcompile.problem.model import WHOLE, Model
 from optcompile.xla.functions import Compiled
 
 _MOST_FITS = 256  # in a chunk; enough to hide the cost of a call
 _MOST_ENTRIES = 1 << 21  # in a chunk's Jacobians or Hessians
+_MOST_ON_HOST = 1 << 16  # such entries; NumPy then adds under 0.5 ms to a call, but 5 ms at 1 << 18
 
 
 def each_fit(fn: Callable[..., PyTree], name: str, batch: Batch, u: Leaves, *args: PyTree) -> PyTree:
@@ -22,7 +26,7 @@ def each_fit(fn: Callable[..., PyTree], name: str, batch: Batch, u: Leaves, *arg
     single fit. `fn` is as `Compiled` takes it.
     """
     model = batch.instance.model
-    stacked, starts = u[0].ndim > model.u[0].ndim, batch.instance.inputs.places().u0
+    stacked, starts = _stacked(model, u), batch.instance.inputs.places().u0
     stacks = {place: stack for place, stack in batch.stacks.items() if place not in starts}
     program = Compiled(batch.instance, fn, [WHOLE + name], list(stacks) if stacked else None)
     fits = u, args, list(stacks.values())
@@ -34,7 +38,7 @@ def each_fit(fn: Callable[..., PyTree], name: str, batch: Batch, u: Leaves, *arg
         return run(*fits)
     if not stacked:
         return jax.tree.map(np.array, run(*fits))
-    chunk = max(1, min(_MOST_FITS, _MOST_ENTRIES // (model.size * (model.residual_count + model.size))))
+    chunk = max(1, min(_MOST_FITS, _MOST_ENTRIES // _entries(model)))
     fits, results = jax.tree.map(np.asarray, fits), None
     for first in range(0, max(batch.size, 1), chunk):
         part = run(*jax.tree.map(lambda x, first=first: _padded(x[first:], chunk), fits))
@@ -42,6 +46,49 @@ def each_fit(fn: Callable[..., PyTree], name: str, batch: Batch, u: Leaves, *arg
         for whole, piece in zip(*map(jax.tree.leaves, (results, part)), strict=True):
             whole[first : first + chunk] = np.asarray(piece)[: batch.size - first]
     return results
+
+
+def each_fit_in_stages(
+    first: functools.partial[PyTree],
+    second: Callable[..., PyTree],
+    name: str,
+    batch: Batch,
+    u: Leaves,
+    *args: PyTree,
+) -> PyTree:
+    """As `each_fit`, for `second(xp, eps, first(objective, u), *args)`, where `xp` is an array namespace.
+
+    For a single small fit, NumPy runs `second`, which would take most of the time to compile.
+    """
+    model = batch.instance.model
+    if not (transforming() or _stacked(model, u) or _entries(model) > _MOST_ON_HOST):
+        program = Compiled(batch.instance, first, [WHOLE + name])
+        if not program.placement.sharded:  # other processes may hold a part of its results
+            derivatives = jax.tree.map(np.asarray, program(u))
+            with np.errstate(all="ignore"):
+                return jax.tree.map(np.array, second(np, model.eps, derivatives, *args))
+    return each_fit(functools.partial(_both_stages, first.func, first.args, second), name, batch, u, *args)
+
+
+def _both_stages(
+    first: Callable[..., PyTree],
+    settings: tuple[Hashable, ...],
+    second: Callable[..., PyTree],
+    objective: Objective,
+    u: Leaves,
+    *args: PyTree,
+) -> PyTree:
+    return second(jnp, objective.eps, first(*settings, objective, u), *args)
+
+
+def _stacked(model: Model, u: Leaves) -> bool:
+    """Whether the unknowns have a leading axis of fits."""
+    return u[0].ndim > model.u[0].ndim
+
+
+def _entries(model: Model) -> int:
+    """In one fit's Jacobian and covariance."""
+    return model.size * (model.residual_count + model.size)
 
 
 def _padded(rows: Array, count: int) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base.arrays import (
@@ -167,4 +168,4 @@ def _split(vectors: Array, likes: Sequence[Any]) -> Leaves:
 def _propagate(objective: Objective, u: Leaves, spread: Spread) -> tuple[Leaves, Leaves]:
     out, gradients = objective.call("jacobian", u)
     values = jax.tree.leaves(out.residual)
-    return values, unflatten_real(spread.stderr(gradients), values)
+    return values, unflatten_real(spread.stderr(jnp, gradients), values)

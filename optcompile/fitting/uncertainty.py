@@ -12,8 +12,15 @@ from optcompile.base.arrays import Array, Leaves, PyTree, cast, namespace
 from optcompile.base.context import is_tracer, transforming
 from optcompile.batch.arguments import Batch, read_batch
 from optcompile.core.solution import Solution
-from optcompile.fitting.chunks import each_fit
-from optcompile.fitting.curvature import Measured, by_hessian, by_jacobian, value_and_gradient
+from optcompile.fitting.chunks import each_fit, each_fit_in_stages
+from optcompile.fitting.curvature import (
+    Measured,
+    by_hessian,
+    by_jacobian,
+    linear_model,
+    quadratic_model,
+    value_and_gradient,
+)
 from optcompile.fitting.errors import Uncertainty, Unknowns
 from optcompile.problem import LeastSquaresProblem, Model, OptimizationProblem, instance_of
 
@@ -65,13 +72,13 @@ def uncertainty(
     model = batch.instance.model
     u = _read_unknowns(model, sol, fits)
     if model.loss is not None:
-        method = functools.partial(by_jacobian, model.loss)
-        measured = each_fit(method, "jacobian", batch, u, np.full(fits, absolute_sigma))
+        linear, absolute = functools.partial(linear_model, model.loss), np.full(fits, absolute_sigma)
+        measured = each_fit_in_stages(linear, by_jacobian, "jacobian", batch, u, absolute)
     else:
+        quadratic = functools.partial(quadratic_model)
         level = namespace(errordef).full(fits, errordef, model.real)
-        measured = each_fit(
-            by_hessian, "hvp", batch, u, *each_fit(value_and_gradient, "gradient", batch, u), level
-        )
+        value, gradient = each_fit(value_and_gradient, "gradient", batch, u)
+        measured = each_fit_in_stages(quadratic, by_hessian, "hvp", batch, u, value, gradient, level)
     if fits and not model.changing:
         measured = _reproducing(measured, model.signed(namespace(sol.objective).asarray(sol.objective)))
     on_device = not transforming() and any(isinstance(x, jax.Array) for x in u)

@@ -1,8 +1,11 @@
 """The singular values and right singular vectors of a matrix.
 
-A small one takes Gram-Schmidt and then one-sided Jacobi rotations (Hestenes, 1958; Demmel and Veselić, 1992),
-in plain array operations. Finding LAPACK would take a new process longer than loading its programs does.
+In JAX, a small one takes Gram-Schmidt and then one-sided Jacobi rotations (Hestenes, 1958; Demmel and
+Veselić, 1992), in plain array operations. Finding LAPACK would take a new process longer than loading its
+programs does. NumPy has its own LAPACK loaded already, and uses it at any size.
 """
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +20,18 @@ _SMALL = 1 << 16  # entries
 _MOST_SWEEPS = 30  # as in LAPACK's `dgesvj`; about five are needed
 
 
-def singular_pairs(columns: Array) -> tuple[Array, Array]:
+def singular_pairs(columns: Array, xp: Any = jnp) -> tuple[Array, Array]:
     """The values, in any order, and a row for the vector of each. The `columns` have length one or zero."""
-    return (_by_rotations if len(columns) <= _FEW and columns.size <= _SMALL else _by_library)(columns)
+    if xp is jnp and len(columns) <= _FEW and columns.size <= _SMALL:
+        return _by_rotations(columns)
+    return _by_library(columns, xp)
 
 
-def _by_library(columns: Array) -> tuple[Array, Array]:
-    upper = jnp.linalg.qr(columns.T, mode="r")
-    _, values, vectors = jnp.linalg.svd(jnp.pad(upper, ((0, len(columns) - len(upper)), (0, 0))))
+def _by_library(columns: Array, xp: Any = jnp) -> tuple[Array, Array]:
+    upper = xp.linalg.qr(columns.T, mode="r")
+    if len(upper) < len(columns):
+        upper = xp.pad(upper, ((0, len(columns) - len(upper)), (0, 0)))
+    _, values, vectors = xp.linalg.svd(upper)
     return values, vectors
 
 

@@ -10,6 +10,7 @@ from matplotlib import pyplot
 
 import optcompile as oc
 import optcompile.plot
+from optcompile.fitting import chunks, curvature
 
 X = np.linspace(0, 3, 32)
 CURVES = 2 * X + 1 + np.random.default_rng(0).normal(0, 0.1, (300, X.size))
@@ -109,6 +110,56 @@ def test_under_jit_and_vmap(x64):
         CURVES[:3], sol
     )
     np.testing.assert_allclose(errors.covariance[2, ::2, ::2], np.polyfit(X, CURVES[2], 1, cov=True)[1])
+
+
+def squares(**options):
+    def chi2(u, p):
+        return jnp.sum((line(u, p[0]) - p[1]) ** 2)
+
+    return oc.OptimizationProblem(chi2, {"a": 1.0, "b": 0.0, "c": 0.0}, (X, Y), **options)
+
+
+def exponential(dtype):
+    x, y = X.astype(dtype), Y.astype(dtype)
+    return oc.LeastSquaresProblem(lambda u: u[0] * jnp.exp(u[1] * x) - y, np.ones(2, dtype))
+
+
+AGREEING = {
+    "robust and masked": lambda: problem().remake(loss="cauchy", loss_scale=0.1, mask=X < 2),
+    "unidentifiable": lambda: problem().remake(fixed=False),
+    "too few points": lambda: problem().remake(mask=X == 0),
+    "NaN data": lambda: problem().remake(p=(X, Y * np.nan)),
+    "complex": lambda: oc.LeastSquaresProblem(lambda z: z * X - 1j * Y, 2j),
+    "float32": lambda: exponential(np.float32),
+    "bfloat16": lambda: exponential(jnp.bfloat16),
+    "Hessian, flat": squares,
+    "Hessian, fixed and on a bound": lambda: squares(fixed="b", lb={"c": 0.0}),
+    "Hessian, NaN data": lambda: squares().remake(p=(X, Y * np.nan)),
+}
+
+
+@pytest.mark.parametrize("case", AGREEING)
+def test_numpy_and_the_compiled_linear_algebra_agree(case, monkeypatch):
+    posed = AGREEING[case]()
+    sol = oc.solve(posed, oc.GradientDescent(0.1), maxiters=0)
+    on_host = oc.uncertainty(posed, sol)
+    monkeypatch.setattr(chunks, "_MOST_ON_HOST", 0)
+    compiled = oc.uncertainty(posed, sol)
+    assert str(on_host).count("\n") == str(compiled).count("\n") and on_host.dof == compiled.dof
+    for ours, theirs in zip(*map(jax.tree.leaves, (on_host, compiled)), strict=True):
+        assert (type(ours), ours.dtype, ours.shape) == (type(theirs), theirs.dtype, theirs.shape)
+    rounding = 1000 * np.finfo(compiled.covariance.dtype).eps
+    np.testing.assert_allclose(on_host.covariance, compiled.covariance, rtol=rounding, atol=rounding)
+    np.testing.assert_allclose(on_host.correlation, compiled.correlation, atol=rounding)
+
+
+def test_one_small_fit_compiles_no_linear_algebra(monkeypatch):
+    namespaces, singular_pairs = [], curvature.singular_pairs
+    monkeypatch.setattr(
+        curvature, "singular_pairs", lambda x, xp: namespaces.append(xp) or singular_pairs(x, xp)
+    )
+    fitted()
+    assert namespaces == [np]
 
 
 def test_a_likelihood_is_judged_by_its_hessian():

@@ -1,5 +1,7 @@
 """Singular values and vectors, against NumPy's."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 
 from optcompile.linalg.singular import singular_pairs
 
-pairs = jax.jit(singular_pairs)
+PAIRS = {"JAX": jax.jit(singular_pairs), "NumPy": functools.partial(singular_pairs, xp=np)}
 
 
 def unit_columns(seed, size, rows, spread, dtype=np.float64):
@@ -20,12 +22,13 @@ def unit_columns(seed, size, rows, spread, dtype=np.float64):
 @pytest.mark.parametrize(
     ("size", "rows", "dtype"), [(1, 3, "f8"), (2, 9, "f4"), (5, 3, "f8"), (6, 40, "f8"), (7, 5, "f8")]
 )
+@pytest.mark.parametrize("library", PAIRS)
 @given(st.integers(0, 10**6), st.sampled_from([0, 4, 12, 30]), st.booleans())
-def test_they_decompose_the_matrix_whatever_its_rank(size, rows, dtype, seed, spread, held):
+def test_they_decompose_the_matrix_whatever_its_rank(library, size, rows, dtype, seed, spread, held):
     columns, rounding = unit_columns(seed, size, rows, spread, dtype), 200 * np.finfo(dtype).eps
     columns[seed % size] *= not held
     with jax.enable_x64(True):
-        values, vectors = map(np.asarray, pairs(columns))
+        values, vectors = map(np.asarray, PAIRS[library](columns))
     expected = np.pad(np.linalg.svd(columns.astype(float), compute_uv=False), (0, max(size - rows, 0)))
     np.testing.assert_allclose(np.sort(values)[::-1], expected, atol=rounding)
     np.testing.assert_allclose(vectors @ vectors.T, np.eye(size), atol=rounding)
