@@ -2,18 +2,20 @@
 
 import math
 import os
+import re
 import tempfile
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 
-from benchmarks import small
+from benchmarks import cold_cases, small
+from benchmarks.cold_cases import CACHED, GRADIENT, ODE_TOLERANCE, UNCERTAINTY, Entry, N
 from benchmarks.harness import peers
 from benchmarks.harness.report import Report, Speedup, Table, Target, duration, figure, timing_table
 from benchmarks.harness.timing import (
     OURS,
-    Call,
     Contender,
     Timing,
     fastest,
@@ -25,38 +27,78 @@ from benchmarks.harness.timing import (
     speedup,
 )
 
-N = 10
 PROCESSES = 2
-JAX_PEERS = ("JAXopt, backtracking", "Optimistix")  # JAXopt's zoom search takes twice as long to compile
-JAX_TOLERANCE = 1e-7  # not tuned, since a few iterations are nothing beside the compiling
-CACHED = "Second process with a cache, optcompile"
 COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
+FUSION = re.compile(r" fusion\(")  # an instruction in the text of an HLO module
 
 
-def prepare(name: str, scipy_tolerance: float) -> Call:
-    if name == small.SCIPY:
-        return small.scipy_lbfgsb(N)(scipy_tolerance)
-    if name in JAX_PEERS:
-        return small.jax_peer(peers.LBFGS[name], N)(JAX_TOLERANCE)
-    return small.ours(N)
+class Results(NamedTuple):
+    """Those of one case, by contender."""
+
+    first: dict[str, Timing]
+    repeated: dict[str, float]
+    table: Table
 
 
-def first_solve(name: str, scipy_tolerance: float, cache: str) -> dict[str, Any]:
+def live_programs() -> list[Any]:
+    return jax.devices()[0].client.live_executables()
+
+
+def fusions(program: Any) -> int:
+    """In the optimised HLO. On a CPU they set the time to compile, and unlike it are free of noise."""
+    return sum(len(FUSION.findall(module.to_string())) for module in program.hlo_modules())
+
+
+def first_call(case: str, arguments: list[Any], name: str, cache: str) -> dict[str, Any]:
     """Runs in a process of its own."""
     if name == CACHED:
         os.environ["OPTCOMPILE_CACHE_DIR"] = cache
-    jax.devices()  # starting the backend counts with the imports
+    entry: Entry = next(x for x in getattr(cold_cases, case)(*arguments) if x.contender.name == name)
+    entry.before()
+    earlier = live_programs()  # this also starts the backend, which counts with the imports
     events: list[str] = []
     jax.monitoring.register_event_duration_secs_listener(lambda event, _, **__: events.append(event))
-    x64 = name in JAX_PEERS
-    with jax.enable_x64(x64):
+    with jax.enable_x64(entry.contender.x64):
         start = time.perf_counter()
-        call = prepare(name, scipy_tolerance)
-        u = call()
+        call = entry.contender.prepare()
+        answer = call()
         seconds = time.perf_counter() - start
     programs = events.count(COMPILE_EVENT)
-    repeated = race([Contender(name, lambda: call, x64=x64)], small.check, "", rounds=5)[name].seconds
-    return {"first": seconds, "repeated": repeated, "programs": programs, "verdict": small.check(u)}
+    built = [x for x in live_programs() if x not in earlier] if programs else []  # or else they were loaded
+    assert len(built) == programs, "A program was freed before its fusions were counted."
+    fused = sum(map(fusions, built))
+    with jax.enable_x64(entry.contender.x64):
+        verdict = entry.check(answer)
+    again = Contender(name, lambda: call, x64=entry.contender.x64)
+    repeated = race([again], lambda _: verdict, "", rounds=5)[name].seconds
+    return {
+        "first": seconds,
+        "repeated": repeated,
+        "programs": programs,
+        "fusions": fused,
+        "verdict": verdict,
+    }
+
+
+def measure(title: str, only: str, case: Callable[..., list[Entry]], *arguments: Any) -> Results:
+    names = [entry.contender.name for entry in case(*arguments) if selected(entry.contender.name, only)]
+    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+    with tempfile.TemporaryDirectory() as cache:
+        if CACHED in names:
+            in_new_process(__name__, "first_call", case.__name__, arguments, CACHED, cache)
+        for _ in range(PROCESSES):
+            for name in names:
+                runs[name].append(
+                    in_new_process(__name__, "first_call", case.__name__, arguments, name, cache)
+                )
+
+    first = {name: Timing(min(r["first"] for r in runs[name]), *runs[name][0]["verdict"]) for name in names}
+    repeated = {name: min(r["repeated"] for r in runs[name]) for name in names}
+    table = timing_table(title, first)
+    table.header.extend(["Programs built", "Fusions", "Later calls"])
+    for row, name in zip(table.rows, names, strict=True):
+        row.extend([str(runs[name][0]["programs"]), str(runs[name][0]["fusions"]), duration(repeated[name])])
+    return Results(first, repeated, table)
 
 
 def break_even(first: float, repeated: dict[str, float], scipy_first: float) -> int | None:
@@ -65,40 +107,40 @@ def break_even(first: float, repeated: dict[str, float], scipy_first: float) -> 
     return 1 + max(0, math.ceil((first - scipy_first) / gain)) if gain > 0 else None
 
 
-def run(only: str) -> Report:
-    names = [name for name in (OURS, CACHED, small.SCIPY, *JAX_PEERS) if selected(name, only)]
-    scipy_tolerance = loosest_tolerance(small.scipy_lbfgsb(N), small.check)
-    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
-    with tempfile.TemporaryDirectory() as cache:
-        if CACHED in names:
-            in_new_process(__name__, "first_solve", CACHED, scipy_tolerance, cache)
-        for _ in range(PROCESSES):
-            for name in names:
-                runs[name].append(in_new_process(__name__, "first_solve", name, scipy_tolerance, cache))
-
-    timings = {name: Timing(min(r["first"] for r in runs[name]), *runs[name][0]["verdict"]) for name in names}
-    repeated = {name: min(r["repeated"] for r in runs[name]) for name in names}
-    table = timing_table(f"First solve, n = {N}", timings)
-    table.header.extend(["Programs built", "Later solves"])
-    for row, name in zip(table.rows, names, strict=True):
-        row.extend([str(runs[name][0]["programs"]), duration(repeated[name])])
-
-    first, cached, scipy_first = (fastest(timings, name) for name in (OURS, CACHED, small.SCIPY))
-    break_evens = Table("Solves after which optcompile is ahead of SciPy", ["Process", "Solves"], [])
+def break_evens(lbfgs: Results) -> Table:
+    first, cached, scipy_first = (fastest(lbfgs.first, name) for name in (OURS, CACHED, small.SCIPY))
+    table = Table("Solves after which optcompile is ahead of SciPy", ["Process", "Solves"], [])
     if first and cached and scipy_first:
         for process, seconds in {"With no cache": first, "With the cache on disk": cached}.items():
-            break_evens.rows.append([process, figure(break_even(seconds, repeated, scipy_first))])
+            table.rows.append([process, figure(break_even(seconds, lbfgs.repeated, scipy_first))])
+    return table
 
-    over_jax = speedup(timings, *JAX_PEERS)
+
+def run(only: str) -> Report:
+    scipy_tolerance = loosest_tolerance(small.scipy_lbfgsb(N), small.check)
+    lbfgs = measure(f"L-BFGS, n = {N}", only, cold_cases.lbfgs, scipy_tolerance)
+    fit = measure("A curve fit", only, cold_cases.curve_fit)
+    ode = measure("L-BFGS through Diffrax", only, cold_cases.through_diffrax)
+
+    lbfgs_over_jax, fit_over_jax = (speedup(case.first, *peers.JAX_PEERS) for case in (lbfgs, fit))
+    cached = ratio(fastest(lbfgs.first, CACHED), fastest(lbfgs.first, OURS))
+    errors = ratio(fastest(fit.first, UNCERTAINTY), fastest(fit.first, OURS))
     return Report(
-        f"The first solve of `small` at n = {N} in a new process, from building the problem to the result "
-        f"on the host; imports and the start of JAX's backend are left out. The best of {PROCESSES} "
+        "The first solve in a new process, from building the problem to the result on the host; imports and "
+        f"the start of JAX's backend are left out. The problems are `small` at n = {N}; one fit of `batch` "
+        "by Levenberg-Marquardt, and the first `uncertainty` after it; and the pelts of `ode` by L-BFGS, "
+        f"integrated by Diffrax's `Tsit5` at tolerances of {ODE_TOLERANCE:g}. The best of {PROCESSES} "
         "processes. The cache on disk is off, but for the second process, which finds there what an earlier "
-        "one left.",
-        [table, break_evens],
+        "one left. Fusions are counted in the optimised HLO of the programs built.",
+        [lbfgs.table, break_evens(lbfgs), fit.table, ode.table],
         [
-            Target("Time over the fastest JAX peer's", ratio(1, over_jax), "at most", 1),
-            Target("Time with the cache on disk over time without", ratio(cached, first), "at most", 0.6),
+            Target("Speed over the fastest JAX peer, L-BFGS", lbfgs_over_jax, "at least", 0.7),
+            Target("Speed over the fastest JAX peer, curve fit", fit_over_jax, "at least", 0.8),
+            Target(
+                "Speed over a value and gradient, Diffrax", speedup(ode.first, GRADIENT), "at least", 0.65
+            ),
+            Target("Time of the first `uncertainty` over the first fit's", errors, "at most", 0.5),
+            Target("Time with the cache on disk over time without", cached, "at most", 0.6),
         ],
-        [Speedup("cold: first solve, compiling included", speedup(timings, small.SCIPY), over_jax)],
+        [Speedup("cold: first solve, compiling included", speedup(lbfgs.first, small.SCIPY), lbfgs_over_jax)],
     )
