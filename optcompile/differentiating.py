@@ -26,7 +26,7 @@ def _value_and_grad(objective: Objective, u: Leaves, sign: Array) -> tuple[Array
 
 
 def _hvp(objective: Objective, u: Leaves, v: Leaves, sign: Array) -> Leaves:
-    return [sign * leaf for leaf in objective.call("hvp", u, v)]
+    return [sign * leaf for leaf in objective.replace(fixed=None).uncounted_hvp(u, v)]
 
 
 def _hessian(objective: Objective, u: Leaves, sign: Array) -> Array:

@@ -95,7 +95,7 @@ class AugmentedLagrangian(Wrapper):
     def _view(self, objective: Objective) -> Objective:
         if objective.constraint_bounds is None:
             return self.inner._view(objective)
-        return objective.viewed("vector", self._needs)
+        return objective.viewed("vector", self._needs).replace(mends=False)
 
     def _begin(self, objective: Objective, u: Array) -> SolverState:
         if objective.constraint_bounds is None:
@@ -124,7 +124,7 @@ class AugmentedLagrangian(Wrapper):
         going = code == ReturnCode.Default
         inner = when(
             going & (state.round.inner.code == ReturnCode.Default),
-            lambda inner: self.inner._advance(subproblem, inner),
+            lambda inner: self.inner._whole(subproblem, inner),
             state.round.inner,
         )
         state = rounds.after_step(objective, state, inner, going)
@@ -143,6 +143,11 @@ class AugmentedLagrangian(Wrapper):
 
     def _begin_inner(self, objective: Objective, penalty: Penalty, u: Array) -> SolverState:
         subproblem = self._subproblem(objective, penalty, Tolerances.of(objective))
-        return self.inner._begin(
+        inner = self.inner._begin(
             subproblem, objective.convert(u / penalty.scales.units, subproblem.coordinates)
+        )
+        return (
+            when(inner.starting, lambda x: self.inner._advance(subproblem, x), inner)
+            if inner.phase is not None
+            else inner
         )

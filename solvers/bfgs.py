@@ -44,7 +44,7 @@ class BFGS(QuasiNewton):
         super()._check(instance)
         check_fits(instance, self, "its inverse Hessian", 2 * instance.model.size**2)
 
-    def _blank(self, objective: Objective, u: Array) -> _Memory:
+    def _empty(self, objective: Objective, u: Array) -> _Memory:
         return _Memory(jnp.zeros((u.size, u.size), u.dtype), np.True_)
 
     def _propose(

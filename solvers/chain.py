@@ -24,6 +24,7 @@ from optcompile.core import (
     traced,
 )
 from optcompile.core.coordinates import Form
+from optcompile.core.point import IDLE, STARTING, TRYING
 from optcompile.core.wrapper import check_inner
 from optcompile.problem import Instance
 from optcompile.problem.model import WHOLE
@@ -141,17 +142,20 @@ class Chain(Wrapper):
         return shown._replace(code=self._verdict(state), state=state)
 
     def _advance(self, objective: Objective, current: SolverState) -> SolverState:
+        starting = current.starting
         for index in range(1, len(self._solvers)):
             state = current.state
             next_up = (state.reopen == 0) & (state.stage == index - 1) & self._over(state, index - 1)
             opening = functools.partial(self._open, objective, index)
-            current = when(
-                (next_up & ~_failed(state.stages[index - 1])) | (state.reopen == index), opening, current
-            )
+            due = (next_up & ~_failed(state.stages[index - 1])) | (state.reopen == index)
+            current = when(due & ~starting, opening, current)
         for index in range(len(self._solvers)):
             going = (current.state.stage == index) & ~self._over(current.state, index)
             current = when(going, functools.partial(self._iterate, objective, index), current)
-        return current._replace(code=self._verdict(current.state))
+        code = self._verdict(current.state)
+        # The start of a later stage belongs to that stage's first iteration.
+        going = current.busy & ~starting & (code == ReturnCode.Default)
+        return current._replace(code=code, phase=jnp.where(going, TRYING, IDLE))
 
     def _open(self, objective: Objective, index: int, current: SolverState) -> SolverState:
         """Begin a stage where the one before it stopped, or again after `p` has changed."""
@@ -168,13 +172,18 @@ class Chain(Wrapper):
 
     def _iterate(self, objective: Objective, index: int, current: SolverState) -> SolverState:
         state, stage = current.state, _Stage(self._solvers[index], objective, current.point.state)
-        new = stage.solver._advance(stage.objective, state.stages[index])
-        return _with_stage(current, state._replace(count=state.count + np.int32(1)), index, stage, new)
+        old = state.stages[index]
+        new = stage.solver._advance(stage.objective, old)
+        ended = ~new.busy & ~old.starting
+        current = _with_stage(
+            current, state._replace(count=state.count + ended.astype(np.int32)), index, stage, new
+        )
+        return current._replace(phase=jnp.where(ended, IDLE, TRYING))
 
     def _over(self, state: ChainState, index: int) -> Array:
         cap = self._caps[index] if index == len(self._solvers) - 1 else self._limits[index]
         ended = state.stages[index].code != ReturnCode.Default
-        return ended if cap is None else ended | (state.count >= cap)
+        return ended if cap is None else ended | ((state.count >= cap) & ~state.stages[index].busy)
 
     def _verdict(self, state: ChainState) -> Array:
         last = len(self._solvers) - 1
@@ -248,7 +257,8 @@ class _Stage:
                 point._replace(aux=None, residual=None),
                 self.outward(self.solver._position(current)),
             )
-        return SolverState(point, current.optimality, current.code, None, ahead=ahead)
+        phase = jnp.where(current.starting, STARTING, IDLE)
+        return SolverState(point, current.optimality, current.code, None, ahead=ahead, phase=phase)
 
     def outcome(self, current: SolverState) -> Outcome:
         outcome = self.solver._finish(self.objective, current)

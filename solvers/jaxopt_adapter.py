@@ -6,22 +6,16 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from optcompile.base import checks
 from optcompile.base.arrays import Array, PyTree, flatten_real
-from optcompile.base.hints import when
-from optcompile.base.trees import conform, each, select, settle
-from optcompile.core import Objective, Point, ReturnCode, Solver, first_code, traced
+from optcompile.base.trees import conform, settle
+from optcompile.core import Objective, Point, Solver, traced
 from optcompile.core.coordinates import Form
-from optcompile.core.solver import DEFAULT_MAXITERS, is_finite
-from optcompile.core.termination import examine, grown, relative
+from optcompile.core.solver import DEFAULT_MAXITERS
 from optcompile.problem import Instance
-from optcompile.solvers.parts.stopping import runaway, sizes, tally, wide_tolerance
 
-_CALM_STEPS = 5  # in a row within the tolerance, before a probe
-_IDLE_STEPS = 10  # in a row that are short and lower neither value nor gradient, before giving up
-_CLAIM = 1e-5  # the reach of the probe for JAXopt's own test
+_CLAIM = 1e-5  # the least `reltol` where JAXopt has a `tol` of its own
 
 _SUPPLIED = {  # JAXopt's arguments that are not the user's to give, and what stands for each
     "fun": "the problem's objective is used",
@@ -39,24 +33,19 @@ _SUPPLIED = {  # JAXopt's arguments that are not the user's to give, and what st
 
 class _State(NamedTuple):
     inner: PyTree
-    largest: PyTree
-    lowest: tuple[Array, Array]  # value and optimality
-    calm: Array
-    idle: Array
-    code: Array
 
 
 class Jaxopt(Solver):
     """A JAXopt solver (Blondel and others, 2022) inside the compiled loop. It needs the `jaxopt` extra.
 
-    JAXopt's own test, an absolute threshold on the gradient, is not trusted: the solver runs until a probe
-    shows a stationary point to within `reltol`. `jaxopt.LBFGSB` and `jaxopt.ProjectedGradient` take bounds,
+    JAXopt's own test, an absolute threshold on the gradient, is not trusted: the solver runs until the Newton
+    step is within `reltol`. `jaxopt.LBFGSB` and `jaxopt.ProjectedGradient` take bounds,
     the stochastic solvers take minibatches, and `GaussNewton` and `LevenbergMarquardt` take least squares.
 
     Args:
         cls: The class, such as `jaxopt.LBFGS`, `jaxopt.NonlinearCG` or `jaxopt.GradientDescent`.
         **options: Its arguments, without the function. `maxiter` is the default for `maxiters`. With `tol`,
-            the solve also ends once JAXopt's error is below it and a probe to five digits agrees.
+            the test runs as soon as JAXopt's error is below it, and asks for five digits.
     """
 
     cls: Any
@@ -66,7 +55,6 @@ class Jaxopt(Solver):
     maxiter: Any = traced(DEFAULT_MAXITERS)
 
     _form: ClassVar[Form] = "real"
-    _keeps_finite: ClassVar[bool] = True
 
     def __init__(self, cls: type, /, **options: Any) -> None:
         _check_class(cls)
@@ -134,53 +122,22 @@ class Jaxopt(Solver):
     def _needs(self) -> frozenset[str]:  # type: ignore[override]
         return frozenset(["gradient"] + ["value"] * self._takes("residual_fun"))
 
+    def _view(self, objective: Objective) -> Objective:
+        loosened = (self.tol > 0) & (objective.reltol > 0)
+        reltol = jnp.where(loosened, jnp.maximum(objective.reltol, _CLAIM), objective.reltol)
+        return super()._view(objective).replace(reltol=reltol)
+
     def init(self, objective: Objective, point: Point) -> _State:
         solver, extra = self._build(objective)
-        inner, optimality = (
-            settle(solver.init_state(point.u, *extra), objective.dtype),
-            objective.optimality(point),
-        )
-        code = first_code((optimality == 0, ReturnCode.Success))
-        return _State(
-            inner, each(jnp.abs, point.u), (point.value, optimality), np.int32(0), np.int32(0), code
-        )
+        return _State(settle(solver.init_state(point.u, *extra), objective.dtype))
 
     def step(self, objective: Objective, point: Point, state: _State) -> tuple[Point, _State]:
         solver, extra = self._build(objective)
         u, inner = solver.update(point.u, state.inner, *extra)
-        new, state = objective.evaluate(u), state._replace(inner=conform(inner, state.inner, repr(self.cls)))
-        return (new, state) if objective.changing else self._judged(objective, point, new, state)
+        return objective.evaluate(u), _State(conform(inner, state.inner, repr(self.cls)))
 
-    def _judged(self, objective: Objective, old: Point, new: Point, state: _State) -> tuple[Point, _State]:
-        """Once converged, JAXopt's solvers idle or divide by zero. So either only prompts a probe."""
-        finite = is_finite(new, objective.optimality(new))
-        new = select(finite, new, old)
-        reltol, optimality, (value, least) = objective.reltol, objective.optimality(new), state.lowest
-        wide = wide_tolerance(objective)
-        largest = grown(state.largest, new.u)
-        size = sizes(new.u, largest, jnp.sqrt(reltol))
-        stride = relative(each(jnp.subtract, new.u, old.u), size)
-        calm = tally(state.calm, stride <= reltol)
-        idle = tally(state.idle, (stride <= wide) & (new.value >= value) & (optimality >= least))
-        ended = ~finite | ((idle >= _IDLE_STEPS) & (reltol > 0))
-        claimed = state.inner.error < self.tol
-        reach = jnp.where(claimed, jnp.maximum(reltol, _CLAIM), reltol)
-        reach = jnp.where(ended, wide, reach)
-
-        def examined(_: Array) -> Array:
-            return examine(objective, new, each(lambda x: reach * x, size))[0]
-
-        due = ended | claimed | (calm >= _CALM_STEPS)
-        code = first_code(
-            (when(due, examined, np.False_) | (optimality == 0), ReturnCode.Success),
-            (~finite | runaway(new.value, new.u), ReturnCode.Unstable),
-            (ended, ReturnCode.Stalled),
-        )
-        lowest = jnp.minimum(value, new.value), jnp.minimum(least, optimality)
-        return new, _State(state.inner, largest, lowest, jnp.where(due, 0, calm), idle, code)
-
-    def _status(self, objective: Objective, point: Point, state: _State) -> Array:
-        return state.code
+    def _halted(self, state: _State) -> Array:
+        return state.inner.error < self.tol
 
 
 def _check_class(cls: Any) -> None:

@@ -42,8 +42,8 @@ class _Memory(NamedTuple):
 class LBFGS(QuasiNewton):
     """Limited-memory BFGS with a strong Wolfe line search, for smooth problems of any size. It takes bounds.
 
-    `Success` means that the steps have fallen below `reltol` for every unknown, and that a probe has shown
-    the gradient to vanish within such a change, or within the objective's noise.
+    `Success` means that the Newton step is below `reltol` for every unknown, or leads to nothing lower
+    beyond the objective's rounding or noise.
 
     Attributes:
         memory: How many past steps model the curvature. Each takes two vectors of the size of `u`.
@@ -62,7 +62,7 @@ class LBFGS(QuasiNewton):
     def __post_init__(self) -> None:
         self.__dict__["memory"] = check_count("memory", self.memory, 1)
 
-    def _blank(self, objective: Objective, u: PyTree) -> _Memory:
+    def _empty(self, objective: Objective, u: PyTree) -> _Memory:
         rows = each(lambda x: jnp.zeros((self.memory, *x.shape), x.dtype), u)
         square, vector = (
             jnp.zeros((self.memory,) * 2, objective.dtype),

@@ -122,7 +122,7 @@ class MultiStart(Wrapper):
         return self._state(_Search(inner, np.int32(0), np.int32(0), first, shift), first)
 
     def _advance(self, objective: Objective, current: SolverState) -> SolverState:
-        """One step of the inner solver, or else the first evaluation of the next start."""
+        """One trip of the inner solver. The first evaluation of the next start counts as an iteration."""
 
         def restart(search: _Search) -> _Search:
             inner = self.solver._begin(objective, self._start(objective, search))
@@ -134,7 +134,10 @@ class MultiStart(Wrapper):
 
         over = self._code(current.state) != ReturnCode.Default
         search = when(over, restart, current.state)
-        search = search._replace(inner=when(~over, step, search.inner), steps=search.steps + ~over)
+        inner = when(~over | search.inner.starting, step, search.inner)
+        search = search._replace(
+            inner=inner, steps=search.steps + (~over & ~search.inner.starting & ~inner.busy)
+        )
         return self._state(search, self._leader(objective, search))
 
     def _finish(self, objective: Objective, current: SolverState) -> Outcome:
@@ -151,7 +154,11 @@ class MultiStart(Wrapper):
 
     def _code(self, search: _Search) -> Array:
         """The verdict on the current start."""
-        spent = (search.inner.code == ReturnCode.Default) & (search.steps >= self._allowance())
+        spent = (
+            (search.inner.code == ReturnCode.Default)
+            & (search.steps >= self._allowance())
+            & ~search.inner.busy
+        )
         return first_code((spent, ReturnCode.MaxIters), otherwise=search.inner.code)
 
     def _leader(self, objective: Objective, search: _Search) -> _Result:
@@ -160,9 +167,8 @@ class MultiStart(Wrapper):
 
     def _state(self, search: _Search, leader: _Result) -> SolverState:
         over = (search.start >= self.starts - 1) & (self._code(search) != ReturnCode.Default)
-        return SolverState(
-            leader.outcome.point, leader.outcome.optimality, first_code((over, leader.code)), search
-        )
+        code, outcome = first_code((over, leader.code)), leader.outcome
+        return SolverState(outcome.point, outcome.optimality, code, search, phase=search.inner.phase)
 
 
 def _is_endless(limit: Array, held: Array) -> bool:
@@ -182,18 +188,18 @@ def _sobol_points(size: int, count: int) -> np.ndarray:
 
 
 def _beats(objective: Objective, new: _Result, old: _Result) -> Array:
-    """Feasibility decides, then the value. Of two results at one minimum, a proven one wins."""
+    """Feasibility decides, then the value. Of two results at one minimum, a converged one wins."""
     ours, theirs = new.outcome.point, old.outcome.point
-    proven, was_proven = new.code == ReturnCode.Success, old.code == ReturnCode.Success
+    converged, had_converged = new.code == ReturnCode.Success, old.code == ReturnCode.Success
     width = _vector(objective, objective.upper) - _vector(objective, objective.lower)
     distance = lax.abs(_vector(objective, ours.u) - _vector(objective, theirs.u))
     rounding = objective.eps**0.75 * lax.abs(theirs.value)
     same = (lax.abs(ours.value - theirs.value) <= rounding) | jnp.all(distance <= objective.eps**0.5 * width)
-    wins = lax.select(same & (proven != was_proven), proven, ours.value < theirs.value)
+    wins = lax.select(same & (converged != had_converged), converged, ours.value < theirs.value)
     if new.outcome.violation is not None and old.outcome.violation is not None:
         breach, before = (
-            jnp.where(proven, 0, new.outcome.violation),
-            jnp.where(was_proven, 0, old.outcome.violation),
+            jnp.where(converged, 0, new.outcome.violation),
+            jnp.where(had_converged, 0, old.outcome.violation),
         )
         wins = lax.select(breach == before, wins, breach < before)
     return (new.code != ReturnCode.InitialFailure) & (wins | (old.code == ReturnCode.InitialFailure))

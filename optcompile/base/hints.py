@@ -43,6 +43,13 @@ def when(condition: Array, change: Callable[[T], T], value: T) -> T:
     return lax.while_loop(lambda c: c[0], lambda c: (np.False_, change(c[1])), (condition, value))[1]
 
 
+def repeat(change: Callable[[T], T], going: Callable[[T], Array], value: T) -> T:
+    """`change(value)`, and again while the result is `going`. The change is compiled once."""
+    return lax.while_loop(
+        lambda c: c[0] | going(c[1]), lambda c: (np.False_, change(c[1])), (np.True_, value)
+    )[1]
+
+
 def stack_scalars(scalars: Sequence[Array]) -> Array:
     """`jnp.stack`, in a form that XLA computes in one fused operation together with the scalars."""
     index, vector = lax.iota(np.int32, len(scalars)), lax.broadcast(scalars[0], (len(scalars),))

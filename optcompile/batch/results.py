@@ -29,6 +29,11 @@ class Results:
         self.started[rows] = True
         return self.report.retcode[rows], self.report.iterations[rows]
 
+    def take_over(self, rows: np.ndarray, other: "Results") -> None:
+        """Put the results of a later pass over these rows in their places, as far as it got."""
+        for whole, part in zip(self.leaves, other.leaves, strict=True):
+            whole[rows[other.started]] = part[other.started]
+
     def close(self, code: int, inputs: Callable[[np.ndarray], tuple[Leaves, Any]]) -> None:
         """Give unfinished fits this code. One that never started has its `u0`, and NaN for the rest."""
         report, rows = self.report, np.flatnonzero(~self.started)
@@ -39,7 +44,7 @@ class Results:
             for index, (leaf, start) in enumerate(zip(report.u, u0, strict=True)):
                 bounded = box and leaf.dtype.kind != "c"
                 leaf[rows] = np.clip(start, box[0][index], box[1][index]) if bounded else start
-        report.retcode[report.retcode == 0] = code
+        report.retcode[report.retcode <= 0] = code
 
     def delivered(self, put: Callable[[Array], Array]) -> Report:
         return jax.tree.unflatten(self.tree, map(typed, map(put, self.leaves), self.likes))

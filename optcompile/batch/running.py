@@ -4,7 +4,7 @@ import concurrent.futures
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,6 +18,7 @@ from optcompile.batch.programs import Chunks, lanes_for
 from optcompile.batch.results import Results
 from optcompile.batch.schedules import Worker
 from optcompile.core import ReturnCode
+from optcompile.core.codes import NEEDS_FULL
 from optcompile.core.plan import Plan
 from optcompile.core.solution import Solution, Statics
 from optcompile.host.job import Job
@@ -30,9 +31,24 @@ def is_vectorized(schedule: str, platform: str) -> bool:
     return platform != "cpu" if schedule == "auto" else schedule == "vectorized"
 
 
-class BatchJob(Job):
-    """One call of `solve_batch`. Make it, and drive it, under the problem's precision."""
+class _Pass(NamedTuple):
+    """The work on some of the fits, by one program."""
 
+    rows: np.ndarray
+    backlog: Backlog
+    results: Results
+    workers: list[Worker]
+    pool: concurrent.futures.ThreadPoolExecutor
+    running: list[concurrent.futures.Future[None]]
+
+
+class BatchJob(Job):
+    """One call of `solve_batch`. Make it, and drive it, under the problem's precision.
+
+    The fits that need work which the lean program leaves out are solved afresh, in a second pass.
+    """
+
+    total: int
     unit = "fit"
 
     def __init__(self, plan: Plan, batch: Batch, devices: list[Any] | None, schedule: str) -> None:
@@ -40,34 +56,47 @@ class BatchJob(Job):
         group = self.group = DeviceGroup(
             batch, jax.tree.leaves(plan.operands(batch.instance.inputs)), devices
         )
-        size, places, platform, stacks = len(group.rows), group.places, group.home.platform, group.stacks
-        self.vectorized = is_vectorized(schedule, platform)
-        chunks = Chunks(
-            plan, batch, lanes_for(math.ceil(size / len(places)), platform) if self.vectorized else None
-        )
-        computations = [chunks.computation(place) for place in places]
-        executables, seconds = zip(*map(build, computations), strict=True)
-        self.compile_time, self.total = sum(seconds), size
+        self.vectorized = is_vectorized(schedule, group.home.platform)
+        self.compile_time, self.total = 0.0, len(group.rows)
+        self.first = self.current = self._prepare(plan.leaner(), np.arange(self.total), group.stacks)
         super().__init__(type(plan.solver).__name__, group.home)
 
+    def _prepare(self, plan: Plan, rows: np.ndarray, stacks: list[np.ndarray]) -> _Pass:
+        group, size = self.group, len(rows)
+        places, platform = group.places, group.home.platform
+        width = lanes_for(math.ceil(size / len(places)), platform) if self.vectorized else None
+        chunks = Chunks(plan, self.batch, width)
+        computations = [chunks.computation(place) for place in places]
+        executables, seconds = zip(*map(build, computations), strict=True)
+        self.compile_time += sum(seconds)
+
         threads = max(min(max(len(places), usable_cores() if platform == "cpu" else 1), size), 1)
-        self.backlog, self.results = Backlog(size, threads), Results(executables[0].layout, size)
+        backlog, results = Backlog(size, threads), Results(executables[0].layout, size)
         shared = [group.whole(x) for x in jax.tree.leaves(computations[0].args)]
         ready = itertools.cycle([(x, x.prepare(shared)) for x in executables])
-        self.workers = [
-            Worker(*next(ready), stacks, plan, self.backlog, self.results) for _ in range(threads)
-        ]
-        self.pool = concurrent.futures.ThreadPoolExecutor(threads, "optcompile")
-        self.running: list[concurrent.futures.Future[None]] = []
+        workers = [Worker(*next(ready), stacks, plan, backlog, results) for _ in range(threads)]
+        return _Pass(
+            rows, backlog, results, workers, concurrent.futures.ThreadPoolExecutor(threads, "optcompile"), []
+        )
 
     def advance(self, pause: int, seconds: float, meanwhile: Callable[[], None] | None) -> None:
-        if seconds > 0 and not self.running:
-            self.running = [self.pool.submit(self._work, worker) for worker in self.workers]
-        ended, working = concurrent.futures.wait(self.running, min(max(seconds, 0), _TICK), "FIRST_EXCEPTION")
-        self.iteration = self.backlog.finished
+        now = self.current
+        if seconds > 0 and not now.running:
+            now.running.extend(now.pool.submit(self._work, worker) for worker in now.workers)
+        ended, working = concurrent.futures.wait(now.running, min(max(seconds, 0), _TICK), "FIRST_EXCEPTION")
+        self.iteration = max(self.iteration, self.total - len(now.rows) + now.backlog.finished)
         for future in ended:
             future.result()
-        if self.placement.least(int(bool(ended) and not working)):
+        done = bool(ended) and not working
+        if (
+            done
+            and now is self.first
+            and len(rows := np.flatnonzero(now.results.report.retcode == NEEDS_FULL))
+        ):
+            before, done = self.compile_time, False
+            self.current = self._prepare(self.plan, rows, [stack[rows] for stack in self.group.stacks])
+            self.paused += self.compile_time - before
+        if self.placement.least(int(done)):
             self.code = ReturnCode.Success  # each fit has its own
 
     def _work(self, worker: Worker) -> None:
@@ -76,10 +105,13 @@ class BatchJob(Job):
 
     def solution(self, code: int = 0, final: bool = False) -> Solution:
         """It ends the work, and gives the fits that are unfinished this code."""
-        self.backlog.halt()
-        self.pool.shutdown()
-        self.results.close(code, self._inputs)
-        model, results = self.plan.model, self.group.pooled(self.results)
+        self.current.backlog.halt()
+        self.current.pool.shutdown()
+        self.first.pool.shutdown()
+        if self.current is not self.first:
+            self.first.results.take_over(self.current.rows, self.current.results)
+        self.first.results.close(code, self._inputs)
+        model, results = self.plan.model, self.group.pooled(self.first.results)
         times = (np.full(self.batch.size, x) for x in (self.seconds, self.compile_time))
         return results.delivered(self.group.deliver).solution(
             model, Statics.of(model, self.plan.solver), *times

@@ -38,6 +38,12 @@ class ReturnCode(enum.IntEnum):
         return self.name
 
 
+NEEDS_FULL = -1  # in place of a code: a lean program has met work that it leaves out. No user sees it.
+
+NO_MINIMUM = {
+    ReturnCode.Unstable: "The objective keeps falling as u grows: it seems to have no minimum. Add bounds."
+}
+
 MESSAGES = {
     ReturnCode.Default: "The solve is unfinished.",
     ReturnCode.Success: "Converged to a stationary point.",
@@ -54,7 +60,7 @@ MESSAGES = {
     ),
     ReturnCode.InitialFailure: (
         "The objective or its gradient is not finite at the start, u0. Look for NaN or infinity "
-        "in the data, or start elsewhere."
+        "in the data, or a mask that leaves nothing to fit; or start elsewhere."
     ),
     ReturnCode.Infeasible: "No point was found that meets the constraints; see `violation`.",
 }

@@ -27,6 +27,7 @@ VARIABLE_COST = frozenset({"while", "cond", "pure_callback", "io_callback", "deb
 class Counts(NamedTuple):
     fevals: Array = np.int32(0)
     gevals: Array = np.int32(0)
+    differences: Array = np.int32(0)  # those of the `fevals` that stood in for a derivative
     work: Array = None  # numbers computed, roughly; None unless that is being metered
 
     def work_since(self, earlier: "Counts") -> Array:
@@ -85,8 +86,8 @@ def _replay(metering: bool, closed: Any, args: Sequence[Array], counts: Counts) 
         primitive, params, results = equation.primitive, equation.params, read(equation.invars)
         if _is_mark(equation):
             added = [np.int32(weight * equation.invars[0].aval.size) for weight in MARKS[params["name"]]]
-            fevals, gevals = (x + more if more else x for x, more in zip(counts, added, strict=False))
-            counts = Counts(fevals, gevals, counts.work)
+            sums = (x + more if more else x for x, more in zip(counts, added, strict=False))
+            counts = Counts._make((*sums, counts.work))
         elif _counts_within(equation, metering):
             replay = functools.partial(_replay, metering or _is_metered(equation))
             results, counts = _CONSTRUCTS[primitive.name](replay, params, results, counts)

@@ -8,7 +8,7 @@ from jax import lax
 
 from optcompile.base.arrays import Array, Leaves, PyTree, cast
 from optcompile.base.trees import select
-from optcompile.core.codes import ReturnCode
+from optcompile.core.codes import NEEDS_FULL, ReturnCode, first_code
 from optcompile.core.counting import Counts, counting
 from optcompile.core.objective import Objective
 from optcompile.core.plan import Operands, Plan
@@ -63,12 +63,16 @@ class Loop:
     def carry_over(self, new: LoopState, old: LoopState) -> LoopState:
         return new._replace(solver=self.solver._carry_over(new.solver, old.solver))
 
-    def iterate(self, state: LoopState) -> LoopState:
-        objective, best = self.at(state.iteration, state.counts), state.best
-        new, counts = counting(lambda: self.solver._advance(objective, state.solver), state.counts)
+    def trip(self, state: LoopState) -> LoopState:
+        objective, old, best = self.at(state.iteration, state.counts), state.solver, state.best
+        new, counts = counting(lambda: self.solver._advance(objective, old), state.counts)
+        ended = ~new.busy & ~old.starting
+        if objective.lean:
+            done = new.code != NEEDS_FULL
+            ended, counts = ended & done, select(done, counts, state.counts)
         if best is not None:
             best = select(new.point.value <= best.point.value, Outcome(new.point, new.optimality), best)
-        return LoopState(new, state.iteration + np.int32(1), counts, best)
+        return LoopState(new, state.iteration + ended.astype(np.int32), counts, best)
 
     def run(
         self, state: LoopState, pause: Array, work: Array | None = None, staged: bool = False
@@ -82,26 +86,33 @@ class Loop:
             staged: Whether to stop with the solver's stage, as a slice sized for that stage's speed must.
         """
         first, stage = state.iteration, self.solver._stage(state.solver) if staged else None
+        if not self.objective.lean:
+            code = first_code(
+                (state.solver.code == NEEDS_FULL, ReturnCode.Default), otherwise=state.solver.code
+            )
+            state = state._replace(solver=state.solver._replace(code=code))
 
         def going(carry: tuple[LoopState, History | None]) -> Array:
             now = carry[0]
-            unfinished = (now.solver.code == ReturnCode.Default) & (now.iteration < pause)
+            wanted = now.iteration < pause
             if work is not None:
-                unfinished &= (now.counts.work_since(state.counts) < work) | (now.iteration == first)
-            return unfinished if stage is None else unfinished & (self.solver._stage(now.solver) == stage)
+                wanted &= (now.counts.work_since(state.counts) < work) | (now.iteration == first)
+            if stage is not None:
+                wanted &= self.solver._stage(now.solver) == stage
+            return (now.solver.code == ReturnCode.Default) & (wanted | now.solver.busy)
 
         def recorded(state: LoopState, history: History | None) -> tuple[LoopState, History | None]:
             if history is None:
                 return state, None
             entry = (self.plan.model.signed(state.solver.point.value), state.solver.optimality)
-            index = (state.iteration - first).astype(np.uint32)
+            index = (state.iteration - first + (state.solver.busy & ~state.solver.starting)).astype(np.uint32)
             rows = zip(history, entry, strict=True)
             return state, History(
                 *(lax.dynamic_update_index_in_dim(x, cast(y, x.dtype), index, 0) for x, y in rows)
             )
 
         blank = self.blank_history(self.plan.history)
-        return lax.while_loop(going, lambda c: recorded(self.iterate(c[0]), c[1]), recorded(state, blank))
+        return lax.while_loop(going, lambda c: recorded(self.trip(c[0]), c[1]), recorded(state, blank))
 
     def blank_history(self, length: int) -> History | None:
         return History(*[jnp.full(length, np.nan, self.objective.dtype)] * 2) if length else None

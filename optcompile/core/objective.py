@@ -10,17 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, make_complex, real_dtype
+from optcompile.base.arrays import Array, Leaves, PyTree, cast, flatten_real, make_complex, real_dtype
 from optcompile.base.trees import each, inf_norm
+from optcompile.core import differences
 from optcompile.core.coordinates import Coordinates, Form
 from optcompile.core.point import Point
 from optcompile.problem import Inputs, Model
 from optcompile.problem.data import Feed
+from optcompile.problem.losses import weighted
 from optcompile.problem.model import WHOLE
-from optcompile.problem.tracing import Data
+from optcompile.problem.tracing import Data, Evaluation
 
-# What each mark in a traced step adds to the counts of function and gradient evaluations.
-MARKS = {"optcompile.value": (1, 0), "optcompile.gradient": (1, 1), "optcompile.product": (0, 1)}
+# What each mark in a traced step adds to the counts: of values, of gradients, and of values for differences.
+MARKS = {
+    "optcompile.value": (1, 0, 0),
+    "optcompile.gradient": (1, 1, 0),
+    "optcompile.product": (0, 1, 0),
+    "optcompile.difference": (1, 0, 1),
+}
 METERED = "optcompile_metered"  # the name of a call whose operations are counted as they run
 _AT_ONCE = 32  # rows of a Hessian; more are taken in turn, since each holds the objective's temporaries
 _FIRST = np.int32(0)
@@ -52,6 +59,9 @@ class Objective:
     differentiable: bool = True  # whether `evaluate` gives a gradient
     counted: bool = True  # whether its evaluations are
     metered: bool = False  # whether the operations within them are
+    loss: str | None = None  # of least squares
+    mends: bool = False  # whether entries of a derivative that are not finite are to be differenced
+    lean: bool = False  # whether the program leaves out rare work, such as that, and pauses for it
 
     @classmethod
     def of(
@@ -62,23 +72,19 @@ class Objective:
         objective = cls(
             Coordinates(model.unknowns, model.u, model.real, sharded, "leaves"), functions, inputs.data,
             inputs.state, model.eps, lower=lower, upper=upper, constraint_bounds=inputs.constraint_bounds,
-            changing=model.changing, feeds=tuple(zip(model.feeds, inputs.seeds, strict=True)),
+            changing=model.changing, feeds=tuple(zip(model.feeds, inputs.seeds, strict=True)), loss=model.loss,
         )  # fmt: skip
         return objective._holding(inputs.fixed, inputs.u0) if inputs.fixed else objective
 
     def _holding(self, fixed: Leaves, u0: Leaves) -> Self:
         """Hold some unknowns at their start, by closing their bounds on it."""
 
-        def both_parts(x: Array, like: Array) -> Array:
-            x = jnp.broadcast_to(x, like.shape).astype(real_dtype(like.dtype))
-            return make_complex(x, x) if like.dtype.kind == "c" else x
-
         def closed(bounds: Leaves | None, endless: float) -> Leaves:
-            bounds = bounds or [both_parts(endless, x) for x in u0]
+            bounds = bounds or [_filled(x, endless) for x in u0]
             return list(map(jnp.where, fixed, self.project(u0), bounds))
 
         lower, upper = closed(self.lower, -np.inf), closed(self.upper, np.inf)
-        return self.replace(lower=lower, upper=upper, fixed=list(map(both_parts, fixed, u0)))
+        return self.replace(lower=lower, upper=upper, fixed=list(map(_filled, u0, fixed)))
 
     @property
     def dtype(self) -> np.dtype:
@@ -95,10 +101,61 @@ class Objective:
     def evaluate(self, u: PyTree) -> Point:
         """The value and gradient at `u`, which is first moved into the bounds."""
         u = self.project(self.coordinates.conform(u))
-        if self.differentiable:
-            out, grad = self.call("gradient", u)
-            return self.point(u, out, self.encode_gradient(grad))
-        return self.point(u, self.call("value", u), None)
+        if not self.differentiable:
+            return self.point(u, self.call("value", u), None)
+        out, grad = self.call("gradient", u)
+        grad = self.encode_gradient(grad)
+        if self._may_mend and not self.lean:
+            vector = self.viewed("vector", self.functions)
+            x, slopes = (self.convert(x, vector.coordinates) for x in (u, grad))
+            grad = vector.convert(
+                vector._mended("gradient", lambda out: out.value, x, out, slopes), self.coordinates
+            )
+        return self.point(u, out, grad)
+
+    def jacobian(self, u: Array) -> tuple[Evaluation, Array]:
+        """For least squares in a vector: the evaluation, and the columns. Those of fixed unknowns are zero."""
+        out, columns = self.call("jacobian", u)
+        if self.fixed is not None:
+            columns = jnp.where(self.fixed[:, None] != 0, 0, columns)
+        if self._may_mend and not self.lean:
+            columns = self._mended(
+                "jacobian",
+                lambda out: flatten_real(jax.tree.leaves(out.residual), self.dtype),
+                u,
+                out,
+                columns,
+            )
+        return out, columns
+
+    def weighted(self, out: Evaluation | Point, columns: Array, floor: Array) -> tuple[Array, Array]:
+        """The columns and the residuals, weighted for the loss."""
+        return weighted(self.loss, jax.tree.leaves(out.residual), self.data.scale, columns, floor)
+
+    @property
+    def _may_mend(self) -> bool:
+        return self.mends and not self.changing and self.size <= differences.MOST_UNKNOWNS
+
+    def _mended(
+        self, name: str, read: Callable[[Any], Array], u: Array, out: Any, derivative: Array
+    ) -> Array:
+        def function(x: Array) -> Array:
+            out = self.call(name, x)[0]  # its derivative is not used, so is not compiled
+            if self.counted:
+                mark(out.value, "difference")
+            return read(out)
+
+        box = (self.lower, self.upper) if self.bounded else None
+        exact, x, here = jax.lax.stop_gradient((derivative, u, read(out)))  # a solver may differentiate this
+        return jnp.where(
+            jnp.isfinite(derivative), derivative, differences.mended(exact, function, x, here, box, self.eps)
+        )
+
+    def wants_differences(self, point: Point, optimality: Array) -> Array:
+        """Whether a lean program has left a gradient that the full one would mend."""
+        if not (self.lean and self._may_mend and self.differentiable):
+            return np.False_
+        return jax.lax.is_finite(point.value) & ~jax.lax.is_finite(optimality)
 
     def point(self, u: PyTree, out: Any, grad: PyTree) -> Point:
         """The point for an `Evaluation` at `u`, counted."""
@@ -109,9 +166,14 @@ class Objective:
 
     def hvp(self, u: PyTree, direction: PyTree) -> PyTree:
         """The Hessian times a direction."""
-        product = self.encode_gradient(self.call("hvp", u, self.coordinates.decode(direction)))
+        product = self.uncounted_hvp(u, direction)
         mark(jax.tree.leaves(product)[0].real.reshape(-1)[0], "product")
         return product
+
+    def uncounted_hvp(self, u: PyTree, direction: PyTree) -> PyTree:
+        endless = [each(lambda x, end=end: _filled(x, end), u) for end in (-np.inf, np.inf)]
+        box = tuple(map(self.coordinates.decode, (self.lower, self.upper) if self.bounded else endless))
+        return self.encode_gradient(self.call("hvp", u, self.coordinates.decode(direction), box))
 
     def call(self, name: str, u: PyTree, *extra: PyTree) -> Any:
         """One of the traced functions on this step's data. `u` is in the solver's form; the rest is not."""
@@ -181,7 +243,9 @@ class Objective:
         coordinates = dataclasses.replace(self.coordinates, form=form)
         names = ("lower", "upper", "fixed")
         box = {name: self.convert(getattr(self, name), coordinates) for name in names}
-        return self.replace(coordinates=coordinates, differentiable="gradient" in needs, **box)
+        return self.replace(
+            coordinates=coordinates, differentiable=bool({"gradient", "jacobian"} & set(needs)), **box
+        )
 
     def as_vector(self) -> Self:
         return self.viewed("vector", self.functions)
@@ -199,6 +263,12 @@ class Objective:
         """
         whole = {name.removeprefix(WHOLE): f for name, f in self.functions.items() if name.startswith(WHOLE)}
         return self.replace(functions=whole, feeds=(), changing=False)
+
+
+def _filled(like: Array, x: Array) -> Array:
+    """An array like another, with this in both parts of a complex number."""
+    x = jnp.broadcast_to(x, like.shape).astype(real_dtype(like.dtype))
+    return make_complex(x, x) if like.dtype.kind == "c" else x
 
 
 def hessian(objective: Objective, x: Array) -> Array:

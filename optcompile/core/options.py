@@ -12,6 +12,7 @@ from optcompile.base import checks
 from optcompile.base.arrays import UNLIMITED
 from optcompile.base.context import is_tracer
 from optcompile.core.solver import Solver
+from optcompile.core.termination import COARSEST_RELTOL
 from optcompile.problem import Model
 
 # These act between slices, so only where the host drives the loop.
@@ -56,7 +57,7 @@ class Options(NamedTuple):
 
     def tolerance(self, model: Model) -> Any:
         """`reltol`. Rounding in `f` hides changes in `u` below the square root of the precision."""
-        return math.sqrt(model.eps) if self.reltol is None else self.reltol
+        return min(math.sqrt(model.eps), COARSEST_RELTOL) if self.reltol is None else self.reltol
 
     def asked(self, names: Collection[str]) -> list[str]:
         """Those of these options that ask for anything."""

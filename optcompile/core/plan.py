@@ -45,6 +45,7 @@ class Plan:
     options: Options
     history: int  # entries in the loop's buffer, or 0 for none
     sharded: bool = False
+    lean: bool = False  # whether rare work is left out, so that the loop may pause with `NEEDS_FULL`
 
     @classmethod
     def uninterrupted(cls, model: Model, solver: Solver, options: Options, where: str) -> "Plan":
@@ -60,6 +61,11 @@ class Plan:
         if is_tracer(limit) or (options.maxiters is None and options.epochs is None):
             raise ValueError(f"history=True needs a fixed length {where}; give maxiters as a plain integer.")
         return cls(model, solver, options, limit + 1)
+
+    def leaner(self) -> "Plan":
+        """The plan for a first program on the host. A history cannot be handed over within an iteration."""
+        pauses = self.solver._pauses and not (self.history or self.model.changing or self.sharded)
+        return dataclasses.replace(self, lean=pauses)
 
     @property
     def functions(self) -> Functions:
@@ -83,12 +89,14 @@ class Plan:
             self.model, self.functions.bound(operands.consts), operands.inputs, self.sharded
         )
         solver = jax.tree.unflatten(jax.tree.structure(self.solver), operands.settings.fields)
-        return solver, objective.replace(reltol=operands.settings.reltol, abstol=operands.settings.abstol)
+        _, reltol, abstol = operands.settings
+        return solver, objective.replace(reltol=reltol, abstol=abstol, mends=not self.sharded, lean=self.lean)
 
     @property
     def outline(self) -> Hashable:
         """Equal only for plans that trace to the same loop, but for a solver's code that is not ours."""
-        return self.functions.key, structure(self.solver), self.history, self.options.save_best, self.sharded
+        loop = self.history, self.options.save_best, self.sharded, self.lean
+        return self.functions.key, structure(self.solver), *loop
 
     def key(self, operands: Operands) -> Hashable:
         """The `outline`, and the trace of a step by that code.
@@ -100,7 +108,7 @@ class Plan:
         def first_steps(operands: Operands) -> list[PyTree]:
             (solver, objective), results = self.assemble(operands), []
             for part in solver._foreign():
-                view = part._view(objective)
+                view = part._view(objective).replace(mends=False)
                 point, state = part._first_point(view, view.coordinates.encode(operands.inputs.u0))
                 state = settle(state, view.dtype)
                 results.append((state, part._checked_step(view, point, state)))

@@ -2,7 +2,13 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from optcompile.base.arrays import Array, PyTree
+
+# What the next trip of the loop is for. With IDLE it begins an iteration; TRYING is a later trial of one.
+# The last three are the termination test's.
+IDLE, STARTING, TRYING, HALTED, DIFFERENCING, CHECKING = map(np.int32, range(6))
 
 
 class Point(NamedTuple):
@@ -22,6 +28,14 @@ class Point(NamedTuple):
     residual: PyTree = None
 
 
+class Course(NamedTuple):
+    """A line from the current point. The next trip evaluates `u + length * direction`."""
+
+    direction: PyTree
+    length: Array
+    units: PyTree  # coarsened; in these the Hessian's diagonal is about level, as far as is known
+
+
 class SolverState(NamedTuple):
     """One solver's progress on one objective. A wrapper keeps its inner solver's in its own `state`."""
 
@@ -29,8 +43,20 @@ class SolverState(NamedTuple):
     optimality: Array
     code: Array  # `ReturnCode.Default` until it is over
     state: PyTree  # the solver's own
-    termination: PyTree = None  # the state of the default test
+    termination: PyTree = None  # the state of the termination test
     ahead: PyTree = None  # with changing data: the unknowns after the last step, not yet evaluated
+    phase: Array = None  # None where every trip is a whole iteration
+    course: PyTree = None
+
+    @property
+    def busy(self) -> Array:
+        """Whether the start or an iteration is under way."""
+        return np.False_ if self.phase is None else self.phase != IDLE
+
+    @property
+    def starting(self) -> Array:
+        """Whether the start is yet to be evaluated, so that `point` holds only `u`."""
+        return np.False_ if self.phase is None else self.phase == STARTING
 
 
 class Outcome(NamedTuple):
@@ -40,3 +66,4 @@ class Outcome(NamedTuple):
     optimality: Array
     violation: Array | None = None
     multipliers: Array | None = None
+    undetermined: Array | None = None  # for each real unknown, 1 if the data leave it open

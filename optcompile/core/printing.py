@@ -1,5 +1,6 @@
 """The printed forms of results."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from optcompile.core.codes import ReturnCode
 
 _MOST_LEAVES = 8  # that are listed one by one
 _MOST_ELEMENTS = 10  # that are printed in full
+_AT_REST = (ReturnCode.Success, ReturnCode.Stalled)
 
 
 def seconds(value: float) -> str:
@@ -43,6 +45,47 @@ def _tree(name: str, tree: PyTree) -> list[tuple[str, str]]:
     if len(leaves) > _MOST_LEAVES:
         return [(name, f"{sum(x.size for _, x in leaves):,} numbers in {len(leaves)} arrays")]
     return [(f"{name}.{path}" if path else name, _array(x)) for path, x in leaves]
+
+
+def undetermined(solution: Any) -> list[str]:
+    """The names of the unknowns that the data leave open at one solution, if it came to rest."""
+    notes = solution._notes
+    if notes is None or notes.undetermined is None or solution.retcode not in _AT_REST:
+        return []
+    u, names = solution._statics.strip("u", solution.u), []
+    for path, leaf in zip(leaf_names(u), jax.tree.leaves(u), strict=True):
+        places = [f"{path or 'u'}{list(index) if index else ''}" for index in np.ndindex(np.shape(leaf))]
+        names += places * (1 + np.iscomplexobj(leaf))
+    return list(dict.fromkeys(itertools.compress(names, np.asarray(notes.undetermined))))
+
+
+def remarks(solution: Any) -> str:
+    """The sentences that follow the message of one solution."""
+    text = ""
+    if names := undetermined(solution):
+        rest = f" and {len(names) - _MOST_LEAVES:,} more" if len(names) > _MOST_LEAVES else ""
+        text += (
+            f" The data do not determine {', '.join(names[:_MOST_LEAVES])}{rest} here: other values fit as "
+            "well. Try another start, or fix or remove what is redundant."
+        )
+    if solution._notes is not None and solution._notes.differences:
+        text += " Some derivatives were not finite, and finite differences took their place."
+    return text
+
+
+def batch_remarks(solution: Any) -> str:
+    """The same for a batch, in counts."""
+    if (notes := solution._notes) is None:
+        return ""
+    counts = {
+        "with finite differences for derivatives that were not finite": np.count_nonzero(
+            np.asarray(notes.differences)
+        )
+    }
+    if notes.undetermined is not None:
+        open_ended = np.asarray(notes.undetermined).any(-1) & np.isin(solution.retcode, _AT_REST)
+        counts["with unknowns that the data do not determine"] = open_ended.sum()
+    return "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
 
 
 def describe(solution: Any) -> str:

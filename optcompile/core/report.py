@@ -13,7 +13,7 @@ from optcompile.core.codes import ReturnCode, first_code
 from optcompile.core.loop import Loop, LoopState
 from optcompile.core.plan import Operands, Plan
 from optcompile.core.point import Outcome
-from optcompile.core.solution import History, Solution, Statics, Stats
+from optcompile.core.solution import History, Notes, Solution, Statics, Stats
 from optcompile.core.termination import relative
 from optcompile.problem import Model
 
@@ -37,11 +37,12 @@ class Report(NamedTuple):
     residual: Leaves
     violation: Array | None
     multipliers: Leaves | None
+    notes: Notes | None = None
 
     def solution(self, model: Model, statics: Statics, time: Array, compile_time: Array) -> Solution:
         fields = {name: structured(model.trees, name, field) for name, field in self._asdict().items()}
         stats = Stats(self.iterations, self.fevals, self.gevals, time, compile_time)
-        return Solution.assemble(statics, stats=stats, **fields)
+        return Solution.assemble(statics, stats=stats, _notes=self.notes, **fields)
 
 
 def structured(trees: Mapping[str, Any], name: str, field: PyTree) -> PyTree:
@@ -70,7 +71,7 @@ def summarize(loop: Loop, state: LoopState, limit: Array, history: History | Non
         code, state.iteration, state.counts.fevals, state.counts.gevals, coordinates.decode(point.u),
         model.signed(point.value), grad, outcome.optimality, history,
         jax.tree.leaves(point.aux), list(point.state), jax.tree.leaves(point.residual), outcome.violation,
-        multiplier_leaves(model, outcome.multipliers),
+        multiplier_leaves(model, outcome.multipliers), Notes(state.counts.differences, outcome.undetermined),
     )  # fmt: skip
 
 
@@ -90,4 +91,6 @@ def _best_of(loop: Loop, last: Outcome, best: Outcome, code: Array) -> tuple[Out
         distance <= jnp.sqrt(objective.reltol)
     )
     code = first_code(((code == ReturnCode.Success) & ~same, ReturnCode.Stalled), otherwise=code)
-    return select(best.point.value < value, best, last), code
+    return select(
+        best.point.value < value, last._replace(point=best.point, optimality=best.optimality), last
+    ), code

@@ -10,7 +10,7 @@ import numpy as np
 from optcompile.base.arrays import Array, PyTree, indexable
 from optcompile.base.context import is_tracer, precision, transforming, x64_enabled
 from optcompile.core.codes import MESSAGES, ReturnCode
-from optcompile.core.printing import describe
+from optcompile.core.printing import batch_remarks, describe, remarks
 from optcompile.core.solver import Solver
 from optcompile.problem import Model
 from optcompile.problem.inputs import Template
@@ -44,6 +44,13 @@ class History(NamedTuple):
 
     objective: Array
     optimality: Array
+
+
+class Notes(NamedTuple):
+    """What the message adds to the return code."""
+
+    differences: Array  # the evaluations that stood in for entries of a derivative
+    undetermined: Array | None  # for each real unknown of a fit, 1 if the data leave it open
 
 
 class Statics(NamedTuple):
@@ -102,6 +109,7 @@ class Solution:
     violation: Array
     multipliers: PyTree
     _statics: Statics
+    _notes: Notes | None = dataclasses.field(default_factory=lambda: None)  # a plain default would hide it
 
     @property
     def success(self) -> Any:
@@ -115,9 +123,10 @@ class Solution:
             return "The return code is traced; read the message outside the JAX transformation."
         if np.ndim(self.retcode):
             codes, counts = np.unique(np.asarray(self.retcode), return_counts=True)
-            return ", ".join(f"{n:,} {ReturnCode(code)}" for code, n in zip(codes, counts, strict=True))
+            text = ", ".join(f"{n:,} {ReturnCode(code)}" for code, n in zip(codes, counts, strict=True))
+            return text + batch_remarks(self)
         code = ReturnCode(int(self.retcode))
-        return dict(self._statics.messages).get(code, MESSAGES[code])
+        return dict(self._statics.messages).get(code, MESSAGES[code]) + remarks(self)
 
     def __getitem__(self, index: Any) -> Self:
         """One fit of a batch, or some of them."""
@@ -161,7 +170,7 @@ class Solution:
         def __getattr__(self, name: str) -> Any:
             if name not in _FIELDS or "_source" not in self.__dict__:
                 raise AttributeError(
-                    f"Solution has no attribute {name!r}; its fields are {', '.join(_FIELDS)}."
+                    f"Solution has no attribute {name!r}; its fields are {', '.join(_FIELDS[:-1])}."
                 )
             value = self.__dict__[name] = self._statics.restore(name, self._source.read(name))
             return value
@@ -169,5 +178,8 @@ class Solution:
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (*_FIELDS, "_statics")}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update({"_notes": None} | state)
 
-_FIELDS = tuple(field.name for field in dataclasses.fields(Solution))[:-1]
+
+_FIELDS = tuple(field.name for field in dataclasses.fields(Solution) if field.name != "_statics")

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 
 from optcompile.base.arrays import Array, PyTree
-from optcompile.base.hints import true_after
+from optcompile.base.hints import repeat, true_after, when
 from optcompile.base.trees import conform, select, settle
 from optcompile.core import termination
-from optcompile.core.codes import ReturnCode, first_code
+from optcompile.core.codes import NEEDS_FULL, ReturnCode, first_code
 from optcompile.core.coordinates import Form
 from optcompile.core.fields import Fields, holds_code, is_ours
 from optcompile.core.objective import Objective
@@ -58,6 +59,7 @@ class Solver(Fields):
     _maxiters: ClassVar[int] = DEFAULT_MAXITERS
 
     _keeps_finite: ClassVar[bool] = False  # whether `step` returns only finite points, which need no guard
+    _pauses: ClassVar[bool] = True  # whether a lean program can hand it over to the full one
 
     @property
     def _sees_whole_data(self) -> bool:
@@ -86,8 +88,12 @@ class Solver(Fields):
         return [] if ours else [self]
 
     def _status(self, objective: Objective, point: Point, state: Any) -> Array | None:
-        """The solver's own verdict as a return code, or None to leave it to the default test."""
+        """The solver's own verdict as a return code, or None to leave it to the termination test."""
         return None
+
+    def _halted(self, state: Any) -> Array:
+        """Whether the solver itself proposes that it has converged, so that the test should run."""
+        return np.False_
 
     # What the loop calls, and what a wrapper calls on its inner solver
 
@@ -101,37 +107,59 @@ class Solver(Fields):
         return point, self.init(objective, point)
 
     def _begin(self, objective: Objective, u: PyTree) -> SolverState:
-        point, state = self._first_point(objective, u)
+        """The state at the start. If it is `starting`, the first trip evaluates that."""
+        point, state = self._first_point(objective.replace(lean=False), u)
         state, optimality = settle(state, objective.dtype), objective.optimality(point)
         failed = (~is_finite(point, optimality), ReturnCode.InitialFailure)
         if objective.changing:
             return SolverState(point, optimality, first_code(failed), state, ahead=point.u)
-        code, test = self._status(objective, point, state), None
+        code, watch = self._status(objective, point, state), None
         if code is None:
-            code, test = first_code((optimality == 0, ReturnCode.Success)), termination.start(point)
-        code = first_code(failed, otherwise=_within_tolerances(objective, code, optimality))
-        return SolverState(point, optimality, code, state, test)
+            code = first_code((optimality == 0, ReturnCode.Success))
+            watch = termination.Watch.at(point)
+        code = first_code(failed, otherwise=within_tolerances(objective, code, optimality))
+        return SolverState(point, optimality, code, state, watch)
 
     def _advance(self, objective: Objective, current: SolverState) -> SolverState:
-        """One iteration, with its guard against non-finite values and its stopping test."""
+        """One trip of the loop. Here that is an iteration, with a guard against non-finite values and a test."""
         if objective.changing:
             return self._advance_on_new_data(objective, current)
         point, state = self._checked_step(objective, current.point, current.state)
         optimality = objective.optimality(point)
-        finite, test = is_finite(point, optimality), current.termination
-        if test is not None:
-            test = termination.observe(objective, test, current.point, point)
-            finite &= true_after(test.small_steps)
+        finite, watch = is_finite(point, optimality), current.termination
+        deferred = objective.wants_differences(point, optimality)
+        if watch is not None:
+            watch = termination.observe(objective, watch, current.point, point, optimality)
+            finite &= true_after(watch.small_steps)
         if not self._keeps_finite:
             point, optimality = select(finite, (point, optimality), (current.point, current.optimality))
         code = self._status(objective, point, state)
         if code is None:
-            test, converged = termination.judge(objective, test, point)
-            code = first_code((converged | (optimality == 0), ReturnCode.Success))
-        code = first_code(
-            (~finite, ReturnCode.Unstable), otherwise=_within_tolerances(objective, code, optimality)
-        )
-        return SolverState(point, optimality, code, state, test)
+            # A method that has converged may divide by zero, so a step that is not finite is tested too.
+            halted = (watch.small_steps >= termination.QUIET) | self._halted(state) | ~finite
+
+            def test(old: tuple[Any, ...]) -> tuple[Any, ...]:
+                watch, new, code = termination.run(objective, *old[:2])
+                new = select(finite | (code == ReturnCode.Success), new, old[1])
+                return watch, new, objective.optimality(new), code
+
+            code = termination.at_zero_gradient(optimality, current.optimality)
+            due = halted & ~deferred & (code == ReturnCode.Default) & (objective.reltol > 0)
+            watch, point, optimality, code = when(
+                due, test, (watch.reaching(point.u), point, optimality, code)
+            )
+        code = within_tolerances(objective, code, optimality)
+        code = first_code((~finite & (code != ReturnCode.Success), ReturnCode.Unstable), otherwise=code)
+        if deferred is not np.False_:
+            undone = np.int32(NEEDS_FULL), current.state, current.termination
+            code, state, watch = select(deferred, undone, (code, state, watch))
+        return SolverState(point, optimality, code, state, watch)
+
+    def _whole(self, objective: Objective, current: SolverState) -> SolverState:
+        """Trips until the start or an iteration is over."""
+        if current.phase is None:
+            return self._advance(objective, current)
+        return repeat(lambda now: self._advance(objective, now), lambda now: now.busy, current)
 
     def _advance_on_new_data(self, objective: Objective, current: SolverState) -> SolverState:
         """Evaluate on this step's batch, then step. No batch can show convergence, so nothing is tested."""
@@ -197,7 +225,7 @@ def is_finite(point: Point, optimality: Array) -> Array:
     return finite if point.grad is None else finite & jnp.isfinite(optimality)
 
 
-def _within_tolerances(objective: Objective, code: Array, optimality: Array) -> Array:
+def within_tolerances(objective: Objective, code: Array, optimality: Array) -> Array:
     """A solver's verdict, given that `abstol` also stops and that `reltol=0` turns its test off."""
     return first_code(
         (optimality < objective.abstol, ReturnCode.Success),

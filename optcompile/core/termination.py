@@ -1,8 +1,12 @@
-"""Tests of stationarity that hold in any units of the objective and of each unknown.
+"""The termination test of every solver that has gradients. It holds in any units.
 
-A small learning rate makes small steps too, so after several of them stationarity is tested by a probe:
-one evaluation with every unknown moved a little downhill. Where the gradient then changes by far more than
-its own size, it is zero to within a small relative change of `u`.
+Small steps only propose convergence, since a small learning rate or a poor model makes them too. The Newton
+step decides:
+
+    small steps --> estimate the Newton step --> within the tolerance? --yes--> Success
+         ^                                           | no
+         +---- take the step <--- lower --- search along it --- nothing lower ---> Success if it promised no
+                                                                                   more than noise, or Stalled
 """
 
 import functools
@@ -13,70 +17,169 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, PyTree, cast, real_dtype
+from optcompile.base.arrays import Array, PyTree, cast, make_complex
 from optcompile.base.hints import coarsened, restored, when
-from optcompile.base.trees import anywhere, dot, each, inf_norm, select
+from optcompile.base.trees import dot, each, inf_norm, select
+from optcompile.core import newton_step
+from optcompile.core.codes import ReturnCode, first_code
+from optcompile.core.newton_step import Estimate
 from optcompile.core.objective import Objective
-from optcompile.core.point import Point
-from optcompile.problem.shuffle import GOLDEN
+from optcompile.core.point import CHECKING, DIFFERENCING, HALTED, IDLE, Course, Point
 
-# A probe goes this many times the tolerance, and asks for this many times the change. A smooth objective
-# passes either way, but the jump at a kink does not grow with the distance.
-LEVER = 8
-_SMALL_STEPS = 10  # in a row before a probe: momentum makes single steps small at each turning point
-_STEPS_PER_PROBE = 4  # that pass after a failed examination, so that a stalled solver is not slowed much
-_MOST_PROBES = 24  # in one examination
-_MOST_FOR_NEWTON = 1 << 16  # unknowns; beyond it, one probe has to do, since more take several vectors
-_NOISE = 0.5  # a gradient is as good as zero if rounding `u`, by this much of its last place, changes it more
+COARSEST_RELTOL = 1e-3  # that is the default, however short the type
+QUIET = 10  # steps in a row that make no progress, after which the test runs
+
+_ROUNDING = 4  # units in the last place by which a value may be off
+_MARGIN = 4  # times the rounding or the noise, below which a promised gain cannot be found
+_COARSEST = 1e-4  # the largest share of a value that is put down to rounding, however short its type
+_LEAST_NOISE = 1e-8  # the share that may be noise in any type: adaptive integrators are no finer
+_TRIALS = 16  # along a Newton step
+_SHORTENING = (0.02, 0.3)  # the limits on the factor from one trial to the next
+_ROUNDS, _FUTILE = 200, 16  # that may fail; one that hardly lowers the value counts as this many
+
+# Powers of the precision. In float64: growth by a million, along a valley whose condition number is 1e12.
+_GROWTH, _NARROWNESS = -0.4, 0.75
+
+
+# Measures
+
+
+def tolerance(objective: Objective) -> Array:
+    return lax.max(objective.reltol, objective.dtype.type(objective.eps))
+
+
+def rounding(objective: Objective, value: Array) -> Array:
+    """The change in a value that shows nothing."""
+    return (_ROUNDING * objective.eps) * lax.abs(value)
 
 
 def sizes(u: PyTree, largest: PyTree, floor: Array) -> PyTree:
     """The size of each unknown: its magnitude, but at least `floor` times the largest that it has had."""
-    return each(lambda x, top: jnp.maximum(jnp.abs(x), cast(floor, top.dtype) * top), u, largest)
+    return each(lambda x, top: lax.max(lax.abs(x), cast(floor, top.dtype) * top), u, largest)
 
 
 def grown(largest: PyTree, u: PyTree) -> PyTree:
-    return each(lambda top, x: jnp.maximum(top, jnp.abs(x)), largest, u)
+    return each(lambda top, x: lax.max(top, lax.abs(x)), largest, u)
 
 
 def relative(step: PyTree, size: PyTree) -> Array:
     """The largest component of a step, each in units of its unknown's size."""
-    return inf_norm(each(lambda s, x: jnp.abs(s) / (x + jnp.finfo(x.dtype).tiny), step, size))
+    return inf_norm(each(lambda s, x: lax.abs(s) / (x + jnp.finfo(x.dtype).tiny), step, size))
 
 
-def probe_step(objective: Objective, point: Point, perturbation: PyTree) -> PyTree:
-    """A step that moves each unknown downhill far enough to test it to within `perturbation`."""
-    return each(lambda d, r: jnp.sign(d) * (LEVER * r), objective.downhill(point), perturbation)
+def runaway(value: Array, u: PyTree) -> Array:
+    """Whether the value or the unknowns are on their way to overflow."""
+    huge = float(np.finfo(value.dtype).max) ** 0.75
+    return (value < -huge) | (inf_norm(u) > huge)
 
 
-def suspects(objective: Objective, point: Point, probe: Point) -> PyTree:
-    """The unknowns that a probe did not show to be stationary, or next to a bound that holds them."""
-    slope = objective.feasible_part(probe.u, objective.downhill(point))
-    return each(
-        lambda d, g, moved: (d != 0) & ~(jnp.abs(moved - g) >= LEVER * jnp.abs(d)),
-        slope,
-        point.grad,
-        probe.grad,
-    )
+def is_small(objective: Objective, reach: Array, gain: Array, value: Array) -> Array:
+    """Whether a step of this relative `reach`, which lowers `value` by `gain`, suggests convergence.
+
+    An unknown with a large offset, such as a time, can do much within a small share of its size. So the gain
+    must be slight too, unless the step is far shorter still, as it gets where the minimum is zero.
+    """
+    strict = _strict(objective)
+    return (reach <= strict) | ((reach <= tolerance(objective)) & (gain <= strict * lax.abs(value)))
 
 
-def uneven(perturbation: PyTree, seed: Array) -> PyTree:
-    """Each element times its own factor from 1 to 2. Moving all alike can leave a gradient unchanged."""
-
-    def scatter(x: Array) -> Array:
-        index = seed.astype(np.uint32)
-        for axis in range(x.ndim):
-            index = (index + lax.broadcasted_iota(np.uint32, x.shape, axis)) * np.uint32(GOLDEN)
-        return x * (1 + ((index * (index >> 16)) >> 24).astype(x.dtype) / 256)
-
-    return each(scatter, perturbation)
+def _strict(objective: Objective) -> Array:
+    return tolerance(objective) * lax.sqrt(tolerance(objective))
 
 
-class TerminationState(NamedTuple):
-    """What the default test carries from step to step."""
+def _is_short(objective: Objective, reach: Array) -> Array:
+    """Whether a step is within the tolerance that applies where noise forbids a better one."""
+    least = objective.dtype.type(min(objective.eps**0.5, COARSEST_RELTOL))
+    return reach <= lax.sqrt(lax.max(objective.reltol, least))
+
+
+class Promise(NamedTuple):
+    """What a Newton step foresees."""
+
+    reach: Array  # relative to the unknowns' sizes
+    gain: Array
+    rounding: Array  # of the value, with what rounding the unknowns does to it
+    stiffness: Array  # the most that the value rises, as a quadratic, when an unknown moves by its magnitude
+    remainder: Array  # the unknowns' magnitudes, relative to their sizes
+
+
+def _is_within(objective: Objective, promise: Promise, value: Array) -> Array:
+    """Whether a Newton step is within the tolerance.
+
+    After a steep start, an unknown that counts as zero may still govern the value. So the gain must be slight
+    beside the value or the stiffness, unless all of the unknowns have vanished.
+    """
+    strict = _strict(objective)
+    slight = promise.gain <= strict * (lax.abs(value) + strict * promise.stiffness)
+    return (promise.reach <= tolerance(objective)) & (slight | (promise.remainder <= strict))
+
+
+def _is_negligible(objective: Objective, promise: Promise, value: Array, noise: Array = 0.0) -> Array:
+    """Whether rounding hides all that a step promises, or noise does and the step is short."""
+    hidden = promise.gain < _MARGIN * promise.rounding
+    if _MARGIN * _ROUNDING * objective.eps > _COARSEST:
+        hidden &= promise.gain <= _COARSEST * lax.abs(value)
+    noisy = promise.gain < _MARGIN * (noise + promise.rounding) + _LEAST_NOISE * lax.abs(value)
+    return hidden | (noisy & _is_short(objective, promise.reach))
+
+
+class Origin(NamedTuple):
+    """The start."""
+
+    size: Array  # of the largest unknown, or one if all were zero
+    value: Array
+
+    @classmethod
+    def at(cls, point: Point) -> "Origin":
+        top = cast(inf_norm(point.u), point.value.dtype)
+        return cls(lax.select(top > 0, top, top.dtype.type(1)), point.value)
+
+
+def adrift(objective: Objective, origin: Origin, point: Point, stiffness: Array) -> Array:
+    """Whether `point` is far out along an endless valley, where rounding hides the fall of its floor.
+
+    There the least misstep costs more than the whole way has gained.
+    """
+    far = inf_norm(point.u) > objective.eps**_GROWTH * origin.size
+    return far & (objective.eps**_NARROWNESS * stiffness > origin.value - point.value)
+
+
+# Watching the steps
+
+
+class Watch(NamedTuple):
+    """What the test carries from step to step."""
 
     largest: PyTree  # magnitude that each unknown has had, coarsened
-    small_steps: Array  # in a row, within the tolerance; negative while the next examination is put off
+    small_steps: Array  # in a row, weighted; at `QUIET` the test runs
+    lowest: Array  # value
+    least: Array  # optimality since that fell
+    rounds: Array  # of the test that have failed, weighted
+    origin: Origin
+
+    @classmethod
+    def at(cls, point: Point) -> "Watch":
+        endless, zero = point.value.dtype.type(np.inf), np.int32(0)
+        return cls(_stored(each(lax.abs, point.u)), zero, endless, endless, zero, Origin.at(point))
+
+    def size(self, objective: Objective, u: PyTree) -> PyTree:
+        return sizes(u, _loaded(self.largest), lax.sqrt(tolerance(objective)))
+
+    def reaching(self, u: PyTree) -> "Watch":
+        return self._replace(largest=each(lax.max, self.largest, _stored(each(lax.abs, u))))
+
+    def counting(
+        self, objective: Objective, value: Array, optimality: Array, small: Array, weight: int, level: Array
+    ) -> "Watch":
+        """Count a step that is `small`, or that is `level` and lowers neither the value nor the gradient."""
+        fell = value + rounding(objective, value) < self.lowest
+        idle = level & ~fell & (optimality >= self.least)
+        count = self.small_steps + lax.select(small, np.int32(weight), np.int32(1))
+        return self._replace(
+            small_steps=lax.select(small | idle, count, np.int32(0)),
+            lowest=lax.select(fell, value, self.lowest),
+            least=lax.select(idle, self.least, optimality),
+        )
 
 
 def _stored(largest: PyTree) -> PyTree:
@@ -87,123 +190,204 @@ def _loaded(largest: PyTree) -> PyTree:
     return each(lambda x: restored(x) if x.dtype.kind == "i" else x, largest)
 
 
-def start(point: Point) -> TerminationState:
-    return TerminationState(_stored(each(jnp.abs, point.u)), jnp.zeros((), np.int32))
-
-
-def observe(objective: Objective, state: TerminationState, before: Point, point: Point) -> TerminationState:
-    """Take note of a step."""
+def observe(objective: Objective, watch: Watch, before: Point, point: Point, optimality: Array) -> Watch:
+    """Take note of a first-order step. It is small only if the minimum along its line is near too."""
     reltol = objective.reltol
 
     def measure(x: Array, old_x: Array, g: Array, old_g: Array, size: Array) -> tuple[Array, ...]:
         """All in one pass, so that no array is made for it."""
         step = x - old_x
-        relative_step = jnp.abs(step) / (size + jnp.finfo(size.dtype).tiny)
-        terms = tuple(
-            cast(y.real, objective.dtype) for y in (relative_step, step.conj() * g, step.conj() * (g - old_g))
-        )
-        return lax.reduce(terms, (objective.dtype.type(0),) * 3, combine, tuple(range(x.ndim)))
+        reach = jnp.abs(step) / (size + jnp.finfo(size.dtype).tiny)
+        terms = (reach, step.conj() * g, step.conj() * (g - old_g))
+        zeros, axes = (objective.dtype.type(0),) * 3, tuple(range(x.ndim))
+        return lax.reduce(tuple(cast(y.real, objective.dtype) for y in terms), zeros, combine, axes)
 
     def combine(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
         return lax.max(a[0], b[0]), a[1] + b[1], a[2] + b[2]
 
-    arrays = (
-        point.u,
-        before.u,
-        point.grad,
-        before.grad,
-        sizes(point.u, _loaded(state.largest), jnp.sqrt(reltol)),
+    arrays = point.u, before.u, point.grad, before.grad, watch.size(objective, point.u)
+    reach, slope, bend = functools.reduce(combine, map(measure, *map(jax.tree.leaves, arrays)))
+    small = (reach < reltol) & (lax.abs(slope) * reach <= lax.abs(bend) * reltol)
+    level = lax.abs(point.value - before.value) <= rounding(objective, point.value)
+    return watch.counting(objective, point.value, optimality, small, 1, level & _is_short(objective, reach))
+
+
+def at_zero_gradient(optimality: Array, before: Array) -> Array:
+    """The code if the gradient is exactly zero. It may only have underflowed, as that of `exp(-u)` does."""
+    faded = before < float(np.finfo(before.dtype).tiny) ** 0.5
+    code = first_code((faded, ReturnCode.Unstable), otherwise=ReturnCode.Success)
+    return first_code((optimality == 0, code))
+
+
+def by_promise(objective: Objective, promise: Promise, value: Array, halted: Array) -> Array:
+    """Whether a solver's own Newton step shows convergence. Noise is an excuse only once it has `halted`."""
+    return _is_within(objective, promise, value) | (halted & _is_negligible(objective, promise, value))
+
+
+# The test, a trip at a time
+
+
+class Search(NamedTuple):
+    """Along the Newton step."""
+
+    trials: Array
+    noise: Array  # the most by which the value has changed beyond what the slopes explain
+    level: Array  # whether it has not changed at all, but for rounding
+
+    @classmethod
+    def blank(cls, objective: Objective) -> "Search":
+        return cls(np.int32(0), objective.dtype.type(0), np.True_)
+
+
+class Test(NamedTuple):
+    estimate: Estimate
+    search: Search
+
+    @classmethod
+    def blank(cls, objective: Objective, u: PyTree) -> "Test":
+        return cls(newton_step.blank(objective, u), Search.blank(objective))
+
+
+def differenced(
+    objective: Objective,
+    state: Watch,
+    estimate: Estimate,
+    course: Course,
+    point: Point,
+    trial: Point,
+    phase: Array,
+) -> tuple[Estimate, Course, Array]:
+    """A trip in the phase HALTED or DIFFERENCING. Also returns the next phase."""
+    largest, size = _loaded(state.largest), state.size(objective, point.u)
+    estimate, course, done = newton_step.advance(
+        objective, estimate, course, point, trial, phase == HALTED, largest, size
     )
-    relative_step, slope, bend = functools.reduce(combine, map(measure, *map(jax.tree.leaves, arrays)))
-    near = jnp.abs(slope) * relative_step <= jnp.abs(bend) * reltol  # the secant's minimum is
-    small_steps = jnp.where(
-        (relative_step < reltol) & near, state.small_steps + 1, jnp.minimum(state.small_steps + 1, 0)
+    return estimate, course, lax.select(done, CHECKING, DIFFERENCING)
+
+
+class Finding(NamedTuple):
+    """What a trial along the Newton step shows."""
+
+    search: Search
+    length: Array  # of the next
+    rounds: Array
+    taken: Array
+    phase: Array
+    code: Array
+
+
+def checked(
+    objective: Objective,
+    state: Watch,
+    search: Search,
+    course: Course,
+    point: Point,
+    trial: Point,
+    usable: Array,
+) -> Finding:
+    """A trip in the phase CHECKING. The trial is `usable` if it is finite."""
+    real, value, length = objective.dtype.type, point.value, course.length
+    slope, there = dot(point.grad, course.direction), dot(trial.grad, course.direction)
+    extent = inf_norm(each(lambda x, unit: x / restored(unit), point.u, course.units))
+    size, stiffness = state.size(objective, point.u), extent * extent
+    reach, blur = relative(course.direction, size), (_ROUNDING * objective.eps) ** 2 * stiffness
+    promise = Promise(
+        reach, -0.5 * slope, rounding(objective, value) + blur, stiffness, relative(point.u, size)
     )
-    return state._replace(small_steps=small_steps)
+    rise, small = trial.value - value, _is_within(objective, promise, value)
+
+    explained = length * lax.max(lax.abs(slope), lax.abs(there))
+    noise = lax.select(rise == 0, -length * slope, lax.abs(rise) - explained)
+    noise = lax.select(usable, lax.max(search.noise, noise), search.noise)
+    level = search.level & (lax.abs(rise) < _MARGIN * rounding(objective, value))
+    # Where rounding hides the gain, the slopes can still show that the step is right. If it is long, the
+    # objective may be sinking towards a limit that it never reaches.
+    right = usable & (search.trials == 0) & (rise <= promise.rounding) & (lax.abs(there) < -0.5 * slope)
+    lower = usable & (rise < -promise.rounding)
+    sinking = right & ~lower & ~_is_short(objective, reach)
+
+    fell = -rise > lax.sqrt(tolerance(objective)) * lax.abs(value)
+    rounds = state.rounds + first_code((lower & fell, 1), (lower | sinking, _FUTILE))
+    spent = (search.trials >= _TRIALS) | ~(length * promise.gain > promise.rounding)
+    ended = small | lax.select(lower | sinking, rounds >= _ROUNDS, spent)
+    negligible = _is_negligible(objective, promise, value, noise) | (level & (search.trials > 0))
+    endless = runaway(jnp.fmin(value, trial.value), point.u) | (
+        ended & adrift(objective, state.origin, point, stiffness)
+    )
+    code = first_code(
+        (endless, ReturnCode.Unstable),
+        (small | (ended & negligible & ~sinking), ReturnCode.Success),
+        (ended, ReturnCode.Stalled),
+    )
+    over = lower | sinking | ended | endless
+    again = (sinking | (reach <= objective.reltol)) & ~ended & ~endless  # a solver could add nothing to it
+
+    shortest, longest = map(real, _SHORTENING)
+    parabola = -0.5 * length * slope / (rise - length * slope)
+    factor = lax.select(parabola > shortest, lax.min(parabola, longest), shortest)
+    search = select(over, Search.blank(objective), Search(search.trials + np.int32(1), noise, level))
+    phase = first_code((~over, CHECKING), (again, HALTED), otherwise=IDLE)
+    return Finding(search, length * factor, rounds, (lower | right) & over & ~endless, phase, code)
 
 
-def judge(objective: Objective, state: TerminationState, point: Point) -> tuple[TerminationState, Array]:
-    """The default test, for solvers that give no verdict of their own. Returns whether it is met."""
-    reltol, small_steps = objective.reltol, state.small_steps
-    largest = each(lax.max, state.largest, _stored(each(jnp.abs, point.u)))
-
-    def look(_: tuple[Array, Array]) -> tuple[Array, Array]:
-        size = sizes(point.u, _loaded(largest), jnp.sqrt(reltol))
-        perturbation = each(lambda x: cast(reltol, x.dtype) * x, size)
-        passed, probes = examine(objective, point, perturbation)
-        return passed, _STEPS_PER_PROBE * (1 - probes)
-
-    passed, small_steps = when(small_steps >= _SMALL_STEPS, look, (np.False_, small_steps))
-    return TerminationState(largest, small_steps), passed
+# The test as a loop of its own, for a solver that evaluates within its `step`
 
 
-class _Newton(NamedTuple):
-    """Conjugate gradients for the Newton step. Moves count in perturbations, and gradients in `unit`."""
-
-    unit: PyTree  # how much each component of the gradient changes over a move of one `perturbation`
-    residual: PyTree
-    direction: PyTree
-    move: PyTree
-    probes: Array
-    refuted: Array
-    going: Array
+class _Run(NamedTuple):
+    point: Point
+    state: Watch
+    test: Test
+    course: Course
+    phase: Array
+    code: Array
 
 
-def examine(objective: Objective, point: Point, perturbation: PyTree) -> tuple[Array, Array]:
-    """Whether a point is stationary to within `perturbation`, and how many evaluations that took.
+def run(objective: Objective, state: Watch, point: Point) -> tuple[Watch, Point, Array]:
+    """Test a point. Returns the point to go on from, and the code."""
+    real = objective.viewed("real", objective.functions)
 
-    Beside a narrow valley any probe changes the whole gradient, however far along it the minimum lies. So
-    more probes follow, as conjugate gradients, and the Newton step that they find must be short too.
-    """
-    first = probe_step(objective, point, uneven(perturbation, objective.iteration))
-    if objective.size > _MOST_FOR_NEWTON:
-        probed = objective.evaluate(each(jnp.add, point.u, first))
-        return ~anywhere(suspects(objective, point, probed)), np.int32(1)
+    def converted(point: Point, source: Objective, target: Objective) -> Point:
+        u, grad = (source.convert(x, target.coordinates) for x in (point.u, point.grad))
+        return point._replace(u=u, grad=grad)
 
-    def times(scalar: Array, tree: PyTree) -> PyTree:
-        return each(lambda x: cast(scalar, real_dtype(x.dtype)) * x, tree)
-
-    def probe(old: _Newton) -> _Newton:
-        opening, length = old.probes == 0, LEVER / inf_norm(old.direction)
-        step = select(opening, first, each(jnp.multiply, times(length, old.direction), perturbation))
-        probed = objective.evaluate(each(jnp.add, point.u, step))
-        change = each(jnp.subtract, probed.grad, point.grad)
-        unit = select(opening, each(lambda y, x: jnp.abs(y) / LEVER * x, change, free), old.unit)
-        weights = each(
-            jnp.multiply, times(1 / inf_norm(unit), unit), times(1 / inf_norm(perturbation), perturbation)
+    def aim(now: _Run, trial: Point) -> _Run:
+        estimate, course, phase = differenced(
+            real, now.state, now.test.estimate, now.course, now.point, trial, now.phase
         )
+        return now._replace(test=now.test._replace(estimate=estimate), course=course, phase=phase)
 
-        def inner(a: PyTree, b: PyTree) -> Array:
-            return dot(each(jnp.multiply, weights, a), b)
+    def trip(now: _Run) -> _Run:
+        course = now.course
+        trial = real.evaluate(each(lambda x, d: x + course.length * d, now.point.u, course.direction))
 
-        def scaled(grad: PyTree) -> PyTree:
-            return each(lambda g, x: jnp.where(x > 0, g / x, 0), grad, unit)
+        def check(now: _Run) -> _Run:
+            usable = lax.is_finite(trial.value + real.optimality(trial))
+            found = checked(real, now.state, now.test.search, now.course, now.point, trial, usable)
+            return _Run(
+                select(found.taken, trial, now.point), now.state._replace(rounds=found.rounds),
+                now.test._replace(search=found.search), now.course._replace(length=found.length), found.phase, found.code,
+            )  # fmt: skip
 
-        product, norm = times(1 / length, scaled(change)), inner(old.residual, old.residual)
-        size = jnp.where(opening, 0, norm / inner(old.direction, product))
-        move = each(jnp.add, old.move, times(size, old.direction))
-        residual = each(jnp.subtract, old.residual, times(size, product))
-        residual = select(opening, each(jnp.negative, scaled(point.grad)), residual)
-        kept = jnp.where(opening, 0, inner(residual, residual) / norm)
-        refuted = ~((size >= 0) & (inf_norm(move) <= LEVER))
-        refuted |= opening & anywhere(suspects(objective, point, probed))
-        resolved = inf_norm(residual) * objective.reltol <= _NOISE * objective.eps
-        going = ~refuted & ~resolved & (old.probes < min(2 * objective.size, _MOST_PROBES))
-        direction = each(jnp.add, residual, times(kept, old.direction))
-        return _Newton(unit, residual, direction, move, old.probes + np.int32(1), refuted, going)
+        now = when(now.phase == CHECKING, check, now)
+        return when((now.phase == HALTED) | (now.phase == DIFFERENCING), lambda now: aim(now, trial), now)
 
-    free, zeros = _clear_of_bounds(objective, point.u, perturbation), each(jnp.zeros_like, point.u)
-    initial = _Newton(
-        each(jnp.zeros_like, perturbation), zeros, zeros, zeros, np.int32(0), np.False_, np.True_
+    start = converted(point, objective, real)
+    largest = each(
+        lambda top, x: make_complex(top, top) if x.dtype.kind == "c" else top, _loaded(state.largest), point.u
     )
-    end = lax.while_loop(lambda newton: newton.going, probe, initial)
-    return ~end.refuted, end.probes
+    first = _Run(
+        start, state._replace(largest=_stored(objective.convert(largest, real.coordinates))), Test.blank(real, start.u),
+        blank_course(real, start.u), HALTED, first_code(),
+    )  # fmt: skip
+    end = lax.while_loop(lambda now: now.phase != IDLE, trip, first)
+    return (
+        state._replace(small_steps=np.int32(0), rounds=end.state.rounds),
+        converted(end.point, real, objective),
+        end.code,
+    )
 
 
-def _clear_of_bounds(objective: Objective, u: PyTree, perturbation: PyTree) -> PyTree:
-    """The unknowns that a probe can move either way."""
-    if not objective.bounded:
-        return each(lambda r: r > 0, perturbation)
-    ends = (each(lambda x, r, side=side: x + side * r, u, perturbation) for side in (-LEVER, LEVER))
-    stays = [each(jnp.equal, end, objective.project(end)) for end in ends]
-    return each(lambda r, low, high: (r > 0) & low & high, perturbation, *stays)
+def blank_course(objective: Objective, u: PyTree) -> Course:
+    return Course(
+        each(jnp.zeros_like, u), objective.dtype.type(0), each(lambda x: coarsened(jnp.ones_like(x)), u)
+    )

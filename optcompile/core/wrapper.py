@@ -1,7 +1,7 @@
 """`Wrapper`: the base of solvers that run other solvers."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from optcompile.core.codes import ReturnCode
 from optcompile.core.coordinates import Form
@@ -15,6 +15,8 @@ class Wrapper(Solver):
     A subclass keeps each inner solver's `SolverState` in its own, and writes `_begin`, `_advance` and
     `_finish` in terms of theirs.
     """
+
+    _pauses: ClassVar[bool] = False
 
     @property
     def _inner(self) -> tuple[Solver, ...]:

@@ -83,7 +83,7 @@ class Launcher:
             driver.run_slices(0)
             driver.hand_over(interrupt)
             raise
-        if code and not outputs.layout.borrowed:
+        if code > 0 and not outputs.layout.borrowed:
             loop.spare[:] = [state]
             times, trees = (time.perf_counter() - began, 0.0), instance.model.trees
             return Solution.deferred(self.statics, Reading(binding, trees, outputs, code, times))

@@ -37,6 +37,8 @@ class Reading:
             return Stats(iterations, fevals, gevals, *self.times)
         if name == "history":
             return jax.tree.map(self._as_wanted, self.history)
+        if name == "_notes":
+            return jax.tree.map(lambda place: self._as_wanted(outputs.array(place)), report.notes)
         if (places := getattr(report, name)) is None:
             return None
         if name in _SCALARS:

@@ -10,6 +10,7 @@ import numpy as np
 from optcompile.base.arrays import UNLIMITED, Array, Leaves, zeros_like
 from optcompile.base.context import precision
 from optcompile.core import Solver
+from optcompile.core.codes import NEEDS_FULL
 from optcompile.core.options import Options
 from optcompile.core.solution import History, Solution, Statics
 from optcompile.host.job import Job, Pace
@@ -38,6 +39,7 @@ class Session(Job):
     trees: Any = None  # of the model that the last slice ran
     in_flight = False
     passes = 0  # whole ones over a stream
+    full = False  # whether the lean program has handed over to the full one
     staged = False  # whether the solver may have moved on to a stage with another pace
 
     def __init__(self, instance: Instance, solver: Solver, options: Options, binding: Binding) -> None:
@@ -89,12 +91,21 @@ class Session(Job):
 
         self.in_flight, entry = True, self.entry
         self._enter()
-        began, loop = time.perf_counter(), self.binding.loop
         controls = Controls(entry, pause, self.limit, work)
-        self.state, outputs = loop.run(self.state, loop.controlled(self.arguments, controls))
+        began, outputs = self._run(controls)
         if meanwhile is not None:
             meanwhile()
         self._note(outputs, began, controls)
+
+    def _run(self, controls: Controls) -> tuple[float, Outputs]:
+        """Call a slice. Also returns the time at which that began."""
+        loop = self.binding.loop
+        if self.full:
+            loop = self.binding.full(self.instance, self.solver, self.options)
+            self._count_compiling(self.binding)
+        began = time.perf_counter()
+        self.state, outputs = loop.run(self.state, loop.controlled(self.arguments, controls))
+        return began, outputs
 
     def adopt(self, state: Buffers, outputs: Outputs, began: float, controls: Controls) -> None:
         """Go on from a first slice that ran without a session."""
@@ -103,6 +114,9 @@ class Session(Job):
 
     def _note(self, outputs: Outputs, began: float, controls: Controls) -> None:
         before, (report, work) = self.iteration, outputs.layout.places
+        if outputs.integer(report.retcode) == NEEDS_FULL:
+            self.full, before = True, outputs.integer(report.iterations)
+            began, outputs = self._run(controls._replace(entry=RESUME))
         self.code, self.iteration = outputs.integer(report.retcode), outputs.integer(report.iterations)
         self.outputs, self.trees = outputs, self.instance.model.trees
         self.entry, self.in_flight = RESUME, False

@@ -30,7 +30,7 @@ from optcompile.base.arrays import (
 )
 from optcompile.core import Objective
 from optcompile.core.report import Report
-from optcompile.core.termination import uneven
+from optcompile.core.jitter import jitter
 from optcompile.implicit.linearizing import Neighbourhood, Smooth, linearized
 from optcompile.linalg.symmetric import solve_symmetric
 from optcompile.problem import Inputs, Model
@@ -173,7 +173,7 @@ def _off_zeros(objective: Objective, x: Array, around: Neighbourhood) -> Array:
         return x
     complex_part = jnp.concatenate([jnp.full(real_size(leaf), leaf.dtype.kind == "c") for leaf in like])
     size = jnp.maximum(jnp.abs(x), around.eps**0.25 * around.typical)
-    hair = uneven(around.eps**0.75 * size, np.uint32(1))
+    hair = around.eps**0.75 * size * (0.5 + lax.abs(jitter(size, np.int32(0))))
     return x + lax.stop_gradient(jnp.where(complex_part, hair, 0))
 
 

@@ -8,6 +8,7 @@ call to LAPACK would keep the loop out of one kernel.
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -21,6 +22,7 @@ _FEW = 16  # unknowns; beyond this the libraries' factorisations win
 _UNROLLED = 6  # unknowns up to which the elimination is written out
 _SMALL = 1 << 16  # entries in a matrix whose products are left to plain loops
 _WELL_CONDITIONED = 1 / 3  # a squared pivot of unit columns must exceed the precision to this power
+_INDISTINCT = 2 / 3
 _DEPENDENT = 32  # roundings; a unit column that is this near to the span of the others lies in it
 
 
@@ -36,6 +38,20 @@ class RFactor(NamedTuple):
 
 def triangularize(columns: Array, residuals: Array, gradient: Array, wanted: Array | None = None) -> RFactor:
     """The R factor for the `wanted` rows of `columns`, given `gradient = columns @ residuals`."""
+
+    def carefully(_: RFactor) -> RFactor:
+        return _orthogonalize(
+            columns if wanted is None else jnp.where(wanted[:, None], columns, 0), residuals
+        )
+
+    model, doubtful = by_normal_equations(columns, gradient, wanted)
+    return when(doubtful, carefully, model)
+
+
+def by_normal_equations(
+    columns: Array, gradient: Array, wanted: Array | None = None
+) -> tuple[RFactor, Array]:
+    """The same by the quick way alone, and whether the matrix is too ill-conditioned for that."""
     info, gram = np.finfo(columns.dtype), _gram(columns)
     if wanted is not None:
         gram = jnp.where(wanted & wanted[:, None], gram, np.eye(len(gram), dtype=gram.dtype))
@@ -46,13 +62,17 @@ def triangularize(columns: Array, residuals: Array, gradient: Array, wanted: Arr
     factor = factor / norms
     if wanted is not None:
         factor, norms = jnp.where(wanted, factor, 0), jnp.where(wanted, norms, 0)
+    return RFactor(factor, qtr, norms, step * norms, np.True_), anywhere(~sound)
 
-    def carefully(_: RFactor) -> RFactor:
-        return _orthogonalize(
-            columns if wanted is None else jnp.where(wanted[:, None], columns, 0), residuals
-        )
 
-    return when(anywhere(~sound), carefully, RFactor(factor, qtr, norms, step * norms, np.True_))
+def dependent(model: RFactor) -> Array:
+    """The columns that lie in the span of the others, to within the precision to the power `_INDISTINCT`."""
+    eps, same = np.finfo(model.factor.dtype).eps, np.eye(len(model.qtr), dtype=bool)
+    regular = jnp.where(same & (model.factor == 0), jnp.where(model.norms > 0, eps, 1), model.factor)
+    inverse = jax.vmap(lambda axis: solve(regular, axis))(same.astype(regular.dtype))
+    # Rounding in a dependent column's coefficients must not implicate the others.
+    peak = jnp.abs(inverse).max(1, keepdims=True)
+    return ((peak > eps**-_INDISTINCT) & (jnp.abs(inverse) > eps ** (1 / 3) * peak)).any(0)
 
 
 def solve(factor: Array, vector: Array, transposed: bool = False) -> Array:

@@ -6,11 +6,10 @@ All take `(u, data, state)`, and are in terms of minimising:
 | --- | --- | --- |
 | `value` | | `Evaluation` |
 | `gradient` | | `Evaluation`, and the gradient's leaves |
-| `hvp` | a direction's leaves | the leaves of the Hessian times that direction |
+| `hvp` | a direction's leaves, and the bounds' | the leaves of the Hessian times that direction |
 | `constraints` | | one real vector |
 | `pullback` | a multiplier for each constraint | the leaves of the gradient of their weighted sum |
 | `jacobian` | | for least squares: `Evaluation`, and the columns of `problem.jacobian` |
-| `linearization` | a floor for the loss's curvature | the same, then the residuals, both weighted for it |
 """
 
 import contextlib
@@ -119,16 +118,25 @@ class Traces:
         return self.differentiate("constraints", ways, self["constraints"].output)
 
     def _hvp(self) -> Function:
-        if "hessp" in self.roots:
-            return self._from_root("hessp", lambda product: product, self.args[0])
+        def given(
+            hessp: Callable[..., Any], u: Leaves, data: Data, state: Leaves, v: Leaves, _: Any
+        ) -> Leaves:
+            return hessp(u, data.p, state, v)
 
-        def exact(gradient: Callable[..., Any], u: Leaves, data: Data, state: Leaves, v: Leaves) -> Leaves:
+        def exact(
+            gradient: Callable[..., Any], u: Leaves, data: Data, state: Leaves, v: Leaves, _: Any
+        ) -> Leaves:
             return jax.jvp(lambda u: gradient(u, data, state)[1], (u,), (v,))[1]
 
-        def differenced(gradient: Callable[..., Any], u: Leaves, data: Data, state: Leaves, v: Leaves) -> Any:
-            return _difference_product(lambda u: gradient(u, data, state)[1], u, v, self.real)
+        def differenced(
+            gradient: Callable[..., Any], u: Leaves, data: Data, state: Leaves, *rest: Any
+        ) -> Any:
+            return _difference_product(lambda u: gradient(u, data, state)[1], u, *rest, real=self.real)
 
-        return self.differentiate("gradient", [exact, differenced], self.args[0])
+        u = self.args[0]
+        if "hessp" in self.roots:
+            return Function(given, (*self.args, u, (u, u)), [self.roots["hessp"]])
+        return self.differentiate("gradient", [exact, differenced], u, (u, u))
 
     def differentiate(
         self, base: str, ways: Sequence[Callable[..., PyTree]], *extra: PyTree, instead: str = "grad"
@@ -186,16 +194,26 @@ class Traces:
         return [{"forward": forward, "reverse": reverse}[mode] for mode in self.modes]
 
 
-def _difference_product(gradient: Callable[[Leaves], Leaves], u: Leaves, v: Leaves, real: Any) -> Leaves:
-    """A Hessian product by central differences, for a gradient that has no derivative of its own."""
-    x, direction = flatten_real(u, real), flatten_real(v, real)
-    relative_size = jnp.max(jnp.abs(direction) / jnp.where(x == 0, 1, jnp.abs(x)))
+def _difference_product(
+    gradient: Callable[[Leaves], Leaves], u: Leaves, v: Leaves, box: tuple[Leaves, Leaves], real: Any
+) -> Leaves:
+    """A Hessian product by differences within the box, for a gradient that has no derivative of its own.
+
+    They are central, but an unknown next to a bound goes the whole way on its other side.
+    """
+    x, direction, low, high = (flatten_real(leaves, real) for leaves in (u, v, *box))
+    low, high = jnp.minimum(low, x), jnp.maximum(high, x)
+    size = jnp.minimum(jnp.where(x == 0, 1, jnp.abs(x)), jnp.where(low < high, high - low, np.inf))
+    relative_size = jnp.max(jnp.abs(direction) / size)
     eps = max(jnp.finfo(real_dtype(leaf.dtype)).eps for leaf in u)
     # The cube root balances truncation against rounding.
     step = float(eps) ** (1 / 3) / jnp.where(relative_size > 0, relative_size, 1)
+    reach = step * jnp.abs(direction)
+    centre = jnp.clip(x, low + reach, high - reach)
 
     def at(sign: Array) -> Array:
-        return flatten_real(gradient(unflatten_real(x + sign * step * direction, u)), real)
+        moved = jnp.clip(centre + sign * step * direction, low, high)
+        return flatten_real(gradient(unflatten_real(moved, u)), real)
 
     ahead, behind = jax.lax.map(at, jnp.array([1, -1], real))
     return unflatten_real((ahead - behind) / (2 * step), u)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, cast, flatten_real, real_mask, real_size, unflatten_real
+from optcompile.base.trees import anywhere
 from optcompile.problem import jacobian
 from optcompile.problem.derivatives import Traces
 from optcompile.problem.tracing import Data, Evaluation, Function
@@ -57,6 +58,8 @@ class LeastSquaresTraces(Traces):
             if data.masks:
                 leaves = [jnp.where(mask, leaf, 0) for mask, leaf in zip(data.masks, leaves, strict=True)]
             total = sum(jnp.sum(loss(leaf, data.scale)) for leaf in leaves)
+            if data.masks:  # with nothing to fit, no point is better than another
+                total = jnp.where(anywhere(data.masks), total, np.nan)
             return out._replace(
                 value=cast(total / 2, self.real), residual=jax.tree.unflatten(treedef, leaves)
             )
@@ -78,35 +81,29 @@ class LeastSquaresTraces(Traces):
 
     def _gradient(self) -> Function:
         def from_columns(
-            linearization: Callable[..., Any], u: Leaves, *rest: Any
+            differentiated: Callable[..., Any], u: Leaves, data: Data, state: Leaves
         ) -> tuple[Evaluation, Leaves]:
-            out, columns, residuals = linearization(u, *rest, self.real.type(1))
+            out, columns = differentiated(u, data, state)
+            columns, residuals = weighted(self.loss, jax.tree.leaves(out.residual), data.scale, columns, 1)
             return out, unflatten_real((columns * residuals).sum(1), u)
 
         if "jac" in self.roots and "grad" not in self.roots:
-            return Function(from_columns, self.args, [self["linearization"]])
+            return Function(from_columns, self.args, [self["jacobian"]])
         return super()._gradient()
 
-    def _linearization(self) -> Function:
-        """Columns `J` and residuals `r` such that `J'r` is the gradient, and `J'J` the Gauss-Newton Hessian.
 
-        With a `floor` of one this is reweighted least squares, which is safe far from the fit. Towards zero
-        it is the correction of Triggs and others (2000), which converges faster.
-        """
+def weighted(loss: Any, leaves: Leaves, scale: Array, columns: Array, floor: Array) -> tuple[Array, Array]:
+    """Columns `J` and residuals `r` such that `J'r` is the gradient, and `J'J` the Gauss-Newton Hessian.
 
-        def linearization(
-            differentiated: Callable[..., Any], u: Leaves, data: Data, state: Leaves, floor: Array
-        ) -> tuple[Evaluation, Array, Array]:
-            out, columns = differentiated(u, data, state)
-            leaves = jax.tree.leaves(out.residual)
-            residuals = flatten_real(leaves, self.real)
-            if self.loss == "linear":
-                return out, columns, residuals
-            slope, curvature = loss_weights(self.loss, leaves, data.scale)
-            weight = jnp.sqrt(jnp.maximum(curvature, floor * slope))
-            return out, columns * weight, residuals * slope / jnp.where(weight > 0, weight, 1)
-
-        return Function(linearization, (*self.args, jax.ShapeDtypeStruct((), self.real)), [self["jacobian"]])
+    With a `floor` of one this is reweighted least squares, which is safe far from the fit. Towards zero it is
+    the correction of Triggs and others (2000), which converges faster.
+    """
+    residuals = flatten_real(leaves, columns.dtype)
+    if loss == "linear":
+        return columns, residuals
+    slope, curvature = loss_weights(loss, leaves, scale)
+    weight = jnp.sqrt(jnp.maximum(curvature, floor * slope))
+    return columns * weight, residuals * slope / jnp.where(weight > 0, weight, 1)
 
 
 def _square(x: Array) -> Array:

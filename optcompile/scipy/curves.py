@@ -12,6 +12,7 @@ from scipy import linalg, optimize
 from scipy.optimize import OptimizeResult, OptimizeWarning
 
 from optcompile.core import ReturnCode
+from optcompile.core.printing import undetermined
 from optcompile.core.solution import Solution
 from optcompile.problem import LeastSquaresProblem
 from optcompile.scipy.counterparts import EPS
@@ -53,8 +54,8 @@ def curve_fit(
     """`scipy.optimize.curve_fit` for a model written in `jax.numpy`, in `float64`.
 
     It runs as `optcompile.scipy.least_squares` does, and with `full_output`, `infodict["solver"]` says how.
-    New data of the same length compile nothing. A fit that is not shown to be stationary, as at a kink,
-    comes with an `OptimizeWarning`.
+    New data of the same length compile nothing. A fit that is not shown to be stationary, as at a kink, or
+    that leaves a parameter undetermined, comes with an `OptimizeWarning`.
 
     Example:
         >>> from optcompile.scipy import curve_fit
@@ -105,7 +106,7 @@ def _fitted(
         output += _details(fit.result(solution), minpack, callable(jac)) if detailed else ()  # type: ignore[assignment]
     else:  # SciPy's tests are looser, so it may yet give an answer; if not, it raises its own error
         output = _on_host(fit, problem, jac, **keywords)
-    if code != ReturnCode.Success:
+    if code != ReturnCode.Success or undetermined(solution):
         warnings.warn(f"The fit may not be optimal. {solution.message}", OptimizeWarning, stacklevel=3)
     return output
 

@@ -11,7 +11,7 @@ from scipy.optimize import OptimizeResult
 
 from optcompile import solvers
 from optcompile.base.arrays import Array
-from optcompile.core import Objective, Outcome, ReturnCode, SolverState
+from optcompile.core import Objective, ReturnCode
 from optcompile.core.solution import Solution
 from optcompile.differentiating import derivatives
 from optcompile.host.hooks import solution_in
@@ -44,15 +44,13 @@ Residuals = Callable[[Array, Any], Any]  # or their Jacobian, of the unknowns an
 
 
 class LevenbergMarquardt(solvers.LevenbergMarquardt):
-    """It ends with the Jacobian as `aux`, which spares a second program and its call.
+    """It keeps the Jacobian as `aux`, which spares a second program and its call.
 
     As in SciPy, a robust loss modifies that, so that `J'J` is the cost's curvature.
     """
 
-    def _finish(self, objective: Objective, current: SolverState) -> Outcome:
-        outcome = super()._finish(objective, current)
-        columns = objective.call("linearization", outcome.point.u, objective.dtype.type(EPS))[1]
-        return outcome._replace(point=outcome.point._replace(aux=columns.T))
+    def _kept(self, objective: Objective, out: Any, jacobian: Array) -> Any:
+        return out._replace(aux=objective.weighted(out, jacobian, objective.dtype.type(EPS))[0].T)
 
 
 _SOLVER = LevenbergMarquardt()

@@ -42,6 +42,7 @@ class Binding:
         self._unpassed = 0 if slices.passes_u0 else len(instance.inputs.u0)
         self.settings = self.loop.prepare(jax.tree.leaves((Controls(), slices.operands.settings)))
         self._refresh: Executable | None = None
+        self._full: Executable | None = None
         self.shardings = (
             [getattr(x, "sharding", None) for x in instance.inputs.u0] if instance.on_device else None
         )
@@ -75,6 +76,13 @@ class Binding:
             with precision(instance.model.x64):
                 self._refresh = self._build(Slices(instance, solver, options).refresh(self.start))
         return self._refresh
+
+    def full(self, instance: Instance, solver: Solver, options: Options) -> Executable:
+        """What takes the place of `loop`, once that has paused for work that it leaves out."""
+        if self._full is None:
+            with precision(instance.model.x64):
+                self._full = self._build(Slices(instance, solver, options, full=True).slice(self.start))
+        return self._full
 
 
 def bind(instance: Instance, solver: Solver, options: Options) -> Binding:

@@ -57,15 +57,18 @@ class SliceResults(NamedTuple):
 class Slices:
     """The computations of a problem with a solver and options. Use it under the problem's precision.
 
+    Unless they are `full`, they may leave out rare work. Both kinds have the same arguments and state.
+
     Attributes:
         operands: Their `u0` is empty if the state is sure to be large, unless unknowns are fixed there.
     """
 
-    def __init__(self, instance: Instance, solver: Solver, options: Options) -> None:
+    def __init__(self, instance: Instance, solver: Solver, options: Options, full: bool = False) -> None:
         plan = Plan(instance.model, solver, options, HISTORY_BUFFER + 1 if options.history else 0)
         operands, self.u0 = plan.operands(instance.inputs), instance.inputs.u0
         self.placement = placement = Placement.of(jax.tree.leaves(operands))
-        self.plan = dataclasses.replace(plan, sharded=True) if placement.sharded else plan
+        plan = dataclasses.replace(plan, sharded=True) if placement.sharded else plan
+        self.plan = plan if full else plan.leaner()
         self.large = not is_small(self.u0, placement)
         self.passes_u0 = not self.large or bool(instance.inputs.fixed)
         self.operands = (

@@ -11,7 +11,7 @@ from jax import lax
 from optcompile.base.arrays import Array
 from optcompile.base.hints import when
 from optcompile.base.trees import anywhere, dot, select
-from optcompile.linalg.triangular import RFactor, inverse_or_zero, solve, triangularize
+from optcompile.linalg.triangular import RFactor, by_normal_equations, inverse_or_zero, solve, triangularize
 
 _SLACK = 1.1  # by which a step may exceed the radius, as in Moré (1978)
 _MOST_DAMPINGS = 16  # tried for one step; two or three are usual
@@ -28,11 +28,12 @@ def reduction(model: RFactor, step: Array) -> Array:
     return -dot(change, model.qtr + change / 2)
 
 
-def within_region(model: RFactor, weights: Array, radius: Array) -> Array:
+def within_region(model: RFactor, weights: Array, radius: Array, lean: bool) -> Array:
     """The Gauss-Newton step if it is unique and short enough, or else a damped one.
 
     The damping comes from Newton's method on `1 / |weights * step| = 1 / radius`. That equation is concave,
-    so from zero the iterates rise to its root.
+    so from zero the iterates rise to its root. Damping only improves the conditioning, so in a `lean`
+    program, whose model came from the normal equations, they serve here too.
     """
     real, size = weights.dtype.type, len(weights)
     ridge = real(np.finfo(real).eps ** _RIDGE)
@@ -53,7 +54,12 @@ def within_region(model: RFactor, weights: Array, radius: Array) -> Array:
         damping = jnp.where(tries == 0, 0, jnp.where((damping > last) & (damping < enough), damping, enough))
         penalties = jnp.eye(size, dtype=real) * jnp.maximum(lax.sqrt(damping) * weights, ridge)
         columns = jnp.concatenate([model.factor.T, penalties], axis=1)
-        damped = triangularize(columns, jnp.pad(model.qtr, (0, size)), model.qtr @ model.factor)
+        gradient = model.qtr @ model.factor
+        damped = (
+            by_normal_equations(columns, gradient)[0]
+            if lean
+            else triangularize(columns, jnp.pad(model.qtr, (0, size)), gradient)
+        )
         return (
             damped.newton * inverse_or_zero(damped.norms),
             damped.factor * damped.norms,
@@ -65,7 +71,7 @@ def within_region(model: RFactor, weights: Array, radius: Array) -> Array:
     return lax.while_loop(unfinished, damp, start)[0]
 
 
-def within_box(model: RFactor, weights: Array, radius: Array, low: Array, high: Array) -> Array:
+def within_box(model: RFactor, weights: Array, radius: Array, low: Array, high: Array, lean: bool) -> Array:
     """A step that also lies between `low` and `high`, and equals them exactly where it is stopped.
 
     Each round walks towards the best step for the free unknowns, and pins those that meet a bound.
@@ -78,7 +84,7 @@ def within_box(model: RFactor, weights: Array, radius: Array, low: Array, high: 
             qtr=model.qtr + model.factor @ jnp.where(pinned, step, 0),
             regular=model.regular & ~anywhere(pinned),
         )
-        goal = jnp.where(pinned | (model.norms == 0), step, within_region(rest, weights, radius))
+        goal = jnp.where(pinned | (model.norms == 0), step, within_region(rest, weights, radius, lean))
         outside = (goal < low) | (goal > high)
 
         def stop(_: tuple[Array, Array]) -> tuple[Array, Array]:

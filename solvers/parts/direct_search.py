@@ -20,9 +20,9 @@ from optcompile.base.hints import when
 from optcompile.base.trees import anywhere, select
 from optcompile.core import Objective, Point, ReturnCode, Solver, first_code
 from optcompile.core.coordinates import Form
+from optcompile.core.jitter import jitter
 from optcompile.solvers.parts.box_transform import fold, margins, unfold
 from optcompile.solvers.parts.drift import Origin, adrift, origin
-from optcompile.solvers.parts.jitter import jitter
 from optcompile.solvers.parts.stopping import NO_MINIMUM, rounding, runaway, sizes, tally, tolerance
 from optcompile.solvers.parts.survey import ranked, survey
 

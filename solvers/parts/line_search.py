@@ -1,4 +1,4 @@
-"""A strong Wolfe line search along a path projected onto the bounds.
+"""A strong Wolfe line search along a path projected onto the bounds, a trial at a time.
 
 It brackets and interpolates as in Nocedal and Wright, "Numerical Optimization", section 3.5, with the choice
 of step of Moré and Thuente (1994). Where rounding hides the change in the objective, slopes alone decide,
@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, PyTree
+from optcompile.base.arrays import Array
 from optcompile.base.trees import anywhere, dot, each, select
-from optcompile.core import Objective, Point
-from optcompile.solvers.parts.stopping import rounding
+from optcompile.core import Objective
+from optcompile.core.flat import Ruling, Trip
+from optcompile.core.point import Course
+from optcompile.core.termination import rounding
 
 _DECREASE = 1e-4  # Wolfe's c1
 _CURVATURE = 0.9  # Wolfe's c2
@@ -29,66 +31,52 @@ class _Sample(NamedTuple):
     slope: Array
 
 
-class _Search(NamedTuple):
-    trial: Point
-    length: Array  # of the next trial, or of the last once it is over
+class Bracket(NamedTuple):
     short: _Sample  # low enough, and still falling
     long: _Sample  # too high, rising or not finite; infinitely long until one is found
     factor: Array  # by which to grow, or to back away from NaN; it doubles each time
     trials: Array
-    accepted: Array
-    over: Array
+
+    @classmethod
+    def opened(cls, value: Array, slope: Array) -> "Bracket":
+        real = value.dtype.type
+        unknown = _Sample(real(np.inf), real(np.inf), real(0))
+        return cls(_Sample(real(0), value, slope), unknown, real(4), np.int32(0))
 
 
-def search(
-    objective: Objective, point: Point, spare: Point, direction: PyTree, reach: Array, once: Array
-) -> tuple[Point, Array, Array]:
-    """Search from the step `direction`, which changes the unknowns by the fraction `reach` at most.
-
-    Returns the last trial, its length, and whether to accept it. With `once`, there is just one trial.
-    The trials take the place of `spare`, which is equal to `point`.
-    """
-    real = objective.dtype.type
-    start = _Sample(real(0), point.value, dot(point.grad, direction))
+def judge(objective: Objective, trip: Trip, course: Course, old: Bracket) -> tuple[Bracket, Array, Ruling]:
+    """Judge a trial along the course. Returns the new bracket, the next trial's length, and the ruling."""
+    real, point, trial, (direction, length, _) = objective.dtype.type, trip.point, trip.trial, course
+    value, slope = point.value, dot(point.grad, direction)
+    old = select(trip.first, Bracket.opened(value, slope), old)
+    heading, promised, bent = direction, length * slope, np.False_
+    if objective.bounded:
+        stopped = objective.blocked(trial.u, direction)
+        heading, bent = each(lambda d, stop: jnp.where(stop, 0, d), direction, stopped), anywhere(stopped)
+        promised = lax.min(dot(point.grad, each(lax.sub, trial.u, point.u)), real(0))
+    here = _Sample(length, trial.value, dot(trial.grad, heading))
+    # Over a very short step the gradient is a better witness than values, which a solver or a long sum
+    # inside the objective makes noisy.
+    tiny = trip.reach <= objective.eps**0.25
+    noise = lax.select(tiny, objective.eps**0.5 * lax.abs(value), rounding(objective, value))
+    finite = trip.usable & lax.is_finite(here.slope) & (slope < 0)
+    low = finite & (here.value <= lax.min(value + _DECREASE * promised, old.short.value) + noise)
+    rising, fell, revisited = here.slope > 0, here.value < value, length == old.short.length
+    flat = lax.abs(here.slope) <= -_CURVATURE * slope
     longest = float(np.finfo(real).max) ** 0.25
+    enough = (rising & (bent | (old.trials >= _STRICT_TRIALS))) | (length >= longest)
+    accepted = (low & flat) | (finite & fell & ((low & enough) | revisited))
 
-    def attempt(s: _Search) -> _Search:
-        trial = objective.evaluate(each(lambda x, d: x + s.length * d, point.u, direction))
-        heading, promised, bent = direction, s.length * start.slope, np.False_
-        if objective.bounded:
-            stopped = objective.blocked(trial.u, direction)
-            heading, bent = each(lambda d, stop: jnp.where(stop, 0, d), direction, stopped), anywhere(stopped)
-            promised = lax.min(dot(point.grad, each(lax.sub, trial.u, point.u)), real(0))
-        # `x - x` makes the slope NaN if an unknown has overflowed.
-        here = _Sample(
-            s.length, trial.value, dot(each(lambda g, x: g + (x - x), trial.grad, trial.u), heading)
-        )
-        # Over a very short step the gradient is a better witness than values, which a solver or a long sum
-        # inside the objective makes noisy.
-        tiny = s.length * reach <= objective.eps**0.25
-        noise = lax.select(tiny, objective.eps**0.5 * lax.abs(start.value), rounding(objective, start.value))
-        finite = lax.is_finite(here.value) & lax.is_finite(here.slope)
-        low = finite & (here.value <= lax.min(start.value + _DECREASE * promised, s.short.value) + noise)
-        rising, fell = here.slope > 0, here.value < start.value
-        flat = lax.abs(here.slope) <= -_CURVATURE * start.slope
-        enough = (rising & (bent | (s.trials >= _STRICT_TRIALS))) | (s.length >= longest)
-        accepted = (low & flat) | (finite & fell & ((low & enough) | (s.length == s.short.length)))
-        falling = low & ~rising
-        short, long = select(falling, here, s.short), select(falling, s.long, here)
-        length, factor = _next_length(short, long, s.factor, noise)
-        blind = -start.slope * long.length <= rounding(objective, start.value)
-        trials = s.trials + lax.select(blind, np.int32(_MOST_TRIALS // _BLIND_TRIALS), np.int32(1))
-        spent = (trials > _MOST_TRIALS) | ((long.length - short.length) * reach <= objective.eps)
-        retreat = (short.value < start.value) & (s.length != s.short.length)  # to the best trial, once more
-        over = accepted | once | (spent & ~retreat)
-        length = lax.select(over, s.length, lax.select(spent, short.length, length))
-        return _Search(trial, length, short, long, factor, trials, accepted, over)
-
-    useless = ~(once | (lax.is_finite(start.slope) & (start.slope < 0)))
-    unbracketed = _Sample(real(np.inf), real(np.inf), real(0))
-    first = _Search(spare, real(1), start, unbracketed, real(4), np.int32(0), np.False_, useless)
-    last = lax.while_loop(lambda s: ~s.over, attempt, first)
-    return last.trial, last.length, last.accepted & ~once
+    falling = low & ~rising
+    short, long = select(falling, here, old.short), select(falling, old.long, here)
+    following, factor = _next_length(short, long, old.factor, noise)
+    blind = -slope * long.length <= rounding(objective, value)
+    trials = old.trials + lax.select(blind, np.int32(_MOST_TRIALS // _BLIND_TRIALS), np.int32(1))
+    spent = (trials > _MOST_TRIALS) | ((long.length - short.length) * trip.reach <= objective.eps * length)
+    retreat = (short.value < value) & ~revisited  # to the best trial, once more
+    failed = ~accepted & ((spent & ~retreat) | ~(slope < 0))
+    ruling = Ruling(accepted, accepted | failed, failed)
+    return Bracket(short, long, factor, trials), lax.select(spent, short.length, following), ruling
 
 
 def _next_length(short: _Sample, long: _Sample, factor: Array, noise: Array) -> tuple[Array, Array]:

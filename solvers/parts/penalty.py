@@ -60,9 +60,9 @@ class Penalty(NamedTuple):
             out = Evaluation(value, point.state, Sample(point, constraints, weights, slope))
             return out, None if slope is None else scaled(slope)
 
-        def hvp(x: Leaves, data: Leaves, state: Leaves, v: Leaves) -> Leaves:
+        def hvp(x: Leaves, data: Leaves, state: Leaves, v: Leaves, box: Any) -> Leaves:
             u, direction = coordinates.encode(x) * units, coordinates.encode(v) * units
-            product = objective.encode_gradient(objective.call("hvp", u, coordinates.decode(direction)))
+            product = objective.uncounted_hvp(u, direction)
             return scaled(product + self._constraint_product(objective, u, direction))
 
         functions = {"value": lambda *args: evaluate(*args)[0], "gradient": evaluate, "hvp": hvp}

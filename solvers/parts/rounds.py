@@ -15,10 +15,9 @@ from optcompile.base.arrays import Array
 from optcompile.base.hints import computed_once
 from optcompile.base.trees import inf_norm, select
 from optcompile.core import Objective, ReturnCode, SolverState, first_code
-from optcompile.core.termination import grown, relative, sizes
+from optcompile.core.termination import grown, relative, runaway, sizes
 from optcompile.solvers.parts.penalty import Penalty
 from optcompile.solvers.parts.scaling import Sample, Scales, blank_scales, nearby, survey, violations
-from optcompile.solvers.parts.stopping import runaway
 
 # A stiffness is the penalty's curvature over the objective's. A round cuts the gaps by about that factor.
 _FIRST_STIFFNESS = 100.0

@@ -13,7 +13,8 @@ from jax import lax
 
 from optcompile.base.arrays import Array
 from optcompile.base.trees import anywhere, dot, inf_norm
-from optcompile.solvers.parts.jitter import jitter
+from optcompile.core.jitter import jitter
+from optcompile.core.newton_step import SWEEPS, equilibrated
 
 Product = Callable[[Array], Array]
 
@@ -22,8 +23,6 @@ _BEND = 4  # a path bends along the walls for at most this many times its way to
 _PASSES = 12  # products for each unknown; one would do without rounding
 _WORK = 1 << 25  # products times unknowns in one step, so that a step stays short enough to interrupt
 _FEWEST_PRODUCTS = 100  # that are allowed, whatever the work
-_ROUGH_SWEEPS = 6  # each halves the logarithm of the error in the units
-_FULL_SWEEPS = _ROUGH_SWEEPS + 3
 
 
 class Region(NamedTuple):
@@ -53,19 +52,14 @@ def equilibrate(product: Product, units: Array, afresh: Array, draw: Array) -> t
     One product with an irregular vector estimates all the lengths, as in Bradley and Murray (2011). Unless
     starting `afresh`, one sweep goes part of the way, which averages out the noise of that estimate.
     """
-    real = units.dtype.type
-    extreme = float(np.finfo(real).max) ** 0.45
 
     def sweep(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        left, units, _ = carry
-        lengths = lax.abs(units * product(units * jitter(units, draw * _FULL_SWEEPS + left)))
-        kept = lax.select(left > _FULL_SWEEPS - _ROUGH_SWEEPS, real(0), real(0.5))
-        square = kept + (1 - kept) * jnp.clip(lengths, 1 / extreme, extreme) ** 2
-        scaled = jnp.clip(units * lax.rsqrt(lax.sqrt(square)), 1 / extreme, extreme)
-        return left - np.int32(1), jnp.where(lengths > 0, scaled, units), lengths == 0
+        index, units, _ = carry
+        lengths = lax.abs(units * product(units * jitter(units, (draw + 1) * SWEEPS + 1 - index)))
+        return index + np.int32(1), equilibrated(units, lengths, index), lengths == 0
 
-    sweeps = lax.select(afresh, np.int32(_FULL_SWEEPS), np.int32(1))
-    return lax.while_loop(lambda c: c[0] > 0, sweep, (sweeps, units, units < 0))[1:]
+    first = lax.select(afresh, np.int32(1), np.int32(SWEEPS))
+    return lax.while_loop(lambda c: c[0] <= SWEEPS, sweep, (first, units, units < 0))[1:]
 
 
 def lower_model(

@@ -34,7 +34,8 @@ def test_lbfgs_converges_and_a_loose_claim_is_checked(problem, compiles):
     assert loose.success
     assert loose.stats.iterations < sol.stats.iterations
     np.testing.assert_allclose(loose.u, 1, atol=0.02)
-    assert tiny.retcode == ReturnCode.Stalled  # its gradient is below `tol` from the start
+    assert tiny.success  # its gradient is below `tol` from the start, so the test's steps lead the way
+    np.testing.assert_allclose(tiny.u, 1, atol=1e-4)
     assert (short.retcode, short.stats.iterations) == (ReturnCode.MaxIters, 3)
 
 

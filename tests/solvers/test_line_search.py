@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 import optcompile as oc
 from optcompile.core import Objective
+from optcompile.core.flat import Ruling, Trip
+from optcompile.core.point import Course
 from optcompile.problem import instance_of
-from optcompile.solvers.parts.line_search import search
+from optcompile.solvers.parts.line_search import Bracket, judge
 
 # Each falls from zero. The first two are from Moré and Thuente (1994), section 5.
 FUNCTIONS = (
@@ -33,7 +35,18 @@ def compiled():
         functions = model.functions(["gradient"])
         objective = Objective.of(model, functions.bound(functions.consts), inputs)
         start = objective.evaluate(inputs.u0)
-        return start, *search(objective, start, start, [direction], jnp.abs(direction) * 1e3, np.False_)
+
+        def trip(now):
+            _, _, _, bracket, length, first = now
+            trial = objective.evaluate([length * direction])
+            usable, reach = jnp.isfinite(trial.value), 1e3 * jnp.abs(trial.u[0])
+            trip = Trip(start, trial, None, usable, reach, None, True, first, False, False, False)
+            bracket, following, ruling = judge(objective, trip, Course([direction], length, None), bracket)
+            return trial, length, ruling, bracket, following, False
+
+        first = start, 1.0, Ruling(False, False, False), Bracket.opened(start.value, start.value), 1.0, True
+        end, length, ruling, *_ = jax.lax.while_loop(lambda now: ~now[2].over, trip, first)
+        return start, end, length, ruling.taken
 
     return jax.jit(run)
 
@@ -70,5 +83,4 @@ def test_a_bound_ends_the_path():
 
 
 def test_a_direction_that_leads_uphill_is_refused():
-    _, end, _, accepted = searched(QUADRATIC, -1.0)
-    assert not accepted and end.u[0] == 0
+    assert not searched(QUADRATIC, -1.0)[-1]

@@ -48,7 +48,7 @@ def test_starts_fill_the_box_evenly_and_each_gets_its_own_limit():
     """At a rate of zero nothing moves, so each fit of this batch returns the start nearest to its target."""
     problem = oc.OptimizationProblem(lambda u, p: (u - p) ** 2, 0.0, 1.0, lb=-8, ub=8)
     targets = np.linspace(-7.9, 7.9, 12)
-    sol = oc.solve_batch(problem, oc.MultiStart(oc.GradientDescent(0.0), starts=17), p=targets)
+    sol = oc.solve_batch(problem, oc.MultiStart(oc.GradientDescent(0.0), starts=17), p=targets, reltol=0)
     assert (np.abs(sol.u - targets) < 1).all()
     assert (sol.retcode == ReturnCode.MaxIters).all()
     assert (sol.stats.iterations == 17 * 10_000 + 16).all()
