@@ -23,6 +23,7 @@ from benchmarks.harness.timing import OURS, selected
 from benchmarks.verdict_problems import DISTANCE, FAMILIES, SMALL, Case, Family, case, solved, stationary
 
 COUNT = 120  # problems in each family
+SCIPY_COUNT = 30  # its loops run in Python, and would take most of the time
 DTYPES = ("float64", "float32")
 FALSE_PERCENT_ALLOWED = {"float64": 0, "float32": 1}
 MAXITERS = 3000
@@ -223,7 +224,10 @@ def totals(tallies: Iterable[Tally]) -> list[int]:
 
 
 def summary_table(dtype: str, results: dict[str, dict[str, Tally]]) -> Table:
-    rows = [[name, *map(str, totals(tallies.values()))] for name, tallies in results.items()]
+    rows = []
+    for name, tallies in results.items():
+        problems, *counts = totals(tallies.values())
+        rows.append([name, str(problems), *(f"{count} ({count / problems:.1%})" for count in counts)])
     return Table(f"Verdicts in {dtype}", ["Solver", *HEADER], rows)
 
 
@@ -260,14 +264,17 @@ def run(only: str) -> Report:
         "nor another stationary point, and a false failure is a solved problem without `Success`.",
         notes=[
             f"Our solvers get {MAXITERS:,} iterations, and `CMAES` a third of that. SciPy gets exact jitted "
-            f"derivatives and {SCIPY_CALLS:,} calls, and runs in `float64` only. Each solver skips the "
-            "families that it does not take, and direct searches skip the large ones."
+            f"derivatives and {SCIPY_CALLS:,} calls, and runs in `float64` only, on the first "
+            f"{SCIPY_COUNT} problems of each family. Each solver skips the families that it does not take, "
+            "and direct searches skip the large ones."
         ],
     )
     ours = [name for name in SOLVERS if selected(f"{OURS} {name}", only)]
     peers = [name for name in SCIPY if selected(name, only)]
     for dtype in DTYPES:
-        results = {name: tally(name, dtype) for name in (ours + peers if dtype == "float64" else ours)}
+        results = {name: tally(name, dtype) for name in ours}
+        if dtype == "float64":
+            results |= {name: tally(name, dtype, count=SCIPY_COUNT) for name in peers}
         report.tables += [summary_table(dtype, results), family_table(dtype, results)]
         report.targets += targets(dtype, results)
     return report

@@ -71,7 +71,7 @@ class Run:
             return ReturnCode(self._code)
         self._advance(until)
         if self._code == ReturnCode.Success and p is not None and n <= 1 and self._learns:
-            self._code = ReturnCode.Default  # one lucky batch proves nothing
+            self._code = ReturnCode.Default  # one lucky batch shows nothing
         return ReturnCode(self._code)
 
     def solution(self) -> Solution:

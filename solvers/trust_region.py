@@ -45,7 +45,7 @@ class _Step(NamedTuple):
 class _State(NamedTuple):
     width: Array  # of the region, to either side of each unknown
     units: Array  # in which the Hessian is balanced
-    stale: Array  # whether those are to be found afresh
+    stale: Array  # whether those are to be found afresh, as they are at the first step
     stride: Array  # of the last step, relative to the unknowns
     steps: Array
     escape: Array  # the number of the try, from one
@@ -76,7 +76,7 @@ class TrustRegionNewton(FlatSolver):
         return _State(
             _first_width(u),
             jnp.ones_like(u),
-            np.True_,
+            np.False_,
             one,
             np.int32(0),
             _DESCENDING,
@@ -93,7 +93,7 @@ class TrustRegionNewton(FlatSolver):
             state.escape > 0, _judge_escape(objective, trip, state), _judge_descent(objective, trip, state)
         )
         width = lax.max(state.width, lax.abs(trip.trial.u - trip.point.u))
-        resumed = state._replace(width=width, stale=np.True_, escape=_DESCENDING)
+        resumed = state._replace(width=width, stale=~trip.starting, escape=_DESCENDING)
         return select(trip.own, new, select(trip.imposed, resumed, state)), course, ruling
 
     def _reviewed(
@@ -126,7 +126,7 @@ def _solve_model(objective: Objective, point: Point, state: _State) -> tuple[Arr
         result = objective.hvp(u, jnp.where(free, direction, 0))
         return jnp.where(free & lax.is_finite(result), result, 0)  # at a cusp, the model is linear
 
-    units, flat = equilibrate(product, state.units, state.stale, state.steps)
+    units, flat = equilibrate(product, state.units, state.stale | (state.steps == 0), state.steps)
     # An escape looks a tenth as far as the unknowns are large, and far enough for the value to change.
     radius = lax.max(
         _FIRST_WIDTH * _balanced(u, units, flat), objective.eps**0.25 * lax.sqrt(lax.abs(point.value))

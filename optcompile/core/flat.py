@@ -127,6 +127,9 @@ class FlatSolver(Solver):
             current.course,
             current.termination,
         )
+        course = course._replace(
+            length=lax.select(current.phase == IDLE, objective.dtype.type(1), course.length)
+        )
         u = each(lambda x, d: x + course.length * d, point.u, course.direction)
         if aimed := self._aim(objective, point, state, _is_own(current.phase)):
             u, state = select(_is_own(current.phase), aimed[0], u), aimed[1]
@@ -140,7 +143,7 @@ class FlatSolver(Solver):
 
         found = Finding(test.search, course.length, watch.rounds, np.False_, current.phase, first_code())
         if tests:
-            args = objective, watch, test.search, course, point, trial, usable
+            args = objective, watch, test, course, point, trial, usable
             found = when(phase == CHECKING, lambda _: termination.checked(*args), found)
         own, starting, tested = _is_own(phase), phase == STARTING, (phase == CHECKING) & (found.phase == IDLE)
         reach = termination.relative(each(lax.sub, trial.u, point.u), size)
@@ -152,8 +155,7 @@ class FlatSolver(Solver):
 
         moved, stepped = imposed | (own & ruling.taken), own & ruling.over
         new, optimality = select(moved, (trial, optimality), (point, current.optimality))
-        origin = watch.origin._replace(value=lax.select(starting, trial.value, watch.origin.value))
-        watch = watch.reaching(new.u)._replace(rounds=found.rounds, origin=origin)
+        watch = watch.reaching(new.u)._replace(rounds=found.rounds, origin=watch.origin.following(new))
         promise = self._promise(objective, new, state, watch.size(objective, new.u))
         small = termination.is_small(objective, reach, lax.abs(trial.value - point.value), point.value)
         quiet = small if promise is None else small | (promise.gain < promise.rounding)
@@ -168,7 +170,7 @@ class FlatSolver(Solver):
         before = lax.select(small, objective.dtype.type(np.inf), current.optimality)
         code = termination.at_zero_gradient(optimality, before)
         if promise is not None:
-            converged = (optimality != 0) & termination.by_promise(objective, promise, new.value, halted)
+            converged = (optimality != 0) & termination.by_promise(objective, watch, promise, new, halted)
             code = first_code((converged, ReturnCode.Success), otherwise=code)
         code = first_code(
             (starting & ~usable, ReturnCode.InitialFailure),

@@ -50,7 +50,8 @@ class Estimate(NamedTuple):
     index: Array  # of the direction
     retries: Array  # of its difference; negative once that has been shortened
     spacing: Array  # the length of the difference, relative to the unknowns
-    level: Array  # the scale of values: the objective's, or the largest rise so far
+    level: Array  # the scale of values: the objective's, or the largest rise; infinite if one was not finite
+    softest: Array  # the least curvature so far, in units that make the Hessian's diagonal one
 
 
 def _is_few(objective: Objective) -> bool:
@@ -64,7 +65,7 @@ def blank(objective: Objective, u: PyTree) -> Estimate:
         if _is_few(objective)
         else _Gradients(zeros, (zero, zero))
     )
-    return Estimate(zeros, directions, np.int32(0), np.int32(0), zero, zero)
+    return Estimate(zeros, directions, np.int32(0), np.int32(0), zero, zero, zero)
 
 
 def advance(
@@ -94,6 +95,9 @@ def advance(
         lax.select(straight, lax.max(lax.abs(bend), eps * old.level), lax.abs(bend)) + np.finfo(real).tiny
     )
 
+    scaled = each(lambda s, unit: s / restored(unit), move, course.units)
+    softest = lax.select(opening, real(1), jnp.fmin(old.softest, lax.abs(bend) / dot(scaled, scaled)))
+
     nudge = each(lambda g, x: -lax.sign(g) * objective.reltol * x, point.grad, size)
     free, settling = _free(objective, point.u, nudge)
     index = lax.select(opening, np.int32(0), old.index + (~again).astype(np.int32))
@@ -101,7 +105,7 @@ def advance(
     difference = _Difference(move, change, bend, curvature, opening, ~opening & ~again, index)
     if _is_few(objective):
         length = lax.select(usable, -slope / curvature, real(0))
-        directions, course, done = _by_basis(old.directions, point, difference, free, size)
+        directions, course, done = _by_basis(old.directions, point, difference, free, largest)
     else:
         directions, course, length, done = _by_gradients(
             objective, old, course, point, difference, free, size
@@ -115,9 +119,10 @@ def advance(
         stride = lax.select(anywhere(each(lax.ne, ahead, objective.project(ahead))), -stride, stride)
     course = Course(select(done, step, course.direction), lax.select(done, real(1), stride), course.units)
     retries = lax.select(factor < 1, -lax.abs(old.retries) - np.int32(1), old.retries + np.int32(1))
-    level = lax.select(opening, lax.abs(point.value), lax.max(old.level, lax.abs(bend)))
+    level = lax.select(usable | again, lax.max(old.level, lax.abs(bend)), real(np.inf))
+    level = lax.select(opening, lax.abs(point.value), level)
     return (
-        Estimate(step, directions, index, lax.select(again, retries, np.int32(0)), spacing, level),
+        Estimate(step, directions, index, lax.select(again, retries, np.int32(0)), spacing, level, softest),
         course,
         done,
     )
@@ -130,7 +135,8 @@ def _adaptation(
     real, eps = objective.dtype.type, objective.eps
     curvature = lax.abs(bend)
     quadratic = lax.abs(rise - 0.5 * bend) < 0.1 * curvature + eps**_OVERLOOKED * old.level
-    shorter = ~quadratic & (rise != 0) & (old.spacing * _SHORTENING > 4 * eps)
+    overshot = (old.retries != 0) & (curvature > old.level)
+    shorter = (overshot | ~quadratic) & (rise != 0) & (old.spacing * _SHORTENING > 4 * eps)
     extent = inf_norm(each(lambda s, top: s / lax.max(top, real(1)), move, largest))
     level = old.level + np.finfo(real).tiny / eps**2  # so that no rise underflows
     growth = lax.min(lax.sqrt(eps**_AIMED * level / curvature), lax.min(_LONGEST / extent, real(eps**-0.5)))
@@ -162,20 +168,19 @@ class _Difference(NamedTuple):
 
 
 def _by_basis(
-    old: _Basis, point: Point, difference: _Difference, free: Array, size: Array
+    old: _Basis, point: Point, difference: _Difference, free: Array, largest: Array
 ) -> tuple[_Basis, Course, Array]:
     move, change, bend, curvature, opening, _, index = difference
-    u, count = point.u, len(move)
+    u, count, size = point.u, len(move), jnp.where(largest > 0, largest, 1)
     shares = (old.rows * change).sum(1) / lax.select(bend < 0, -curvature, curvature)
-    axes = jnp.where(np.eye(count, dtype=bool) & free, jnp.where(u == 0, 1, u), 0)
+    axes = jnp.where(np.eye(count, dtype=bool) & free, jnp.where(u == 0, size, u), 0)
     rows = lax.select(opening, axes, old.rows - shares[:, None] * move)
     diagonal = jnp.where(opening, 0, old.diagonal + change * (change / curvature))
-    guess = lax.sqrt(size / lax.abs(point.grad))  # for a straight slope: a plain step changes it by its size
-    units = jnp.where(
-        diagonal > 0, lax.rsqrt(diagonal), jnp.where(lax.is_finite(guess) & (guess > 0), guess, 1)
-    )
+    plain = size * lax.rsqrt(lax.abs(point.grad) * size + (lax.abs(point.value) + np.finfo(u.dtype).tiny))
+    units = jnp.where(diagonal > 0, lax.rsqrt(diagonal), plain)
     direction = lax.dynamic_index_in_dim(rows, index.astype(np.uint32), keepdims=False)
-    return _Basis(rows, diagonal), Course(direction, u.dtype.type(1), units), index >= count
+    length = 1 / lax.max(inf_norm(direction / size), u.dtype.type(1))
+    return _Basis(rows, diagonal), Course(direction, length, units), index >= count
 
 
 def _by_gradients(

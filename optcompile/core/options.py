@@ -12,7 +12,6 @@ from optcompile.base import checks
 from optcompile.base.arrays import UNLIMITED
 from optcompile.base.context import is_tracer
 from optcompile.core.solver import Solver
-from optcompile.core.termination import COARSEST_RELTOL
 from optcompile.problem import Model
 
 # These act between slices, so only where the host drives the loop.
@@ -57,7 +56,7 @@ class Options(NamedTuple):
 
     def tolerance(self, model: Model) -> Any:
         """`reltol`. Rounding in `f` hides changes in `u` below the square root of the precision."""
-        return min(math.sqrt(model.eps), COARSEST_RELTOL) if self.reltol is None else self.reltol
+        return math.sqrt(model.eps) if self.reltol is None else self.reltol
 
     def asked(self, names: Collection[str]) -> list[str]:
         """Those of these options that ask for anything."""
@@ -119,6 +118,6 @@ def warn_of_idle_tolerances(options: Options, model: Model, solver: Solver) -> N
         if is_tracer(value) or value:
             warnings.warn(
                 f"{name} has no effect where minibatches or state change the objective at every step, since "
-                "one lucky batch proves nothing. Stop by epochs, maxiters or a callback.",
+                "one lucky batch shows nothing. Stop by epochs, maxiters or a callback.",
                 stacklevel=4,
             )

@@ -15,6 +15,7 @@ from optcompile.core.fields import as_argument, structure
 from optcompile.core.objective import Objective
 from optcompile.core.options import Options
 from optcompile.core.solver import Solver
+from optcompile.core.termination import COARSEST_RELTOL
 from optcompile.problem import Inputs, Model
 from optcompile.problem.fingerprint import freeze
 from optcompile.problem.model import Functions
@@ -79,7 +80,11 @@ class Plan:
     def operands(self, inputs: Inputs) -> Operands:
         real = self.model.real
         fields = [as_argument(leaf, real) for leaf in jax.tree.leaves(self.solver)]
-        tolerances = (self.options.tolerance(self.model), self.options.abstol)
+        reltol = self.options.tolerance(self.model)
+        tolerances = (
+            min(reltol, COARSEST_RELTOL) if self.options.reltol is None else reltol,
+            self.options.abstol,
+        )
         reltol, abstol = (cast(x if isinstance(x, jax.Array) else np.array(x), real) for x in tolerances)
         return Operands(Settings(fields, reltol, abstol), self.functions.consts, inputs)
 

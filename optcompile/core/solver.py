@@ -136,7 +136,10 @@ class Solver(Fields):
         code = self._status(objective, point, state)
         if code is None:
             # A method that has converged may divide by zero, so a step that is not finite is tested too.
-            halted = (watch.small_steps >= termination.QUIET) | self._halted(state) | ~finite
+            halted = (watch.small_steps >= termination.QUIET) | self._halted(state)
+            halted |= ~finite & (
+                point.value <= current.termination.lowest + termination.rounding(objective, point.value)
+            )
 
             def test(old: tuple[Any, ...]) -> tuple[Any, ...]:
                 watch, new, code = termination.run(objective, *old[:2])
@@ -146,7 +149,14 @@ class Solver(Fields):
             code = termination.at_zero_gradient(optimality, current.optimality)
             due = halted & ~deferred & (code == ReturnCode.Default) & (objective.reltol > 0)
             watch, point, optimality, code = when(
-                due, test, (watch.reaching(point.u), point, optimality, code)
+                due,
+                test,
+                (
+                    watch.reaching(point.u)._replace(origin=watch.origin.following(point)),
+                    point,
+                    optimality,
+                    code,
+                ),
             )
         code = within_tolerances(objective, code, optimality)
         code = first_code((~finite & (code != ReturnCode.Success), ReturnCode.Unstable), otherwise=code)

@@ -37,8 +37,8 @@ _TRIALS = 16  # along a Newton step
 _SHORTENING = (0.02, 0.3)  # the limits on the factor from one trial to the next
 _ROUNDS, _FUTILE = 200, 16  # that may fail; one that hardly lowers the value counts as this many
 
-# Powers of the precision. In float64: growth by a million, along a valley whose condition number is 1e12.
-_GROWTH, _NARROWNESS = -0.4, 0.75
+_FARTHEST = 0.75  # step, relative to the unknowns, that is taken on the word of the slopes alone
+_NEAR = 4  # times the start's size
 
 
 # Measures
@@ -107,10 +107,11 @@ def _is_within(objective: Objective, promise: Promise, value: Array) -> Array:
     """Whether a Newton step is within the tolerance.
 
     After a steep start, an unknown that counts as zero may still govern the value. So the gain must be slight
-    beside the value or the stiffness, unless all of the unknowns have vanished.
+    beside the value, unless that is zero beside the stiffness, or all of the unknowns have vanished.
     """
     strict = _strict(objective)
-    slight = promise.gain <= strict * (lax.abs(value) + strict * promise.stiffness)
+    level = lax.abs(value)
+    slight = (promise.gain <= strict * level) | (promise.gain + level <= strict * strict * promise.stiffness)
     return (promise.reach <= tolerance(objective)) & (slight | (promise.remainder <= strict))
 
 
@@ -124,24 +125,33 @@ def _is_negligible(objective: Objective, promise: Promise, value: Array, noise: 
 
 
 class Origin(NamedTuple):
-    """The start."""
+    """The neighbourhood of the start."""
 
-    size: Array  # of the largest unknown, or one if all were zero
-    value: Array
+    size: Array  # of the largest unknown at the start, or one if all were zero
+    value: Array  # the last while no unknown was far larger
 
     @classmethod
     def at(cls, point: Point) -> "Origin":
         top = cast(inf_norm(point.u), point.value.dtype)
         return cls(lax.select(top > 0, top, top.dtype.type(1)), point.value)
 
+    def following(self, point: Point) -> "Origin":
+        near = inf_norm(point.u) <= _NEAR * self.size
+        return self._replace(value=lax.select(near, point.value, self.value))
+
 
 def adrift(objective: Objective, origin: Origin, point: Point, stiffness: Array) -> Array:
-    """Whether `point` is far out along an endless valley, where rounding hides the fall of its floor.
+    """Whether `point` may be far out along an endless valley, where rounding hides the fall of its floor.
 
-    There the least misstep costs more than the whole way has gained.
+    There the least misstep costs more than the whole way out has gained.
     """
-    far = inf_norm(point.u) > objective.eps**_GROWTH * origin.size
-    return far & (objective.eps**_NARROWNESS * stiffness > origin.value - point.value)
+    far = inf_norm(point.u) > objective.eps**-0.25 * origin.size
+    return far & (_narrow(objective) * stiffness > origin.value - point.value)
+
+
+def _narrow(objective: Objective) -> float:
+    """The least curvature that differences can measure along a valley, over that across it."""
+    return max(16 * objective.eps, 1e-9)
 
 
 # Watching the steps
@@ -219,9 +229,11 @@ def at_zero_gradient(optimality: Array, before: Array) -> Array:
     return first_code((optimality == 0, code))
 
 
-def by_promise(objective: Objective, promise: Promise, value: Array, halted: Array) -> Array:
+def by_promise(objective: Objective, watch: Watch, promise: Promise, point: Point, halted: Array) -> Array:
     """Whether a solver's own Newton step shows convergence. Noise is an excuse only once it has `halted`."""
-    return _is_within(objective, promise, value) | (halted & _is_negligible(objective, promise, value))
+    excused = halted & _is_short(objective, promise.reach) & _is_negligible(objective, promise, point.value)
+    doubted = adrift(objective, watch.origin, point, promise.stiffness)
+    return (_is_within(objective, promise, point.value) | excused) & ~doubted
 
 
 # The test, a trip at a time
@@ -279,14 +291,14 @@ class Finding(NamedTuple):
 def checked(
     objective: Objective,
     state: Watch,
-    search: Search,
+    test: Test,
     course: Course,
     point: Point,
     trial: Point,
     usable: Array,
 ) -> Finding:
     """A trip in the phase CHECKING. The trial is `usable` if it is finite."""
-    real, value, length = objective.dtype.type, point.value, course.length
+    real, value, length, search = objective.dtype.type, point.value, course.length, test.search
     slope, there = dot(point.grad, course.direction), dot(trial.grad, course.direction)
     extent = inf_norm(each(lambda x, unit: x / restored(unit), point.u, course.units))
     size, stiffness = state.size(objective, point.u), extent * extent
@@ -303,6 +315,7 @@ def checked(
     # Where rounding hides the gain, the slopes can still show that the step is right. If it is long, the
     # objective may be sinking towards a limit that it never reaches.
     right = usable & (search.trials == 0) & (rise <= promise.rounding) & (lax.abs(there) < -0.5 * slope)
+    right &= reach < _FARTHEST
     lower = usable & (rise < -promise.rounding)
     sinking = right & ~lower & ~_is_short(objective, reach)
 
@@ -311,12 +324,14 @@ def checked(
     spent = (search.trials >= _TRIALS) | ~(length * promise.gain > promise.rounding)
     ended = small | lax.select(lower | sinking, rounds >= _ROUNDS, spent)
     negligible = _is_negligible(objective, promise, value, noise) | (level & (search.trials > 0))
-    endless = runaway(jnp.fmin(value, trial.value), point.u) | (
-        ended & adrift(objective, state.origin, point, stiffness)
-    )
+    lost = (test.estimate.softest < _narrow(objective)) & adrift(objective, state.origin, point, stiffness)
+    underflow = stiffness + lax.abs(value) < np.finfo(real).tiny / objective.eps**2
+    lost |= underflow & (promise.remainder > _strict(objective))
+    endless = runaway(jnp.fmin(value, trial.value), point.u) | (ended & lost)
+    sound = lax.is_finite(test.estimate.level + stiffness + promise.gain)
     code = first_code(
         (endless, ReturnCode.Unstable),
-        (small | (ended & negligible & ~sinking), ReturnCode.Success),
+        (sound & (small | (ended & negligible & ~sinking)), ReturnCode.Success),
         (ended, ReturnCode.Stalled),
     )
     over = lower | sinking | ended | endless
@@ -362,7 +377,7 @@ def run(objective: Objective, state: Watch, point: Point) -> tuple[Watch, Point,
 
         def check(now: _Run) -> _Run:
             usable = lax.is_finite(trial.value + real.optimality(trial))
-            found = checked(real, now.state, now.test.search, now.course, now.point, trial, usable)
+            found = checked(real, now.state, now.test, now.course, now.point, trial, usable)
             return _Run(
                 select(found.taken, trial, now.point), now.state._replace(rounds=found.rounds),
                 now.test._replace(search=found.search), now.course._replace(length=found.length), found.phase, found.code,

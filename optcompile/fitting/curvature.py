@@ -84,9 +84,9 @@ class QuadraticModel(NamedTuple):
     hessian: Array
 
 
-def linear_model(loss: str, objective: Objective, unknowns: Leaves) -> LinearModel:
+def linear_model(loss: str, mends: bool, objective: Objective, unknowns: Leaves) -> LinearModel:
     objective, u = objective.as_vector(), flatten_real(unknowns, objective.dtype)
-    out, columns = objective.call("jacobian", u)
+    out, columns = objective.replace(mends=mends).jacobian(u)
     leaves, (_, scale, masks) = jax.tree.leaves(out.residual), objective.data
     robust = None
     if loss != "linear":

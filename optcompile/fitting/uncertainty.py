@@ -72,7 +72,9 @@ def uncertainty(
     model = batch.instance.model
     u = _read_unknowns(model, sol, fits)
     if model.loss is not None:
-        linear, absolute = functools.partial(linear_model, model.loss), np.full(fits, absolute_sigma)
+        differences = 0 if sol._notes is None else sol._notes.differences
+        mends = is_tracer(differences) or bool(np.any(np.asarray(differences)))
+        linear, absolute = functools.partial(linear_model, model.loss, mends), np.full(fits, absolute_sigma)
         measured = each_fit_in_stages(linear, by_jacobian, "jacobian", batch, u, absolute)
     else:
         quadratic = functools.partial(quadratic_model)

@@ -10,12 +10,13 @@ import numpy as np
 
 from optcompile.base.arrays import UNLIMITED, Array, Leaves, PyTree, leaf_names, raw, typed, zeros_like
 from optcompile.base.context import precision
+from optcompile.core import SolverState
 from optcompile.host.archive import Archive
 from optcompile.host.hooks import Hook
 from optcompile.host.identity import CheckpointCheck, difference, identify, outline
 from optcompile.host.interrupts import deferring_interrupts
 from optcompile.host.job import Job
-from optcompile.host.migration import saved_names
+from optcompile.host.migration import renamed
 from optcompile.host.session import Session
 from optcompile.host.streaming import Streaming
 from optcompile.xla.binding import bind
@@ -36,6 +37,7 @@ class Checkpointing(Hook):
             state = Slices(session.instance, session.solver, options).state(session.binding.loop)
         u = [x.update(sharding=sharding) for x, sharding in zip(model.u, self.check.shardings, strict=True)]
         self.state, self.u = _by_name("state", state), _by_name("u", model.unknowns.only(u))  # their types
+        self.stepped = _stepped(state)
         self.saved = 0  # the iteration of the newest checkpoint
         for path in self.archive.checkpoints()[-1:]:
             self._resume(path)
@@ -89,14 +91,13 @@ class Checkpointing(Hook):
         session, manifest = self.session, self.archive.manifest(path)
         iteration, values, saved = manifest["iteration"], manifest["values"], manifest["state"]
         refuse_if(what := difference(manifest["identity"], self.identity), what)
+        found = renamed(saved, self.state)
         names = {
-            x: old
-            for x, old in saved_names(saved, self.state).items()
-            if saved[old] == outline(self.state[x])
+            x: old for x, old in found.items() if x in self.state and saved[old] == outline(self.state[x])
         }
         # The fields of our own solvers decide their state, so that can differ only after a release.
-        same = len(names) == len(saved) == len(self.state)
-        refuse_if(session.solver._foreign() and not same, "a solver whose state has another structure")
+        changed = any(f"{x}.".startswith(self.stepped) for x in {*found, *self.state} - names.keys())
+        refuse_if(session.solver._foreign() and changed, "a solver whose state has another structure")
         refuse_if(
             iteration > session.limit, f"{iteration} iterations, more than maxiters or epochs now allow"
         )
@@ -142,6 +143,23 @@ def _by_name(prefix: str, tree: PyTree) -> dict[str, Any]:
     names = [re.sub(r"[^\w.]", "_", f"{prefix}.{x}".rstrip(".")) for x in leaf_names(tree)]
     names = names if len(set(names)) == len(names) else [f"{x}.{i}" for i, x in enumerate(names)]
     return dict(zip(names, jax.tree.leaves(tree), strict=True))
+
+
+def _stepped(state: PyTree) -> tuple[str, ...]:
+    """How the names begin of the leaves that an `init` and a `step` alone decide."""
+
+    def nested(node: Any) -> bool:
+        return any(
+            isinstance(x, SolverState) for x in jax.tree.leaves(node, lambda x: isinstance(x, SolverState))
+        )
+
+    def is_innermost(node: Any) -> bool:
+        return isinstance(node, SolverState) and not nested(node.state)
+
+    marked = jax.tree.map(
+        lambda x: True if is_innermost(x) and x.phase is None else None, state, is_leaf=is_innermost
+    )
+    return tuple(f"{name}.state." for name in _by_name("state", marked))
 
 
 def _storable(array: Array) -> Array:

@@ -18,15 +18,21 @@ _RENAMED = (
     (r"\.watch\.calm\b", ".termination.small_steps"),
     (r"\.watch\.largest\b", ".termination.largest"),
     (r"\.state\.model\.target\b", ".state.model.qtr"),
+    (r"\.state\.(memory|age)\b", r".state.model.\1"),
+    (r"\.state\.course\.(gain|scale)$", r".state.model.\1"),
+    (r"\.state\.course\.(direction|units)\b", r".course.\1"),
+    (r"\.state\.course\.(scales|radius)$", r".state.\1"),
+    (r"\.state\.largest\b", ".termination.watch.largest"),
+    (r"\.state\.(lowest|calm|idle|code)\b", r".retired.\1"),
 )
 
 
-def saved_names(saved: Collection[str], today: Collection[str]) -> dict[str, str]:
-    """For each of today's leaves that a checkpoint holds, the name that it has there."""
+def renamed(saved: Collection[str], today: Collection[str]) -> dict[str, str]:
+    """For each leaf that a checkpoint holds, by its name today, the name that it has there."""
     found = {}
     for old in saved:
         new = old
         for pattern, replacement in _RENAMED:
             new = new if new in today else re.sub(pattern, replacement, new)
         found[new] = old
-    return {name: found[name] for name in today if name in found}
+    return found

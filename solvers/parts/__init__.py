@@ -1,1 +1,1 @@
-"""The pieces from which the solvers are built: line search, small linear algebra, proofs of convergence."""
+"""The pieces from which the solvers are built: line search, small linear algebra, rounds of a penalty."""

@@ -80,7 +80,7 @@ class QuasiNewton(FlatSolver):
             (state.model, course.direction),
         )
         overdue = model.age >= min(_PATIENCE + _PATIENCE_EACH * objective.size, UNLIMITED)
-        course = Course(direction, lax.select(turning, objective.dtype.type(1), length), course.units)
+        course = Course(direction, length, course.units)
         return DescentState(model, bracket), course, ruling._replace(stuck=ruling.stuck | overdue)
 
     def _turn(self, objective: Objective, trip: Trip, model: _Model, units: PyTree) -> tuple[_Model, PyTree]:

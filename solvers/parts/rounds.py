@@ -1,4 +1,4 @@
-"""When a round of the method of multipliers ends, what it proves, and how the next one is set up.
+"""When a round of the method of multipliers ends, what it shows, and how the next one is set up.
 
 Between rounds the problem's scales are measured afresh and the point is judged against them. The inner
 solver's own verdict is not enough, since a stiff penalty makes any point on a constraint look stationary.
