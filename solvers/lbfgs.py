@@ -88,21 +88,26 @@ class LBFGS(QuasiNewton):
         crossing = new[:, None] | new
         # Without its oldest row and column, the inverse of a triangle is the inverse of what is left.
         inverse = jnp.where(crossing | forget, 0, memory.inverse)
-        last = jnp.where(new, 1, -(inverse @ column)) / pair.curvature
+        last = jnp.where(new, 1, -_products(inverse, column)) / pair.curvature
         inverse = jnp.where(new & pair.valid, last[:, None], inverse)
         overlaps = jnp.where(new, pair.curvature / scale, overlaps)
         gram = jnp.where(crossing, jnp.where(new, overlaps[:, None], overlaps), memory.gram)
         curvatures = jnp.where(new, pair.curvature, memory.curvatures)
 
-        p = inverse @ along
-        q = (curvatures * p + scale * (gram @ p - across)) @ inverse
+        p = _products(inverse, along)
+        q = (curvatures * p + scale * (_products(gram, p) - across)) @ inverse
         product = each(lambda g, s, y: scale * (g - _combined(p, y)) + _combined(q, s), grad, steps, changes)
         slot = lax.rem(memory.slot + pair.valid.astype(np.uint32), np.uint32(self.memory))
         return _Memory(steps, changes, inverse, gram, curvatures, (along, across), slot), product
 
 
 def _products(rows: PyTree, vector: PyTree) -> Array:
-    parts = each(lambda rows, x: jnp.tensordot(rows, x, x.ndim), rows, vector)
+    def product(rows: Array, x: Array) -> Array:
+        if rows.size > _SMALL:
+            return jnp.tensordot(rows, x, x.ndim)
+        return (rows * x).sum(tuple(range(1, rows.ndim)))  # JAX 0.12 vectorises a small sum, but not a dot
+
+    parts = each(product, rows, vector)
     return functools.reduce(operator.add, jax.tree.leaves(parts))
 
 

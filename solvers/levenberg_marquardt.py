@@ -135,6 +135,7 @@ class LevenbergMarquardt(FlatSolver):
     ) -> tuple[FitState, Course, Ruling]:
         step = state.model.norms * (trip.trial.u - trip.point.u)
         (ratio, shrink), stride = _rate(objective, trip, state.model, step), length(_weights(state) * step)
+        ratio = computed_once(ratio)
         taken, good = ratio > _ACCEPTED, ratio > _GOOD
         radius = lax.select(good, lax.max(state.radius, 2 * stride), state.radius)
         radius = lax.select(ratio > _POOR, radius, shrink * jnp.fmin(stride, state.radius))

@@ -1,7 +1,7 @@
 """The tricks by which an algorithm steers XLA. Only `coarsened` changes what is computed."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -52,10 +52,44 @@ def repeat(change: Callable[[T], T], going: Callable[[T], Array], value: T) -> T
 
 def stack_scalars(scalars: Sequence[Array]) -> Array:
     """`jnp.stack`, in a form that XLA computes in one fused operation together with the scalars."""
-    index, vector = lax.iota(np.int32, len(scalars)), lax.broadcast(scalars[0], (len(scalars),))
-    for place, scalar in enumerate(scalars[1:], 1):
-        vector = lax.select(lax.eq(index, np.int32(place)), lax.broadcast(scalar, vector.shape), vector)
+    size = len(scalars)
+    vector = lax.broadcast(scalars[0], (size,))
+    for mask, scalar in zip(np.eye(size, dtype=bool)[1:], scalars[1:], strict=True):
+        vector = lax.select(mask, lax.broadcast(scalar, (size,)), vector)
     return vector
+
+
+def decided(*flags: Array) -> list[Array]:
+    """Booleans, computed once and together."""
+    bits = computed_once(sum(lax.select(x, np.int32(1 << i), np.int32(0)) for i, x in enumerate(flags)))
+    return [lax.ne(lax.bitwise_and(bits, np.int32(1 << i)), np.int32(0)) for i in range(len(flags))]
+
+
+def stacking_loop(going: Callable[[T], Array], change: Callable[[T], T], value: T) -> T:
+    """`lax.while_loop`, with the scalars of each type carried as one vector.
+
+    XLA compiles an operation for each array that a loop carries, with its own copy of all the logic behind it.
+    """
+    leaves, structure = jax.tree.flatten(value)
+    groups: dict[Any, list[int]] = {}
+    for index, like in enumerate(map(jax.typeof, leaves)):
+        if like.shape == () and like.dtype in (np.int32, np.float32, np.float64):
+            groups.setdefault(like.dtype, []).append(index)
+
+    def stacked(tree: T) -> tuple[Any, ...]:
+        rest = dict(enumerate(jax.tree.leaves(tree)))
+        return [stack_scalars([rest.pop(index) for index in group]) for group in groups.values()], rest
+
+    def unstacked(carried: tuple[Any, ...]) -> T:
+        found = dict(carried[1])
+        for group, vector in zip(groups.values(), carried[0], strict=True):
+            found.update(zip(group, jnp.unstack(vector), strict=True))
+        return structure.unflatten(found[index] for index in range(len(leaves)))
+
+    end = lax.while_loop(
+        lambda c: going(unstacked(c)), lambda c: stacked(change(unstacked(c))), stacked(value)
+    )
+    return unstacked(end)
 
 
 def coarsened(x: Array) -> Array:

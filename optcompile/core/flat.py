@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array, PyTree
-from optcompile.base.hints import repeat, when
+from optcompile.base.hints import computed_once, decided, repeat, when
 from optcompile.base.trees import each, select, settle
 from optcompile.core import termination
 from optcompile.core.codes import NEEDS_FULL, NO_MINIMUM, ReturnCode, first_code
@@ -154,6 +154,7 @@ class FlatSolver(Solver):
         state, course, ruling = self._learn(objective, trip, state, course._replace(length=found.length))
 
         moved, stepped = imposed | (own & ruling.taken), own & ruling.over
+        moved, stepped = decided(moved, stepped)
         new, optimality = select(moved, (trial, optimality), (point, current.optimality))
         watch = watch.reaching(new.u)._replace(rounds=found.rounds, origin=watch.origin.following(new))
         promise = self._promise(objective, new, state, watch.size(objective, new.u))
@@ -177,6 +178,7 @@ class FlatSolver(Solver):
             (found.code != ReturnCode.Default, found.code),
             (stepped | imposed, code),
         )
+        code = computed_once(code)
         state, reviewed = self._reviewed(objective, new, state, code)
         halted &= code == ReturnCode.Default
         code = within_tolerances(objective, reviewed, optimality)

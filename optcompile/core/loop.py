@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array, Leaves, PyTree, cast
+from optcompile.base.hints import stacking_loop
 from optcompile.base.trees import select
 from optcompile.core.codes import NEEDS_FULL, ReturnCode, first_code
 from optcompile.core.counting import Counts, counting
@@ -112,7 +113,7 @@ class Loop:
             )
 
         blank = self.blank_history(self.plan.history)
-        return lax.while_loop(going, lambda c: recorded(self.trip(c[0]), c[1]), recorded(state, blank))
+        return stacking_loop(going, lambda c: recorded(self.trip(c[0]), c[1]), recorded(state, blank))
 
     def blank_history(self, length: int) -> History | None:
         return History(*[jnp.full(length, np.nan, self.objective.dtype)] * 2) if length else None

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array, PyTree
-from optcompile.base.hints import coarsened, restored
+from optcompile.base.hints import coarsened, computed_once, restored
 from optcompile.base.trees import anywhere, dot, each, inf_norm, select
 from optcompile.core.jitter import jitter
 from optcompile.core.objective import Objective
@@ -85,9 +85,12 @@ def advance(
     real, eps = objective.dtype.type, objective.eps
     move, change = each(lax.sub, trial.u, point.u), each(lax.sub, trial.grad, point.grad)
     bend, slope = dot(move, change), dot(move, point.grad)
-    factor = _adaptation(objective, old, trial.value - point.value - slope, bend, move, largest)
+    factor = computed_once(
+        _adaptation(objective, old, trial.value - point.value - slope, bend, move, largest)
+    )
     again = ~opening & (factor != 1)
     usable = ~opening & ~again & lax.is_finite(bend + trial.value)
+    usable = computed_once(usable)
     move, change = each(lambda x: jnp.where(usable, x, 0), (move, change))
     bend = lax.select(usable, bend, real(0))
     straight = lax.abs(bend) <= eps**0.5 * lax.abs(slope)
@@ -101,6 +104,7 @@ def advance(
     nudge = each(lambda g, x: -lax.sign(g) * objective.reltol * x, point.grad, size)
     free, settling = _free(objective, point.u, nudge)
     index = lax.select(opening, np.int32(0), old.index + (~again).astype(np.int32))
+    index, curvature = computed_once((index, curvature))
     spacing = lax.select(again, old.spacing * factor, real(eps**_SPACING))
     difference = _Difference(move, change, bend, curvature, opening, ~opening & ~again, index)
     if _is_few(objective):

@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array, PyTree, cast, make_complex
-from optcompile.base.hints import coarsened, restored, when
+from optcompile.base.hints import coarsened, computed_once, decided, restored, when
 from optcompile.base.trees import dot, each, inf_norm, select
 from optcompile.core import newton_step
 from optcompile.core.codes import ReturnCode, first_code
@@ -113,6 +113,11 @@ def _is_within(objective: Objective, promise: Promise, value: Array) -> Array:
     level = lax.abs(value)
     slight = (promise.gain <= strict * level) | (promise.gain + level <= strict * strict * promise.stiffness)
     return (promise.reach <= tolerance(objective)) & (slight | (promise.remainder <= strict))
+
+
+def _blur(objective: Objective, value: Array, stiffness: Array) -> Array:
+    """The rounding of a value near a minimum, with what rounding the unknowns does to it."""
+    return rounding(objective, value) + (_ROUNDING * objective.eps) ** 2 * stiffness
 
 
 def _is_negligible(objective: Objective, promise: Promise, value: Array, noise: Array = 0.0) -> Array:
@@ -231,7 +236,9 @@ def at_zero_gradient(optimality: Array, before: Array) -> Array:
 
 def by_promise(objective: Objective, watch: Watch, promise: Promise, point: Point, halted: Array) -> Array:
     """Whether a solver's own Newton step shows convergence. Noise is an excuse only once it has `halted`."""
-    excused = halted & _is_short(objective, promise.reach) & _is_negligible(objective, promise, point.value)
+    unseen = promise.gain < _MARGIN * _blur(objective, point.value, promise.stiffness)
+    noisy = _is_short(objective, promise.reach) & _is_negligible(objective, promise, point.value)
+    excused = halted & (unseen | noisy)
     doubted = adrift(objective, watch.origin, point, promise.stiffness)
     return (_is_within(objective, promise, point.value) | excused) & ~doubted
 
@@ -302,7 +309,10 @@ def checked(
     slope, there = dot(point.grad, course.direction), dot(trial.grad, course.direction)
     extent = inf_norm(each(lambda x, unit: x / restored(unit), point.u, course.units))
     size, stiffness = state.size(objective, point.u), extent * extent
-    reach, blur = relative(course.direction, size), (_ROUNDING * objective.eps) ** 2 * stiffness
+    reach, blur = (
+        computed_once(relative(course.direction, size)),
+        (_ROUNDING * objective.eps) ** 2 * stiffness,
+    )
     promise = Promise(
         reach, -0.5 * slope, rounding(objective, value) + blur, stiffness, relative(point.u, size)
     )
@@ -329,9 +339,13 @@ def checked(
     lost |= underflow & (promise.remainder > _strict(objective))
     endless = runaway(jnp.fmin(value, trial.value), point.u) | (ended & lost)
     sound = lax.is_finite(test.estimate.level + stiffness + promise.gain)
+    converged = sound & (small | (ended & negligible & ~sinking))
+    endless, converged, ended, lower, sinking, right = decided(
+        endless, converged, ended, lower, sinking, right
+    )
     code = first_code(
         (endless, ReturnCode.Unstable),
-        (sound & (small | (ended & negligible & ~sinking)), ReturnCode.Success),
+        (converged, ReturnCode.Success),
         (ended, ReturnCode.Stalled),
     )
     over = lower | sinking | ended | endless

@@ -134,7 +134,9 @@ class Slices:
             return select(fresh, new, loop.carry_over(new, old))
 
         if is_small(old, self.placement):
-            state = lax.cond(controls.entry == RESUME, lambda: old, opened)
+            resuming = controls.entry == RESUME
+            flat = old.solver.phase is not None
+            state = select(resuming, old, opened()) if flat else lax.cond(resuming, lambda: old, opened)
         before = state.with_work(np.float32(0) if self.plan.variable_cost else None)
         state, history = loop.run(before, controls.pause, work_at(controls.work), staged=True)
         report = summarize(loop, state, controls.limit, history)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
+from optcompile.base.hints import computed_once, decided, stack_scalars
 from optcompile.base.trees import anywhere, dot, each, select
 from optcompile.core import Objective
 from optcompile.core.flat import Ruling, Trip
@@ -67,14 +68,16 @@ def judge(objective: Objective, trip: Trip, course: Course, old: Bracket) -> tup
     enough = (rising & (bent | (old.trials >= _STRICT_TRIALS))) | (length >= longest)
     accepted = (low & flat) | (finite & fell & ((low & enough) | revisited))
 
-    falling = low & ~rising
+    accepted, falling = decided(accepted, low & ~rising)
     short, long = select(falling, here, old.short), select(falling, old.long, here)
+    short, long = (_Sample(*jnp.unstack(computed_once(stack_scalars(x)))) for x in (short, long))
     following, factor = _next_length(short, long, old.factor, noise)
     blind = -slope * long.length <= rounding(objective, value)
     trials = old.trials + lax.select(blind, np.int32(_MOST_TRIALS // _BLIND_TRIALS), np.int32(1))
     spent = (trials > _MOST_TRIALS) | ((long.length - short.length) * trip.reach <= objective.eps * length)
     retreat = (short.value < value) & ~revisited  # to the best trial, once more
     failed = ~accepted & ((spent & ~retreat) | ~(slope < 0))
+    failed, spent = decided(failed, spent)
     ruling = Ruling(accepted, accepted | failed, failed)
     return Bracket(short, long, factor, trials), lax.select(spent, short.length, following), ruling
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import UNLIMITED, Array, PyTree
-from optcompile.base.hints import restored, when
+from optcompile.base.hints import restored, true_after, when
 from optcompile.base.trees import dot, dot_and_square, each, inf_norm, select
 from optcompile.core import Objective
 from optcompile.core.coordinates import Form
@@ -81,7 +81,8 @@ class QuasiNewton(FlatSolver):
         )
         overdue = model.age >= min(_PATIENCE + _PATIENCE_EACH * objective.size, UNLIMITED)
         course = Course(direction, length, course.units)
-        return DescentState(model, bracket), course, ruling._replace(stuck=ruling.stuck | overdue)
+        ruling = Ruling(ruling.taken & true_after(model.age), ruling.over, ruling.stuck | overdue)
+        return DescentState(model, bracket), course, ruling
 
     def _turn(self, objective: Objective, trip: Trip, model: _Model, units: PyTree) -> tuple[_Model, PyTree]:
         """Learn from the step just taken, and choose the next direction."""

@@ -51,7 +51,9 @@ def test_raw_columns_in_float32(solver):
     data = raw.astype("f4"), signs.astype("f4")
     problem = oc.OptimizationProblem(loss, np.zeros(5, "f4"), (data[0][0], data[1][0]))
     sol = oc.solve_batch(problem, solver, p=data)
-    minima = [scipy.optimize.minimize(loss, np.zeros(5), (p, np)).fun for p in zip(standard, signs, strict=True)]
+    minima = [
+        scipy.optimize.minimize(loss, np.zeros(5), (p, np)).fun for p in zip(standard, signs, strict=True)
+    ]
     assert sol.success.all()
     assert_allclose(sol.objective, minima, rtol=1e-4)
 
@@ -213,7 +215,10 @@ def test_equal_terms_are_named_only_while_they_stay_equal():
 
 def test_with_every_residual_masked_there_is_no_success():
     problem = oc.LeastSquaresProblem(lambda u, y: u - y, 100.0, np.zeros(3), mask=np.ones(3, bool))
-    data, mask = np.array([[1.0, 2, 3], [4, 5, 6], [7, 8, 9]]), np.array([[True] * 3, [False] * 3, [False] * 3])
+    data, mask = (
+        np.array([[1.0, 2, 3], [4, 5, 6], [7, 8, 9]]),
+        np.array([[True] * 3, [False] * 3, [False] * 3]),
+    )
     sol = oc.solve_batch(problem, p=data, mask=mask)
     assert sol.retcode.tolist() == [ReturnCode.Success, *[ReturnCode.InitialFailure] * 2]
     assert "mask" in sol[1].message
