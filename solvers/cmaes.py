@@ -11,7 +11,6 @@ That needs no eigendecomposition, and does not square the condition number.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -22,10 +21,11 @@ from jax import lax
 from optcompile.base.arrays import Array
 from optcompile.base.checks import check_count, check_number
 from optcompile.base.context import is_tracer
-from optcompile.base.trees import each, inf_norm, select
-from optcompile.core import Objective, Point, traced
+from optcompile.base.trees import inf_norm, select
+from optcompile.core import Objective, traced
 from optcompile.problem import Instance
-from optcompile.solvers.parts.direct_search import DirectSearch, Move
+from optcompile.solvers.parts.direct_search import DirectSearch
+from optcompile.solvers.parts.restart_test import Spread
 from optcompile.solvers.parts.size_check import check_fits
 
 _FIRST_STEP = 0.3  # of the box, as Hansen advises
@@ -38,7 +38,7 @@ class _Distribution(NamedTuple):
     steps: Array  # sigma, in the units of each unknown
     factor: Array  # A
     path: Array  # s
-    descent: Array
+    restarts: Array
     generation: Array
 
 
@@ -57,9 +57,9 @@ class CMAES(DirectSearch):
     Each iteration evaluates one population, as a batch. It only compares values, so the objective need not be
     smooth, and may be NaN in places. `sol.grad` is None and `sol.optimality` is NaN.
 
-    `Success` means that the population shrank to `reltol` in every unknown, or until its values were level;
-    that a new one beside that point came to the same place or value; and that no step along an axis is lower.
-    That is a local minimum: no test can show that it is the global one.
+    A run ends once the population is within `reltol` and its values are level, or it can make no progress.
+    `Success` means that the best point was then tested: no step along an axis is lower, and a restart beside
+    it ended at the same place or value. That is a local minimum: no test can show that it is the global one.
 
     Attributes:
         sigma: The first population's standard deviation, in the units of `u`. By default it is 0.3 of the
@@ -108,24 +108,25 @@ class CMAES(DirectSearch):
     def _patience(self, objective: Objective) -> int:
         return 100 + 100 * objective.size // self._members(objective.size)
 
-    def _spawn(self, objective: Objective, centre: Array, steps: Array, descents: Array) -> _Distribution:
+    def _spawn(self, centre: Array, steps: Array, restarts: Array) -> _Distribution:
         identity = jnp.eye(centre.size, dtype=centre.dtype)
-        return _Distribution(centre, steps, identity, jnp.zeros_like(centre), descents, np.int32(0))
+        return _Distribution(centre, steps, identity, jnp.zeros_like(centre), restarts, np.int32(0))
 
-    def _move(
-        self, objective: Objective, evaluate: Callable[[Array], Point], search: _Distribution, best: Point
-    ) -> tuple[_Distribution, Move]:
-        mean, steps, factor, path, descent, generation = search
-        real, members = objective.dtype.type, self._members(mean.size)
-        free = _free(objective)
-        n = jnp.maximum(free.sum(dtype=real), 1)
-        rates = _rates(n, members)
+    def _ask(self, objective: Objective, search: _Distribution) -> tuple[Array, tuple[Array, Array]]:
+        seed = jnp.stack([self.seed, search.restarts]).astype(np.uint32)
+        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), search.generation)
+        shape = self._members(objective.size), objective.size
+        z = _free(objective) * jax.random.normal(key, shape, objective.dtype)
+        moves = z @ search.factor.T
+        return search.mean + search.steps * moves, (z, moves)
 
-        key = jax.random.wrap_key_data(jnp.stack([self.seed, descent]).astype(np.uint32), impl="threefry2x32")
-        z = free * jax.random.normal(jax.random.fold_in(key, generation), (members, mean.size), real)
-        moves = z @ factor.T
-        trials = jax.vmap(evaluate)(mean + steps * moves)
-        ranks = _ranks(trials.value)
+    def _tell(
+        self, objective: Objective, search: _Distribution, asked: tuple[Array, Array], values: Array
+    ) -> tuple[_Distribution, Array]:
+        (mean, steps, factor, path, restarts, generation), (z, moves) = search, asked
+        real = objective.dtype.type
+        n = jnp.maximum(_free(objective).sum(dtype=real), 1)
+        rates, ranks = _rates(n, values.size), _ranks(values)
         weights = jnp.asarray(rates.weights)[ranks]
 
         parents = lax.max(weights, real(0))[:, None]
@@ -142,14 +143,15 @@ class CMAES(DirectSearch):
         expected = lax.sqrt(n) * (1 - 1 / (4 * n) + 1 / (21 * n * n))  # length of a normal vector
         growth = rates.path / rates.damping * (lax.sqrt((path * path).sum()) / expected - 1)
         mean, steps = mean + steps * (parents * moves).sum(0), steps * lax.exp(lax.min(growth, real(1)))
-        new = _Distribution(mean, steps, factor, path, descent, generation)
+        new = _Distribution(mean, steps, factor, path, restarts, generation)
 
-        trial = each(lambda x: x[jnp.argmin(ranks)], trials)
         # A population with no finite value ranks at random, so it only draws closer.
-        new = select(trial.value < np.inf, new, search._replace(steps=search.steps / 2))
-        spread = lax.abs(new.steps) * lax.sqrt((new.factor**2).sum(1))
-        move = Move(trial, new.mean, spread, trials.value.max() - trial.value)
-        return new._replace(generation=generation + np.int32(1)), move
+        new = select(values.min() < np.inf, new, search._replace(steps=search.steps / 2))
+        return new._replace(generation=generation + np.int32(1)), np.True_
+
+    def _spread(self, objective: Objective, search: _Distribution, values: Array) -> Spread:
+        radius = lax.abs(search.steps) * lax.sqrt((search.factor**2).sum(1))
+        return Spread(search.mean, radius, values.max() - values.min())
 
 
 def _free(objective: Objective) -> Array:

@@ -5,7 +5,6 @@ With `n` free unknowns, `t` is 1 to reflect, `1 + 2/n` to expand and `±(3/4 - 1
 these will do, the simplex shrinks to `1 - 1/n` of its size around the best vertex.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -14,15 +13,15 @@ from jax import lax
 
 from optcompile.base.arrays import Array
 from optcompile.base.hints import when
-from optcompile.base.trees import select
-from optcompile.core import Objective, Point, first_code
+from optcompile.core import Objective, first_code
 from optcompile.problem import Instance
-from optcompile.solvers.parts.direct_search import DirectSearch, Move
+from optcompile.solvers.parts.direct_search import DirectSearch
+from optcompile.solvers.parts.restart_test import Spread
 from optcompile.solvers.parts.size_check import check_fits
 
 _FIRST_STEP = 0.05  # of each unknown's magnitude, as in SciPy, or of one where it is zero
 
-_REFLECT, _EXPAND, _CONTRACT, _FILL, _DONE = map(np.int32, range(5))
+_REFLECT, _EXPAND, _CONTRACT = map(np.int32, range(3))
 
 
 class _Simplex(NamedTuple):
@@ -30,14 +29,16 @@ class _Simplex(NamedTuple):
 
     vertices: Array  # one for each unknown, then one more
     values: Array  # NaN for a vertex that is yet to be evaluated
+    move: Array  # the next, once all vertices have values
+    reflected: Array  # the value of this iteration's reflection
 
 
 class _Trial(NamedTuple):
-    simplex: _Simplex
-    stage: Array
-    reach: Array  # `t`
-    bar: Array  # the value to get below
-    lowest: Point
+    x: Array
+    index: Array  # of the vertex that it may replace
+    vertex: Array
+    filling: Array  # whether it is that vertex, which has no value yet
+    reflection: Array
 
 
 class NelderMead(DirectSearch):
@@ -46,8 +47,9 @@ class NelderMead(DirectSearch):
     It only compares values, so the objective need not be smooth, nor differentiable by JAX, and may be NaN
     in places. `sol.grad` is None and `sol.optimality` is NaN.
 
-    `Success` means that the simplex shrank to `reltol` in every unknown, or until its values were level; that
-    a new simplex beside that point came to the same place or value; and that no step along an axis is lower.
+    A run ends once the simplex is within `reltol` and its values are level, or it can make no progress.
+    `Success` means that the best point was then tested: no step along an axis is lower, and a restart beside
+    it ended at the same place or value. A very narrow valley can still pass, above all in `float32`.
 
     Example:
         >>> import optcompile as oc
@@ -66,72 +68,86 @@ class NelderMead(DirectSearch):
     def _patience(self, objective: Objective) -> int:
         return 100 + 20 * objective.size
 
-    def _spawn(self, objective: Objective, centre: Array, steps: Array, descents: Array) -> _Simplex:
-        steps = jnp.where(descents == 0, lax.abs(steps), steps)  # the customary first simplex
+    def _spawn(self, centre: Array, steps: Array, restarts: Array) -> _Simplex:
         axes = jnp.eye(centre.size + 1, centre.size, dtype=centre.dtype)
-        return _Simplex(centre + axes * steps, jnp.full(centre.size + 1, np.nan, centre.dtype))
+        values = jnp.full(centre.size + 1, np.nan, centre.dtype)
+        return _Simplex(centre + axes * steps, values, _REFLECT, centre.dtype.type(np.inf))
 
-    def _move(
-        self, objective: Objective, evaluate: Callable[[Array], Point], search: _Simplex, best: Point
-    ) -> tuple[_Simplex, Move]:
-        real, rows = objective.dtype.type, lax.iota(np.int32, objective.size + 1)
-        live = rows >= 0  # a fixed unknown has no vertex
-        if objective.bounded:
-            live = jnp.append(objective.lower < objective.upper, True)
-        free = live.sum(dtype=real) - 1
-        n = lax.max(free, real(2))  # the coefficients are the classic ones at 2, and degenerate at 1
-
-        def first(flags: Array) -> Array:
-            return jnp.where(live & flags, rows, rows.size).min()
-
-        def row(vertices: Array, index: Array) -> Array:
-            return lax.dynamic_index_in_dim(vertices, index, keepdims=False)
-
-        def extremes(values: Array) -> tuple[Array, Array]:
-            return jnp.where(live, values, np.inf).min(), jnp.where(live, values, -np.inf).max()
-
-        low, high = extremes(search.values)
-        worst = jnp.where(live & (search.values == high), rows, 0).max()
-        others = live & (rows != worst)
-        second = jnp.where(others, search.values, -np.inf).max()
-        leader = row(search.vertices, first(search.values == low))
+    def _ask(self, objective: Objective, search: _Simplex) -> tuple[Array, _Trial]:
+        vertices, values, move, reflected = search
+        live, n = _live(objective), _dimension(objective)
+        rows, high = lax.iota(np.int32, values.size), _extremes(live, values)[1]
+        missing = _first(live & jnp.isnan(values))
+        filling = missing < values.size
+        index = lax.select(filling, missing, jnp.where(live & (values == high), rows, 0).max())
+        vertex, others = _row(vertices, index), live & (rows != index)
         # Offsets from a vertex keep their precision as the simplex shrinks.
-        offsets = jnp.where(others[:, None], search.vertices - leader, 0)
-        centroid = leader + offsets.sum(0) / lax.max(free, real(1))
-        away = centroid - row(search.vertices, worst)
+        away = jnp.where(others[:, None], vertices - vertex, 0).sum(0) / jnp.maximum(
+            live.sum() - 1, 1
+        ).astype(n.dtype)
+        contraction = jnp.where(reflected < high, 1, -1) * (0.75 - 0.5 / n)
+        t = jnp.where(move == _REFLECT, 1, jnp.where(move == _EXPAND, 1 + 2 / n, contraction))
+        x = lax.select(filling, vertex, vertex + (1 + t) * away)
+        return x[None], _Trial(x, index, vertex, filling, vertex + 2 * away)
 
-        def shrunk(simplex: _Simplex) -> _Simplex:
-            kept = rows == first(simplex.values == low)
-            vertices = leader + (1 - 1 / n) * (simplex.vertices - leader)
-            return _Simplex(vertices, jnp.where(kept, simplex.values, np.nan))
+    def _tell(
+        self, objective: Objective, search: _Simplex, asked: _Trial, values: Array
+    ) -> tuple[_Simplex, Array]:
+        value, (vertices, values, move, reflected) = values[0], search
+        live, rows = _live(objective), lax.iota(np.int32, values.size)
+        low, high = _extremes(live, values)
+        second = _extremes(live & (rows != asked.index), values)[1]
 
-        def attempt(t: _Trial) -> _Trial:
-            """Every evaluation is made here, so that the objective is compiled once."""
-            (vertices, values), filling = t.simplex, t.stage == _FILL
-            index = lax.select(filling, first(values != values), worst)
-            x = lax.select(filling, row(vertices, index), centroid + t.reach * away)
-            trial = evaluate(x)
-            taken = filling | (trial.value < t.bar)
-            vertices = lax.dynamic_update_index_in_dim(
-                vertices, lax.select(taken, x, row(vertices, index)), index, 0
-            )
-            simplex = _Simplex(vertices, jnp.where(taken & (rows == index), trial.value, values))
-            simplex = when((t.stage == _CONTRACT) & ~taken, shrunk, simplex)
-            stage = first_code(
-                (jnp.any(live & (simplex.values != simplex.values)), _FILL),
-                ((t.stage == _REFLECT) & (trial.value < low), _EXPAND),
-                ((t.stage == _REFLECT) & (trial.value >= second), _CONTRACT),
-                otherwise=_DONE,
-            )
-            contraction = 0.75 - 0.5 / n
-            reach = lax.select(stage == _EXPAND, 1 + 2 / n, lax.select(taken, contraction, -contraction))
-            lowest = select(trial.value < t.lowest.value, trial, t.lowest)
-            return _Trial(simplex, stage, reach, lax.min(t.bar, trial.value), lowest)
+        reflecting = ~asked.filling & (move == _REFLECT)
+        following = first_code(
+            (reflecting & (value < low), _EXPAND),
+            (reflecting & (value >= second), _CONTRACT),
+            otherwise=_REFLECT,
+        )
+        overshot = (move == _EXPAND) & (value >= reflected)
+        shrinking = (move == _CONTRACT) & (value >= lax.min(reflected, high))
+        accepted = (following == _REFLECT) & ~shrinking
+        x = lax.select(accepted, lax.select(overshot, asked.reflection, asked.x), asked.vertex)
+        vertices = lax.dynamic_update_index_in_dim(vertices, x, asked.index, 0)
+        values = jnp.where(accepted & (rows == asked.index), lax.select(overshot, reflected, value), values)
 
-        stage = lax.select(jnp.any(live & (search.values != search.values)), _FILL, _REFLECT)
-        start = _Trial(search, stage, real(1), high, best._replace(value=real(np.inf)))
-        end = lax.while_loop(lambda t: t.stage != _DONE, attempt, start)
-        vertices, values = end.simplex
-        low, high = extremes(values)
-        spread = jnp.where(live[:, None], lax.abs(vertices - vertices[-1]), 0).max(0)
-        return end.simplex, Move(end.lowest, vertices[-1], spread, high - low)
+        def shrink(old: tuple[Array, Array]) -> tuple[Array, Array]:
+            (vertices, values), best = old, _first(live & (old[1] == low))
+            vertices += (_row(vertices, best) - vertices) / _dimension(objective)
+            return vertices, jnp.where(rows == best, values, np.nan)
+
+        vertices, values = when(shrinking, shrink, (vertices, values))
+        over = (following == _REFLECT) & ~jnp.any(live & jnp.isnan(values))
+        return _Simplex(vertices, values, following, value), over
+
+    def _spread(self, objective: Objective, search: _Simplex, values: Array) -> Spread:
+        live, centre = _live(objective), search.vertices[-1]
+        low, high = _extremes(live, search.values)
+        return Spread(
+            centre, jnp.where(live[:, None], lax.abs(search.vertices - centre), 0).max(0), high - low
+        )
+
+
+def _live(objective: Objective) -> Array:
+    """Which vertices take part. That of a fixed unknown does not."""
+    if not objective.bounded:
+        return np.ones(objective.size + 1, bool)
+    return jnp.append(objective.lower < objective.upper, True)
+
+
+def _dimension(objective: Objective) -> Array:
+    """`n`, but at least 2, where the coefficients are the classic ones. At 1 they degenerate."""
+    return jnp.maximum(_live(objective).sum() - 1, 2).astype(objective.dtype)
+
+
+def _extremes(among: Array, values: Array) -> tuple[Array, Array]:
+    return jnp.where(among, values, np.inf).min(), jnp.where(among, values, -np.inf).max()
+
+
+def _first(flags: Array) -> Array:
+    """The index of the first that is set, or else their number."""
+    return jnp.where(flags, lax.iota(np.int32, flags.size), flags.size).min()
+
+
+def _row(vertices: Array, index: Array) -> Array:
+    return lax.dynamic_index_in_dim(vertices, index, keepdims=False)

@@ -263,7 +263,7 @@ def test_cmaes_honours_sigma_and_population(compiles):
     wide = oc.solve(problem, oc.CMAES(sigma=1, population=300), maxiters=3)
     with compiles(0):
         narrow = oc.solve(problem, oc.CMAES(sigma=1e-3, population=300), maxiters=3)
-    assert wide.stats.fevals == 1 + 4 + 3 * 300  # the start, both ways along each axis, three generations
+    assert wide.stats.fevals == 4 * 300  # the start is evaluated as a population, like the three generations
     assert wide.objective < -3
     np.testing.assert_allclose(narrow.u, 1e-3 * wide.u)
 

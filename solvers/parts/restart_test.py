@@ -1,0 +1,267 @@
+"""The termination test of `NelderMead` and `CMAES`.
+
+A simplex can collapse on a slope (McKinnon 1998), and so can a population. So the end of a run only proposes
+a minimum. As in O'Neill (1971), a poll along each axis checks it, and the search restarts:
+
+    run, until the spread is small and the values are level --> poll --> restart beside the best point
+                                                                 |
+                        Success, if the poll found nothing lower and the run ended at the best point so far
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optcompile.base.arrays import Array
+from optcompile.base.trees import anywhere, inf_norm, select
+from optcompile.core import Objective, Point, ReturnCode, first_code
+from optcompile.core.termination import Origin, adrift, rounding, sizes, tolerance
+
+# These were measured with `benchmarks/verdicts.py`. Shorter restarts are quicker, but more often stall alike.
+_RESTART_STEP = 0.2  # of each unknown's size
+_OTHER_BASIN = 0.01  # of the poll's largest rise: a run that ends this much higher, and far off, is in one
+_SHORTENING = 0.1  # of the restart step, after such a run
+_INDEPENDENT = (
+    8  # units in the last place: a restart with a shorter step cannot help but end at the same place
+)
+_FAILURES = 5  # restarts in a row that neither lower nor confirm the best point, before giving up
+_FEW_RESTARTS = 2  # after more, a confirmation must be repeated, since among many runs two agree by chance
+_NOISE_MARGIN, _MOST_NOISE = 4, 0.7  # times the variation; the power of the tolerance that limits its share
+_ZERO = 1e-12  # of the poll's least rise, or the first value if less: values so close are the same
+
+_COARSEST = 1e-4  # the largest share of a value that is put down to rounding, however short its type
+_SIGNIFICANT = 256  # roundings of the value, for a poll to count it as changed
+_DOUBLINGS = 64  # of a poll's step that changes nothing, before that side counts as level
+
+
+class Spread(NamedTuple):
+    """Of a simplex or a population."""
+
+    centre: Array
+    radius: Array  # along each axis
+    variation: Array  # of the values
+
+
+class _Minimum(NamedTuple):
+    u: Array
+    value: Array
+    noise: Array  # the variation when the value last fell
+
+
+class _Run(NamedTuple):
+    lowest: _Minimum
+    progress: Array  # the value when it last fell by more than rounding
+    stagnant: Array  # iterations since
+
+
+class _Poll(NamedTuple):
+    """Its directions are up each axis, down each axis, and on along the way from the start."""
+
+    steps: Array
+    changes: Array  # of the value; NaN where a bound came before any change
+    first: Array  # of the directions that the next trip takes
+    doublings: Array
+
+    @property
+    def over(self) -> Array:
+        return self.first >= self.steps.size
+
+
+class RestartTest(NamedTuple):
+    start: Array
+    start_value: Array
+    largest: Array  # magnitude that each unknown has had in this run
+    run: _Run
+    poll: _Poll
+    best: _Minimum  # before this run
+    step: Array  # of polls and restarts, relative to the sizes
+    restarts: Array
+    failures: Array
+    trusted: Array  # whether one confirmation is enough
+
+    @classmethod
+    def at(cls, u: Array) -> "RestartTest":
+        run, real, zero = _new_run(u), u.dtype.type, np.int32(0)
+        largest, poll = jnp.where(u == 0, 1, lax.abs(u)), _new_poll(u)
+        return cls(
+            u, real(np.inf), largest, run, poll, run.lowest, real(_RESTART_STEP), zero, zero, np.False_
+        )
+
+
+def _new_run(u: Array) -> _Run:
+    real = u.dtype.type
+    return _Run(_Minimum(u, real(np.inf), real(0)), real(np.inf), np.int32(0))
+
+
+def _new_poll(steps: Array) -> _Poll:
+    steps = jnp.concatenate([steps, -steps, np.ones(1, steps.dtype)])
+    return _Poll(steps, jnp.zeros_like(steps), np.int32(0), np.int32(0))
+
+
+# Measures
+
+
+def _rounding(objective: Objective, value: Array) -> Array:
+    return lax.min(rounding(objective, value), _COARSEST * lax.abs(value))
+
+
+def significant(objective: Objective, value: Array) -> Array:
+    """The least change of a value that a poll heeds."""
+    return lax.min(_SIGNIFICANT * rounding(objective, value), objective.eps**0.5 * lax.abs(value))
+
+
+def _strict(objective: Objective) -> Array:
+    return tolerance(objective) * lax.sqrt(tolerance(objective))
+
+
+def _size(objective: Objective, test: RestartTest, u: Array) -> Array:
+    return sizes(u, test.largest, lax.sqrt(tolerance(objective)))
+
+
+def _is_within(objective: Objective, test: RestartTest, distance: Array, share: Array, size: Array) -> Array:
+    """Whether each distance is within a share of its unknown's size, and of how far that has moved.
+
+    The second matters for an unknown with a large offset, such as a time.
+    """
+    moved = lax.abs(test.run.lowest.u - test.start)
+    return ~anywhere(distance > share * lax.min(size, moved) + objective.eps * size)
+
+
+# The run
+
+
+def after_trial(test: RestartTest, u: Array, value: Array) -> RestartTest:
+    lowest = test.run.lowest
+    lowest = select(value < lowest.value, lowest._replace(u=u, value=value), lowest)
+    return test._replace(
+        run=test.run._replace(lowest=lowest), largest=lax.max(test.largest, lax.abs(lowest.u))
+    )
+
+
+def after_iteration(
+    objective: Objective, test: RestartTest, spread: Spread, patience: int, best: Point
+) -> tuple[RestartTest, Array]:
+    """Also returns whether the run is over. If so, the poll around the `best` point is ready."""
+    (u, value, noise), progress, stagnant = test.run
+    fell = value + _rounding(objective, value) < progress
+    noise, progress, stagnant = select(
+        fell, (spread.variation, value, np.int32(0)), (noise, progress, stagnant + np.int32(1))
+    )
+    near, strict, size = tolerance(objective), _strict(objective), _size(objective, test, u)
+    small = ~anywhere(spread.radius > near * size)
+    level = spread.variation < strict * lax.abs(value)
+    # Values are never level beside a minimum of zero, and the spread is never small along a flat direction.
+    collapsed = _is_within(objective, test, spread.radius, strict, size)
+    flat = lax.is_finite(value) & (spread.variation <= _rounding(objective, value))
+    distance = lax.max(spread.radius, lax.abs(u - test.best.u))
+    returned = (test.restarts > 0) & _is_within(objective, test, distance, near, lax.abs(u))
+    over = (small & level) | collapsed | flat | returned | (stagnant > patience)
+
+    poll = _new_poll(test.step * _size(objective, test, best.u))
+    return test._replace(run=_Run(_Minimum(u, value, noise), progress, stagnant), poll=poll), over
+
+
+# The poll
+
+
+def _taken(poll: _Poll, count: int) -> Array:
+    """Which direction each of the next `count` points takes, as rows of flags."""
+    return poll.first + lax.iota(np.int32, count)[:, None] == lax.iota(np.int32, poll.steps.size)
+
+
+def poll_points(test: RestartTest, u: Array, count: int) -> Array:
+    steps = jnp.where(_taken(test.poll, count), test.poll.steps, 0)
+    return u + steps[:, : u.size] + steps[:, u.size : -1] + steps[:, -1:] * (u - test.start)
+
+
+def after_poll_trip(
+    objective: Objective, test: RestartTest, centre: Point, values: Array, clipped: Array
+) -> RestartTest:
+    """A step along an axis is doubled until it changes the value, since a shorter one shows nothing."""
+    poll, taken = test.poll, _taken(test.poll, values.size)
+    changes = jnp.where(taken, (values - centre.value)[:, None], 0).sum(0)
+    unchanged = taken.any(0) & (lax.abs(changes) <= significant(objective, centre.value))
+    blocked = unchanged & (taken & clipped[:, None]).any(0)
+    axial = lax.iota(np.int32, poll.steps.size) < poll.steps.size - 1
+    short = axial & unchanged & ~blocked & (poll.doublings < _DOUBLINGS)
+    again = anywhere(short)
+    poll = _Poll(
+        jnp.where(short, 2 * poll.steps, poll.steps),
+        jnp.where(blocked, np.nan, jnp.where(taken.any(0), changes, poll.changes)),
+        lax.select(again, poll.first, poll.first + np.int32(values.size)),
+        lax.select(again, poll.doublings + np.int32(1), np.int32(0)),
+    )
+    return test._replace(poll=poll)
+
+
+class _Surroundings(NamedTuple):
+    """What a poll shows."""
+
+    steps: Array  # for each axis, the shorter one that changed the value
+    rises: Array  # for each axis, the lesser change; zero if there was no finite one
+    plateau: Array
+
+
+def _surroundings(objective: Objective, test: RestartTest, point: Point) -> _Surroundings:
+    least, onwards = significant(objective, point.value), test.poll.changes[-1]
+    steps, changes = (lax.abs(x[:-1]).reshape(2, -1) for x in (test.poll.steps, test.poll.changes))
+    changed, level = changes > least, changes <= least
+    steps, rises = (jnp.where(changed, x, np.inf).min(0) for x in (steps, changes))
+    # An axis that is level both ways is an unknown that does not matter. Level one way, it is an asymptote.
+    asymptote = anywhere(changed.any(0) & level.any(0))
+    asymptote |= (test.start_value - point.value > least) & (onwards <= _rounding(objective, point.value))
+    return _Surroundings(
+        jnp.where(changed.any(0), steps, test.step * _size(objective, test, point.u)),
+        jnp.where(lax.is_finite(rises), rises, 0),
+        asymptote | (level.any() & ~changed.any()),
+    )
+
+
+# The verdict
+
+
+def _agrees(objective: Objective, test: RestartTest, lower: _Minimum, rises: Array) -> Array:
+    """Whether the run ended at the place of the best point before it, or at its value."""
+    ours, theirs, near = test.run.lowest, test.best, tolerance(objective)
+    same = _is_within(objective, test, lax.abs(ours.u - theirs.u), near, _size(objective, test, lower.u))
+    same &= test.step > _INDEPENDENT * objective.eps
+    if objective.eps < _COARSEST:  # in a shorter type, values tie by chance
+        noise = jnp.fmin(_NOISE_MARGIN * lower.noise, near**_MOST_NOISE * lax.abs(lower.value))
+        zero = _ZERO * lax.min(jnp.where(rises > 0, rises, rises.max()).min(), lax.abs(test.start_value))
+        level = _strict(objective) * lax.abs(lower.value) + rounding(objective, lower.value)
+        same |= lax.abs(ours.value - theirs.value) <= level + noise + zero
+    return same & lax.is_finite(ours.value) & lax.is_finite(theirs.value)
+
+
+def verdict(objective: Objective, test: RestartTest, point: Point) -> tuple[RestartTest, Array, Array]:
+    """After the poll: the test for the next run, that run's steps, and the code."""
+    steps, rises, plateau = _surroundings(objective, test, point)
+    ending, one = test.run.lowest, np.int32(1)
+    improved = ending.value < test.best.value
+    lower = select(improved, ending, test.best)
+    moved = point.value < lower.value - significant(objective, point.value)
+    agrees = _agrees(objective, test, lower, rises) & ~moved
+    confirmed = agrees & test.trusted
+    failures = lax.select(improved | moved | agrees, np.int32(0), test.failures + one)
+    origin, stiffness = Origin.at(Point(test.start, test.start_value)), inf_norm(rises) / test.step**2
+    code = first_code(
+        ((confirmed & plateau) | (failures >= _FAILURES), ReturnCode.Stalled),
+        (confirmed & adrift(objective, origin, point, stiffness), ReturnCode.Unstable),
+        (confirmed, ReturnCode.Success),
+    )
+
+    far = anywhere(lax.abs(ending.u - point.u) > steps)
+    escaped = far & (ending.value - point.value > _OTHER_BASIN * inf_norm(rises))
+    factor = jnp.where(escaped, objective.dtype.type(_SHORTENING), 1)
+    test = test._replace(
+        largest=_size(objective, test, point.u),
+        run=_new_run(point.u),
+        best=_Minimum(point.u, point.value, jnp.where(moved, 0, lower.noise)),
+        step=factor * test.step,
+        restarts=test.restarts + one,
+        failures=failures,
+        trusted=agrees | ((test.restarts < _FEW_RESTARTS) & (objective.eps < _COARSEST)),
+    )
+    return test, factor * steps, code
