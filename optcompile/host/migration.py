@@ -24,6 +24,8 @@ _RENAMED = (
     (r"\.state\.course\.(scales|radius)$", r".state.\1"),
     (r"\.state\.largest\b", ".termination.watch.largest"),
     (r"\.state\.(lowest|calm|idle|code)\b", r".retired.\1"),
+    (r"\.state\.descent\.(search|margin)\b", r".state.\1"),
+    (r"\.state\.search\.descent$", ".state.search.restarts"),
 )
 
 
