@@ -21,7 +21,7 @@ from optcompile.core.termination import Origin, adrift, rounding, sizes, toleran
 
 # These were measured with `benchmarks/verdicts.py`. Shorter restarts are quicker, but more often stall alike.
 _RESTART_STEP = 0.2  # of each unknown's size
-_OTHER_BASIN = 0.01  # of the poll's largest rise: a run that ends this much higher, and far off, is in one
+_OTHER_BASIN = 0.003  # of the poll's largest rise: a run that ends this much higher, and far off, is in one
 _SHORTENING = 0.1  # of the restart step, after such a run
 _INDEPENDENT = (
     8  # units in the last place: a restart with a shorter step cannot help but end at the same place
