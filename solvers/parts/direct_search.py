@@ -109,7 +109,9 @@ class DirectSearch(FlatSolver):
             return restart_test.after_iteration(objective, old[0], spread, self._patience(objective), best)
 
         def poll(test: RestartTest) -> RestartTest:
-            clipped = (jax.vmap(objective.project)(targets) != targets).any(1)
+            clipped = np.False_
+            if objective.bounded:
+                clipped = ((targets < objective.lower) | (targets > objective.upper)).any(1)
             return restart_test.after_poll_trip(objective, test, point, values, clipped)
 
         def restart(old: tuple[DirectState, RestartTest, Array]) -> tuple[DirectState, RestartTest, Array]:

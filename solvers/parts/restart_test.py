@@ -166,13 +166,10 @@ def after_iteration(
 # The poll
 
 
-def _taken(poll: _Poll, count: int) -> Array:
-    """Which direction each of the next `count` points takes, as rows of flags."""
-    return poll.first + lax.iota(np.int32, count)[:, None] == lax.iota(np.int32, poll.steps.size)
-
-
 def poll_points(test: RestartTest, u: Array, count: int) -> Array:
-    steps = jnp.where(_taken(test.poll, count), test.poll.steps, 0)
+    """One for each of the next `count` directions, in rows."""
+    taken = test.poll.first + lax.iota(np.int32, count)[:, None] == lax.iota(np.int32, 2 * u.size + 1)
+    steps = jnp.where(taken, test.poll.steps, 0)
     return u + steps[:, : u.size] + steps[:, u.size : -1] + steps[:, -1:] * (u - test.start)
 
 
@@ -180,16 +177,18 @@ def after_poll_trip(
     objective: Objective, test: RestartTest, centre: Point, values: Array, clipped: Array
 ) -> RestartTest:
     """A step along an axis is doubled until it changes the value, since a shorter one shows nothing."""
-    poll, taken = test.poll, _taken(test.poll, values.size)
-    changes = jnp.where(taken, (values - centre.value)[:, None], 0).sum(0)
-    unchanged = taken.any(0) & (lax.abs(changes) <= significant(objective, centre.value))
-    blocked = unchanged & (taken & clipped[:, None]).any(0)
-    axial = lax.iota(np.int32, poll.steps.size) < poll.steps.size - 1
+    poll, directions = test.poll, lax.iota(np.int32, test.poll.steps.size)
+    rows = directions - poll.first
+    taken, axial = (rows >= 0) & (rows < values.size), directions < directions.size - 1
+    value, clipped = (x if x.size == 1 else jnp.take(x, rows, mode="clip") for x in (values, clipped))
+    changes = jnp.where(taken, value - centre.value, poll.changes)
+    unchanged = taken & (lax.abs(changes) <= significant(objective, centre.value))
+    blocked = unchanged & clipped
     short = axial & unchanged & ~blocked & (poll.doublings < _DOUBLINGS)
     again = anywhere(short)
     poll = _Poll(
         jnp.where(short, 2 * poll.steps, poll.steps),
-        jnp.where(blocked, np.nan, jnp.where(taken.any(0), changes, poll.changes)),
+        jnp.where(blocked, np.nan, changes),
         lax.select(again, poll.first, poll.first + np.int32(values.size)),
         lax.select(again, poll.doublings + np.int32(1), np.int32(0)),
     )
@@ -207,16 +206,13 @@ class _Surroundings(NamedTuple):
 def _surroundings(objective: Objective, test: RestartTest, point: Point) -> _Surroundings:
     least, onwards = significant(objective, point.value), test.poll.changes[-1]
     steps, changes = (lax.abs(x[:-1]).reshape(2, -1) for x in (test.poll.steps, test.poll.changes))
-    changed, level = changes > least, changes <= least
-    steps, rises = (jnp.where(changed, x, np.inf).min(0) for x in (steps, changes))
+    steps, rises = (lax.min(*jnp.where(changes > least, x, np.inf)) for x in (steps, changes))
+    changed, level = lax.is_finite(steps), lax.bitwise_or(*(changes <= least))
     # An axis that is level both ways is an unknown that does not matter. Level one way, it is an asymptote.
-    asymptote = anywhere(changed.any(0) & level.any(0))
-    asymptote |= (test.start_value - point.value > least) & (onwards <= _rounding(objective, point.value))
-    return _Surroundings(
-        jnp.where(changed.any(0), steps, test.step * _size(objective, test, point.u)),
-        jnp.where(lax.is_finite(rises), rises, 0),
-        asymptote | (level.any() & ~changed.any()),
-    )
+    plateau = anywhere(level & (changed | ~anywhere(changed)))
+    plateau |= (test.start_value - point.value > least) & (onwards <= _rounding(objective, point.value))
+    steps = jnp.where(changed, steps, test.step * _size(objective, test, point.u))
+    return _Surroundings(steps, jnp.where(lax.is_finite(rises), rises, 0), plateau)
 
 
 # The verdict
@@ -229,7 +225,7 @@ def _agrees(objective: Objective, test: RestartTest, lower: _Minimum, rises: Arr
     same &= test.step > _INDEPENDENT * objective.eps
     if objective.eps < _COARSEST:  # in a shorter type, values tie by chance
         noise = jnp.fmin(_NOISE_MARGIN * lower.noise, near**_MOST_NOISE * lax.abs(lower.value))
-        zero = _ZERO * lax.min(jnp.where(rises > 0, rises, rises.max()).min(), lax.abs(test.start_value))
+        zero = _ZERO * lax.min(jnp.where(rises > 0, rises, np.inf).min(), lax.abs(test.start_value))
         level = _strict(objective) * lax.abs(lower.value) + rounding(objective, lower.value)
         same |= lax.abs(ours.value - theirs.value) <= level + noise + zero
     return same & lax.is_finite(ours.value) & lax.is_finite(theirs.value)
