@@ -16,9 +16,10 @@ from optcompile.base.trees import anywhere, dot, inf_norm, select
 from optcompile.core import Objective, Outcome, Point, ReturnCode, SolverState
 from optcompile.core.codes import NO_MINIMUM
 from optcompile.core.coordinates import Form
-from optcompile.core.flat import FlatSolver, Ruling, Trip
+from optcompile.core.descent import Descent, Ruling, Trip
+from optcompile.core.measures import relative, rounding
 from optcompile.core.point import Course
-from optcompile.core.termination import Promise, relative, rounding
+from optcompile.core.termination import Promise
 from optcompile.linalg.triangular import (
     RFactor,
     by_normal_equations,
@@ -46,7 +47,7 @@ class FitState(NamedTuple):
     floor: Array  # of a robust loss's curvature
 
 
-class LevenbergMarquardt(FlatSolver):
+class LevenbergMarquardt(Descent):
     """The solver for a `LeastSquaresProblem`. It takes bounds and robust losses, and needs no tuning.
 
     The units of the unknowns and of the residuals do not matter. The Jacobian is dense, and may be
@@ -67,6 +68,7 @@ class LevenbergMarquardt(FlatSolver):
     _form: ClassVar[Form] = "vector"
     _needs: ClassVar[frozenset[str]] = frozenset({"jacobian"})
     _small_steps: ClassVar[int] = 5
+    _promises: ClassVar[bool] = True
     _messages: ClassVar = {
         **NO_MINIMUM,
         ReturnCode.Stalled: (

@@ -4,8 +4,8 @@ The region is a box with a width for each unknown, so no unknown's units can hol
 are just nearer walls.
 
 A point that passes the termination test may be a saddle. To escape, the model is given a tiny random slope,
-along which conjugate gradients run off to the walls if there is negative curvature (Royer, O'Neill and Wright,
-2020).
+along which conjugate gradients run off to the walls if there is negative curvature (Royer, O'Neill and
+Wright, 2020).
 """
 
 from typing import ClassVar, NamedTuple
@@ -19,10 +19,10 @@ from optcompile.base.hints import when
 from optcompile.base.trees import anywhere, dot, inf_norm, select
 from optcompile.core import Objective, Point, ReturnCode, first_code
 from optcompile.core.coordinates import Form
-from optcompile.core.flat import FlatSolver, Ruling, Trip
+from optcompile.core.descent import Descent, Ruling, Trip
 from optcompile.core.jitter import jitter
+from optcompile.core.measures import rounding
 from optcompile.core.point import Course
-from optcompile.core.termination import rounding
 from optcompile.solvers.parts.truncated_cg import Region, equilibrate, lower_model
 
 # The fall of the objective over that of the model: to accept a step, to keep the region, and to widen it.
@@ -52,7 +52,7 @@ class _State(NamedTuple):
     step: _Step
 
 
-class TrustRegionNewton(FlatSolver):
+class TrustRegionNewton(Descent):
     """Newton-CG in a trust region, for smooth problems of any size. It takes bounds.
 
     It uses Hessian-vector products and never forms the Hessian. It needs few iterations, copes with poor

@@ -45,9 +45,8 @@ def when(condition: Array, change: Callable[[T], T], value: T) -> T:
 
 def repeat(change: Callable[[T], T], going: Callable[[T], Array], value: T) -> T:
     """`change(value)`, and again while the result is `going`. The change is compiled once."""
-    return lax.while_loop(
-        lambda c: c[0] | going(c[1]), lambda c: (np.False_, change(c[1])), (np.True_, value)
-    )[1]
+    first: Array = np.True_
+    return lax.while_loop(lambda c: c[0] | going(c[1]), lambda c: (~first, change(c[1])), (first, value))[1]
 
 
 def stack_scalars(scalars: Sequence[Array]) -> Array:
@@ -68,7 +67,7 @@ def decided(*flags: Array) -> list[Array]:
 def stacking_loop(going: Callable[[T], Array], change: Callable[[T], T], value: T) -> T:
     """`lax.while_loop`, with the scalars of each type carried as one vector.
 
-    XLA compiles an operation for each array that a loop carries, with its own copy of all the logic behind it.
+    XLA compiles an operation for each array that a loop carries, with its own copy of the logic behind it.
     """
     leaves, structure = jax.tree.flatten(value)
     groups: dict[Any, list[int]] = {}
@@ -84,7 +83,7 @@ def stacking_loop(going: Callable[[T], Array], change: Callable[[T], T], value: 
         found = dict(carried[1])
         for group, vector in zip(groups.values(), carried[0], strict=True):
             found.update(zip(group, jnp.unstack(vector), strict=True))
-        return structure.unflatten(found[index] for index in range(len(leaves)))
+        return jax.tree.unflatten(structure, [found[index] for index in range(len(leaves))])
 
     end = lax.while_loop(
         lambda c: going(unstacked(c)), lambda c: stacked(change(unstacked(c))), stacked(value)

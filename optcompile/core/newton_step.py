@@ -20,7 +20,7 @@ from optcompile.core.jitter import jitter
 from optcompile.core.objective import Objective
 from optcompile.core.point import Course, Point
 
-FEW = 32  # unknowns
+_FEW = 32  # unknowns
 SWEEPS = 9  # of equilibration
 _ROUGH_SWEEPS = 6  # each halves the logarithm of the error in the units; the others average out the noise
 _MOST_GRADIENTS = 100  # conjugate ones
@@ -54,15 +54,11 @@ class Estimate(NamedTuple):
     softest: Array  # the least curvature so far, in units that make the Hessian's diagonal one
 
 
-def _is_few(objective: Objective) -> bool:
-    return objective.size <= FEW and objective.coordinates.flat
-
-
 def blank(objective: Objective, u: PyTree) -> Estimate:
     zero, zeros, size = objective.dtype.type(0), each(jnp.zeros_like, u), objective.size
     directions = (
         _Basis(jnp.zeros((size, size), objective.dtype), zeros)
-        if _is_few(objective)
+        if size <= _FEW and objective.coordinates.flat
         else _Gradients(zeros, (zero, zero))
     )
     return Estimate(zeros, directions, np.int32(0), np.int32(0), zero, zero, zero)
@@ -85,36 +81,29 @@ def advance(
     real, eps = objective.dtype.type, objective.eps
     move, change = each(lax.sub, trial.u, point.u), each(lax.sub, trial.grad, point.grad)
     bend, slope = dot(move, change), dot(move, point.grad)
-    factor = computed_once(
-        _adaptation(objective, old, trial.value - point.value - slope, bend, move, largest)
-    )
-    again = ~opening & (factor != 1)
-    usable = ~opening & ~again & lax.is_finite(bend + trial.value)
-    usable = computed_once(usable)
-    move, change = each(lambda x: jnp.where(usable, x, 0), (move, change))
-    bend = lax.select(usable, bend, real(0))
+    rise = trial.value - point.value - slope
+    factor = computed_once(_adaptation(objective, old, rise, bend, move, largest))
+    again, settled = ~opening & (factor != 1), ~opening & (factor == 1)
+    usable = computed_once(settled & lax.is_finite(bend + trial.value))
+    move, change, bend = each(lambda x: jnp.where(usable, x, 0), (move, change, bend))
     straight = lax.abs(bend) <= eps**0.5 * lax.abs(slope)
-    curvature = (
-        lax.select(straight, lax.max(lax.abs(bend), eps * old.level), lax.abs(bend)) + np.finfo(real).tiny
-    )
-
+    least = lax.select(straight, eps * old.level, real(0)) + np.finfo(real).tiny
+    index = lax.select(opening, np.int32(0), old.index + settled.astype(np.int32))
+    index, curvature = computed_once((index, lax.max(lax.abs(bend), least)))
     scaled = each(lambda s, unit: s / restored(unit), move, course.units)
-    softest = lax.select(opening, real(1), jnp.fmin(old.softest, lax.abs(bend) / dot(scaled, scaled)))
 
-    nudge = each(lambda g, x: -lax.sign(g) * objective.reltol * x, point.grad, size)
-    free, settling = _free(objective, point.u, nudge)
-    index = lax.select(opening, np.int32(0), old.index + (~again).astype(np.int32))
-    index, curvature = computed_once((index, curvature))
+    free, settling = _free(objective, point, size)
     spacing = lax.select(again, old.spacing * factor, real(eps**_SPACING))
-    difference = _Difference(move, change, bend, curvature, opening, ~opening & ~again, index)
-    if _is_few(objective):
+    difference = _Difference(move, change, bend, curvature, opening, settled, index)
+    directions: _Basis | _Gradients
+    if isinstance(old.directions, _Basis):
         length = lax.select(usable, -slope / curvature, real(0))
         directions, course, done = _by_basis(old.directions, point, difference, free, largest)
     else:
         directions, course, length, done = _by_gradients(
-            objective, old, course, point, difference, free, size
+            objective, old.directions, course, point, difference, free, size
         )
-        spacing = lax.select(opening | again, spacing, old.spacing)
+        spacing = lax.select(settled, old.spacing, spacing)
     step = select(opening, settling, each(lambda x, s: x + length * s, old.step, move))
 
     stride = spacing * course.length
@@ -122,14 +111,13 @@ def advance(
         ahead = each(lambda x, d: x + stride * d, point.u, course.direction)
         stride = lax.select(anywhere(each(lax.ne, ahead, objective.project(ahead))), -stride, stride)
     course = Course(select(done, step, course.direction), lax.select(done, real(1), stride), course.units)
+
     retries = lax.select(factor < 1, -lax.abs(old.retries) - np.int32(1), old.retries + np.int32(1))
+    retries = lax.select(again, retries, np.int32(0))
     level = lax.select(usable | again, lax.max(old.level, lax.abs(bend)), real(np.inf))
-    level = lax.select(opening, lax.abs(point.value), level)
-    return (
-        Estimate(step, directions, index, lax.select(again, retries, np.int32(0)), spacing, level, softest),
-        course,
-        done,
-    )
+    softest = jnp.fmin(old.softest, lax.abs(bend) / dot(scaled, scaled))
+    level, softest = select(opening, (lax.abs(point.value), real(1)), (level, softest))
+    return Estimate(step, directions, index, retries, spacing, level, softest), course, done
 
 
 def _adaptation(
@@ -149,12 +137,12 @@ def _adaptation(
     return lax.select(lax.abs(old.retries) < _RETRIES, factor, real(1))
 
 
-def _free(objective: Objective, u: PyTree, nudge: PyTree) -> tuple[PyTree, PyTree]:
-    """The unknowns that no bound holds within a `nudge` downhill, and the others' way to their bounds."""
+def _free(objective: Objective, point: Point, size: PyTree) -> tuple[PyTree, PyTree]:
+    """The unknowns that no bound holds within the tolerance downhill, and the others' way to their bounds."""
+    u = point.u
     if not objective.bounded:
-        return each(lambda x: np.ones(x.shape, bool) if x.size <= FEW else np.True_, u), each(
-            jnp.zeros_like, u
-        )
+        return each(lambda _: np.True_, u), each(jnp.zeros_like, u)
+    nudge = each(lambda g, x: -lax.sign(g) * objective.reltol * x, point.grad, size)
     nudged = each(lax.add, u, nudge)
     blocked = objective.blocked(nudged, nudge)
     free = each(lambda stop, low, high: ~stop & (low < high), blocked, objective.lower, objective.upper)
@@ -180,6 +168,7 @@ def _by_basis(
     axes = jnp.where(np.eye(count, dtype=bool) & free, jnp.where(u == 0, size, u), 0)
     rows = lax.select(opening, axes, old.rows - shares[:, None] * move)
     diagonal = jnp.where(opening, 0, old.diagonal + change * (change / curvature))
+    # Without curvature, moving by its size changes the value by the slope's worth, or by all of it.
     plain = size * lax.rsqrt(lax.abs(point.grad) * size + (lax.abs(point.value) + np.finfo(u.dtype).tiny))
     units = jnp.where(diagonal > 0, lax.rsqrt(diagonal), plain)
     direction = lax.dynamic_index_in_dim(rows, index.astype(np.uint32), keepdims=False)
@@ -189,7 +178,7 @@ def _by_basis(
 
 def _by_gradients(
     objective: Objective,
-    estimate: Estimate,
+    gradients: _Gradients,
     course: Course,
     point: Point,
     difference: _Difference,
@@ -198,7 +187,7 @@ def _by_gradients(
 ) -> tuple[_Gradients, Course, Array, Array]:
     """Also returns the multiple of the move that joins the step."""
     move, change, bend, curvature, opening, settled, index = difference
-    real, (old, (norm, first)) = objective.dtype.type, estimate.directions
+    real, (old, (norm, first)) = objective.dtype.type, gradients
     sweeping, descending = index < SWEEPS, index > SWEEPS
 
     def swept(stored: Array, y: Array, g: Array, x: Array) -> Array:
@@ -225,7 +214,8 @@ def _by_gradients(
         )
 
     direction = each(aimed, free, units, steepest, course.direction)
-    top, width = (inf_norm(each(lax.div, x, units)) for x in (each(jnp.where, free, size, move), direction))
+    top = inf_norm(each(lambda go, x, unit: jnp.where(go, x / unit, 0), free, size, units))
+    width = inf_norm(each(lax.div, direction, units))
     scale = lax.select(top > 0, top, real(1)) * jnp.where(width > 0, 1 / width, 0)
     spent = index >= SWEEPS + min(2 * objective.size, _MOST_GRADIENTS)
     done = settled & ~sweeping & (spent | ~(new_norm > _RESIDUAL**2 * first) | (descending & (bend <= 0)))

@@ -72,7 +72,8 @@ class Objective:
         objective = cls(
             Coordinates(model.unknowns, model.u, model.real, sharded, "leaves"), functions, inputs.data,
             inputs.state, model.eps, lower=lower, upper=upper, constraint_bounds=inputs.constraint_bounds,
-            changing=model.changing, feeds=tuple(zip(model.feeds, inputs.seeds, strict=True)), loss=model.loss,
+            changing=model.changing, feeds=tuple(zip(model.feeds, inputs.seeds, strict=True)),
+            loss=model.loss,
         )  # fmt: skip
         return objective._holding(inputs.fixed, inputs.u0) if inputs.fixed else objective
 
@@ -114,7 +115,7 @@ class Objective:
         return self.point(u, out, grad)
 
     def jacobian(self, u: Array) -> tuple[Evaluation, Array]:
-        """For least squares in a vector: the evaluation, and the columns. Those of fixed unknowns are zero."""
+        """For least squares in a vector: the evaluation, and the columns, zero for fixed unknowns."""
         out, columns = self.call("jacobian", u)
         if self.fixed is not None:
             columns = jnp.where(self.fixed[:, None] != 0, 0, columns)

@@ -11,10 +11,10 @@ from optcompile.base.arrays import Array, Leaves, PyTree, cast, unflatten_real
 from optcompile.base.trees import each, select
 from optcompile.core.codes import ReturnCode, first_code
 from optcompile.core.loop import Loop, LoopState
+from optcompile.core.measures import relative
 from optcompile.core.plan import Operands, Plan
 from optcompile.core.point import Outcome
 from optcompile.core.solution import History, Notes, Solution, Statics, Stats
-from optcompile.core.termination import relative
 from optcompile.problem import Model
 
 _ROUNDING = 16  # units in the last place within which two values of the objective are the same

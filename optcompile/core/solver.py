@@ -13,6 +13,7 @@ from optcompile.core import termination
 from optcompile.core.codes import NEEDS_FULL, ReturnCode, first_code
 from optcompile.core.coordinates import Form
 from optcompile.core.fields import Fields, holds_code, is_ours
+from optcompile.core.measures import rounding
 from optcompile.core.objective import Objective
 from optcompile.core.point import Outcome, Point, SolverState
 from optcompile.problem import Instance
@@ -117,11 +118,11 @@ class Solver(Fields):
         if code is None:
             code = first_code((optimality == 0, ReturnCode.Success))
             watch = termination.Watch.at(point)
-        code = first_code(failed, otherwise=within_tolerances(objective, code, optimality))
+        code = within_tolerances(objective, first_code(failed, otherwise=code), optimality)
         return SolverState(point, optimality, code, state, watch)
 
     def _advance(self, objective: Objective, current: SolverState) -> SolverState:
-        """One trip of the loop. Here that is an iteration, with a guard against non-finite values and a test."""
+        """One trip of the loop: here an iteration, with its guard against non-finite values and its test."""
         if objective.changing:
             return self._advance_on_new_data(objective, current)
         point, state = self._checked_step(objective, current.point, current.state)
@@ -137,9 +138,7 @@ class Solver(Fields):
         if code is None:
             # A method that has converged may divide by zero, so a step that is not finite is tested too.
             halted = (watch.small_steps >= termination.QUIET) | self._halted(state)
-            halted |= ~finite & (
-                point.value <= current.termination.lowest + termination.rounding(objective, point.value)
-            )
+            halted |= ~finite & (point.value <= current.termination.lowest + rounding(objective, point.value))
 
             def test(old: tuple[Any, ...]) -> tuple[Any, ...]:
                 watch, new, code = termination.run(objective, *old[:2])
@@ -148,16 +147,8 @@ class Solver(Fields):
 
             code = termination.at_zero_gradient(optimality, current.optimality)
             due = halted & ~deferred & (code == ReturnCode.Default) & (objective.reltol > 0)
-            watch, point, optimality, code = when(
-                due,
-                test,
-                (
-                    watch.reaching(point.u)._replace(origin=watch.origin.following(point)),
-                    point,
-                    optimality,
-                    code,
-                ),
-            )
+            watch = watch.reaching(point)
+            watch, point, optimality, code = when(due, test, (watch, point, optimality, code))
         code = within_tolerances(objective, code, optimality)
         code = first_code((~finite & (code != ReturnCode.Success), ReturnCode.Unstable), otherwise=code)
         if deferred is not np.False_:
@@ -238,7 +229,7 @@ def is_finite(point: Point, optimality: Array) -> Array:
 def within_tolerances(objective: Objective, code: Array, optimality: Array) -> Array:
     """A solver's verdict, given that `abstol` also stops and that `reltol=0` turns its test off."""
     return first_code(
-        (optimality < objective.abstol, ReturnCode.Success),
+        ((optimality < objective.abstol) & (code != ReturnCode.InitialFailure), ReturnCode.Success),
         ((code == ReturnCode.Success) & (objective.reltol == 0), ReturnCode.Default),
         otherwise=code,
     )

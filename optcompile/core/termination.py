@@ -22,69 +22,45 @@ from optcompile.base.hints import coarsened, computed_once, decided, restored, w
 from optcompile.base.trees import dot, each, inf_norm, select
 from optcompile.core import newton_step
 from optcompile.core.codes import ReturnCode, first_code
+from optcompile.core.measures import (
+    COARSEST,
+    ROUNDING,
+    Origin,
+    adrift,
+    narrowest,
+    relative,
+    rounding,
+    runaway,
+    sizes,
+    strict_tolerance,
+    tolerance,
+)
 from optcompile.core.newton_step import Estimate
 from optcompile.core.objective import Objective
 from optcompile.core.point import CHECKING, DIFFERENCING, HALTED, IDLE, Course, Point
 
-COARSEST_RELTOL = 1e-3  # that is the default, however short the type
+COARSEST_RELTOL = 1e-3  # the default, however short the type, is no more
 QUIET = 10  # steps in a row that make no progress, after which the test runs
 
-_ROUNDING = 4  # units in the last place by which a value may be off
 _MARGIN = 4  # times the rounding or the noise, below which a promised gain cannot be found
-_COARSEST = 1e-4  # the largest share of a value that is put down to rounding, however short its type
 _LEAST_NOISE = 1e-8  # the share that may be noise in any type: adaptive integrators are no finer
 _TRIALS = 16  # along a Newton step
 _SHORTENING = (0.02, 0.3)  # the limits on the factor from one trial to the next
 _ROUNDS, _FUTILE = 200, 16  # that may fail; one that hardly lowers the value counts as this many
-
 _FARTHEST = 0.75  # step, relative to the unknowns, that is taken on the word of the slopes alone
-_NEAR = 4  # times the start's size
 
 
-# Measures
+# When a step is too small to matter
 
 
-def tolerance(objective: Objective) -> Array:
-    return lax.max(objective.reltol, objective.dtype.type(objective.eps))
-
-
-def rounding(objective: Objective, value: Array) -> Array:
-    """The change in a value that shows nothing."""
-    return (_ROUNDING * objective.eps) * lax.abs(value)
-
-
-def sizes(u: PyTree, largest: PyTree, floor: Array) -> PyTree:
-    """The size of each unknown: its magnitude, but at least `floor` times the largest that it has had."""
-    return each(lambda x, top: lax.max(lax.abs(x), cast(floor, top.dtype) * top), u, largest)
-
-
-def grown(largest: PyTree, u: PyTree) -> PyTree:
-    return each(lambda top, x: lax.max(top, lax.abs(x)), largest, u)
-
-
-def relative(step: PyTree, size: PyTree) -> Array:
-    """The largest component of a step, each in units of its unknown's size."""
-    return inf_norm(each(lambda s, x: lax.abs(s) / (x + jnp.finfo(x.dtype).tiny), step, size))
-
-
-def runaway(value: Array, u: PyTree) -> Array:
-    """Whether the value or the unknowns are on their way to overflow."""
-    huge = float(np.finfo(value.dtype).max) ** 0.75
-    return (value < -huge) | (inf_norm(u) > huge)
-
-
-def is_small(objective: Objective, reach: Array, gain: Array, value: Array) -> Array:
+def _is_small(objective: Objective, reach: Array, gain: Array, value: Array) -> Array:
     """Whether a step of this relative `reach`, which lowers `value` by `gain`, suggests convergence.
 
     An unknown with a large offset, such as a time, can do much within a small share of its size. So the gain
     must be slight too, unless the step is far shorter still, as it gets where the minimum is zero.
     """
-    strict = _strict(objective)
+    strict = strict_tolerance(objective)
     return (reach <= strict) | ((reach <= tolerance(objective)) & (gain <= strict * lax.abs(value)))
-
-
-def _strict(objective: Objective) -> Array:
-    return tolerance(objective) * lax.sqrt(tolerance(objective))
 
 
 def _is_short(objective: Objective, reach: Array) -> Array:
@@ -109,7 +85,7 @@ def _is_within(objective: Objective, promise: Promise, value: Array) -> Array:
     After a steep start, an unknown that counts as zero may still govern the value. So the gain must be slight
     beside the value, unless that is zero beside the stiffness, or all of the unknowns have vanished.
     """
-    strict = _strict(objective)
+    strict = strict_tolerance(objective)
     level = lax.abs(value)
     slight = (promise.gain <= strict * level) | (promise.gain + level <= strict * strict * promise.stiffness)
     return (promise.reach <= tolerance(objective)) & (slight | (promise.remainder <= strict))
@@ -117,46 +93,16 @@ def _is_within(objective: Objective, promise: Promise, value: Array) -> Array:
 
 def _blur(objective: Objective, value: Array, stiffness: Array) -> Array:
     """The rounding of a value near a minimum, with what rounding the unknowns does to it."""
-    return rounding(objective, value) + (_ROUNDING * objective.eps) ** 2 * stiffness
+    return rounding(objective, value) + (ROUNDING * objective.eps) ** 2 * stiffness
 
 
 def _is_negligible(objective: Objective, promise: Promise, value: Array, noise: Array = 0.0) -> Array:
     """Whether rounding hides all that a step promises, or noise does and the step is short."""
     hidden = promise.gain < _MARGIN * promise.rounding
-    if _MARGIN * _ROUNDING * objective.eps > _COARSEST:
-        hidden &= promise.gain <= _COARSEST * lax.abs(value)
+    if _MARGIN * ROUNDING * objective.eps > COARSEST:
+        hidden &= promise.gain <= COARSEST * lax.abs(value)
     noisy = promise.gain < _MARGIN * (noise + promise.rounding) + _LEAST_NOISE * lax.abs(value)
     return hidden | (noisy & _is_short(objective, promise.reach))
-
-
-class Origin(NamedTuple):
-    """The neighbourhood of the start."""
-
-    size: Array  # of the largest unknown at the start, or one if all were zero
-    value: Array  # the last while no unknown was far larger
-
-    @classmethod
-    def at(cls, point: Point) -> "Origin":
-        top = cast(inf_norm(point.u), point.value.dtype)
-        return cls(lax.select(top > 0, top, top.dtype.type(1)), point.value)
-
-    def following(self, point: Point) -> "Origin":
-        near = inf_norm(point.u) <= _NEAR * self.size
-        return self._replace(value=lax.select(near, point.value, self.value))
-
-
-def adrift(objective: Objective, origin: Origin, point: Point, stiffness: Array) -> Array:
-    """Whether `point` may be far out along an endless valley, where rounding hides the fall of its floor.
-
-    There the least misstep costs more than the whole way out has gained.
-    """
-    far = inf_norm(point.u) > objective.eps**-0.25 * origin.size
-    return far & (_narrow(objective) * stiffness > origin.value - point.value)
-
-
-def _narrow(objective: Objective) -> float:
-    """The least curvature that differences can measure along a valley, over that across it."""
-    return max(16 * objective.eps, 1e-9)
 
 
 # Watching the steps
@@ -180,8 +126,9 @@ class Watch(NamedTuple):
     def size(self, objective: Objective, u: PyTree) -> PyTree:
         return sizes(u, _loaded(self.largest), lax.sqrt(tolerance(objective)))
 
-    def reaching(self, u: PyTree) -> "Watch":
-        return self._replace(largest=each(lax.max, self.largest, _stored(each(lax.abs, u))))
+    def reaching(self, point: Point) -> "Watch":
+        largest = each(lax.max, self.largest, _stored(each(lax.abs, point.u)))
+        return self._replace(largest=largest, origin=self.origin.following(point))
 
     def counting(
         self, objective: Objective, value: Array, optimality: Array, small: Array, weight: int, level: Array
@@ -234,13 +181,39 @@ def at_zero_gradient(optimality: Array, before: Array) -> Array:
     return first_code((optimality == 0, code))
 
 
-def by_promise(objective: Objective, watch: Watch, promise: Promise, point: Point, halted: Array) -> Array:
-    """Whether a solver's own Newton step shows convergence. Noise is an excuse only once it has `halted`."""
-    unseen = promise.gain < _MARGIN * _blur(objective, point.value, promise.stiffness)
-    noisy = _is_short(objective, promise.reach) & _is_negligible(objective, promise, point.value)
-    excused = halted & (unseen | noisy)
-    doubted = adrift(objective, watch.origin, point, promise.stiffness)
-    return (_is_within(objective, promise, point.value) | excused) & ~doubted
+class Step(NamedTuple):
+    """An iteration of a solver that only goes downhill. It may have refused its trial."""
+
+    before: Point
+    trial: Point
+    reach: Array  # from the one to the other
+    optimality: Array  # before it
+    weight: int  # of a small step; `QUIET` for a solver whose single small step is worth a test
+    stuck: Array  # whether the solver asks for the test
+
+
+def judge(
+    objective: Objective, watch: Watch, step: Step, point: Point, optimality: Array, promise: Promise | None
+) -> tuple[Watch, Array, Array]:
+    """Take note of a step that ended at `point`. Also returns whether the test should run, and the code.
+
+    A `promise` is that of the solver's own Newton step. It can give the verdict with no test, but rounding
+    and noise are an excuse only once progress has halted.
+    """
+    value = step.before.value
+    small = quiet = _is_small(objective, step.reach, lax.abs(step.trial.value - value), value)
+    if promise is not None:
+        quiet |= promise.gain < promise.rounding
+    watch = watch.counting(objective, point.value, optimality, quiet, step.weight, np.True_)
+    halted = step.stuck | (watch.small_steps >= QUIET)
+    code = at_zero_gradient(optimality, lax.select(small, objective.dtype.type(np.inf), step.optimality))
+    if promise is not None:
+        unseen = promise.gain < _MARGIN * _blur(objective, point.value, promise.stiffness)
+        noisy = _is_short(objective, promise.reach) & _is_negligible(objective, promise, point.value)
+        converged = _is_within(objective, promise, point.value) | (halted & (unseen | noisy))
+        converged &= (optimality != 0) & ~adrift(objective, watch.origin, point, promise.stiffness)
+        code = first_code((converged, ReturnCode.Success), otherwise=code)
+    return watch._replace(small_steps=lax.select(halted, np.int32(0), watch.small_steps)), halted, code
 
 
 # The test, a trip at a time
@@ -269,7 +242,7 @@ class Test(NamedTuple):
 
 def differenced(
     objective: Objective,
-    state: Watch,
+    watch: Watch,
     estimate: Estimate,
     course: Course,
     point: Point,
@@ -277,7 +250,7 @@ def differenced(
     phase: Array,
 ) -> tuple[Estimate, Course, Array]:
     """A trip in the phase HALTED or DIFFERENCING. Also returns the next phase."""
-    largest, size = _loaded(state.largest), state.size(objective, point.u)
+    largest, size = _loaded(watch.largest), watch.size(objective, point.u)
     estimate, course, done = newton_step.advance(
         objective, estimate, course, point, trial, phase == HALTED, largest, size
     )
@@ -297,7 +270,7 @@ class Finding(NamedTuple):
 
 def checked(
     objective: Objective,
-    state: Watch,
+    watch: Watch,
     test: Test,
     course: Course,
     point: Point,
@@ -308,14 +281,9 @@ def checked(
     real, value, length, search = objective.dtype.type, point.value, course.length, test.search
     slope, there = dot(point.grad, course.direction), dot(trial.grad, course.direction)
     extent = inf_norm(each(lambda x, unit: x / restored(unit), point.u, course.units))
-    size, stiffness = state.size(objective, point.u), extent * extent
-    reach, blur = (
-        computed_once(relative(course.direction, size)),
-        (_ROUNDING * objective.eps) ** 2 * stiffness,
-    )
-    promise = Promise(
-        reach, -0.5 * slope, rounding(objective, value) + blur, stiffness, relative(point.u, size)
-    )
+    size, stiffness = watch.size(objective, point.u), extent * extent
+    reach, blur = computed_once(relative(course.direction, size)), _blur(objective, value, stiffness)
+    promise = Promise(reach, -0.5 * slope, blur, stiffness, relative(point.u, size))
     rise, small = trial.value - value, _is_within(objective, promise, value)
 
     explained = length * lax.max(lax.abs(slope), lax.abs(there))
@@ -326,18 +294,17 @@ def checked(
     # objective may be sinking towards a limit that it never reaches.
     right = usable & (search.trials == 0) & (rise <= promise.rounding) & (lax.abs(there) < -0.5 * slope)
     right &= reach < _FARTHEST
-    lower = usable & (rise < -promise.rounding)
+    lower = usable & (rise < -rounding(objective, value))
     sinking = right & ~lower & ~_is_short(objective, reach)
 
     fell = -rise > lax.sqrt(tolerance(objective)) * lax.abs(value)
-    rounds = state.rounds + first_code((lower & fell, 1), (lower | sinking, _FUTILE))
+    rounds = watch.rounds + first_code((lower & fell, 1), (lower | sinking, _FUTILE))
     spent = (search.trials >= _TRIALS) | ~(length * promise.gain > promise.rounding)
     ended = small | lax.select(lower | sinking, rounds >= _ROUNDS, spent)
     negligible = _is_negligible(objective, promise, value, noise) | (level & (search.trials > 0))
-    lost = (test.estimate.softest < _narrow(objective)) & adrift(objective, state.origin, point, stiffness)
-    underflow = stiffness + lax.abs(value) < np.finfo(real).tiny / objective.eps**2
-    lost |= underflow & (promise.remainder > _strict(objective))
-    endless = runaway(jnp.fmin(value, trial.value), point.u) | (ended & lost)
+    endless = runaway(jnp.fmin(value, trial.value), point.u) | (
+        ended & _is_lost(objective, watch, test, point, promise)
+    )
     sound = lax.is_finite(test.estimate.level + stiffness + promise.gain)
     converged = sound & (small | (ended & negligible & ~sinking))
     endless, converged, ended, lower, sinking, right = decided(
@@ -359,19 +326,27 @@ def checked(
     return Finding(search, length * factor, rounds, (lower | right) & over & ~endless, phase, code)
 
 
+def _is_lost(objective: Objective, watch: Watch, test: Test, point: Point, promise: Promise) -> Array:
+    """Whether a slope that never ends could look like this minimum: too narrow to follow, or underflowed."""
+    narrow = test.estimate.softest < narrowest(objective)
+    underflow = promise.stiffness + lax.abs(point.value) < np.finfo(objective.dtype).tiny / objective.eps**2
+    vanished = promise.remainder <= strict_tolerance(objective)
+    return (narrow & adrift(objective, watch.origin, point, promise.stiffness)) | (underflow & ~vanished)
+
+
 # The test as a loop of its own, for a solver that evaluates within its `step`
 
 
 class _Run(NamedTuple):
     point: Point
-    state: Watch
+    watch: Watch
     test: Test
     course: Course
     phase: Array
     code: Array
 
 
-def run(objective: Objective, state: Watch, point: Point) -> tuple[Watch, Point, Array]:
+def run(objective: Objective, watch: Watch, point: Point) -> tuple[Watch, Point, Array]:
     """Test a point. Returns the point to go on from, and the code."""
     real = objective.viewed("real", objective.functions)
 
@@ -381,7 +356,7 @@ def run(objective: Objective, state: Watch, point: Point) -> tuple[Watch, Point,
 
     def aim(now: _Run, trial: Point) -> _Run:
         estimate, course, phase = differenced(
-            real, now.state, now.test.estimate, now.course, now.point, trial, now.phase
+            real, now.watch, now.test.estimate, now.course, now.point, trial, now.phase
         )
         return now._replace(test=now.test._replace(estimate=estimate), course=course, phase=phase)
 
@@ -391,29 +366,28 @@ def run(objective: Objective, state: Watch, point: Point) -> tuple[Watch, Point,
 
         def check(now: _Run) -> _Run:
             usable = lax.is_finite(trial.value + real.optimality(trial))
-            found = checked(real, now.state, now.test, now.course, now.point, trial, usable)
+            found = checked(real, now.watch, now.test, now.course, now.point, trial, usable)
             return _Run(
-                select(found.taken, trial, now.point), now.state._replace(rounds=found.rounds),
-                now.test._replace(search=found.search), now.course._replace(length=found.length), found.phase, found.code,
-            )  # fmt: skip
+                select(found.taken, trial, now.point),
+                now.watch._replace(rounds=found.rounds),
+                now.test._replace(search=found.search),
+                now.course._replace(length=found.length),
+                found.phase,
+                found.code,
+            )
 
         now = when(now.phase == CHECKING, check, now)
         return when((now.phase == HALTED) | (now.phase == DIFFERENCING), lambda now: aim(now, trial), now)
 
     start = converted(point, objective, real)
     largest = each(
-        lambda top, x: make_complex(top, top) if x.dtype.kind == "c" else top, _loaded(state.largest), point.u
+        lambda top, x: make_complex(top, top) if x.dtype.kind == "c" else top, _loaded(watch.largest), point.u
     )
-    first = _Run(
-        start, state._replace(largest=_stored(objective.convert(largest, real.coordinates))), Test.blank(real, start.u),
-        blank_course(real, start.u), HALTED, first_code(),
-    )  # fmt: skip
+    inner = watch._replace(largest=_stored(objective.convert(largest, real.coordinates)))
+    first = _Run(start, inner, Test.blank(real, start.u), blank_course(real, start.u), HALTED, first_code())
     end = lax.while_loop(lambda now: now.phase != IDLE, trip, first)
-    return (
-        state._replace(small_steps=np.int32(0), rounds=end.state.rounds),
-        converted(end.point, real, objective),
-        end.code,
-    )
+    watch = watch._replace(small_steps=np.int32(0), rounds=end.watch.rounds)
+    return watch, converted(end.point, real, objective), end.code
 
 
 def blank_course(objective: Objective, u: PyTree) -> Course:

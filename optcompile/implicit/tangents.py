@@ -29,8 +29,8 @@ from optcompile.base.arrays import (
     unflatten_real,
 )
 from optcompile.core import Objective
-from optcompile.core.report import Report
 from optcompile.core.jitter import jitter
+from optcompile.core.report import Report
 from optcompile.implicit.linearizing import Neighbourhood, Smooth, linearized
 from optcompile.linalg.symmetric import solve_symmetric
 from optcompile.problem import Inputs, Model

@@ -129,9 +129,9 @@ class Traces:
             return jax.jvp(lambda u: gradient(u, data, state)[1], (u,), (v,))[1]
 
         def differenced(
-            gradient: Callable[..., Any], u: Leaves, data: Data, state: Leaves, *rest: Any
+            gradient: Callable[..., Any], u: Leaves, data: Data, state: Leaves, v: Leaves, box: Any
         ) -> Any:
-            return _difference_product(lambda u: gradient(u, data, state)[1], u, *rest, real=self.real)
+            return _difference_product(lambda u: gradient(u, data, state)[1], u, v, box, self.real)
 
         u = self.args[0]
         if "hessp" in self.roots:

@@ -13,11 +13,11 @@ from optcompile.base.trees import each, inf_norm, select, settle
 from optcompile.core import Objective, Point, ReturnCode, first_code
 from optcompile.core.codes import NO_MINIMUM
 from optcompile.core.coordinates import Form
-from optcompile.core.flat import FlatSolver
+from optcompile.core.flat import FlatSolver, blank_point
 from optcompile.core.jitter import jitter
+from optcompile.core.measures import runaway
 from optcompile.core.point import CHECKING, IDLE, STARTING, TRYING, SolverState
 from optcompile.core.solver import within_tolerances
-from optcompile.core.termination import runaway
 from optcompile.solvers.parts import restart_test
 from optcompile.solvers.parts.box_transform import fold, margins, unfold
 from optcompile.solvers.parts.restart_test import RestartTest, Spread
@@ -80,10 +80,8 @@ class DirectSearch(FlatSolver):
         return DirectState(self._spawn(unfold(objective, margin, u) + aside, steps, restarts), margin)
 
     def _unevaluated(self, objective: Objective, u: Array) -> SolverState:
-        u, real = objective.project(objective.coordinates.conform(u)), objective.dtype.type
-        like = jax.eval_shape(lambda: objective.evaluate(u))
-        point = each(lambda x: jnp.zeros(x.shape, x.dtype), like._replace(state=()))
-        point = point._replace(u=u, value=real(np.inf), state=objective.state)
+        point = blank_point(objective, u, objective.evaluate)
+        u, real = point.u, objective.dtype.type
         state = self._run_from(objective, u, self._first_steps(objective, u), np.int32(0))
         state, test = settle((state, RestartTest.at(u)), objective.dtype)
         return SolverState(point, real(np.nan), first_code(), state, test, phase=STARTING)

@@ -15,9 +15,9 @@ from optcompile.base.arrays import Array
 from optcompile.base.hints import computed_once, decided, stack_scalars
 from optcompile.base.trees import anywhere, dot, each, select
 from optcompile.core import Objective
-from optcompile.core.flat import Ruling, Trip
+from optcompile.core.descent import Ruling, Trip
+from optcompile.core.measures import rounding
 from optcompile.core.point import Course
-from optcompile.core.termination import rounding
 
 _DECREASE = 1e-4  # Wolfe's c1
 _CURVATURE = 0.9  # Wolfe's c2

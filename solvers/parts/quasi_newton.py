@@ -11,7 +11,7 @@ from optcompile.base.hints import restored, true_after, when
 from optcompile.base.trees import dot, dot_and_square, each, inf_norm, select
 from optcompile.core import Objective
 from optcompile.core.coordinates import Form
-from optcompile.core.flat import FlatSolver, Ruling, Trip
+from optcompile.core.descent import Descent, Ruling, Trip
 from optcompile.core.point import Course
 from optcompile.solvers.parts.line_search import Bracket, judge
 
@@ -42,7 +42,7 @@ class DescentState(NamedTuple):
     bracket: Bracket
 
 
-class QuasiNewton(FlatSolver):
+class QuasiNewton(Descent):
     """A line search along the direction from a model of the inverse Hessian, which a subclass keeps.
 
     Bounds are met by two-metric projection (Bertsekas, 1982): unknowns that a plain gradient step would
@@ -114,7 +114,7 @@ class QuasiNewton(FlatSolver):
 
 
 def _first_guess(objective: Objective, trip: Trip) -> tuple[Array, Array]:
-    """The gain and the scale for a step of length one, as in L-BFGS-B, unless that is out of proportion to u."""
+    """The gain and scale for a step of length one, as in L-BFGS-B, unless that is out of proportion to u."""
     one, u, downhill = objective.dtype.type(1), trip.trial.u, objective.downhill(trip.trial)
 
     def measured(vector: PyTree) -> tuple[Array, Array]:

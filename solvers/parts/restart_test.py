@@ -17,21 +17,18 @@ from jax import lax
 from optcompile.base.arrays import Array
 from optcompile.base.trees import anywhere, inf_norm, select
 from optcompile.core import Objective, Point, ReturnCode, first_code
-from optcompile.core.termination import Origin, adrift, rounding, sizes, tolerance
+from optcompile.core.measures import COARSEST, Origin, adrift, rounding, sizes, strict_tolerance, tolerance
 
 # These were measured with `benchmarks/verdicts.py`. Shorter restarts are quicker, but more often stall alike.
 _RESTART_STEP = 0.2  # of each unknown's size
 _OTHER_BASIN = 0.003  # of the poll's largest rise: a run that ends this much higher, and far off, is in one
 _SHORTENING = 0.1  # of the restart step, after such a run
-_INDEPENDENT = (
-    8  # units in the last place: a restart with a shorter step cannot help but end at the same place
-)
+_INDEPENDENT = 8  # units in the last place: a restart with a shorter step must end at the same place
 _FAILURES = 5  # restarts in a row that neither lower nor confirm the best point, before giving up
 _FEW_RESTARTS = 2  # after more, a confirmation must be repeated, since among many runs two agree by chance
 _NOISE_MARGIN, _MOST_NOISE = 4, 0.7  # times the variation; the power of the tolerance that limits its share
 _ZERO = 1e-12  # of the poll's least rise, or the first value if less: values so close are the same
 
-_COARSEST = 1e-4  # the largest share of a value that is put down to rounding, however short its type
 _SIGNIFICANT = 256  # roundings of the value, for a poll to count it as changed
 _DOUBLINGS = 64  # of a poll's step that changes nothing, before that side counts as level
 
@@ -104,16 +101,12 @@ def _new_poll(steps: Array) -> _Poll:
 
 
 def _rounding(objective: Objective, value: Array) -> Array:
-    return lax.min(rounding(objective, value), _COARSEST * lax.abs(value))
+    return lax.min(rounding(objective, value), COARSEST * lax.abs(value))
 
 
 def significant(objective: Objective, value: Array) -> Array:
     """The least change of a value that a poll heeds."""
     return lax.min(_SIGNIFICANT * rounding(objective, value), objective.eps**0.5 * lax.abs(value))
-
-
-def _strict(objective: Objective) -> Array:
-    return tolerance(objective) * lax.sqrt(tolerance(objective))
 
 
 def _size(objective: Objective, test: RestartTest, u: Array) -> Array:
@@ -149,7 +142,7 @@ def after_iteration(
     noise, progress, stagnant = select(
         fell, (spread.variation, value, np.int32(0)), (noise, progress, stagnant + np.int32(1))
     )
-    near, strict, size = tolerance(objective), _strict(objective), _size(objective, test, u)
+    near, strict, size = tolerance(objective), strict_tolerance(objective), _size(objective, test, u)
     small = ~anywhere(spread.radius > near * size)
     level = spread.variation < strict * lax.abs(value)
     # Values are never level beside a minimum of zero, and the spread is never small along a flat direction.
@@ -223,10 +216,10 @@ def _agrees(objective: Objective, test: RestartTest, lower: _Minimum, rises: Arr
     ours, theirs, near = test.run.lowest, test.best, tolerance(objective)
     same = _is_within(objective, test, lax.abs(ours.u - theirs.u), near, _size(objective, test, lower.u))
     same &= test.step > _INDEPENDENT * objective.eps
-    if objective.eps < _COARSEST:  # in a shorter type, values tie by chance
+    if objective.eps < COARSEST:  # in a shorter type, values tie by chance
         noise = jnp.fmin(_NOISE_MARGIN * lower.noise, near**_MOST_NOISE * lax.abs(lower.value))
         zero = _ZERO * lax.min(jnp.where(rises > 0, rises, np.inf).min(), lax.abs(test.start_value))
-        level = _strict(objective) * lax.abs(lower.value) + rounding(objective, lower.value)
+        level = strict_tolerance(objective) * lax.abs(lower.value) + rounding(objective, lower.value)
         same |= lax.abs(ours.value - theirs.value) <= level + noise + zero
     return same & lax.is_finite(ours.value) & lax.is_finite(theirs.value)
 
@@ -258,6 +251,6 @@ def verdict(objective: Objective, test: RestartTest, point: Point) -> tuple[Rest
         step=factor * test.step,
         restarts=test.restarts + one,
         failures=failures,
-        trusted=agrees | ((test.restarts < _FEW_RESTARTS) & (objective.eps < _COARSEST)),
+        trusted=agrees | ((test.restarts < _FEW_RESTARTS) & (objective.eps < COARSEST)),
     )
     return test, factor * steps, code

@@ -15,7 +15,7 @@ from optcompile.base.arrays import Array
 from optcompile.base.hints import computed_once
 from optcompile.base.trees import inf_norm, select
 from optcompile.core import Objective, ReturnCode, SolverState, first_code
-from optcompile.core.termination import grown, relative, runaway, sizes
+from optcompile.core.measures import grown, relative, runaway, sizes
 from optcompile.solvers.parts.penalty import Penalty
 from optcompile.solvers.parts.scaling import Sample, Scales, blank_scales, nearby, survey, violations
 

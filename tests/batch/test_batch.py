@@ -162,7 +162,7 @@ def test_starts_bounds_and_masks_vary_within_pytrees():
     sol = oc.solve_batch(
         line, u0=starts, p=y, mask=mask, ub={"slope": [3, 1, 3, 3]}, lb={"rest": np.array([0, 0, 6, 0])}
     )
-    assert sol.message == "3 Success, 1 InitialFailure"
+    assert sol.message == "3 Success, 1 InitialFailure; 3 with unknowns that the data do not determine"
     np.testing.assert_allclose(sol.u["slope"][:3], [2, 1, 2 - 5 * x.sum() / (x @ x)], atol=1e-7)
     np.testing.assert_allclose(sol.u["rest"][:3], [[1, 5], [3.5, 5], [6, 6]], atol=1e-7)
 

@@ -221,6 +221,7 @@ def test_a_transposed_jacobian_is_refused_unless_it_is_declared():
         curve_fit(line, X, Y, jac=columns)
 
 
+@pytest.mark.filterwarnings("ignore:The fit may not be optimal")
 def test_a_covariance_that_cannot_be_estimated():
     for fit in (curve_fit, optimize.curve_fit):
         with pytest.warns(OptimizeWarning, match="Covariance"):

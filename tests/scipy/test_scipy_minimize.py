@@ -257,9 +257,16 @@ def test_an_untraceable_function_runs_in_scipy_with_its_line_shown():
             assert_run_by_scipy(fun, START)
 
 
-def test_an_infinite_derivative_at_the_start_runs_in_scipy():
+def test_a_derivative_that_is_not_finite_at_the_start_is_differenced():
+    result = minimize(lambda x: jnp.linalg.norm(x) ** 2 - x[0], [0, 0], method="L-BFGS-B")
+    assert result.success and result.solver == "optcompile.LBFGS" and "finite differences" in result.message
+    np.testing.assert_allclose(result.x, [0.5, 0], atol=1e-8)
+
+
+def test_with_constraints_a_derivative_that_is_not_finite_runs_in_scipy():
+    limit = {"type": "ineq", "fun": lambda x: 1 - x[1]}
     with pytest.warns(UserWarning, match="derivatives are not"):
-        assert_run_by_scipy(lambda x: jnp.linalg.norm(x) ** 2 - x[0], [0, 0], method="L-BFGS-B")
+        assert_run_by_scipy(lambda x: jnp.linalg.norm(x) ** 2 - x[0], [0, 0], constraints=limit)
 
 
 @pytest.mark.parametrize(

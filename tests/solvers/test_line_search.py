@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import optcompile as oc
 from optcompile.core import Objective
-from optcompile.core.flat import Ruling, Trip
+from optcompile.core.descent import Ruling, Trip
 from optcompile.core.point import Course
 from optcompile.problem import instance_of
 from optcompile.solvers.parts.line_search import Bracket, judge

@@ -1,0 +1,80 @@
+"""What termination tests measure by. Nothing here depends on the units of the objective or the unknowns."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optcompile.base.arrays import Array, PyTree, cast
+from optcompile.base.trees import each, inf_norm
+from optcompile.core.objective import Objective
+from optcompile.core.point import Point
+
+ROUNDING = 4  # units in the last place by which a value may be off
+COARSEST = 1e-4  # the largest share of a value that is put down to rounding, however short its type
+_NEAR = 4  # times the start's size
+
+
+def tolerance(objective: Objective) -> Array:
+    return lax.max(objective.reltol, objective.dtype.type(objective.eps))
+
+
+def rounding(objective: Objective, value: Array) -> Array:
+    """The change in a value that shows nothing."""
+    return (ROUNDING * objective.eps) * lax.abs(value)
+
+
+def sizes(u: PyTree, largest: PyTree, floor: Array) -> PyTree:
+    """The size of each unknown: its magnitude, but at least `floor` times the largest that it has had."""
+    return each(lambda x, top: lax.max(lax.abs(x), cast(floor, top.dtype) * top), u, largest)
+
+
+def grown(largest: PyTree, u: PyTree) -> PyTree:
+    return each(lambda top, x: lax.max(top, lax.abs(x)), largest, u)
+
+
+def relative(step: PyTree, size: PyTree) -> Array:
+    """The largest component of a step, each in units of its unknown's size."""
+    return inf_norm(each(lambda s, x: lax.abs(s) / (x + jnp.finfo(x.dtype).tiny), step, size))
+
+
+def runaway(value: Array, u: PyTree) -> Array:
+    """Whether the value or the unknowns are on their way to overflow."""
+    huge = float(np.finfo(value.dtype).max) ** 0.75
+    return (value < -huge) | (inf_norm(u) > huge)
+
+
+def strict_tolerance(objective: Objective) -> Array:
+    """For changes of the value, and for steps where the value gives no measure."""
+    return tolerance(objective) * lax.sqrt(tolerance(objective))
+
+
+class Origin(NamedTuple):
+    """The neighbourhood of the start."""
+
+    size: Array  # of the largest unknown at the start, or one if all were zero
+    value: Array  # the last while no unknown was far larger
+
+    @classmethod
+    def at(cls, point: Point) -> "Origin":
+        top = cast(inf_norm(point.u), point.value.dtype)
+        return cls(lax.select(top > 0, top, top.dtype.type(1)), point.value)
+
+    def following(self, point: Point) -> "Origin":
+        near = inf_norm(point.u) <= _NEAR * self.size
+        return self._replace(value=lax.select(near, point.value, self.value))
+
+
+def adrift(objective: Objective, origin: Origin, point: Point, stiffness: Array) -> Array:
+    """Whether `point` may be far out along an endless valley, where rounding hides the fall of its floor.
+
+    There the least misstep costs more than the whole way out has gained.
+    """
+    far = inf_norm(point.u) > objective.eps**-0.25 * origin.size
+    return far & (narrowest(objective) * stiffness > origin.value - point.value)
+
+
+def narrowest(objective: Objective) -> float:
+    """The least curvature that differences can measure along a valley, over that across it."""
+    return max(16 * objective.eps, 1e-9)
