@@ -13,13 +13,13 @@ from jax import lax
 from optcompile.base.arrays import Array
 from optcompile.base.hints import computed_once
 from optcompile.base.trees import anywhere, dot, inf_norm, select
-from optcompile.core import Objective, Outcome, Point, ReturnCode, SolverState
+from optcompile.core import Objective, Outcome, Point, ReturnCode, SolverState, first_code
 from optcompile.core.codes import NO_MINIMUM
 from optcompile.core.coordinates import Form
 from optcompile.core.descent import Descent, Ruling, Trip
 from optcompile.core.measures import relative, rounding
 from optcompile.core.point import Course
-from optcompile.core.termination import Promise
+from optcompile.core.termination import Promise, Watch
 from optcompile.linalg.triangular import (
     RFactor,
     by_normal_equations,
@@ -119,9 +119,8 @@ class LevenbergMarquardt(Descent):
         u = objective.project(u)
         out, jacobian = objective.jacobian(u)
         columns, residuals = computed_once(objective.weighted(out, jacobian, state.floor))
-        gradient, free = columns @ residuals, None
-        if objective.bounded:
-            free = ~objective.blocked(u, -gradient) & (objective.lower < objective.upper)
+        gradient = columns @ residuals
+        free = objective.free(u, gradient) if objective.bounded else None
         point = objective.point(u, self._kept(objective, out, jacobian), gradient)
         if not objective.lean:
             return point, triangularize(columns, residuals, gradient, free), np.False_
@@ -156,18 +155,36 @@ class LevenbergMarquardt(Descent):
         extent, remainder = inf_norm(model.norms * point.u), relative(point.u, size)
         return Promise(reach, _gain(model), _rounding(objective, point, model), extent * extent, remainder)
 
+    def _reviewed(
+        self, objective: Objective, point: Point, state: FitState, watch: Watch, code: Array
+    ) -> tuple[FitState, Array]:
+        """An unknown that has run off until the model no longer depends on it is at no minimum."""
+        if objective.lean:  # whose only `Success` is by a short Gauss-Newton step
+            return state, code
+        fled = _faded(objective, point, state.model, lax.abs(point.u)) & (
+            lax.abs(point.u) > watch.origin.size
+        )
+        return state, first_code(
+            ((code == ReturnCode.Success) & anywhere(fled), ReturnCode.Stalled), otherwise=code
+        )
+
     def _finish(self, objective: Objective, current: SolverState) -> Outcome:
         outcome = super()._finish(objective, current)
         if self._stepwise:
             return outcome
         point, model = current.point, current.state.model
-        largest = jnp.maximum(current.termination.watch.size(objective, point.u), 1)
-        open_ended = model.norms * largest <= objective.eps**0.5 * lax.sqrt(2 * point.value)
-        if objective.bounded:
-            open_ended &= ~objective.blocked(point.u, -point.grad) & (objective.lower < objective.upper)
+        open_ended = jnp.zeros(point.u.shape, bool)
         if not objective.lean:  # which would have paused at such a Jacobian
-            open_ended |= dependent(model)
+            size = current.termination.watch.size(objective, point.u)
+            absent = (model.norms == 0) & objective.free(point.u, point.grad)
+            open_ended = absent | _faded(objective, point, model, size) | dependent(model)
         return outcome._replace(undetermined=open_ended.astype(np.int8))
+
+
+def _faded(objective: Objective, point: Point, model: RFactor, size: Array) -> Array:
+    """The unknowns that the fit would move, but whose whole size hardly changes the residuals."""
+    least = objective.eps**0.5 * lax.sqrt(2 * point.value)
+    return (model.norms * size < least) & (lax.abs(model.newton) > least)
 
 
 def _weights(state: FitState) -> Array:

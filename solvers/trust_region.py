@@ -23,6 +23,7 @@ from optcompile.core.descent import Descent, Ruling, Trip
 from optcompile.core.jitter import jitter
 from optcompile.core.measures import rounding
 from optcompile.core.point import Course
+from optcompile.core.termination import Watch
 from optcompile.solvers.parts.truncated_cg import Region, equilibrate, lower_model
 
 # The fall of the objective over that of the model: to accept a step, to keep the region, and to widen it.
@@ -97,7 +98,7 @@ class TrustRegionNewton(Descent):
         return select(trip.own, new, select(trip.imposed, resumed, state)), course, ruling
 
     def _reviewed(
-        self, objective: Objective, point: Point, state: _State, code: Array
+        self, objective: Objective, point: Point, state: _State, watch: Watch, code: Array
     ) -> tuple[_State, Array]:
         doubted = (code == ReturnCode.Success) & (state.escape == _DESCENDING)
         code = first_code(
@@ -117,9 +118,9 @@ def _solve_model(objective: Objective, point: Point, state: _State) -> tuple[Arr
     """The next trial, and the state with what the model says of it."""
     real, u, escaping = objective.dtype.type, point.u, state.escape > 0
     noise = jitter(u, state.steps - state.escape)
-    noise, free = lax.select(state.escape % 2 == 0, -noise, noise), np.True_  # each try reverses the last
+    noise = lax.select(state.escape % 2 == 0, -noise, noise)  # each try reverses the last
+    free = objective.free(u, point.grad)
     if objective.bounded:
-        free = ~objective.blocked(u, -point.grad) & (objective.lower < objective.upper)
         noise = jnp.where(objective.blocked(u, noise), -noise, noise)
 
     def product(direction: Array) -> Array:

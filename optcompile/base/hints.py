@@ -10,7 +10,6 @@ from jax import lax
 
 from optcompile.base.arrays import Array
 
-S = TypeVar("S")
 T = TypeVar("T")
 
 _COARSENED = 1 << 12  # elements, from which the memory saved is worth the conversions
@@ -27,11 +26,6 @@ def true_after(count: Array) -> Array:
     A branch on it waits for whatever read the old arrays, so XLA can overwrite those without a copy.
     """
     return count > np.iinfo(np.int32).min // 2
-
-
-def distinct_copy(tree: T, count: Array) -> T:
-    """A copy that XLA cannot merge with the original, which it may then overwrite. Any `count` will do."""
-    return computed_once(jax.tree.map(lambda x: jnp.where(true_after(count), x, 0), tree))
 
 
 def when(condition: Array, change: Callable[[T], T], value: T) -> T:
@@ -105,8 +99,3 @@ def restored(x: Array) -> Array:
         return x
     half = 8 * x.dtype.itemsize
     return lax.bitcast_convert_type(x.astype(f"int{2 * half}") << half, np.dtype(f"float{2 * half}"))
-
-
-def undone_if(condition: Array, old: T, new: T, shared: S) -> tuple[T, S]:
-    """`old` if the condition holds, else `new`, which is then not copied; and `shared`, computed once."""
-    return when(condition, lambda both: (old, both[1]), (new, shared))

@@ -88,7 +88,9 @@ class Descent(FlatSolver):
         """That of the solver's own Newton step, if it has one."""
         return None
 
-    def _reviewed(self, objective: Objective, point: Point, state: Any, code: Array) -> tuple[Any, Array]:
+    def _reviewed(
+        self, objective: Objective, point: Point, state: Any, watch: Watch, code: Array
+    ) -> tuple[Any, Array]:
         """The state and the code, for a solver that looks further than the test does."""
         return state, code
 
@@ -143,7 +145,7 @@ class Descent(FlatSolver):
         )
         code = computed_once(code)
         halted &= stepped & (code == ReturnCode.Default)
-        state, code = self._reviewed(objective, new, state, code)
+        state, code = self._reviewed(objective, new, state, watch, code)
         code = within_tolerances(objective, code, optimality)
         phase = first_code(
             (starting | (code != ReturnCode.Default), IDLE),

@@ -67,7 +67,7 @@ def blank_point(objective: Objective, u: PyTree, evaluate: Callable[[PyTree], Po
     point = each(
         lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(lambda: evaluate(u))._replace(state=())
     )
-    return point._replace(u=u, value=objective.dtype.type(np.inf), state=objective.state)
+    return point._replace(u=u, value=jnp.full((), np.inf, objective.dtype), state=objective.state)
 
 
 def _is_solver_state(node: Any) -> bool:

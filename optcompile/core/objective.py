@@ -217,6 +217,10 @@ class Objective:
 
         return each(stops, u, direction, self.lower, self.upper)
 
+    def free(self, u: Array, gradient: Array) -> Array:
+        """For a vector: the unknowns that no bound holds."""
+        return ~self.blocked(u, -gradient) & (self.lower < self.upper) if self.bounded else np.True_
+
     def feasible_part(self, u: PyTree, direction: PyTree) -> PyTree:
         """`direction` without its blocked components. One that is not finite stays so."""
         if not self.bounded:

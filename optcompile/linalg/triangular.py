@@ -103,7 +103,7 @@ def _diagonal(matrix: Array) -> Array:
 def _gram(columns: Array) -> Array:
     if len(columns) > _FEW or columns.size > _SMALL:
         return columns @ columns.T
-    return (columns[:, None] * columns).sum(2)
+    return lax.map(lambda column: (columns * column).sum(1), columns)
 
 
 def _eliminate(gram: Array, gradient: Array) -> tuple[Array, Array, Array, Array]:

@@ -12,7 +12,7 @@ SAMPLES = [
     ("LBFGS", "float64", ["steep_start", "narrow_line", "curved_valley", "endless_valley"]),
     ("LBFGS", "float32", ["ill_conditioned", "raw_logistic", "far_from_zero", "badly_scaled"]),
     ("LevenbergMarquardt", "float64", ["steep_start", "narrow_line", "redundant", "endless_valley"]),
-    ("LevenbergMarquardt", "float32", ["steep_start", "narrow_line", "redundant", "endless_valley"]),
+    ("LevenbergMarquardt", "float32", ["curved_valley", "narrow_line", "redundant", "endless_valley"]),
 ]
 MUST_SOLVE = {"narrow_line", "redundant", "curved_valley", "far_from_zero"}
 
