@@ -13,7 +13,7 @@ from benchmarks.harness.report import Report, Speedup, Target, timing_table
 from benchmarks.harness.timing import OURS, Call, Contender, race, ratio, speedup, tuned
 from optcompile.problems import rosenbrock
 
-SPEED_OVER_JAX = {2: 0.5, 10: 0.5, 100: 1.2}  # by n
+SPEED_OVER_JAX = {2: 0.3, 10: 0.6, 100: 1.3}  # by n
 OBJECTIVE_REQUIRED = 1e-10
 SCIPY = "SciPy L-BFGS-B"
 

@@ -146,8 +146,6 @@ class AugmentedLagrangian(Wrapper):
         inner = self.inner._begin(
             subproblem, objective.convert(u / penalty.scales.units, subproblem.coordinates)
         )
-        return (
-            when(inner.starting, lambda x: self.inner._advance(subproblem, x), inner)
-            if inner.phase is not None
-            else inner
-        )
+        if inner.phase is None:
+            return inner
+        return when(inner.starting, lambda x: self.inner._advance(subproblem, x), inner)

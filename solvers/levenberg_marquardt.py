@@ -170,7 +170,7 @@ class LevenbergMarquardt(Descent):
 
     def _finish(self, objective: Objective, current: SolverState) -> Outcome:
         outcome = super()._finish(objective, current)
-        if self._stepwise:
+        if not self._begins_unevaluated:
             return outcome
         point, model = current.point, current.state.model
         open_ended = jnp.zeros(point.u.shape, bool)
@@ -224,7 +224,7 @@ def _rate(objective: Objective, trip: Trip, old: RFactor, step: Array) -> tuple[
         lost = (trip.model.norms == 0) & (old.norms > 0) & faint
         if objective.bounded:
             lost &= ~objective.blocked(trial.u, move)
-        usable &= lax.is_finite(_gain(trip.model)) & ~anywhere(lost)
+        usable &= (actual < 0) | (lax.is_finite(_gain(trip.model)) & ~anywhere(lost))
     least = slope * inverse_or_zero(2 * (slope + actual))  # of the parabola with these values and this slope
     shrink = jnp.where(usable, jnp.clip(least, *_SHRINK), _SHRINK[0])
     return jnp.where(usable & (predicted > 0), actual / predicted, -1), shrink

@@ -28,6 +28,7 @@ from optcompile.core.solver import is_finite, within_tolerances
 from optcompile.core.termination import QUIET, Finding, Promise, Step, Test, Watch
 
 _VOID = np.int32(-1)  # the phase of a trip that must change nothing, since the full program will repeat it
+_WORSE = 1.01  # times the value: such a trial is sure to be refused, so its model does not matter
 
 
 class Trip(NamedTuple):
@@ -75,7 +76,7 @@ class Descent(FlatSolver):
         return None
 
     def _evaluate(self, objective: Objective, u: PyTree, state: Any) -> tuple[Point, PyTree, Array]:
-        """The trial, a model of the objective there, and whether that needs the full program."""
+        """The trial, a least-squares model there, and whether that model needs the full program."""
         return objective.evaluate(u), None, np.False_
 
     def _learn(
@@ -93,6 +94,9 @@ class Descent(FlatSolver):
     ) -> tuple[Any, Array]:
         """The state and the code, for a solver that looks further than the test does."""
         return state, code
+
+    def _has_rare_work(self, size: int) -> bool:
+        return self._promises or super()._has_rare_work(size)
 
     def _unevaluated(self, objective: Objective, u: PyTree) -> SolverState:
         lean = objective.replace(lean=True)
@@ -116,6 +120,7 @@ class Descent(FlatSolver):
         optimality = objective.optimality(trial)
         usable = is_finite(trial, optimality)
         if objective.lean:
+            deferred &= trial.value <= _WORSE * point.value
             deferred |= objective.wants_differences(trial, optimality) | (False if tests else phase >= HALTED)
             phase = lax.select(deferred, _VOID, phase)
 

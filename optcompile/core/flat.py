@@ -34,15 +34,15 @@ class FlatSolver(Solver):
         raise NotImplementedError
 
     @property
-    def _stepwise(self) -> bool:
-        """Whether a user's subclass has an `init` or a `step` of its own, which must then be called."""
-        return type(self).init is not FlatSolver.init or type(self).step is not FlatSolver.step
+    def _begins_unevaluated(self) -> bool:
+        """Unless a user's subclass has an `init` or a `step` of its own, which must then be called."""
+        return type(self).init is FlatSolver.init and type(self).step is FlatSolver.step
 
     def _begin(self, objective: Objective, u: PyTree) -> SolverState:
-        return super()._begin(objective, u) if self._stepwise else self._unevaluated(objective, u)
+        return (self._unevaluated if self._begins_unevaluated else super()._begin)(objective, u)
 
     def _advance(self, objective: Objective, current: SolverState) -> SolverState:
-        return super()._advance(objective, current) if self._stepwise else self._trip(objective, current)
+        return (self._trip if self._begins_unevaluated else super()._advance)(objective, current)
 
     # The public protocol, for a user's solver that builds on this one
 

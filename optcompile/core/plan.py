@@ -65,8 +65,8 @@ class Plan:
 
     def leaner(self) -> "Plan":
         """The plan for a first program on the host. A history cannot be handed over within an iteration."""
-        pauses = self.solver._pauses and not (self.history or self.model.changing or self.sharded)
-        return dataclasses.replace(self, lean=pauses)
+        pauses = not (self.history or self.model.changing or self.sharded)
+        return dataclasses.replace(self, lean=pauses and self.solver._has_rare_work(self.model.size))
 
     @property
     def functions(self) -> Functions:

@@ -12,6 +12,7 @@ from optcompile.base.trees import conform, select, settle
 from optcompile.core import termination
 from optcompile.core.codes import NEEDS_FULL, ReturnCode, first_code
 from optcompile.core.coordinates import Form
+from optcompile.core.differences import MOST_UNKNOWNS
 from optcompile.core.fields import Fields, holds_code, is_ours
 from optcompile.core.measures import rounding
 from optcompile.core.objective import Objective
@@ -60,7 +61,6 @@ class Solver(Fields):
     _maxiters: ClassVar[int] = DEFAULT_MAXITERS
 
     _keeps_finite: ClassVar[bool] = False  # whether `step` returns only finite points, which need no guard
-    _pauses: ClassVar[bool] = True  # whether a lean program can hand it over to the full one
 
     @property
     def _sees_whole_data(self) -> bool:
@@ -79,6 +79,15 @@ class Solver(Fields):
                 f"{name} needs a deterministic objective, which {cause} changes at every step. Use Adam(), "
                 f"or Chain([(Adam(), 1000), {name}()]), whose second stage sees all the data at once."
             )
+
+    def _has_rare_work(self, size: int) -> bool:
+        """Whether a lean program, for so many unknowns, leaves out work that the full one can take over."""
+        return "gradient" in self._needs and size <= MOST_UNKNOWNS
+
+    @property
+    def _begins_unevaluated(self) -> bool:
+        """Whether `_begin` only sets up the state, and leaves the start to the first trip."""
+        return False
 
     def _require_compiled(self, where: str, name: str = "solver") -> None:
         """Refuse to be used `where` only the compiled loop will do, if this solver has a loop of its own."""

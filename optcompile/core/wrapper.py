@@ -1,7 +1,7 @@
 """`Wrapper`: the base of solvers that run other solvers."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from optcompile.core.codes import ReturnCode
 from optcompile.core.coordinates import Form
@@ -15,8 +15,6 @@ class Wrapper(Solver):
     A subclass keeps each inner solver's `SolverState` in its own, and writes `_begin`, `_advance` and
     `_finish` in terms of theirs.
     """
-
-    _pauses: ClassVar[bool] = False
 
     @property
     def _inner(self) -> tuple[Solver, ...]:
@@ -47,6 +45,9 @@ class Wrapper(Solver):
         for index, solver in enumerate(self._inner):
             solver._check(self._subproblem_for(index, instance))
         super()._check(instance)
+
+    def _has_rare_work(self, size: int) -> bool:
+        return False  # it would have to pass an inner solver's pause on
 
     def _subproblem_for(self, index: int, instance: Instance) -> Instance:
         """The problem as one of the inner solvers sees it, for that solver to check."""

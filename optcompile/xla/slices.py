@@ -134,9 +134,8 @@ class Slices:
             return select(fresh, new, loop.carry_over(new, old))
 
         if is_small(old, self.placement):
-            resuming = controls.entry == RESUME
-            flat = old.solver.phase is not None
-            state = select(resuming, old, opened()) if flat else lax.cond(resuming, lambda: old, opened)
+            resuming, cheap = controls.entry == RESUME, self.plan.solver._begins_unevaluated
+            state = select(resuming, old, opened()) if cheap else lax.cond(resuming, lambda: old, opened)
         before = state.with_work(np.float32(0) if self.plan.variable_cost else None)
         state, history = loop.run(before, controls.pause, work_at(controls.work), staged=True)
         report = summarize(loop, state, controls.limit, history)

@@ -222,7 +222,7 @@ def test_with_every_residual_masked_there_is_no_success():
     sol = oc.solve_batch(problem, p=data, mask=mask)
     assert sol.retcode.tolist() == [ReturnCode.Success, *[ReturnCode.InitialFailure] * 2]
     assert "mask" in sol[1].message
-    assert "100" not in repr(oc.uncertainty(problem, sol, p=data, mask=mask))
+    assert "of which 1 converged" in repr(oc.uncertainty(problem, sol, p=data, mask=mask))
 
 
 # TrustRegionNewton
