@@ -10,6 +10,7 @@ from optcompile.problem import Instance, Model, Stream
 from optcompile.problem.data import StreamReader
 from optcompile.problem.model import WHOLE
 from optcompile.solvers import LBFGS, Adam, AugmentedLagrangian, LevenbergMarquardt
+from optcompile.xla.detection import examine
 
 
 def default_solver(model: Model) -> Solver:
@@ -25,6 +26,7 @@ def read_request(instance: Instance, solver: Any, given: Mapping[str, Any]) -> t
     solver = default_solver(model) if solver is None else solver
     check_solver(solver)
     options = read_options(given, model)
+    examine(instance, solver._needs)
     solver._check(instance)
     if not given:
         return solver, options

@@ -39,10 +39,17 @@ class ReturnCode(enum.IntEnum):
 
 
 NEEDS_FULL = -1  # in place of a code: a lean program has met work that it leaves out. No user sees it.
+NEEDS_PATTERN = -2  # likewise: a sparse matrix has an entry that its pattern lacks
 
 NO_MINIMUM = {
     ReturnCode.Unstable: "The objective keeps falling as u grows: it seems to have no minimum. Add bounds."
 }
+
+MISSED_ENTRY = (
+    "A derivative is nonzero where the sparsity pattern has no entry, and the pattern could not be detected "
+    "again here. Give a sparsity that covers every branch and all data, or solve outside jit, a batch or a "
+    "wrapper."
+)
 
 MESSAGES = {
     ReturnCode.Default: "The solve is unfinished.",

@@ -9,7 +9,7 @@ from jax import lax
 from optcompile.base.arrays import Array, Leaves, PyTree, cast
 from optcompile.base.hints import stacking_loop
 from optcompile.base.trees import select
-from optcompile.core.codes import NEEDS_FULL, ReturnCode, first_code
+from optcompile.core.codes import NEEDS_FULL, NEEDS_PATTERN, ReturnCode, first_code
 from optcompile.core.counting import Counts, counting
 from optcompile.core.objective import Objective
 from optcompile.core.plan import Operands, Plan
@@ -68,8 +68,8 @@ class Loop:
         objective, old, best = self.at(state.iteration, state.counts), state.solver, state.best
         new, counts = counting(lambda: self.solver._advance(objective, old), state.counts)
         ended = ~new.busy & ~old.starting
-        if objective.lean:
-            done = new.code != NEEDS_FULL
+        if objective.lean or objective.redetects:
+            done = new.code >= 0
             ended, counts = ended & done, select(done, counts, state.counts)
         if best is not None:
             best = select(new.point.value <= best.point.value, Outcome(new.point, new.optimality), best)
@@ -87,10 +87,9 @@ class Loop:
             staged: Whether to stop with the solver's stage, as a slice sized for that stage's speed must.
         """
         first, stage = state.iteration, self.solver._stage(state.solver) if staged else None
-        if not self.objective.lean:
-            code = first_code(
-                (state.solver.code == NEEDS_FULL, ReturnCode.Default), otherwise=state.solver.code
-            )
+        served = [NEEDS_FULL] * (not self.objective.lean) + [NEEDS_PATTERN] * self.objective.redetects
+        for need in served:
+            code = first_code((state.solver.code == need, ReturnCode.Default), otherwise=state.solver.code)
             state = state._replace(solver=state.solver._replace(code=code))
 
         def going(carry: tuple[LoopState, History | None]) -> Array:

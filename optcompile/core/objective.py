@@ -13,12 +13,16 @@ from jax.ad_checkpoint import checkpoint_name
 from optcompile.base.arrays import Array, Leaves, PyTree, cast, flatten_real, make_complex, real_dtype
 from optcompile.base.trees import each, inf_norm
 from optcompile.core import differences
+from optcompile.core.codes import NEEDS_PATTERN, ReturnCode
 from optcompile.core.coordinates import Coordinates, Form
 from optcompile.core.point import Point
+from optcompile.linalg.dense import Dense
+from optcompile.linalg.structure import Matrix, Structure
 from optcompile.problem import Inputs, Model
 from optcompile.problem.data import Feed
 from optcompile.problem.losses import weighted
 from optcompile.problem.model import WHOLE
+from optcompile.problem.sparsity import KKT, MATRICES, RESIDUAL_MATRIX
 from optcompile.problem.tracing import Data, Evaluation
 
 # What each mark in a traced step adds to the counts: of values, of gradients, and of values for differences.
@@ -53,6 +57,7 @@ class Objective:
     upper: PyTree = None
     fixed: PyTree = None  # 1 where an unknown is held; its bounds are then equal
     constraint_bounds: tuple[Array, Array] | None = None
+    multipliers: Array | None = None  # to start from, as in `Outcome`; NaN for a cold start
     changing: bool = False  # whether data or state differ from step to step
     feeds: tuple[tuple[Feed, Array], ...] = ()  # each with its seed
     iteration: Array = _FIRST  # of the loop; it picks the batch
@@ -62,6 +67,7 @@ class Objective:
     loss: str | None = None  # of least squares
     mends: bool = False  # whether entries of a derivative that are not finite are to be differenced
     lean: bool = False  # whether the program leaves out rare work, such as that, and pauses for it
+    redetects: bool = False  # whether the host will detect a pattern again, should it miss an entry
 
     @classmethod
     def of(
@@ -73,7 +79,7 @@ class Objective:
             Coordinates(model.unknowns, model.u, model.real, sharded, "leaves"), functions, inputs.data,
             inputs.state, model.eps, lower=lower, upper=upper, constraint_bounds=inputs.constraint_bounds,
             changing=model.changing, feeds=tuple(zip(model.feeds, inputs.seeds, strict=True)),
-            loss=model.loss,
+            loss=model.loss, multipliers=inputs.multipliers,
         )  # fmt: skip
         return objective._holding(inputs.fixed, inputs.u0) if inputs.fixed else objective
 
@@ -172,9 +178,64 @@ class Objective:
         return product
 
     def uncounted_hvp(self, u: PyTree, direction: PyTree) -> PyTree:
+        return self.encode_gradient(self.call("hvp", u, self.coordinates.decode(direction), self._box(u)))
+
+    def _box(self, u: PyTree) -> tuple[Leaves, ...]:
         endless = [each(lambda x, end=end: _filled(x, end), u) for end in (-np.inf, np.inf)]
-        box = tuple(map(self.coordinates.decode, (self.lower, self.upper) if self.bounded else endless))
-        return self.encode_gradient(self.call("hvp", u, self.coordinates.decode(direction), box))
+        return tuple(map(self.coordinates.decode, (self.lower, self.upper) if self.bounded else endless))
+
+    # Constraints and matrices, for unknowns in a vector. Without constraints their vector is empty.
+
+    @property
+    def constrained(self) -> bool:
+        return "constraints" in self.functions
+
+    def constraints(self, u: Array) -> Array:
+        return self.call("constraints", u) if self.constrained else jnp.zeros(0, self.dtype)
+
+    def pushforward(self, u: Array, direction: Array) -> Array:
+        """The constraints' Jacobian times a direction."""
+        if not self.constrained:
+            return jnp.zeros(0, self.dtype)
+        return self.call("pushforward", u, self.coordinates.decode(direction))
+
+    def pullback(self, u: Array, weights: Array) -> Array:
+        """The gradient of `weights @ constraints(u)`, for fixed unknowns too."""
+        if not self.constrained:
+            return jnp.zeros_like(u)
+        return self.coordinates.encode(self.call("pullback", u, weights))
+
+    def lagrangian_hvp(self, u: Array, weight: Array, weights: Array, direction: Array) -> Array:
+        """The Hessian of `weight * f + weights @ constraints`, times a direction. It is not counted."""
+        args = self.coordinates.decode(direction), self._box(u)
+        product = weight * self.coordinates.encode(self.call("hvp", u, *args))
+        if not self.constrained:
+            return product
+        return product + self.coordinates.encode(self.call("constraint_hvp", u, *args, weights))
+
+    @property
+    def kkt(self) -> Structure:
+        """Of the constraints' Jacobian and the Lagrangian's Hessian, for a solver that needs `KKT`."""
+        rows = self.constraint_bounds[0].size if self.constraint_bounds and self.constrained else 0
+        return self.functions[KKT]() or Dense(rows, self.size)
+
+    @property
+    def sparse_residuals(self) -> Structure | None:
+        """Of the residuals' Jacobian if that is sparse, for a solver that needs `RESIDUAL_MATRIX`."""
+        return self.functions[RESIDUAL_MATRIX]()
+
+    def constraint_jacobian(self, u: Array) -> tuple[Matrix, Array]:
+        """It, and whether its pattern misses an entry."""
+        return self.kkt.jacobian(*(functools.partial(f, u) for f in (self.pushforward, self.pullback)), u)
+
+    def lagrangian_hessian(self, u: Array, weight: Array, weights: Array) -> tuple[Matrix, Array]:
+        """It, and whether its pattern misses an entry."""
+        return self.kkt.hessian(functools.partial(self.lagrangian_hvp, u, weight, weights), u)
+
+    @property
+    def missed_entry(self) -> np.int32:
+        """The code for a trip that met an entry outside a pattern, and left the rest of the state alone."""
+        return np.int32(NEEDS_PATTERN if self.redetects else ReturnCode.Stalled)
 
     def call(self, name: str, u: PyTree, *extra: PyTree) -> Any:
         """One of the traced functions on this step's data. `u` is in the solver's form; the rest is not."""
@@ -249,7 +310,9 @@ class Objective:
         names = ("lower", "upper", "fixed")
         box = {name: self.convert(getattr(self, name), coordinates) for name in names}
         return self.replace(
-            coordinates=coordinates, differentiable=bool({"gradient", "jacobian"} & set(needs)), **box
+            coordinates=coordinates,
+            differentiable=bool({"gradient", "jacobian", *MATRICES} & set(needs)),
+            **box,
         )
 
     def as_vector(self) -> Self:

@@ -16,6 +16,7 @@ from optcompile.core.objective import Objective
 from optcompile.core.options import Options
 from optcompile.core.solver import Solver
 from optcompile.core.termination import COARSEST_RELTOL
+from optcompile.core.wrapper import Wrapper
 from optcompile.problem import Inputs, Model
 from optcompile.problem.fingerprint import freeze
 from optcompile.problem.model import Functions
@@ -47,6 +48,7 @@ class Plan:
     history: int  # entries in the loop's buffer, or 0 for none
     sharded: bool = False
     lean: bool = False  # whether rare work is left out, so that the loop may pause with `NEEDS_FULL`
+    redetects: bool = False  # whether it may pause with `NEEDS_PATTERN`
 
     @classmethod
     def uninterrupted(cls, model: Model, solver: Solver, options: Options, where: str) -> "Plan":
@@ -67,6 +69,11 @@ class Plan:
         """The plan for a first program on the host. A history cannot be handed over within an iteration."""
         pauses = not (self.history or self.model.changing or self.sharded)
         return dataclasses.replace(self, lean=pauses and self.solver._has_rare_work(self.model.size))
+
+    def redetecting(self) -> "Plan":
+        """The plan for a single solve on the host, which can find what a pattern has missed."""
+        sparse = any(self.functions.structures.values())
+        return dataclasses.replace(self, redetects=sparse and not isinstance(self.solver, Wrapper))
 
     @property
     def functions(self) -> Functions:
@@ -95,12 +102,13 @@ class Plan:
         )
         solver = jax.tree.unflatten(jax.tree.structure(self.solver), operands.settings.fields)
         _, reltol, abstol = operands.settings
-        return solver, objective.replace(reltol=reltol, abstol=abstol, mends=not self.sharded, lean=self.lean)
+        flags = {"mends": not self.sharded, "lean": self.lean, "redetects": self.redetects}
+        return solver, objective.replace(reltol=reltol, abstol=abstol, **flags)
 
     @property
     def outline(self) -> Hashable:
         """Equal only for plans that trace to the same loop, but for a solver's code that is not ours."""
-        loop = self.history, self.options.save_best, self.sharded, self.lean
+        loop = self.history, self.options.save_best, self.sharded, self.lean, self.redetects
         return self.functions.key, structure(self.solver), *loop
 
     def key(self, operands: Operands) -> Hashable:

@@ -67,3 +67,4 @@ class Outcome(NamedTuple):
     violation: Array | None = None
     multipliers: Array | None = None
     undetermined: Array | None = None  # for each real unknown, 1 if the data leave it open
+    missed: Array | None = None  # 1 if a sparse matrix had an entry that its pattern lacks

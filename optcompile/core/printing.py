@@ -85,6 +85,8 @@ def batch_remarks(solution: Any) -> str:
     if notes.undetermined is not None:
         open_ended = np.asarray(notes.undetermined).any(-1) & np.isin(solution.retcode, _AT_REST)
         counts["with unknowns that the data do not determine"] = open_ended.sum()
+    if notes.missed is not None:
+        counts["with derivatives outside the sparsity pattern"] = np.count_nonzero(np.asarray(notes.missed))
     return "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
 
 

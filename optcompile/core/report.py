@@ -71,7 +71,8 @@ def summarize(loop: Loop, state: LoopState, limit: Array, history: History | Non
         code, state.iteration, state.counts.fevals, state.counts.gevals, coordinates.decode(point.u),
         model.signed(point.value), grad, outcome.optimality, history,
         jax.tree.leaves(point.aux), list(point.state), jax.tree.leaves(point.residual), outcome.violation,
-        multiplier_leaves(model, outcome.multipliers), Notes(state.counts.differences, outcome.undetermined),
+        multiplier_leaves(model, outcome.multipliers),
+        Notes(state.counts.differences, outcome.undetermined, outcome.missed),
     )  # fmt: skip
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from optcompile.base.arrays import Array, PyTree, indexable
 from optcompile.base.context import is_tracer, precision, transforming, x64_enabled
-from optcompile.core.codes import MESSAGES, ReturnCode
+from optcompile.core.codes import MESSAGES, MISSED_ENTRY, ReturnCode
 from optcompile.core.printing import batch_remarks, describe, remarks
 from optcompile.core.solver import Solver
 from optcompile.problem import Model
@@ -51,6 +51,7 @@ class Notes(NamedTuple):
 
     differences: Array  # the evaluations that stood in for entries of a derivative
     undetermined: Array | None  # for each real unknown of a fit, 1 if the data leave it open
+    missed: Array | None = None  # 1 if a sparse matrix had an entry that its pattern lacks
 
 
 class Statics(NamedTuple):
@@ -126,6 +127,8 @@ class Solution:
             text = ", ".join(f"{n:,} {ReturnCode(code)}" for code, n in zip(codes, counts, strict=True))
             return text + batch_remarks(self)
         code = ReturnCode(int(self.retcode))
+        if code == ReturnCode.Stalled and self._notes is not None and self._notes.missed:
+            return MISSED_ENTRY
         return dict(self._statics.messages).get(code, MESSAGES[code]) + remarks(self)
 
     def __getitem__(self, index: Any) -> Self:

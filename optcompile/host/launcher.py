@@ -53,6 +53,9 @@ class Launcher:
         if isinstance(self.solver, HostSolver):
             return Driver(HostLoop(instance, self.solver, self.options), self.options)
         assert self.binding is not None
+        if not self.binding.fits(instance):  # its sparsity pattern has grown
+            self.binding, self._first = bind(instance, self.solver, self.options), None
+            self.short = self.binding if self.short and not self.binding.start else None
         session = Session(instance, self.solver, self.options, self.binding)
         streams = [Streaming(session, problem, x) for x in instance.sources if isinstance(x, Stream)]
         saving = [] if self.options.checkpoint is None else [Checkpointing(session, *streams)]
@@ -88,5 +91,7 @@ class Launcher:
             times, trees = (time.perf_counter() - began, 0.0), instance.model.trees
             return Solution.deferred(self.statics, Reading(binding, trees, outputs, code, times))
         driver = self.driver(problem, instance)
+        if self.binding is not binding:
+            return driver.solve()
         driver.job.adopt(state, outputs, began, first.controls)  # type: ignore[attr-defined]
         return driver.solve()

@@ -10,7 +10,7 @@ import numpy as np
 from optcompile.base.arrays import UNLIMITED, Array, Leaves, zeros_like
 from optcompile.base.context import precision
 from optcompile.core import Solver
-from optcompile.core.codes import NEEDS_FULL
+from optcompile.core.codes import NEEDS_FULL, NEEDS_PATTERN, ReturnCode
 from optcompile.core.options import Options
 from optcompile.core.solution import History, Solution, Statics
 from optcompile.host.job import Job, Pace
@@ -18,6 +18,7 @@ from optcompile.host.reading import Reading
 from optcompile.problem import Instance
 from optcompile.xla.binding import Binding, bind
 from optcompile.xla.builder import Arguments, Buffers, Executable, Outputs
+from optcompile.xla.detection import examine_again
 from optcompile.xla.placement import copied
 from optcompile.xla.slices import HISTORY_BUFFER, REFRESH, RESUME, START, Controls, work_level
 
@@ -120,6 +121,7 @@ class Session(Job):
         self.code, self.iteration = outputs.integer(report.retcode), outputs.integer(report.iterations)
         self.outputs, self.trees = outputs, self.instance.model.trees
         self.entry, self.in_flight = RESUME, False
+        missed = self.code == NEEDS_PATTERN
         if done := self.iteration - before:
             work = float(outputs.array(work))
             self.pace = Pace.after(self.pace, time.perf_counter() - began, done, work)
@@ -130,6 +132,19 @@ class Session(Job):
                 self.staged, self.longest = True, 1
         if self.history is not None:
             self._record(self.history, done)
+        if missed:
+            self._widen_patterns()
+
+    def _widen_patterns(self) -> None:
+        """Go on with a program that has the entries which the last slice missed."""
+        began, instance = time.perf_counter(), self.instance
+        u = [self.outputs.array(place) for place in self.outputs.layout.places.report.u]
+        found = not self.binding.fits(instance) or examine_again(instance, self.solver._needs, u)
+        self.code = ReturnCode.Default if found else ReturnCode.Stalled
+        self.paused += time.perf_counter() - began
+        if found:
+            self.solver._check(instance)
+            self.rebind(*self.prepare(instance))
 
     def _enter(self) -> None:
         """Make the state ready for the next slice."""

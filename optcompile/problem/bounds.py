@@ -165,3 +165,13 @@ def read_constraint_bounds(lower: PyTree, upper: PyTree, like: PyTree, real: np.
     lows, highs = read_limits(lower, upper, tree, ("lcons", "ucons"), "cons(u, p)")
     xp = namespace(*lows, *highs)
     return flatten_real(lows, real, xp), flatten_real(highs, real, xp)
+
+
+def read_multipliers(given: PyTree, like: PyTree, real: np.dtype) -> Array:
+    """`multipliers` as a vector, for constraints shaped `like` this."""
+    leaves = spread(given, like, 0.0, "multipliers", "cons(u, p)")
+    xp = namespace(*leaves)
+    vector = flatten_real(leaves, real, xp)
+    if xp is np and not np.isfinite(vector).all():
+        raise ValueError(f"multipliers must be finite, not {given!r:.60}; leave them out for a cold start.")
+    return vector

@@ -9,6 +9,10 @@ All take `(u, data, state)`, and are in terms of minimising:
 | `hvp` | a direction's leaves, and the bounds' | the leaves of the Hessian times that direction |
 | `constraints` | | one real vector |
 | `pullback` | a multiplier for each constraint | the leaves of the gradient of their weighted sum |
+| `pushforward` | a direction's leaves | the constraints' Jacobian times that direction |
+| `constraint_hvp` | those of `hvp`, then of `pullback` | as `hvp`, for the weighted sum of the constraints |
+| `residual_pushforward` | a direction's leaves | for least squares: as `pushforward`, for the residuals |
+| `residual_pullback` | a weight for each real residual | for least squares: as `pullback` |
 | `jacobian` | | for least squares: `Evaluation`, and the columns of `problem.jacobian` |
 """
 
@@ -110,12 +114,49 @@ class Traces:
         )
 
     def _pullback(self) -> Function:
+        return self.pullback_of("constraints")
+
+    def pullback_of(self, base: str) -> Function:
+        """Products with the transposed Jacobian of the vector `base`."""
+
         def pullback(way: Callable[..., Any], cons: Callable[..., Array], u: Leaves, *rest: Any) -> Leaves:
             data, state, multipliers = rest
             return way(lambda u: (jnp.sum(multipliers * cons(u, data, state)), None), u)[0]
 
         ways = [functools.partial(pullback, way) for way in self._gradient_ways()]
-        return self.differentiate("constraints", ways, self["constraints"].output)
+        return self.differentiate(base, ways, self[base].output)
+
+    def _pushforward(self) -> Function:
+        return self.pushforward_of("constraints", "pullback")
+
+    def pushforward_of(self, base: str, pullback: str) -> Function:
+        """Products with the Jacobian of the vector `base`: by forward mode, or by transposing `pullback`."""
+
+        def forward(fn: Callable[..., Array], u: Leaves, data: Data, state: Leaves, v: Leaves) -> Array:
+            return jax.jvp(lambda u: fn(u, data, state), (u,), (v,))[1]
+
+        def transposed(pull: Callable[..., Leaves], u: Leaves, data: Data, state: Leaves, v: Leaves) -> Array:
+            def along(weights: Array) -> Array:
+                return flatten_real(pull(u, data, state, weights), self.real) @ flatten_real(v, self.real)
+
+            return jax.grad(along)(jnp.zeros(self[base].output.shape, self.real))
+
+        try:
+            return self.differentiate(base, [forward], self.args[0])
+        except NotDifferentiableError:
+            return self.differentiate(pullback, [transposed], self.args[0])
+
+    def _constraint_hvp(self) -> Function:
+        def exact(pull: Callable[..., Any], u: Leaves, data: Data, state: Leaves, *rest: Any) -> Leaves:
+            v, _, multipliers = rest
+            return jax.jvp(lambda u: pull(u, data, state, multipliers), (u,), (v,))[1]
+
+        def differenced(pull: Callable[..., Any], u: Leaves, data: Data, state: Leaves, *rest: Any) -> Leaves:
+            v, box, multipliers = rest
+            return _difference_product(lambda u: pull(u, data, state, multipliers), u, v, box, self.real)
+
+        u = self.args[0]
+        return self.differentiate("pullback", [exact, differenced], u, (u, u), self["constraints"].output)
 
     def _hvp(self) -> Function:
         def given(

@@ -66,6 +66,18 @@ class LeastSquaresTraces(Traces):
 
         return Function(value, self.args, [self.roots["f"]])
 
+    def _residuals(self) -> Function:
+        def residuals(value: Callable[..., Evaluation], *args: Any) -> Array:
+            return flatten_real(jax.tree.leaves(value(*args).residual), self.real)
+
+        return Function(residuals, self.args, [self["value"]])
+
+    def _residual_pullback(self) -> Function:
+        return self.pullback_of("residuals")
+
+    def _residual_pushforward(self) -> Function:
+        return self.pushforward_of("residuals", "residual_pullback")
+
     def _jacobian(self) -> Function:
         def given(
             value: Callable[..., Any], jac: Callable[..., Array], u: Leaves, data: Data, state: Leaves

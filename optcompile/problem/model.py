@@ -14,11 +14,17 @@ from optcompile.problem.data import Feed
 from optcompile.problem.derivatives import Traces
 from optcompile.problem.fingerprint import Key
 from optcompile.problem.inputs import Template
+from optcompile.problem.sparsity import KKT, MATRICES, RESIDUAL_MATRIX, Sparsity
 from optcompile.problem.tracing import Data, Function
 
 WHOLE = "whole."  # before a function's name: that function on all of the minibatch data at once
 
-_OF_CONSTRAINTS = ("constraints", "pullback")
+_OF_CONSTRAINTS = ("constraints", "pullback", "pushforward", "constraint_hvp")
+# The functions from which each matrix is assembled, when it is dense and when it is sparse.
+_ASSEMBLED_FROM = {
+    KKT: [("gradient", "hvp", *_OF_CONSTRAINTS)] * 2,
+    RESIDUAL_MATRIX: [("jacobian",), ("value", "residual_pushforward", "residual_pullback")],
+}
 
 
 class Inputs(NamedTuple):
@@ -31,6 +37,7 @@ class Inputs(NamedTuple):
     seeds: Leaves  # one for each feed
     state: Leaves
     constraint_bounds: tuple[Array, Array] | None  # as vectors
+    multipliers: Array | None  # to start from, in terms of minimising; NaN where none were given
 
     def places(self) -> "Inputs":
         """The same structure, with each array's place among the leaves."""
@@ -68,6 +75,7 @@ class Model:
     x64: bool
     sense: str
     constrained: bool
+    sparsity: Sparsity
     _functions: dict[frozenset[str], "Functions"] = dataclasses.field(default_factory=dict, init=False)
 
     @property
@@ -114,6 +122,10 @@ class Model:
         """The number of real residuals."""
         return sum(map(real_size, jax.tree.leaves(self.traces.output.residual)))
 
+    @functools.cached_property
+    def constraint_count(self) -> int:
+        return sum(map(real_size, jax.tree.leaves(self.constraints)))
+
     @property
     def constraints(self) -> PyTree:
         """The structure, shapes and types of what `cons` returns."""
@@ -131,7 +143,10 @@ class Model:
 
     def functions(self, names: Collection[str]) -> "Functions":
         names = frozenset(names)
-        return self._functions.get(names) or self._functions.setdefault(names, Functions(self, names))
+        found = self._functions.get(names)
+        if found is None or found.version != self.sparsity.version:
+            found = self._functions[names] = Functions(self, names)
+        return found
 
     def given(self, name: str) -> bool:
         """Whether the user supplied the function `grad` or `jac`."""
@@ -178,8 +193,8 @@ class Instance:
 
     def with_values(self, u0: Leaves, p: Leaves) -> "Instance":
         """With NumPy arrays in the place of others like them. Nothing else is worked out again."""
-        new, (_, box, fixed, data, seeds, state, limits) = object.__new__(Instance), self.inputs
-        inputs = Inputs(u0, box, fixed, Data(p, data.scale, data.masks), seeds, state, limits)
+        new, (_, box, fixed, data, *rest) = object.__new__(Instance), self.inputs
+        inputs = Inputs(u0, box, fixed, Data(p, data.scale, data.masks), *rest)
         new.__dict__.update(self.__dict__, inputs=inputs, arrays=jax.tree_util.tree_leaves(inputs))
         return new
 
@@ -216,9 +231,17 @@ class Functions:
         key: Equal only for functions that compute the same from `consts` and the inputs.
         signature: The key, with where `consts` lie and the structure of `u0`, which a solver may go by.
         primitives: Of the user's code.
+        structures: For each of `sparsity.MATRICES` among the names, its structure if it is sparse.
     """
 
     def __init__(self, model: Model, names: Collection[str]) -> None:
+        self.version, known_structures = model.sparsity.version, model.sparsity.structures
+        matrices = {x: x.removeprefix(WHOLE) for x in sorted(names) if x.removeprefix(WHOLE) in MATRICES}
+        self.structures = {x: known_structures.get(kind) for x, kind in matrices.items()}
+        names = {*names} - matrices.keys()
+        for name, kind in matrices.items():
+            parts = _ASSEMBLED_FROM[kind][self.structures[name] is not None]
+            names |= {name.removesuffix(kind) + part for part in parts}
         wanted = sorted(x for x in names if model.constrained or x.removeprefix(WHOLE) not in _OF_CONSTRAINTS)
         self._traces = {
             name: (model.on_whole_data() if name.startswith(WHOLE) else model).traces for name in wanted
@@ -233,18 +256,19 @@ class Functions:
         key = (
             (tuple(wanted), model.feeds, model.sense, model.changing, model.constrained, model.x64),
             tuple(traces.recipe for traces in distinct),
+            tuple((name, structure and structure.key) for name, structure in self.structures.items()),
             tuple((function.key, *(places[id(x)] for x in function.consts)) for function in known),
         )
         self.key = Key(key)
         self.signature = Key((self.key, str(model.unknowns.treedef), *_shardings(self.consts)))
 
     def bound(self, consts: Leaves) -> dict[str, Callable[..., Any]]:
-        """The functions, with these arrays in the place of `self.consts`."""
+        """The functions, with these arrays in the place of `self.consts`. A matrix's gives its structure."""
         given = dict(zip(map(id, self.consts), consts, strict=True))
         return {
             name: functools.partial(function, [given.get(id(x), x) for x in function.consts])
             for name, function in self._traced().items()
-        }
+        } | {name: lambda structure=structure: structure for name, structure in self.structures.items()}
 
     def _traced(self) -> dict[str, Function]:
         with precision(self._x64), tracing():

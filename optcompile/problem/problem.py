@@ -26,9 +26,10 @@ from optcompile.problem.inputs import (
     read_unknowns,
 )
 from optcompile.problem.model import Inputs, Instance, Model
+from optcompile.problem.sparsity import Sparsity, check_shape, read_sparsity
 from optcompile.problem.tracing import Data, Function
 
-_DATA = frozenset({"u0", "p"})
+_DATA = frozenset({"u0", "p", "multipliers"})
 # The arguments that can change without a new trace.
 _VALUES = _DATA | {"lb", "ub", "fixed", "lcons", "ucons", "state", "loss_scale", "mask"}
 
@@ -51,6 +52,11 @@ class OptimizationProblem:
         cons: Constraint functions `cons(u, p)`, returning an array or a pytree of arrays.
         lcons: Lower limits of `cons`.
         ucons: Upper limits of `cons`. Equal limits make an equality.
+        multipliers: Shaped like `cons`: those to start from. With `u0=sol.u`, `sol.multipliers` makes a warm
+            start.
+        sparsity: Where the Jacobian of the residuals or of the constraints may be nonzero, as a SciPy sparse
+            or boolean matrix with a column for each unknown; or `"auto"`, to detect that. Left out, small
+            problems are dense and large ones are detected.
         sense: `"min"` or `"max"`.
         grad: `grad(u, p)`, the gradient of `f`, in place of automatic differentiation.
         autodiff: `"forward"`, `"reverse"`, or `"auto"` for the best mode that `f` supports.
@@ -83,6 +89,8 @@ class OptimizationProblem:
         cons: Callable[..., Any] | None = None,
         lcons: PyTree = None,
         ucons: PyTree = None,
+        multipliers: PyTree = None,
+        sparsity: Any = None,
         sense: str = "min",
         grad: Callable[..., Any] | None = None,
         autodiff: str = "auto",
@@ -93,7 +101,8 @@ class OptimizationProblem:
         self._given = {
             self._FUNCTION: f, "u0": u0, "p": p, "lb": lb, "ub": ub, "fixed": fixed, "cons": cons,
             "lcons": lcons, "ucons": ucons, "sense": sense, "grad": grad, "autodiff": autodiff,
-            "has_aux": has_aux, "state": state, "dtype": dtype, **self.__dict__.get("_given", {}),
+            "has_aux": has_aux, "state": state, "dtype": dtype, "multipliers": multipliers,
+            "sparsity": sparsity, **self.__dict__.get("_given", {}),
         }  # fmt: skip
         self._read(self._given.keys(), None)
 
@@ -123,6 +132,13 @@ class OptimizationProblem:
             if not (copied and all(np.isfinite(x).all() for x in copied[1])):
                 return False
             given["u0"] = model.unknowns.fill(u0 := copied[1])
+        if "multipliers" in changed:
+            given["multipliers"] = _snapshot(given["multipliers"])
+            multipliers = self._read_multipliers(model)
+            if not type(multipliers) is type(old.inputs.multipliers) is np.ndarray:
+                return False
+            old = copy.copy(old)
+            old.inputs = old.inputs._replace(multipliers=multipliers)
         self.__dict__["_instance"] = old.with_values(u0, p)
         return True
 
@@ -180,6 +196,8 @@ class OptimizationProblem:
                 given[name] = (
                     read_data(given[name], name) if name in ("p", "state") else _snapshot(given[name])
                 )
+        if "sparsity" in changed:
+            given["sparsity"] = read_sparsity(given["sparsity"])
         x64 = self._choose_precision()
         with precision(x64):
             self._instance = self._instantiate(changed, old if old and old.model.x64 == x64 else None, x64)
@@ -248,11 +266,12 @@ class OptimizationProblem:
             model = self._trace(caller, feeds, x64, *jax.tree.map(spec, (u0, p, state)))
         seeds = [np.uint32(0) if isinstance(source, Stream) else source.seed for source in sources]
         if old and model is old.model:
-            _, box, fixed, (_, scale, masks), _, _, constraint_bounds = old.inputs
+            _, box, fixed, (_, scale, masks), _, _, constraint_bounds, _ = old.inputs
         else:
             box, fixed, constraint_bounds = self._read_bounds(model, changed, old)
             scale, masks = self._read_loss(model)
-        inputs = Inputs(u0, box, fixed, Data(p, scale, masks), seeds, state, constraint_bounds)
+        multipliers = self._read_multipliers(model)
+        inputs = Inputs(u0, box, fixed, Data(p, scale, masks), seeds, state, constraint_bounds, multipliers)
         return Instance(model, inputs, sources, on_device)
 
     def _read_bounds(self, model: Model, changed: Set[str], old: Instance | None) -> tuple[Any, Any, Any]:
@@ -268,6 +287,16 @@ class OptimizationProblem:
             return box, fixed, None
         limits = bounds.read_constraint_bounds(self.lcons, self.ucons, model.constraints, model.real)
         return box, fixed, limits
+
+    def _read_multipliers(self, model: Model) -> Array | None:
+        given = self._given["multipliers"]
+        if not model.constrained:
+            if given is not None:
+                raise ValueError("multipliers belong to constraints; give cons too, or leave them out.")
+            return None
+        if given is None:
+            return np.full(model.constraint_count, np.nan, model.real)
+        return model.signed(bounds.read_multipliers(given, model.constraints, model.real))
 
     def _read_loss(self, model: Model) -> tuple[Array | None, Leaves]:
         """For least squares, the loss's scale and a mask for each leaf of the residual."""
@@ -289,7 +318,12 @@ class OptimizationProblem:
             except Exception as error:
                 whole = error
         templates = caller.unknowns, caller.p, caller.state
-        return Model(*templates, feeds, traces, whole, x64, self.sense, constrained=self.cons is not None)
+        sparsity = Sparsity(self.sparsity)
+        model = Model(*templates, feeds, traces, whole, x64, self.sense, self.cons is not None, sparsity)
+        if not feeds:
+            rows = {"residuals": model.residual_count, "constraints": model.constraint_count}
+            check_shape(self.sparsity, {what: count for what, count in rows.items() if count}, model.size)
+        return model
 
     def _traces(self, roots: dict[str, Function], real: np.dtype) -> Traces:
         return Traces(roots, real, self.sense, self.autodiff)

@@ -68,7 +68,7 @@ class Slices:
         operands, self.u0 = plan.operands(instance.inputs), instance.inputs.u0
         self.placement = placement = Placement.of(jax.tree.leaves(operands))
         plan = dataclasses.replace(plan, sharded=True) if placement.sharded else plan
-        self.plan = plan if full else plan.leaner()
+        self.plan = (plan if full else plan.leaner()).redetecting()
         self.large = not is_small(self.u0, placement)
         self.passes_u0 = not self.large or bool(instance.inputs.fixed)
         self.operands = (

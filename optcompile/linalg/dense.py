@@ -1,0 +1,83 @@
+"""The `Structure` that keeps every entry."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.linalg import cho_solve, solve_triangular
+
+from optcompile.base.arrays import Array
+from optcompile.linalg.structure import Linear, Structure
+
+_AT_ONCE = 128  # products; more are taken in turn, since each holds the function's temporaries
+_COPIES = 4  # of a matrix that may be alive at once
+
+
+class DenseMatrix(NamedTuple):
+    entries: Array
+
+    def dot(self, vector: Array) -> Array:
+        return self.entries @ vector
+
+    def tdot(self, vector: Array) -> Array:
+        return vector @ self.entries
+
+    def scaled(self, rows: Array | None = None, columns: Array | None = None) -> "DenseMatrix":
+        entries = self.entries
+        for factors in (None if rows is None else rows[:, None], columns):
+            entries = entries if factors is None else jnp.where(factors == 0, 0, entries * factors)
+        return DenseMatrix(entries)
+
+    def map(self, function: Callable[[Array], Array]) -> "DenseMatrix":
+        return DenseMatrix(function(self.entries))
+
+    def row_maxima(self) -> Array:
+        return jnp.abs(self.entries).max(1, initial=0)
+
+    def diagonal(self) -> Array:
+        return jnp.diagonal(self.entries)
+
+
+class DenseFactor(NamedTuple):
+    lower: Array
+    margin: Array
+
+    def solve(self, vector: Array) -> Array:
+        return cho_solve((self.lower, True), vector)
+
+    def inverse_diagonal(self) -> Array:
+        identity = jnp.eye(len(self.lower), dtype=self.lower.dtype)
+        return (solve_triangular(self.lower, identity, lower=True) ** 2).sum(0)
+
+
+class Dense(Structure):
+    sparse = False
+
+    def __init__(self, rows: int, columns: int) -> None:
+        self.shape = self.key = rows, columns
+        self.numbers = _COPIES * columns * (rows + 2 * columns)
+
+    def jacobian(self, forward: Linear, backward: Linear, like: Array) -> tuple[DenseMatrix, Array]:
+        rows, columns = self.shape
+        if rows < columns:
+            return DenseMatrix(_images(backward, rows, like.dtype)), np.False_
+        return DenseMatrix(_images(forward, columns, like.dtype).T), np.False_
+
+    def hessian(self, product: Linear, like: Array) -> tuple[DenseMatrix, Array]:
+        rows = _images(product, like.size, like.dtype)
+        return DenseMatrix((rows + rows.T) / 2), np.False_
+
+    def factorize(self, jacobian: Any, weights: Array, diagonal: Array, hessian: Any = None) -> DenseFactor:
+        matrix = (jacobian.entries.T * weights) @ jacobian.entries + jnp.diag(diagonal)
+        matrix = matrix if hessian is None else matrix + hessian.entries
+        lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
+        return DenseFactor(lower, jnp.min(jnp.diagonal(lower) ** 2 / jnp.diagonal(matrix)))
+
+
+def _images(product: Linear, size: int, dtype: np.dtype) -> Array:
+    """The product with each unit vector, in rows."""
+    axes = jnp.eye(size, dtype=dtype)
+    return jax.vmap(product)(axes) if size <= _AT_ONCE else lax.map(product, axes, batch_size=_AT_ONCE)

@@ -1,0 +1,135 @@
+"""Find the patterns of a problem's matrices, on the host, by running products with them."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optcompile.base.arrays import Array, Leaves, flatten_real, is_inexact, is_key, unflatten_real
+from optcompile.base.context import is_tracer, precision
+from optcompile.core import Objective
+from optcompile.linalg.detection import PROBES, detect
+from optcompile.linalg.sparse import analysed
+from optcompile.problem import Inputs, Instance
+from optcompile.problem.model import WHOLE
+from optcompile.problem.sparsity import KKT, MATRICES, RESIDUAL_MATRIX
+from optcompile.xla.functions import Compiled
+
+# Unknowns from which a pattern is looked for unasked. Below them a dense factorisation was as quick.
+_DETECTED_FROM = {KKT: 100, RESIDUAL_MATRIX: 400}
+_PRODUCTS = {
+    KKT: ("constraints", "pushforward", "hvp", "constraint_hvp"),
+    RESIDUAL_MATRIX: ("residual_pushforward",),
+}
+_PERTURBATION = 1e-2  # relative; it moves the point off the zeros and symmetries of a start
+
+
+def examine(instance: Instance, needs: Collection[str]) -> None:
+    """Find the structure of each matrix among a solver's `needs`, unless that has been done."""
+    model = instance.model
+    for need in needs:
+        name = need.removeprefix(WHOLE)
+        if name not in MATRICES or name in model.sparsity.structures:
+            continue
+        if name == RESIDUAL_MATRIX and (model.loss is None or model.given("jac")):
+            continue
+        if model.sparsity.given is not None or model.size >= _DETECTED_FROM[name]:
+            _learn(instance, name, instance.inputs.u0, again=False)
+
+
+def examine_again(instance: Instance, needs: Collection[str], u: Leaves) -> bool:
+    """After a solve has met an entry outside a pattern, at `u`. Returns whether any was found."""
+    sparse = [name for name in MATRICES if name in needs and instance.model.sparsity.structures.get(name)]
+    return sum(_learn(instance, name, u, again=True) for name in sparse) > 0
+
+
+def _learn(instance: Instance, name: str, u: Leaves, again: bool) -> bool:
+    model = instance.model.on_whole_data() if instance.model.feeds else instance.model
+    sparsity, size, generator = model.sparsity, model.size, np.random.default_rng(0)
+    rows = model.constraint_count if name == KKT else model.residual_count
+    inputs = jax.tree.map(_concrete, instance.inputs._replace(u0=u))
+    probe = _Probe(instance.replace(model=model, inputs=inputs), _products, _PRODUCTS[name])
+    start = flatten_real(list(map(np.asarray, inputs.u0)), model.real, np)
+    points = [_nearby(start, inputs, generator), *[start] * again]
+    multipliers = generator.uniform(0.5, 1.5, rows if name == KKT else 0).astype(model.real)
+
+    def products(which: int, directions: np.ndarray) -> np.ndarray:
+        with jax.core.eval_context(), precision(model.x64):
+            found = [
+                probe(unflatten_real(x, model.u), multipliers, directions.astype(model.real))[which]
+                for x in points
+            ]
+        return sum(np.abs(np.asarray(x)) for x in found)  # type: ignore[return-value]
+
+    given = sparsity.pattern((rows, size))
+    patterns = [detect(functools.partial(products, 0), (rows, size)) if again or given is None else given]
+    if name == KKT and patterns[0] is not None:
+        patterns.append(detect(functools.partial(products, 1), (size, size), symmetric=True))
+    old = sparsity.structures.get(name)
+    if any(pattern is None for pattern in patterns):
+        structure = None
+    else:
+        patterns = [x + y for x, y in zip(patterns, old.patterns, strict=True)] if old else patterns
+        structure = analysed(*patterns, unless_dense=sparsity.given is None)
+    changed = getattr(structure, "key", None) != getattr(old, "key", None)
+    if changed or not again:
+        sparsity.learn(name, structure)
+    return changed
+
+
+def _products(objective: Objective, u: Leaves, multipliers: Array, directions: Array) -> list[Array]:
+    """For `PROBES` directions, the products with the Jacobian and with any Hessian."""
+    assert len(directions) == PROBES
+    objective = objective.as_vector()
+    x = flatten_real(u, objective.dtype)
+    if "residual_pushforward" in objective.functions:
+        return [
+            jax.vmap(lambda v: objective.call("residual_pushforward", x, unflatten_real(v, u)))(directions)
+        ]
+    one = jnp.ones((), x.dtype)
+    return [
+        jax.vmap(functools.partial(objective.pushforward, x))(directions),
+        jax.vmap(functools.partial(objective.lagrangian_hvp, x, one, multipliers))(directions),
+    ]
+
+
+class _Probe(Compiled):
+    @property
+    def _operands(self) -> tuple[Leaves, Inputs]:
+        """With nothing masked or fixed, so that the pattern holds for remakes too."""
+        consts, inputs = super()._operands
+        data = inputs.data
+        if data.masks:
+            p = [np.where(np.isnan(x), np.ones_like(x), x) if is_inexact(x) else x for x in data.p]
+            data = data._replace(p=p, masks=[np.ones(x.shape, bool) for x in data.masks])
+        return list(map(_concrete, consts)), inputs._replace(data=data, fixed=None)
+
+
+def _concrete(leaf: Any) -> Array:
+    """An array for a traced one. The solve finds out if a guess hid an entry."""
+    if not is_tracer(leaf):
+        return leaf
+    if (known := leaf.to_concrete_value()) is not None:
+        return known
+    if is_key(leaf):
+        with jax.core.eval_context():
+            return jnp.zeros(leaf.shape, leaf.dtype)
+    guess = np.random.default_rng(0).uniform(0.5, 1.5, leaf.shape) if is_inexact(leaf) else leaf.dtype == bool
+    return np.full(leaf.shape, guess, leaf.dtype)
+
+
+def _nearby(x: np.ndarray, inputs: Inputs, generator: np.random.Generator) -> np.ndarray:
+    """A random point near `x`, and off any bound that it can leave."""
+    step = _PERTURBATION * np.where(x == 0, 1, np.abs(x)) * generator.uniform(0.5, 1, x.shape)
+    step *= generator.choice([-1, 1], x.shape)
+    if inputs.box is None:
+        return (x + step).astype(x.dtype)
+    low, high = (flatten_real(list(map(np.asarray, side)), x.dtype, np) for side in inputs.box)
+    x = np.clip(x, low, high)
+    step = np.sign(step) * np.minimum(np.abs(step), (high - low) / 4)
+    return np.clip(np.where((x + step <= low) | (x + step >= high), x - step, x + step), low, high).astype(
+        x.dtype
+    )
