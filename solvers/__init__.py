@@ -6,6 +6,7 @@ from optcompile.solvers.chain import Chain
 from optcompile.solvers.cmaes import CMAES
 from optcompile.solvers.first_order import Adam, GradientDescent, Optax
 from optcompile.solvers.host_scipy import SciPy
+from optcompile.solvers.interior_point import InteriorPoint
 from optcompile.solvers.jaxopt_adapter import Jaxopt
 from optcompile.solvers.lbfgs import LBFGS
 from optcompile.solvers.levenberg_marquardt import LevenbergMarquardt
@@ -21,6 +22,7 @@ __all__ = [
     "AugmentedLagrangian",
     "Chain",
     "GradientDescent",
+    "InteriorPoint",
     "Jaxopt",
     "LevenbergMarquardt",
     "MultiStart",

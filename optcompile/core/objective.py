@@ -226,7 +226,9 @@ class Objective:
 
     def constraint_jacobian(self, u: Array) -> tuple[Matrix, Array]:
         """It, and whether its pattern misses an entry."""
-        return self.kkt.jacobian(*(functools.partial(f, u) for f in (self.pushforward, self.pullback)), u)
+        return self.kkt.jacobian(
+            functools.partial(self.pushforward, u), functools.partial(self.pullback, u), u
+        )
 
     def lagrangian_hessian(self, u: Array, weight: Array, weights: Array) -> tuple[Matrix, Array]:
         """It, and whether its pattern misses an entry."""

@@ -21,7 +21,7 @@ WHOLE = "whole."  # before a function's name: that function on all of the miniba
 
 _OF_CONSTRAINTS = ("constraints", "pullback", "pushforward", "constraint_hvp")
 # The functions from which each matrix is assembled, when it is dense and when it is sparse.
-_ASSEMBLED_FROM = {
+_ASSEMBLED_FROM: dict[str, list[tuple[str, ...]]] = {
     KKT: [("gradient", "hvp", *_OF_CONSTRAINTS)] * 2,
     RESIDUAL_MATRIX: [("jacobian",), ("value", "residual_pushforward", "residual_pullback")],
 }
@@ -194,7 +194,7 @@ class Instance:
     def with_values(self, u0: Leaves, p: Leaves) -> "Instance":
         """With NumPy arrays in the place of others like them. Nothing else is worked out again."""
         new, (_, box, fixed, data, *rest) = object.__new__(Instance), self.inputs
-        inputs = Inputs(u0, box, fixed, Data(p, data.scale, data.masks), *rest)
+        inputs = Inputs(u0, box, fixed, Data(p, data.scale, data.masks), *rest)  # type: ignore[arg-type]
         new.__dict__.update(self.__dict__, inputs=inputs, arrays=jax.tree_util.tree_leaves(inputs))
         return new
 

@@ -73,7 +73,7 @@ def _learn(instance: Instance, name: str, u: Leaves, again: bool) -> bool:
         structure = None
     else:
         patterns = [x + y for x, y in zip(patterns, old.patterns, strict=True)] if old else patterns
-        structure = analysed(*patterns, unless_dense=sparsity.given is None)
+        structure = analysed(patterns[0], patterns[1] if name == KKT else None, sparsity.given is None)
     changed = getattr(structure, "key", None) != getattr(old, "key", None)
     if changed or not again:
         sparsity.learn(name, structure)

@@ -1,0 +1,103 @@
+"""The bounds of an interior-point method, on one vector: the unknowns, then a slack for each constraint.
+
+An equality is a slack whose bounds are equal, like a fixed unknown. Arrays that belong to the bounds have
+two rows: the lower, then the upper. Equation numbers are those of Wächter and Biegler (2006).
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optcompile.base.arrays import Array
+from optcompile.core import Objective
+
+_DAMPING = 1e-5  # kappa_d: it keeps a variable with one bound from running off (section 3.7)
+_DEVIATION = 1e10  # kappa_Sigma: how far a multiplier may be from `mu / distance` (16)
+_CLOSEST = 2  # roundings from a bound
+
+
+class Box(NamedTuple):
+    lower: Array
+    upper: Array
+
+    @classmethod
+    def of(cls, objective: Objective) -> "Box":
+        endless, none = jnp.full(objective.size, np.inf, objective.dtype), jnp.zeros(0, objective.dtype)
+        unknowns = (objective.lower, objective.upper) if objective.bounded else (-endless, endless)
+        limits = objective.constraint_bounds if objective.constrained else None
+        return cls(*map(jnp.concatenate, zip(unknowns, limits or (none, none), strict=True)))
+
+    def part(self, entries: slice) -> "Box":
+        return Box(self.lower[entries], self.upper[entries])
+
+    @property
+    def free(self) -> Array:
+        """The variables that have room between their bounds."""
+        return self.upper - self.lower > 4 * self._margins().max(0)
+
+    @property
+    def present(self) -> Array:
+        """The bounds that have a barrier."""
+        return lax.is_finite(jnp.stack(self)) & self.free
+
+    @property
+    def signs(self) -> np.ndarray:
+        return np.array([[1], [-1]], self.lower.dtype)
+
+    def _margins(self) -> Array:
+        info, bounds = np.finfo(self.lower.dtype), jnp.stack(self)
+        return jnp.where(lax.is_finite(bounds), _CLOSEST * info.eps * lax.abs(bounds), 0) + info.tiny**0.75
+
+    def distances(self, primal: Array) -> Array:
+        """From each bound; one where there is none."""
+        return jnp.where(self.present, self.signs * (primal - jnp.stack(self)), 1)
+
+    def inside(self, primal: Array, margins: Array | float = 0.0) -> Array:
+        """The nearest point that keeps these margins, and that rounding does not put on a bound."""
+        low, high = jnp.stack(self) + self.signs * jnp.where(self.present, margins + self._margins(), 0)
+        return jnp.clip(primal, low, high)
+
+    def pushed(self, primal: Array, units: Array, share: Array) -> Array:
+        """Moved inside by a share of each bound's magnitude, its unit or the width (section 3.6)."""
+        magnitudes = jnp.maximum(lax.abs(jnp.stack(self)), units)
+        return self.inside(primal, share * jnp.minimum(magnitudes, self.upper - self.lower))
+
+    def _damping(self, units: Array) -> Array:
+        return jnp.where(self.present & ~self.present[::-1], _DAMPING / units, 0)
+
+    def barrier(self, primal: Array, units: Array) -> Array:
+        """The barrier term, to be multiplied by `mu`."""
+        distances = self.distances(primal)
+        terms = self._damping(units) * distances - lax.log(distances / units)
+        return jnp.where(self.present, terms, 0).sum()
+
+    def barrier_gradient(self, primal: Array, units: Array) -> Array:
+        return self.net(self._damping(units) - self.central(primal, 1))
+
+    def central(self, primal: Array, mu: Array | float) -> Array:
+        """The bounds' multipliers on the central path."""
+        return jnp.where(self.present, mu / self.distances(primal), 0)
+
+    def net(self, multipliers: Array) -> Array:
+        """What the bounds' multipliers take from the Lagrangian's gradient."""
+        return multipliers[0] - multipliers[1]
+
+    def longest_step(self, primal: Array, step: Array, fraction: Array) -> Array:
+        return _to_boundary(self.distances(primal), jnp.where(self.present, self.signs * step, 0), fraction)
+
+    def stepped_multipliers(
+        self, multipliers: Array, primal: Array, step: Array, new: Array, mu: Array, fraction: Array
+    ) -> Array:
+        """After the Newton `step` from `primal`, of which the part that leads to `new` was taken."""
+        slopes = multipliers / self.distances(primal) * self.signs
+        change = self.central(primal, mu) - multipliers - slopes * step
+        multipliers += _to_boundary(multipliers, change, fraction) * change
+        central = self.central(new, mu)
+        return jnp.clip(multipliers, central / _DEVIATION, central * _DEVIATION)
+
+
+def _to_boundary(values: Array, changes: Array, fraction: Array) -> Array:
+    """The fraction-to-the-boundary rule (15)."""
+    return jnp.where(changes < 0, -fraction * values / changes, 1).min(initial=1)

@@ -1,0 +1,137 @@
+"""The primal-dual Newton system of an interior-point method, with `A = [J, -I]` for unknowns and slacks:
+
+    [H + diag(curvature)   A'           ] [step]     [gradient]
+    [A                     -diag(relaxed)] [dual] = - [residual]
+
+The slacks and the multipliers are eliminated, which leaves `H + diag(curvature) + J' W J`. That is positive
+definite exactly when the whole has the inertia of a minimum, so Cholesky's method both tests and solves it.
+An equality's weight in `W` would be infinite. It is made finite, and iterative refinement undoes that.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optcompile.base.arrays import Array
+from optcompile.base.hints import repeat
+from optcompile.base.trees import each, inf_norm
+from optcompile.linalg.structure import Factor, Matrix, Structure
+
+# The inertia correction of Wächter and Biegler (2006), algorithm IC
+_FIRST_SHIFT, _SHRINK, _FIRST_GROWTH, _GROWTH = 1e-4, 1 / 3, 100.0, 8.0
+# Powers of the precision: for an equality's regularisation beside its row's `J inv(H) J'`, for its limit
+# where there is no curvature, and for the residual at which refinement ends
+_REGULARISED, _MOST_REGULARISED, _REFINED = 0.75, 0.5, 0.5
+_MOST_REFINEMENTS = 10
+
+
+class Direction(NamedTuple):
+    primal: Array
+    dual: Array
+
+
+class System(NamedTuple):
+    """The matrices are zero in the columns of fixed unknowns."""
+
+    hessian: Matrix
+    jacobian: Matrix
+    curvature: Array  # for unknowns and slacks
+    relaxed: Array
+    free: Array
+    units: Array  # of unknowns and slacks
+    cost: Array  # the unit of the objective
+
+
+class Factorised(NamedTuple):
+    factor: Factor
+    shift: Array  # that gave the right inertia, in scaled units
+    regularisation: Array  # of each constraint
+
+    @property
+    def failed(self) -> Array:
+        return ~(self.factor.margin > 4 * np.finfo(self.shift.dtype).eps)
+
+
+def factorise(structure: Structure, system: System, last_shift: Array) -> Factorised:
+    """With the least shift of the diagonal, of those tried, that gives the inertia of a minimum."""
+    size, info = structure.shape[1], np.finfo(last_shift.dtype)
+    free, units = system.free[:size], system.units[:size]
+    hessian, squares = lax.abs(system.hessian.diagonal()), system.jacobian.map(jnp.square)
+
+    def attempt(shift: Array) -> Factorised:
+        curvature = _shifted(system, shift)
+        diagonal = jnp.where(free, hessian + curvature[:size], 0)
+        steepest = jnp.clip(inf_norm(diagonal * units**2) / system.cost, info.tiny**0.5, 1)
+        most = info.eps**_MOST_REGULARISED / (steepest * system.cost) * system.units[size:] ** 2
+        compliance = squares.dot(1 / jnp.maximum(diagonal, info.tiny**0.5 * system.cost / units**2))
+        wanted = info.eps**_REGULARISED * compliance
+        regularisation = jnp.where((wanted > 0) & (wanted < most), wanted, most)
+        weights = _weights(system, curvature, regularisation)[0]
+        factor = structure.factorize(
+            system.jacobian, weights, jnp.where(free, curvature[:size], 1), system.hessian
+        )
+        return Factorised(factor, shift, regularisation)
+
+    def retry(carry: tuple[Array, Factorised]) -> tuple[Array, Factorised]:
+        shift, fresh = carry[0], last_shift == 0
+        first = jnp.where(fresh, _FIRST_SHIFT, jnp.maximum(_SHRINK * last_shift, info.tiny**0.5))
+        return jnp.where(shift == 0, first, shift * jnp.where(fresh, _FIRST_GROWTH, _GROWTH)), attempt(shift)
+
+    zero = jnp.zeros_like(last_shift)
+    blank = each(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(attempt, zero))
+    return repeat(retry, lambda carry: carry[1].failed & (carry[0] < info.max**0.5), (zero, blank))[1]
+
+
+def solve(system: System, factorised: Factorised, gradient: Array, residual: Array) -> Direction:
+    """By iterative refinement against the system without its regularisation."""
+    size, jacobian = len(gradient) - len(residual), system.jacobian
+    curvature = _shifted(system, factorised.shift)
+    weights, shares = _weights(system, curvature, factorised.regularisation)
+    compliance, gradient = system.relaxed + factorised.regularisation, jnp.where(system.free, gradient, 0)
+
+    def norm(top: Array, bottom: Array) -> Array:
+        return inf_norm((top * system.units / system.cost, bottom / system.units[size:]))
+
+    def regularised(top: Array, bottom: Array) -> Direction:
+        known = weights * bottom + shares * top[size:]
+        step = -factorised.factor.solve(top[:size] + jacobian.tdot(known))
+        change = jacobian.dot(step)
+        dual = weights * change + known
+        # Each formula for a slack loses its digits where the other is used.
+        slack = jnp.where(
+            shares < 0.5, (dual - top[size:]) / curvature[size:], change + bottom - compliance * dual
+        )
+        return Direction(jnp.where(system.free, jnp.concatenate([step, slack]), 0), dual)
+
+    def refine(state: tuple[Direction, Array, Array, Array, Array, Array]) -> tuple:
+        old, top, bottom, error, _, count = state
+        step, dual = new = each(lax.add, old, regularised(top, bottom))
+        forces = jnp.concatenate([system.hessian.dot(step[:size]) + jacobian.tdot(dual), -dual])
+        top = jnp.where(system.free, gradient + curvature * step + forces, 0)
+        bottom = residual + jacobian.dot(step[:size]) - step[size:] - system.relaxed * dual
+        return new, top, bottom, norm(top, bottom), error, count + 1
+
+    first = norm(gradient, residual)
+    target = np.finfo(first.dtype).eps ** _REFINED * first
+
+    def rough(state: tuple[Direction, Array, Array, Array, Array, Array]) -> Array:
+        error, before, count = state[3:]
+        return (error > target) & ((error < before / 2) | (count < 2)) & (count < _MOST_REFINEMENTS)
+
+    zero = Direction(jnp.zeros_like(gradient), jnp.zeros_like(residual))
+    return lax.while_loop(rough, refine, (zero, gradient, residual, first, first, np.int32(0)))[0]
+
+
+def _shifted(system: System, shift: Array) -> Array:
+    return system.curvature + shift * system.cost / system.units**2
+
+
+def _weights(system: System, curvature: Array, regularisation: Array) -> tuple[Array, Array]:
+    """`W`, and the share of each slack's gradient that reaches its multiplier."""
+    size, compliance = len(curvature) - len(regularisation), system.relaxed + regularisation
+    free, slack = system.free[size:], curvature[size:]
+    shares = jnp.where(free, 1 / (1 + slack * compliance), 0)
+    return jnp.where(free, slack * shares, 1 / compliance), shares
