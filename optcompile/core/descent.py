@@ -10,6 +10,7 @@ from optcompile.base.hints import computed_once, decided, when
 from optcompile.base.trees import each, select, settle
 from optcompile.core import termination
 from optcompile.core.codes import NEEDS_FULL, NO_MINIMUM, ReturnCode, first_code
+from optcompile.core.differences import MOST_UNKNOWNS
 from optcompile.core.flat import FlatSolver, blank_point
 from optcompile.core.measures import relative
 from optcompile.core.objective import Objective
@@ -96,7 +97,7 @@ class Descent(FlatSolver):
         return state, code
 
     def _has_rare_work(self, size: int) -> bool:
-        return self._promises or super()._has_rare_work(size)
+        return self._promises or size <= MOST_UNKNOWNS
 
     def _unevaluated(self, objective: Objective, u: PyTree) -> SolverState:
         lean = objective.replace(lean=True)

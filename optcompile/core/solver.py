@@ -82,7 +82,7 @@ class Solver(Fields):
 
     def _has_rare_work(self, size: int) -> bool:
         """Whether a lean program, for so many unknowns, leaves out work that the full one can take over."""
-        return "gradient" in self._needs and size <= MOST_UNKNOWNS
+        return "gradient" in self._needs  # differences for few unknowns, the termination test for many
 
     @property
     def _begins_unevaluated(self) -> bool:
@@ -138,6 +138,13 @@ class Solver(Fields):
         optimality = objective.optimality(point)
         finite, watch = is_finite(point, optimality), current.termination
         deferred = objective.wants_differences(point, optimality)
+        # For many unknowns the test would double the memory. The pause for it is decided before the step,
+        # so that the old state need not be kept beside the new.
+        untested = watch is not None and objective.lean and objective.size > MOST_UNKNOWNS
+        if untested:
+            deferred = (watch.small_steps >= termination.QUIET - 1) | self._halted(current.state)
+            deferred &= objective.reltol > 0
+            finite &= ~deferred
         if watch is not None:
             watch = termination.observe(objective, watch, current.point, point, optimality)
             finite &= true_after(watch.small_steps)
@@ -157,9 +164,12 @@ class Solver(Fields):
             code = termination.at_zero_gradient(optimality, current.optimality)
             due = halted & ~deferred & (code == ReturnCode.Default) & (objective.reltol > 0)
             watch = watch.reaching(point)
-            watch, point, optimality, code = when(due, test, (watch, point, optimality, code))
+            if not untested:
+                watch, point, optimality, code = when(due, test, (watch, point, optimality, code))
         code = within_tolerances(objective, code, optimality)
         code = first_code((~finite & (code != ReturnCode.Success), ReturnCode.Unstable), otherwise=code)
+        if untested:
+            code = first_code((due & ~finite, NEEDS_FULL), otherwise=code)
         if deferred is not np.False_:
             undone = np.int32(NEEDS_FULL), current.state, current.termination
             code, state, watch = select(deferred, undone, (code, state, watch))

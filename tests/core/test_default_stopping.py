@@ -51,3 +51,13 @@ def test_a_flat_direction_does_not_prevent_success():
     sol = oc.solve(oc.OptimizationProblem(quadratic, u0, p), oc.GradientDescent(rate, 0.5))
     assert sol.success
     np.testing.assert_allclose(p["root"] @ (sol.u / p["unit"] - p["minimum"]), 0, atol=1e-7)
+
+
+def test_adam_on_many_unknowns_holds_no_memory_for_the_test_until_it_is_due():
+    target = np.linspace(1, 2, 5000)
+    problem = oc.OptimizationProblem(lambda u, p: ((u - p) ** 2).sum() + 1, np.zeros(target.size), target)
+    report = oc.compile(problem, oc.Adam(0.05)).report()
+    assert report.state_bytes + report.temp_bytes < 12 * target.nbytes
+    sol = oc.solve(problem, oc.Adam(0.05))
+    assert sol.success
+    np.testing.assert_allclose(sol.u, target, rtol=1e-6)
