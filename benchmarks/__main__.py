@@ -13,6 +13,7 @@ WORKLOADS = (
     "batch",
     "refit",
     "train",
+    "control",
     "cold",
     "rerun",
     "nist",

@@ -32,6 +32,7 @@ class Match:
 
 
 MATCHES = [
+    Match("InteriorPoint", ("SLSQP",), constrained, 3),
     Match("AugmentedLagrangian", ("SLSQP",), constrained, 3),
     Match("BFGS", ("BFGS",), unconstrained, 10),
     Match("TrustRegionNewton", ("trust-ncg", "Newton-CG"), unconstrained, 10),
