@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import optcompile as oc
 from optcompile.problems import constrained
 
+AL = oc.AugmentedLagrangian()
 CASES = {case.name: case for case in constrained()}
 HS71 = CASES["hs71"]
 HS71_MULTIPLIERS = [0.55229366, -0.16146857]
@@ -53,7 +54,7 @@ def powers(count):
 @pytest.mark.slow
 @given(powers(1), powers(4), powers(2))
 def test_the_answer_is_the_same_in_any_units(f, u, cons):
-    sol = oc.solve(SCALABLE.remake(**rescaled_hs71(f[0], u, cons)))
+    sol = oc.solve(SCALABLE.remake(**rescaled_hs71(f[0], u, cons)), AL)
     assert sol.success
     assert_allclose(sol.u / u, HS71.solution, rtol=1e-6)
     assert_allclose(sol.multipliers * cons / f, HS71_MULTIPLIERS, rtol=1e-5)
@@ -62,7 +63,7 @@ def test_the_answer_is_the_same_in_any_units(f, u, cons):
 
 @pytest.mark.slow
 def test_constraints_that_differ_a_millionfold():
-    sol = oc.solve(CASES["hs106"].problem())
+    sol = oc.solve(CASES["hs106"].problem(), AL)
     assert sol.success and sol.violation < 1e-6
     assert_allclose(sol.objective, CASES["hs106"].minimum, rtol=1e-8)
 
@@ -83,32 +84,36 @@ def test_constraints_that_differ_a_millionfold():
     ids=["scaled", "tiny", "far", "flat", "origin", "repeated", "constant", "concave", "idle"],
 )  # fmt: skip
 def test_hard_cases(problem, answer):
-    sol = oc.solve(problem)
+    sol = oc.solve(problem, AL)
     assert sol.success
     assert_allclose(np.abs(sol.u), answer, atol=1e-6)
 
 
 def test_contradictory_constraints_are_infeasible():
-    sol = oc.solve(quadratics([1, 1, 0, 0], ([0, 0, 1, 0], 1, np.inf), ([0, 0, 1, 0], -np.inf, 0), u0=(3, 1)))
+    sol = oc.solve(
+        quadratics([1, 1, 0, 0], ([0, 0, 1, 0], 1, np.inf), ([0, 0, 1, 0], -np.inf, 0), u0=(3, 1)), AL
+    )
     assert sol.retcode == oc.ReturnCode.Infeasible and "contradict" in sol.message
     assert sol.violation == max(1 - sol.u[0], sol.u[0]) >= 0.5
-    assert oc.solve(quadratics([0, 0, 1, 1], ([1, 1, 0, 0], -1, -1))).retcode == oc.ReturnCode.Infeasible
+    assert oc.solve(quadratics([0, 0, 1, 1], ([1, 1, 0, 0], -1, -1)), AL).retcode == oc.ReturnCode.Infeasible
 
 
 def test_no_minimum_and_no_start():
-    sol = oc.solve(quadratics([0, 0, -1, 0], ([0, 0, 1, -1], 0, 0), u0=(1, 2)))
+    sol = oc.solve(quadratics([0, 0, -1, 0], ([0, 0, 1, -1], 0, 0), u0=(1, 2)), AL)
     assert sol.retcode == oc.ReturnCode.Unstable and np.isfinite(sol.u).all()
-    sol = oc.solve(quadratics([1, 1, 0, 0], ([np.nan, 0, 1, 1], 1, 1), u0=(1, 2)))
+    sol = oc.solve(quadratics([1, 1, 0, 0], ([np.nan, 0, 1, 1], 1, 1), u0=(1, 2)), AL)
     assert (sol.retcode, sol.stats.iterations, *sol.u) == (oc.ReturnCode.InitialFailure, 0, 1, 2)
 
 
 def test_every_iterate_reports_the_true_objective_and_slicing_changes_nothing(compiles):
-    whole, seen = oc.solve(SCALABLE), []
+    whole, seen = oc.solve(SCALABLE, AL), []
     with compiles(0):
-        sliced = oc.solve(SCALABLE, callback=lambda info: seen.append((info.u, info.objective, info.grad[2])))
-        unfinished = oc.solve(SCALABLE, maxiters=5)
-        endless = oc.solve(SCALABLE, maxiters=400, reltol=0)
-        rough = oc.solve(SCALABLE, reltol=0, abstol=1e-3)
+        sliced = oc.solve(
+            SCALABLE, AL, callback=lambda info: seen.append((info.u, info.objective, info.grad[2]))
+        )
+        unfinished = oc.solve(SCALABLE, AL, maxiters=5)
+        endless = oc.solve(SCALABLE, AL, maxiters=400, reltol=0)
+        rough = oc.solve(SCALABLE, AL, reltol=0, abstol=1e-3)
     assert np.array_equal(sliced.u, whole.u) and len(seen) >= whole.stats.iterations
     for (a, b, c, d), objective, slope in seen:
         assert_allclose([objective, slope], [a * d * (a + b + c) + c, a * d + 1], rtol=1e-14)
@@ -124,7 +129,7 @@ def test_float32_pytrees_fixed_values_and_maximising():
         lb=0, fixed="height", sense="max", has_aux=True,
         cons=lambda u: {"fence": 2 * u["side"].sum(), "each": u["side"]}, ucons={"fence": 16, "each": 10},
     )  # fmt: skip
-    sol = oc.solve(problem)
+    sol = oc.solve(problem, AL)
     assert sol.success and sol.u["side"].dtype == np.float32 and sol.u["height"] == 3
     assert_allclose(
         [*sol.u["side"], sol.objective, sol.aux, sol.multipliers["fence"]], [4, 4, 48, 8, 6], rtol=2e-3
@@ -152,7 +157,7 @@ def test_a_hanging_chain_of_many_links():
     problem = oc.OptimizationProblem(
         lambda u: u[:, 1].mean(), start, fixed=ends, cons=lengths, lcons=square, ucons=square
     )
-    sol = oc.solve(problem, maxiters=50_000)
+    sol = oc.solve(problem, AL, maxiters=50_000)
     assert sol.success
     assert_allclose(sol.u[:, 1], np.cosh(sol.u[:, 0]) - np.cosh(1), atol=2e-4)
 
@@ -176,7 +181,7 @@ def test_refusals():
             oc.AugmentedLagrangian(inner)
     with pytest.raises(TypeError, match="inner must be an instance"):
         oc.AugmentedLagrangian(oc.LBFGS)
-    with pytest.raises(ValueError, match=r"LBFGS cannot honour the constraints.*AugmentedLagrangian"):
+    with pytest.raises(ValueError, match=r"LBFGS cannot honour the constraints"):
         oc.solve(SCALABLE, oc.LBFGS())
     huge = oc.OptimizationProblem(jnp.sum, np.zeros(10**6), cons=jnp.mean, lcons=0)
     with pytest.raises(ValueError, match=r"BFGS.*LBFGS"):
