@@ -54,7 +54,7 @@ def test_a_flat_direction_does_not_prevent_success():
 
 
 def test_adam_on_many_unknowns_holds_no_memory_for_the_test_until_it_is_due():
-    target = np.linspace(1, 2, 5000)
+    target = np.linspace(1, 2, 100_000)
     problem = oc.OptimizationProblem(lambda u, p: ((u - p) ** 2).sum() + 1, np.zeros(target.size), target)
     report = oc.compile(problem, oc.Adam(0.05)).report()
     assert report.state_bytes + report.temp_bytes < 12 * target.nbytes
