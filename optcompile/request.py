@@ -6,16 +6,22 @@ from typing import Any
 from optcompile.core import Solver
 from optcompile.core.options import Options, read_options, warn_of_idle_tolerances
 from optcompile.core.solver import check_solver
-from optcompile.problem import Instance, Model, Stream
+from optcompile.host.archive import saved_solver
+from optcompile.problem import Instance, Stream
 from optcompile.problem.data import StreamReader
 from optcompile.problem.model import WHOLE
-from optcompile.solvers import LBFGS, Adam, AugmentedLagrangian, LevenbergMarquardt
+from optcompile.solvers import LBFGS, Adam, AugmentedLagrangian, InteriorPoint, LevenbergMarquardt
 from optcompile.xla.detection import examine
 
 
-def default_solver(model: Model) -> Solver:
+def default_solver(instance: Instance, checkpoint: Any = None) -> Solver:
+    model = instance.model
     if model.constrained:
-        return AugmentedLagrangian()
+        # A saved solve goes on by its own method, which may have been the default of an earlier release.
+        if checkpoint and saved_solver(checkpoint) == AugmentedLagrangian.__name__:
+            return AugmentedLagrangian()
+        examine(instance, InteriorPoint._needs)
+        return InteriorPoint() if InteriorPoint._suits(instance) else AugmentedLagrangian()
     if model.changing:
         return Adam()
     return LBFGS() if model.loss is None else LevenbergMarquardt()
@@ -23,9 +29,10 @@ def default_solver(model: Model) -> Solver:
 
 def read_request(instance: Instance, solver: Any, given: Mapping[str, Any]) -> tuple[Solver, Options]:
     model = instance.model
-    solver = default_solver(model) if solver is None else solver
-    check_solver(solver)
+    if solver is not None:
+        check_solver(solver)
     options = read_options(given, model)
+    solver = default_solver(instance, options.checkpoint) if solver is None else solver
     examine(instance, solver._needs)
     solver._check(instance)
     if not given:

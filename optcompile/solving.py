@@ -27,8 +27,9 @@ def solve(problem: OptimizationProblem, solver: Solver | None = None, **options:
 
     Args:
         problem: What to solve.
-        solver: By default `AugmentedLagrangian` for constraints, `Adam` for minibatches or `state`,
-            `LevenbergMarquardt` for least squares, and otherwise `LBFGS`.
+        solver: By default `InteriorPoint` for constraints (`AugmentedLagrangian` if they are too dense to
+            factorise), `Adam` for minibatches or `state`, `LevenbergMarquardt` for least squares, and
+            otherwise `LBFGS`.
         **options: Those below.
 
     Other Parameters:

@@ -25,7 +25,7 @@ from optcompile.core.measures import relative, tolerance
 from optcompile.core.point import IDLE, STARTING
 from optcompile.core.solver import is_finite
 from optcompile.linalg.dense import Dense
-from optcompile.linalg.structure import Matrix
+from optcompile.linalg.structure import Matrix, Structure
 from optcompile.problem import Instance
 from optcompile.problem.sparsity import KKT
 from optcompile.solvers.parts import filter_search, interior_start, kkt_test, newton_system
@@ -34,7 +34,7 @@ from optcompile.solvers.parts.filter_search import Filter, Line, Merit, Search, 
 from optcompile.solvers.parts.interior_start import Scaling
 from optcompile.solvers.parts.kkt_test import Magnitudes, largest_entry
 from optcompile.solvers.parts.newton_system import Direction, System
-from optcompile.solvers.parts.size_check import check_fits
+from optcompile.solvers.parts.size_check import check_fits, fits
 
 # The paper's constants
 _KAPPA_EPSILON, _KAPPA_MU, _THETA_MU, _TAU_MIN, _S_MAX = 10.0, 0.2, 1.5, 0.99, 100.0
@@ -43,6 +43,7 @@ _LAMBDA_MAX, _RHO, _KAPPA_RESTO, _DIVERGING = 1e3, 1e3, 0.9, 1e20
 _STEEPEST_FALL = 1e-4  # of `mu`, in one step; rounding would swamp what is left of the distances
 _COARSE = 1e-2  # of the largest unknown: the least size against which a step is called short
 _NOISE_FLOOR, _STALLED = 3, 15  # tests without progress, until looser tolerances apply, and until the end
+_MOST_NUMBERS_EACH = 8000  # for each unknown and constraint: a dense Hessian of 1,000 unknowns has as many
 _PERTURBATION = 1e-2  # relative, to leave a saddle or a peak of the violation
 
 
@@ -112,10 +113,14 @@ class InteriorPoint(Solver):
 
     def _check(self, instance: Instance) -> None:
         super()._check(instance)
-        model = instance.model
-        structure = model.sparsity.structures.get(KKT) or Dense(model.constraint_count, model.size)
-        remedy = "AugmentedLagrangian()" if model.constrained else "LBFGS()"
-        check_fits(instance, self, "the factor of its Newton system", structure.numbers, remedy)
+        remedy = "AugmentedLagrangian()" if instance.model.constrained else "LBFGS()"
+        check_fits(instance, self, "the factor of its Newton system", _structure(instance).numbers, remedy)
+
+    @staticmethod
+    def _suits(instance: Instance) -> bool:
+        """Whether the Newton system is small or sparse enough for this to be the default."""
+        structure = _structure(instance)
+        return structure.numbers <= _MOST_NUMBERS_EACH * sum(structure.shape) and fits(instance, structure.numbers)
 
     def _has_rare_work(self, size: int) -> bool:
         return False
@@ -158,6 +163,11 @@ class InteriorPoint(Solver):
         active = _active(box, Trial(current.point, state.constraints, state.slacks), state)
         multipliers = kkt_test.active_multipliers(box, active, state.multipliers)
         return outcome._replace(violation=violation, multipliers=0 - multipliers)
+
+
+def _structure(instance: Instance) -> Structure:
+    model = instance.model
+    return model.sparsity.structures.get(KKT) or Dense(model.constraint_count, model.size)
 
 
 def _active(box: Box, here: Trial, state: _State) -> Array:

@@ -95,7 +95,7 @@ class MultiStart(Wrapper):
         if instance.model.constrained and "constraints" not in self._supports:
             raise ValueError(
                 f"{type(self.solver).__name__} cannot honour the constraints in cons; "
-                "use MultiStart(AugmentedLagrangian())."
+                "use MultiStart(InteriorPoint())."
             )
         super()._check(instance)
         inputs = instance.inputs

@@ -22,6 +22,7 @@ SOLVERS = [
     oc.NelderMead(),
     oc.CMAES(),
     oc.AugmentedLagrangian(),
+    oc.InteriorPoint(),
     oc.MultiStart(oc.Adam()),
     oc.Chain([(oc.Adam(), 5), oc.GradientDescent(0.1)]),
     "Jaxopt",
@@ -38,9 +39,8 @@ def assert_portable(exported):
 def test_every_compiled_solver_lowers_for_cuda_and_tpu(solver):
     if solver == "Jaxopt":
         solver = oc.Jaxopt(pytest.importorskip("jaxopt").GradientDescent)
-    limits = (
-        {"cons": lambda u, p: u.sum(), "ucons": 1.0} if isinstance(solver, oc.AugmentedLagrangian) else {}
-    )
+    constrained = isinstance(solver, oc.AugmentedLagrangian | oc.InteriorPoint)
+    limits = {"cons": lambda u, p: u.sum(), "ucons": 1.0} if constrained else {}
     limits |= {} if isinstance(solver, oc.Jaxopt) else {"lb": -2, "ub": 2}
     start = np.zeros(3, np.float32)
     problem = oc.LeastSquaresProblem(lambda u, p: jnp.exp(u) - p, start, start, **limits)

@@ -70,7 +70,7 @@ class Solver(Fields):
         """Refuse a problem that this solver cannot honour. It runs at every solve, so it must be quick."""
         name, model = type(self).__name__, instance.model
         if model.constrained and "constraints" not in self._supports:
-            raise ValueError(f"{name} cannot honour the constraints in cons; use AugmentedLagrangian().")
+            raise ValueError(f"{name} cannot honour the constraints in cons; use InteriorPoint().")
         if instance.bounded and "bounds" not in self._supports:
             raise ValueError(f"{name} cannot honour the bounds in lb, ub or fixed; use LBFGS().")
         if model.changing and "minibatches" not in self._supports:

@@ -39,6 +39,19 @@ def _orbax() -> Any:
     return orbax.checkpoint
 
 
+def _checkpoints(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if _NAME.fullmatch(path.name))
+
+
+def saved_solver(folder: str | os.PathLike[str]) -> str | None:
+    """The name of the solver in the newest checkpoint, if there is one. Resuming it reports any damage."""
+    try:
+        manifest = json.loads((_checkpoints(Path(folder).expanduser())[-1] / _MANIFEST).read_bytes())
+        return str(manifest["identity"]["exact"]["solver"]).partition("(")[0]
+    except (OSError, ValueError, TypeError, LookupError):
+        return None
+
+
 class Archive:
     """With a problem that is sharded over several processes, all call it alike and share the folder."""
 
@@ -65,7 +78,7 @@ class Archive:
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
-        return sorted(path for path in self.folder.iterdir() if _NAME.fullmatch(path.name))
+        return _checkpoints(self.folder)
 
     def manifest(self, path: Path) -> dict[str, Any]:
         """What `write` was given, once every file has been checked."""

@@ -22,7 +22,7 @@ from optcompile.base.context import precision
 from optcompile.core import Objective, Solver
 from optcompile.core.fields import cell_contents
 from optcompile.host.session import Session
-from optcompile.problem import Instance, Model, Stream
+from optcompile.problem import Inputs, Instance, Model, Stream
 from optcompile.problem.fingerprint import equations
 from optcompile.problem.shuffle import mix
 from optcompile.xla.functions import Compiled
@@ -53,6 +53,7 @@ def identify(session: Session) -> dict[str, Any]:
                 for feed, seed in zip(model.feeds, inputs.seeds, strict=True)
             ],
             "bounds or limits": _digests((inputs.box, inputs.fixed, inputs.constraint_bounds)),
+            "multipliers": _digests(inputs.multipliers) if model.constrained and _warm(inputs) else None,
             "initial state": _digests(inputs.state),
             "reltol, abstol or save_best": [*tolerances, options.save_best],
         },
@@ -67,6 +68,10 @@ def identify(session: Session) -> dict[str, Any]:
         ],
         "closed over": _closed_over(model),
     }
+
+
+def _warm(inputs: Inputs) -> bool:
+    return bool(np.isfinite(np.asarray(inputs.multipliers)).any())
 
 
 def difference(saved: dict[str, Any], now: dict[str, Any]) -> str | None:

@@ -10,9 +10,10 @@ from scipy.optimize import OptimizeResult
 from optcompile.core import ReturnCode, Solver
 from optcompile.host.evaluator import Evaluator
 from optcompile.problem import OptimizationProblem, instance_of
+from optcompile.request import default_solver
 from optcompile.scipy import fields
 from optcompile.scipy.lifting import NOT_DIFFERENTIABLE, Untraced, wants_result
-from optcompile.solvers import BFGS, LBFGS, AugmentedLagrangian, NelderMead, TrustRegionNewton
+from optcompile.solvers import BFGS, LBFGS, NelderMead, TrustRegionNewton
 from optcompile.solvers.host_scipy import METHODS
 from optcompile.solvers.parts.host_audit import Audit
 from optcompile.solving import solve
@@ -22,7 +23,7 @@ EPS = float(np.finfo(float).eps)
 _COUNTERPARTS: dict[str, Callable[[], Solver]] = {
     "BFGS": BFGS,
     "Nelder-Mead": NelderMead,
-    **dict.fromkeys(("L-BFGS-B", "SLSQP", "trust-constr"), LBFGS),  # within AugmentedLagrangian if need be
+    **dict.fromkeys(("L-BFGS-B", "SLSQP", "trust-constr"), LBFGS),  # without constraints
     **dict.fromkeys(("Newton-CG", "trust-ncg", "trust-krylov", "trust-exact", "dogleg"), TrustRegionNewton),
 }
 _ON_UNKNOWNS, _ON_VALUE = ("xtol", "xrtol", "xatol"), ("ftol", "fatol")
@@ -35,14 +36,17 @@ _LOOSEST = 0.1  # of relative tolerances
 _USUAL_ACCURACY = 1e-4  # of SciPy's defaults, for which a script's limit on the work will have been chosen
 
 
-def counterpart(method: str, options: dict[str, Any], constrained: bool, curved: bool) -> Solver | None:
-    """The solver that can honour all of this, if any. `curved` says that the user gave a Hessian."""
+def is_served(method: str, options: dict[str, Any], curved: bool) -> bool:
+    """Whether a compiled solver can honour all of this. `curved` says that the user gave a Hessian."""
     if method not in _COUNTERPARTS or options.keys() - _SERVED or not options.get("adaptive", True):
-        return None
-    if method == "trust-constr" and curved:
-        return None
-    solver = LBFGS(options["maxcor"]) if "maxcor" in options else _COUNTERPARTS[method]()
-    return AugmentedLagrangian(solver) if constrained else solver
+        return False
+    return not (method == "trust-constr" and curved)
+
+
+def _counterpart(method: str, problem: OptimizationProblem, options: dict[str, Any]) -> Solver:
+    if problem.cons is not None:
+        return default_solver(instance_of(problem))
+    return LBFGS(options["maxcor"]) if "maxcor" in options else _COUNTERPARTS[method]()
 
 
 def usable_reltol(tolerance: float) -> float:
@@ -66,12 +70,12 @@ def _tolerances(method: str, tol: float | None, options: dict[str, Any], x0: np.
 def run(
     method: str,
     problem: OptimizationProblem,
-    solver: Solver,
     tol: float | None,
     callback: Any,
     options: dict[str, Any],
 ) -> OptimizeResult | None:
     """The compiled solve, or None where it outruns a limit that has a meaning only for SciPy's algorithm."""
+    solver = _counterpart(method, problem, options)
     budget = min(options.get(name, np.inf) for name in _ON_EVALUATIONS)
     limit = min(options.get("maxiter", np.inf), budget)
     settings = _tolerances(method, tol, options, problem.u0) | {
@@ -80,7 +84,7 @@ def run(
     visited = [problem.u0.copy()] if options.get("return_all") else None
     observe = _observer(method, callback, visited) if callback is not None or visited else None
 
-    # These solvers take many small iterations where SciPy's take few, and no loop can count evaluations.
+    # These solvers' iterations are not like SciPy's, and no loop can count evaluations.
     unlike = method == "Nelder-Mead" or problem.cons is not None
     solution = None
     if budget < np.inf or (unlike and limit < np.inf):

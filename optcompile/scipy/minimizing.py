@@ -110,13 +110,12 @@ def _minimize(
     statement: Statement, method: str, tol: float | None, callback: Any, options: dict[str, Any]
 ) -> OptimizeResult:
     """By the counterpart, or else by SciPy's loop on compiled functions. Raises `Untraced`."""
-    constrained, derivative = bool(statement.constraints), METHODS[method].derivative
-    solver = counterparts.counterpart(method, options, constrained, statement.curved)
-    if solver is None and statement.box[0] is not None:  # every counterpart takes them
+    served, derivative = counterparts.is_served(method, options, statement.curved), METHODS[method].derivative
+    if not served and statement.box[0] is not None:  # every counterpart takes them
         _require(method, "bounds")
     differenced = bool(options.keys() & _DIFFERENCES) and not statement.sloped
     problem = statement.problem(differentiated=derivative is not None and not differenced)
-    result = solver and counterparts.run(method, problem, solver, tol, callback, options)
+    result = counterparts.run(method, problem, tol, callback, options) if served else None
     return result or _run_on_host(method, problem, differenced, tol=tol, callback=callback, options=options)
 
 

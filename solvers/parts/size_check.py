@@ -14,10 +14,16 @@ _ALWAYS_FITS = 1 << 27  # bytes; up to this the system is not asked, which keeps
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
+def fits(instance: Instance, numbers: int) -> bool:
+    """Whether the problem's device could hold this many numbers."""
+    needed = numbers * instance.model.real.itemsize
+    return needed <= _ALWAYS_FITS or needed <= _capacity(instance)
+
+
 def check_fits(instance: Instance, solver: object, what: str, numbers: int, remedy: str = "LBFGS()") -> None:
     """Raise unless the problem's device could hold this many `numbers`, which `what` describes."""
-    needed = numbers * instance.model.real.itemsize
-    if needed > _ALWAYS_FITS and needed > (capacity := _capacity(instance)):
+    if not fits(instance, numbers):
+        needed, capacity = numbers * instance.model.real.itemsize, _capacity(instance)
         raise ValueError(
             f"{type(solver).__name__} needs {needed / 1e9:,.1f} GB for {what} with the "
             f"{instance.model.size:,} unknowns in u0, but the memory holds {capacity / 1e9:,.1f} GB. "

@@ -20,6 +20,7 @@ SOLVERS = [
     oc.NelderMead(),
     oc.CMAES(),
     oc.AugmentedLagrangian(),
+    oc.InteriorPoint(),
     oc.MultiStart(oc.GradientDescent(0.2), starts=3),
     oc.Chain([(oc.Adam(0.05), 3), oc.GradientDescent(0.2)]),
 ]
@@ -35,9 +36,8 @@ def residual(u, target):
 def problem_for(target, solver):
     """A pytree in float32, with an active bound beyond which the objective is NaN."""
     u0 = {"pair": np.float32([0.5, -0.5]), "one": np.float32(1)}
-    limits = (
-        {"cons": lambda u, p: u["one"], "ucons": 1.5} if isinstance(solver, oc.AugmentedLagrangian) else {}
-    )
+    constrained = isinstance(solver, oc.AugmentedLagrangian | oc.InteriorPoint)
+    limits = {"cons": lambda u, p: u["one"], "ucons": 1.5} if constrained else {}
     return oc.LeastSquaresProblem(residual, u0, target, lb=-3, ub=2, **limits)
 
 

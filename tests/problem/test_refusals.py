@@ -57,7 +57,7 @@ MISTAKES = {
     r"write LBFGS\(\)": lambda: oc.solve(problem(), oc.LBFGS),
     r"Optax\(transformation\)": lambda: oc.solve(problem(), optax.adam(0.1)),
     "problem must be an OptimizationProblem": lambda: oc.solve(f),
-    "LBFGS cannot.*AugmentedLagrangian": lambda: oc.solve(problem(cons=f, ucons=1), oc.LBFGS()),
+    "LBFGS cannot.*InteriorPoint": lambda: oc.solve(problem(cons=f, ucons=1), oc.LBFGS()),
     "epochs=3 needs Minibatches": lambda: oc.solve(problem(), epochs=3),
     "callback_every=2 has no effect": lambda: oc.solve(problem(), callback_every=2),
     "abstol=1e-06 cannot be honoured by NelderMead": lambda: oc.solve(

@@ -206,7 +206,7 @@ def test_constraint_dicts():
     ours, theirs = both(bowl, [2, 0], **call)
     assert_solved(ours, minimum)
     assert (ours.solver, ours.multipliers.shape) == (
-        "optcompile.AugmentedLagrangian",
+        "optcompile.InteriorPoint",
         theirs.multipliers.shape,
     )
     assert_allclose(ours.multipliers, [-0.5, 0.9, 0], atol=1e-4)  # the equality comes first

@@ -69,7 +69,7 @@ def test_feasible_results_beat_lower_infeasible_ones():
     [
         (lambda: oc.solve(RIPPLES.remake(lb=None, ub=None), SEARCH), "finite lb and ub"),
         (lambda: oc.solve(RIPPLES.remake(fixed=None), SEARCH), "finite lb and ub"),
-        (lambda: oc.solve(RIPPLES.remake(cons=lambda u, p: u["x"], lcons=0), SEARCH), "AugmentedLagrangian"),
+        (lambda: oc.solve(RIPPLES.remake(cons=lambda u, p: u["x"], lcons=0), SEARCH), "InteriorPoint"),
         (lambda: oc.MultiStart(oc.LBFGS), "instance"),
         (lambda: oc.MultiStart(oc.SciPy("BFGS")), "must be compiled"),
         (lambda: oc.MultiStart(oc.LBFGS(), starts=0), "starts must be at least 1"),

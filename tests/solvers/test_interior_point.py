@@ -1,0 +1,281 @@
+"""`InteriorPoint`, against known answers and in many units."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy.optimize import nnls
+
+import optcompile as oc
+from optcompile.problems import constrained, control
+
+IP = oc.InteriorPoint()
+CASES = {case.name: case for case in constrained()}
+HS71 = CASES["hs71"]
+HS71_MULTIPLIERS = [0.55229366, -0.16146857]
+
+
+def rescaled_hs71(f, u, cons):
+    return {
+        "u0": HS71.u0 * u, "p": (f, u, cons), "lb": HS71.lb * u, "ub": HS71.ub * u,
+        "lcons": HS71.lcons * cons, "ucons": HS71.ucons * cons,
+    }  # fmt: skip
+
+
+SCALABLE = oc.OptimizationProblem(
+    lambda u, p: p[0] * HS71.f(u / p[1], None),
+    cons=lambda u, p: p[2] * HS71.cons(u / p[1], None),
+    **rescaled_hs71(1.0, np.ones(4), np.ones(2)),
+)
+
+
+def quadratic(u, terms):
+    return jnp.sum(terms[..., :2] * u**2 + terms[..., 2:] * u, axis=-1)
+
+
+# Each function is `a x^2 + b y^2 + c x + d y`, so that one program serves many problems.
+QUADRATICS = oc.OptimizationProblem(
+    lambda u, p: quadratic(u, p[0]), np.zeros(2), np.zeros((3, 4)),
+    cons=lambda u, p: quadratic(u, p[1:]), lcons=np.zeros(2), ucons=np.zeros(2),
+)  # fmt: skip
+IDLE = ([0, 0, 0, 0], -np.inf, np.inf)
+
+
+def quadratics(f, first, second=IDLE, u0=(0, 0)):
+    rows, lcons, ucons = zip(first, second, strict=True)
+    return QUADRATICS.remake(u0=u0, p=np.array([f, *rows], float), lcons=lcons, ucons=ucons)
+
+
+def powers(count):
+    return st.lists(st.floats(-6, 6), min_size=count, max_size=count).map(lambda x: 10 ** np.array(x))
+
+
+@given(powers(1), powers(4), powers(2))
+def test_the_answer_is_the_same_in_any_units(f, u, cons):
+    sol = oc.solve(SCALABLE.remake(**rescaled_hs71(f[0], u, cons)), IP)
+    assert sol.success
+    assert_allclose(sol.u / u, HS71.solution, rtol=1e-6)
+    assert_allclose(sol.multipliers * cons / f, HS71_MULTIPLIERS, rtol=1e-5)
+    assert sol.u[0] == u[0] and sol.violation <= 1e-8 * cons.max()
+
+
+@pytest.mark.parametrize(
+    ("problem", "answer"),
+    [
+        (quadratics([1e6, 1e6, 0, 0], ([0, 0, 1e-4, 1e-4], 1e-4, np.inf)), [0.5, 0.5]),
+        (quadratics([0, 0, 1, 1], ([1, 1, 0, 0], -np.inf, 2), u0=(1e-9, 1e-9)), [1, 1]),
+        (quadratics([0, 0, 1, 1], ([1, 1, 0, 0], -np.inf, 2), u0=(1e5, 3e5)), [1, 1]),
+        (quadratics([1, 2, 0, 0], ([1, 1, 0, 0], 1, 1)), [1, 0]),
+        (quadratics([0, 0, 0, 1], ([-1, 0, 0, 1], 0, np.inf), u0=(1, 2)), [0, 0]),
+        (quadratics([1, 1, 0, 0], ([0, 0, 1, 1], 1, 1), ([0, 0, 2, 2], 2, 2), u0=(3, 0)), [0.5, 0.5]),
+        (quadratics([0, 0, 0, 0], ([1, 1, 0, 0], 25, 25), ([0, 0, 1, 0], 3, 3), u0=(1, 1)), [3, 4]),
+        (quadratics([-1, -2, 0, 0], ([1, 1, 0, 0], 1, 4), u0=(1, 1)), [0, 2]),
+        (quadratics([1, 1, -2, -2], ([0, 0, 1, 1], 0, 9)), [1, 1]),
+        (quadratics([1, 1, -2, -2], ([0, 0, 1, 1], -np.inf, 2)), [1, 1]),
+    ],
+    ids=["scaled", "tiny", "far", "flat", "origin", "repeated", "constant", "concave", "idle", "weakly active"],
+)  # fmt: skip
+def test_hard_cases(problem, answer):
+    sol = oc.solve(problem, IP)
+    assert sol.success
+    assert_allclose(np.abs(sol.u), answer, atol=1e-6)
+
+
+def test_contradictory_constraints_are_infeasible():
+    apart = quadratics([1, 1, 0, 0], ([0, 0, 1, 0], 1, np.inf), ([0, 0, 1, 0], -np.inf, 0), u0=(3, 1))
+    sol = oc.solve(apart, IP)
+    assert sol.retcode == oc.ReturnCode.Infeasible and "contradict" in sol.message
+    assert_allclose([sol.u[0], sol.violation], 0.5, rtol=1e-6)
+    assert oc.solve(quadratics([0, 0, 1, 1], ([1, 1, 0, 0], -1, -1)), IP).retcode == oc.ReturnCode.Infeasible
+
+
+def test_no_minimum_no_multipliers_and_no_start():
+    sol = oc.solve(quadratics([0, 0, -1, 0], ([0, 0, 1, -1], 0, 0), u0=(1, 2)), IP)
+    assert sol.retcode == oc.ReturnCode.Unstable and np.isfinite(sol.u).all()
+    touching = quadratics([0, 0, 0, 1], ([1, 1, -2, 0], -np.inf, 0), ([1, 1, 2, 0], -np.inf, 0), u0=(1, 2))
+    assert oc.solve(touching, IP).retcode == oc.ReturnCode.Stalled
+    sol = oc.solve(quadratics([1, 1, 0, 0], ([np.nan, 0, 1, 1], 1, 1), u0=(1, 2)), IP)
+    assert (sol.retcode, sol.stats.iterations, *sol.u) == (oc.ReturnCode.InitialFailure, 0, 1, 2)
+
+
+def test_every_iterate_reports_the_true_objective_and_slicing_changes_nothing(compiles):
+    whole, seen = oc.solve(SCALABLE, IP), []
+    with compiles(0):
+        sliced = oc.solve(SCALABLE, IP, callback=lambda x: seen.append((x.u, x.objective, x.grad[2])))
+        unfinished = oc.solve(SCALABLE, IP, maxiters=3)
+        endless = oc.solve(SCALABLE, IP, maxiters=400, reltol=0)
+        rough = oc.solve(SCALABLE, IP, reltol=0, abstol=1e-3)
+    assert np.array_equal(sliced.u, whole.u) and len(seen) >= whole.stats.iterations
+    for (a, b, c, d), objective, slope in seen:
+        assert_allclose([objective, slope], [a * d * (a + b + c) + c, a * d + 1], rtol=1e-14)
+    assert unfinished.retcode == endless.retcode == oc.ReturnCode.MaxIters
+    assert_allclose(endless.u, HS71.solution, rtol=1e-6)
+    assert rough.success and rough.optimality < 1e-3 and rough.violation < 1e-5
+    assert whole.optimality < 1e-7
+
+
+def test_a_warm_start_needs_few_iterations_and_no_compiling(compiles):
+    cold = oc.solve(SCALABLE, IP)
+    with compiles(0):
+        moved = SCALABLE.remake(lcons=HS71.lcons + np.array([0.01, 0]))
+        warm = oc.solve(moved.remake(u0=cold.u, multipliers=cold.multipliers), IP)
+        wrong = oc.solve(moved.remake(multipliers=[1e4, -1e4]), IP)
+    assert warm.success and warm.stats.iterations <= 3 < cold.stats.iterations
+    assert_allclose(warm.objective - cold.objective, 0.01 * HS71_MULTIPLIERS[0], rtol=1e-3)
+    assert wrong.success
+
+
+def test_float32_pytrees_fixed_values_and_maximising():
+    problem = oc.OptimizationProblem(
+        lambda u: (u["side"].prod() * u["height"], u["side"].sum()),
+        {"side": np.float32([1, 2]), "height": np.float32(3)},
+        lb=0, fixed="height", sense="max", has_aux=True,
+        cons=lambda u: {"fence": 2 * u["side"].sum(), "each": u["side"]}, ucons={"fence": 16, "each": 10},
+    )  # fmt: skip
+    sol = oc.solve(problem)
+    assert sol.success and sol.solver == "InteriorPoint"
+    assert sol.u["side"].dtype == np.float32 and sol.u["height"] == 3
+    assert_allclose(
+        [*sol.u["side"], sol.objective, sol.aux, sol.multipliers["fence"]], [4, 4, 48, 8, 6], rtol=2e-3
+    )
+    assert not sol.multipliers["each"].any()
+
+
+@pytest.mark.slow
+def test_least_squares_in_complex_unknowns():
+    target = np.array([3 + 4j, 12j])
+    problem = oc.LeastSquaresProblem(lambda u: u - target, np.ones(2, complex), cons=jnp.linalg.norm, ucons=1)
+    sol = oc.solve(problem, IP)
+    assert sol.success
+    assert_allclose([sol.u, sol.residual], [target / 13, -12 * target / 13], atol=1e-8)
+
+
+NONNEGATIVE = oc.LeastSquaresProblem(
+    lambda u, p: p[0] @ u - p[1], np.zeros(6), (np.zeros((9, 6)), np.zeros(9)), lb=0
+)
+
+
+@pytest.mark.slow
+@given(st.integers(0, 1000))
+def test_bounds_alone_agree_with_scipy(seed):
+    rng = np.random.default_rng(seed)
+    matrix, target = rng.normal(size=(9, 6)), rng.normal(size=9)
+    sol = oc.solve(NONNEGATIVE.remake(p=(matrix, target)), IP)
+    expected = nnls(matrix, target)[0]
+    assert sol.success and sol.multipliers is None
+    assert_allclose(sol.u, expected, atol=1e-7)
+    assert np.array_equal(sol.u == 0, expected == 0)
+
+
+@pytest.mark.slow
+def test_without_second_derivatives_it_differences_gradients_within_the_bounds(x64):
+    visited = []
+
+    @jax.custom_vjp
+    def opaque(u):
+        return HS71.cons(u, None)
+
+    def backward(u, weights):
+        def pull(u, weights):
+            visited.append(np.array(u))
+            return weights[0] * u.prod() / u + weights[1] * 2 * u
+
+        return (jax.pure_callback(pull, u, u, weights, vmap_method="sequential"),)
+
+    opaque.defvjp(lambda u: (opaque(u), u), backward)
+    sol = oc.solve(HS71.problem().remake(cons=lambda u, p: opaque(u)))
+    assert sol.success and sol.solver == "InteriorPoint"
+    assert_allclose(sol.u, HS71.solution, rtol=1e-6)
+    assert 1 <= np.min(visited) <= np.max(visited) <= 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_the_default_solves_the_catalogue(name):
+    case = CASES[name]
+    sol = oc.solve(case.problem())
+    assert sol.success and sol.violation < 1e-6
+    assert np.isclose(sol.objective, [case.minimum, *case.other_minima], rtol=1e-7, atol=1e-9).any()
+
+
+def test_a_long_chain_of_equalities_and_its_multipliers():
+    sol = oc.solve(control.double_integrator(100))
+    minimum = control.double_integrator_minimum(100)
+    assert sol.success and sol.stats.iterations <= 3
+    assert_allclose([sol.objective, sol.multipliers[-4]], [minimum, -2 * minimum], rtol=1e-8)
+
+
+@pytest.mark.slow
+def test_the_derivative_of_the_minimum_from_any_start(x64):
+    problem = control.double_integrator(20)
+    slope = jax.jit(jax.grad(lambda x0, u0: oc.solve(problem.remake(p=x0, u0=u0)).objective))
+    for u0 in (problem.u0, np.random.default_rng(0).normal(size=(3, 21)), oc.solve(problem).u):
+        assert_allclose(slope(0.0, u0), -2 * control.double_integrator_minimum(20), rtol=1e-7)
+
+
+@pytest.mark.slow
+def test_collocation():
+    sol = oc.solve(control.cart_pole(400))
+    assert sol.success and sol.violation < 1e-9
+    assert_allclose(sol.objective, control.CART_POLE_MINIMA[400], rtol=1e-7)
+
+
+@pytest.mark.slow
+def test_a_controller_in_closed_loop():
+    problem, rng, iterations = control.controller(), np.random.default_rng(0), []
+    sol, state = oc.solve(problem), problem.p
+    assert_allclose(sol.objective, control.CONTROLLER_MINIMUM, rtol=1e-7)
+    for _ in range(300):
+        state = np.array(control.van_der_pol(*state, sol.u[0, 2])) + rng.normal(0, 0.02, 2)
+        sol = oc.solve(problem.remake(p=state, u0=sol.u, multipliers=sol.multipliers))
+        assert sol.success
+        iterations.append(sol.stats.iterations)
+    assert np.median(iterations) <= 4
+    assert_allclose(sol.u, oc.solve(problem.remake(p=state)).u, atol=1e-7)
+
+
+@pytest.mark.slow
+def test_a_hanging_chain_of_many_links():
+    links = 60
+    start = np.stack([np.linspace(-1, 1, links + 1), np.zeros(links + 1)], axis=1)
+    ends, square = np.isin(start[:, :1], [-1, 1]).repeat(2, axis=1), (2 * np.sinh(1) / links) ** 2
+    problem = oc.OptimizationProblem(
+        lambda u: u[:, 1].mean(), start, fixed=ends,
+        cons=lambda u: jnp.sum(jnp.diff(u, axis=0) ** 2, axis=1), lcons=square, ucons=square,
+    )  # fmt: skip
+    sol = oc.solve(problem)
+    assert sol.success
+    assert_allclose(sol.u[:, 1], np.cosh(sol.u[:, 0]) - np.cosh(1), atol=2e-4)
+
+
+def hinged(size=120):
+    """Each constraint gains an entry once its unknown passes one, which no start near zero shows."""
+
+    def cons(u, p):
+        return u[:-1] + jnp.where(u[:-1] > 1, (u[:-1] - 1) ** 3 * u[-1], 0)
+
+    target = np.append(np.full(size - 1, 4.0), 9)
+    return oc.OptimizationProblem(
+        lambda u, p: ((u - p) ** 2).sum(), np.zeros(size), target, cons=cons, ucons=3, fixed=None,
+        lb=np.append(np.full(size - 1, -np.inf), 1),
+    )  # fmt: skip
+
+
+@pytest.mark.slow
+def test_an_entry_that_detection_missed_is_found_on_the_host_and_reported_under_jit(x64):
+    traced = hinged()
+    sol = jax.jit(lambda p: oc.solve(traced.remake(p=p)))(traced.p)
+    assert sol.retcode == oc.ReturnCode.Stalled and "sparsity" in sol.message
+    sol = oc.solve(hinged())
+    assert sol.success
+    assert_allclose(sol.u, np.append(np.full(119, 2.0), 1), rtol=1e-7)
+
+
+def test_a_dense_hessian_of_many_unknowns_is_left_to_the_augmented_lagrangian():
+    problem = oc.OptimizationProblem(jnp.linalg.norm, np.ones(200_000), cons=jnp.mean, lcons=0.5)
+    assert oc.solve(problem, maxiters=0).solver == "AugmentedLagrangian"
+    with pytest.raises(ValueError, match=r"InteriorPoint needs .* GB.*AugmentedLagrangian"):
+        oc.solve(problem, IP)
