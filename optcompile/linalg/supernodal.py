@@ -5,6 +5,7 @@ updates from the panels of their ancestors. For each front it keeps the transpos
 that a step of a solve is one product.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -46,27 +47,30 @@ def factorized(schedule: Schedule, store: Array, definite: bool) -> tuple[list[A
 
 def forward(schedule: Schedule, blocks: list[Array], vector: Array) -> Array:
     """`inv(L)` times a padded vector."""
-    for stage, start, *tables in zip(schedule.stages, schedule.starts, blocks, schedule.boundaries, strict=False):
 
-        def step(x: Array, index: Array, block: Array, to: Array, stage: Stage = stage, start: int = start) -> Any:
-            found = (block * _read(x, start, index, block.shape[:2])[:, :, None]).sum(1)
-            x = _write(x, start, index, found[:, : stage.pivots])
-            return add_at(x, to, found[:, stage.pivots :]), None
+    def step(start: int, rest: Array, index: Array, block: Array, to: Array) -> tuple[Array, Array]:
+        found = (block * _read(rest, start, index, block.shape[:2])[:, :, None]).sum(1)
+        own, beyond = jnp.split(found, [block.shape[1]], axis=1)
+        return add_at(rest, to, beyond), own
 
-        vector = _steps(step, vector, *tables)[0]
-    return vector
+    parts = []
+    for start, *tables in zip(schedule.starts, blocks, schedule.boundaries, strict=False):
+        vector, part = _steps(functools.partial(step, start), vector, *tables)
+        parts.append(part.ravel())
+    return jnp.concatenate([*parts, jnp.zeros(1, vector.dtype)])
 
 
 def backward(schedule: Schedule, blocks: list[Array], vector: Array) -> Array:
     """`inv(L')` times a padded vector."""
+
+    def step(start: int, x: Array, index: Array, block: Array, boundary: Array) -> tuple[Array, None]:
+        known = jnp.concatenate([_read(vector, start, index, block.shape[:2]), take(x, boundary)], axis=1)
+        return _write(x, start, index, (block * known[:, None]).sum(2)), None
+
+    x = jnp.zeros_like(vector)
     for start, *tables in reversed(list(zip(schedule.starts, blocks, schedule.boundaries, strict=False))):
-
-        def step(x: Array, index: Array, block: Array, boundary: Array, start: int = start) -> Any:
-            known = jnp.concatenate([_read(x, start, index, block.shape[:2]), take(x, boundary)], axis=1)
-            return _write(x, start, index, (block * known[:, None]).sum(2)), None
-
-        vector = _steps(step, vector, *tables, reverse=True)[0]
-    return vector
+        x = _steps(functools.partial(step, start), x, *tables, reverse=True)[0]
+    return x
 
 
 def inverse_diagonal(schedule: Schedule, blocks: list[Array], middle: Array) -> Array:
@@ -146,7 +150,9 @@ def _read(vector: Array, start: int, index: Array, shape: tuple[int, ...]) -> Ar
 
 
 def _write(vector: Array, start: int, index: Array, part: Array) -> Array:
-    return lax.dynamic_update_slice(vector, part.ravel(), (start + index * part.size,), allow_negative_indices=False)
+    """`part` must not depend on what it replaces: jaxlib 0.10 overwrites that while a fused sum reads it."""
+    place = start + index * part.size
+    return lax.dynamic_update_slice(vector, part.ravel(), (place,), allow_negative_indices=False)
 
 
 def _steps(step: Callable[..., Any], carry: Array, *tables: Array, reverse: bool = False) -> Any:

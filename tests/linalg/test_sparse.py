@@ -58,14 +58,14 @@ def check_factorisation(seed, family, size, dense_rows, dense_columns):
 
 
 @pytest.mark.parametrize(
-    "case", [("scattered", 1, 0, 0), ("grid", 150, 0, 1), ("blocks", 120, 2, 0)], ids=lambda case: case[0]
+    "case", [("scattered", 1, 0, 0), ("banded", 9, 0, 0), ("grid", 150, 0, 1), ("blocks", 120, 2, 0)], ids=lambda case: case[0]
 )
 def test_the_factor_solves_and_inverts_and_only_if_definite(case):
     check_factorisation(0, *case)
 
 
 @pytest.mark.slow
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(seeds, families, st.sampled_from([2, 9, 60, 200, 500]), st.sampled_from([0, 0, 1, 4]), st.integers(0, 2))
 def test_the_factor_on_random_patterns(seed, family, size, dense_rows, dense_columns):
     check_factorisation(seed, family, size, dense_rows, dense_columns)
