@@ -12,21 +12,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jaxlib
 import numpy as np
 
 from optcompile.base.arrays import Array, PyTree, raw
 from optcompile.problem.fingerprint import equations
 from optcompile.xla.packing import word_type
 from optcompile.xla.placement import Placement
+from optcompile.xla.versions import is_tested
 
 try:
     from jax.experimental.xla_metadata import set_xla_metadata
 except ImportError:
     set_xla_metadata = None  # type: ignore[assignment, misc]
-
-# Of jaxlib. To add one, list it here and run all tests on it: `tests/xla/test_kernel.py` has the hard cases.
-TESTED_VERSIONS = frozenset({"0.10.2", "0.11.2", "0.12.1", "0.12.2"})
 
 _SAFE = frozenset(
     """
@@ -130,7 +127,7 @@ class Kernel:
     def try_to_fuse(self) -> None:
         """Ask for one kernel, if there is a loop to gain from it and that is known to be safe."""
         found = list(equations(self._jaxpr))
-        tested = set_xla_metadata is not None and jaxlib.__version__ in TESTED_VERSIONS
+        tested = set_xla_metadata is not None and is_tested()
         loops = any(x.primitive.name in ("while", "scan") for x in found)
         if self._on_cpu and tested and loops and all(map(_small_and_safe, found)):
             self.fused, self._options = True, _fused_options(self._jaxpr)

@@ -12,6 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding,
 
 from optcompile.base.arrays import Array, PyTree, is_key, with_automatic_axes
 from optcompile.base.context import precision
+from optcompile.xla.versions import is_tested
 
 ALIGNMENT = 64  # bytes, at which a CPU device reads a NumPy array in place
 _PASSED = 1 << 16  # bytes that a call on a CPU copies in less time than the call itself takes
@@ -47,6 +48,11 @@ class Placement:
         if not places:
             return cls(next(iter(arrays[0].sharding.device_set)) if arrays else default_device())
         return cls(places.pop())
+
+    def in_calling_thread(self) -> "Placement":
+        """For short calls on NumPy arrays: a CPU device that spares them the handover to a worker thread."""
+        usual = not self.sharded and self.where == jax.devices()[0] and self.platform == "cpu"
+        return Placement(_synchronous_cpu()) if usual and is_tested() and jax.process_count() == 1 else self
 
     @classmethod
     def over(cls, devices: Sequence[Any]) -> "Placement":
@@ -180,6 +186,14 @@ def copied(arrays: PyTree) -> PyTree:
 def default_device() -> Any:
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
+
+
+@functools.cache
+def _synchronous_cpu() -> Any:
+    """Of a client of our own, since JAX's setting for this is global."""
+    from jaxlib import xla_client
+
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).local_devices()[0]
 
 
 def _line(devices: Sequence[Any]) -> Mesh:

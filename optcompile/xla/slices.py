@@ -66,10 +66,12 @@ class Slices:
     def __init__(self, instance: Instance, solver: Solver, options: Options, full: bool = False) -> None:
         plan = Plan(instance.model, solver, options, HISTORY_BUFFER + 1 if options.history else 0)
         operands, self.u0 = plan.operands(instance.inputs), instance.inputs.u0
-        self.placement = placement = Placement.of(jax.tree.leaves(operands))
+        placement = Placement.of(arrays := jax.tree.leaves(operands))
         plan = dataclasses.replace(plan, sharded=True) if placement.sharded else plan
         self.plan = (plan if full else plan.leaner()).redetecting()
         self.large = not is_small(self.u0, placement)
+        on_host = not (instance.on_device or instance.sources or any(isinstance(x, jax.Array) for x in arrays))
+        self.placement = placement.in_calling_thread() if on_host and not self.large else placement
         self.passes_u0 = not self.large or bool(instance.inputs.fixed)
         self.operands = (
             operands if self.passes_u0 else operands._replace(inputs=operands.inputs._replace(u0=[]))

@@ -1,11 +1,14 @@
 """The tag that makes a small loop one CPU kernel."""
 
 import jax
+import jax.numpy as jnp
 import jaxlib
+import numpy as np
 import pytest
 
 import optcompile as oc
-from optcompile.xla import binding, cache, kernel
+from optcompile.xla import binding, cache
+from optcompile.xla.versions import is_tested
 
 
 def test_odd_objectives_neither_abort_nor_warn(python):
@@ -38,7 +41,7 @@ def test_odd_objectives_neither_abort_nor_warn(python):
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the kernel is for CPUs")
 @pytest.mark.parametrize("tested", [True, False])
 def test_it_is_used_only_on_versions_that_were_tested(tested, monkeypatch):
-    if tested and jaxlib.__version__ not in kernel.TESTED_VERSIONS:
+    if tested and not is_tested():
         pytest.skip("this version is not listed")
     if not tested:
         monkeypatch.setattr(jaxlib, "__version__", "0.99.0")
@@ -48,3 +51,14 @@ def test_it_is_used_only_on_versions_that_were_tested(tested, monkeypatch):
     program = oc.compile(oc.OptimizationProblem(lambda u: (u - 3) ** 2, 0.0), oc.GradientDescent(0.5))
     assert program.report().one_kernel == ("xla_cpu_small_call" in program.as_text()) == tested
     assert program().u == 3
+
+
+def test_a_small_solve_leaves_no_array_of_its_own_client_with_the_user(x64):
+    def f(u, p):
+        return jnp.sum((u - p) ** 2), jnp.tile(u, 40_000)
+
+    problem = oc.OptimizationProblem(f, np.zeros(2), np.ones(2), has_aux=True)
+    sol = oc.solve(problem, oc.GradientDescent(0.5))
+    assert type(sol.u) is type(sol.aux) is np.ndarray
+    sol = oc.solve(problem.remake(u0=jnp.zeros(2)), oc.GradientDescent(0.5))
+    assert sol.u.devices() == sol.aux.devices() == {jax.devices()[0]}
