@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.mlir import ir
 
 from optcompile.base.arrays import Array, PyTree, raw
 from optcompile.problem.fingerprint import equations
@@ -91,6 +92,17 @@ def _long_sum(equation: Any) -> bool:
     return equation.invars[0].aval.size > _LONGEST_PLAIN_SUM * equation.outvars[0].aval.size
 
 
+def _drop_precisions(module: Any) -> None:
+    """XLA's own CPU code never rounds a product's operands, yet jaxlib 0.12 vectorises none that forbids it."""
+
+    def drop(operation: Any) -> Any:
+        if operation.name == "stablehlo.dot_general" and "precision_config" in operation.attributes:
+            del operation.attributes["precision_config"]
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(drop)
+
+
 def _touch(arrays: Sequence[Array]) -> Array:
     """A number that depends on every array. An operand that XLA finds dead in a tagged call aborts it."""
     return sum((jnp.ravel(raw(x))[0] != 0).astype(np.int32) for x in arrays if x.size)
@@ -154,7 +166,10 @@ class Kernel:
     def compile(self) -> Any:
         """With what was asked for, or without it if XLA refuses."""
         if self._options:
+            lowered = self.lower()
+            if _NO_LIBRARY.items() <= self._options.items():
+                _drop_precisions(lowered.compiler_ir())
             with contextlib.suppress(jax.errors.JaxRuntimeError):
-                return self.lower().compile(compiler_options=self._options)
+                return lowered.compile(compiler_options=self._options)
         self.fused = False
         return self.lower().compile()
