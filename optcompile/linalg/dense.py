@@ -11,7 +11,9 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 
 from optcompile.base.arrays import Array
 from optcompile.linalg.structure import Linear, Structure
+from optcompile.linalg.triangular import diagonal_of, substituted
 
+_FEW = 64  # unknowns, up to which plain loops in one kernel beat calls to LAPACK between many
 _AT_ONCE = 128  # products; more are taken in turn, since each holds the function's temporaries
 _COPIES = 4  # of a matrix that may be alive at once
 
@@ -38,19 +40,21 @@ class DenseMatrix(NamedTuple):
         return jnp.abs(self.entries).max(1, initial=0)
 
     def diagonal(self) -> Array:
-        return jnp.diagonal(self.entries)
+        return diagonal_of(self.entries)
 
 
 class DenseFactor(NamedTuple):
-    lower: Array
+    upper: Array
     margin: Array
 
     def solve(self, vector: Array) -> Array:
-        return cho_solve((self.lower, True), vector)
+        if len(vector) > _FEW:
+            return cho_solve((self.upper.T, True), vector)
+        return substituted(self.upper, substituted(self.upper, vector, transposed=True))
 
     def inverse_diagonal(self) -> Array:
-        identity = jnp.eye(len(self.lower), dtype=self.lower.dtype)
-        return (solve_triangular(self.lower, identity, lower=True) ** 2).sum(0)
+        identity = jnp.eye(len(self.upper), dtype=self.upper.dtype)
+        return (solve_triangular(self.upper, identity) ** 2).sum(1)
 
 
 class Dense(Structure):
@@ -71,10 +75,28 @@ class Dense(Structure):
         return DenseMatrix((rows + rows.T) / 2), np.False_
 
     def factorize(self, jacobian: Any, weights: Array, diagonal: Array, hessian: Any = None) -> DenseFactor:
-        matrix = (jacobian.entries.T * weights) @ jacobian.entries + jnp.diag(diagonal)
-        matrix = matrix if hessian is None else matrix + hessian.entries
-        lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-        return DenseFactor(lower, jnp.min(jnp.diagonal(lower) ** 2 / jnp.diagonal(matrix)))
+        weighted = jacobian.entries.T * weights
+        if len(diagonal) > _FEW:
+            matrix = weighted @ jacobian.entries
+        else:
+            matrix = lax.map(lambda column: column @ jacobian.entries, weighted)
+        matrix += jnp.diag(diagonal) if hessian is None else jnp.diag(diagonal) + hessian.entries
+        upper = _cholesky(matrix)
+        return DenseFactor(upper, jnp.min(diagonal_of(upper) ** 2 / diagonal_of(matrix)))
+
+
+def _cholesky(matrix: Array) -> Array:
+    """The upper factor, which holds NaN unless the matrix is positive definite."""
+    if len(matrix) > _FEW:
+        return lax.linalg.cholesky(matrix, symmetrize_input=False).T
+    index = np.arange(len(matrix), dtype=np.uint32)
+
+    def next_row(upper: Array, j: Array) -> tuple[Array, None]:
+        row = matrix[j] - upper[:, j] @ upper
+        row = jnp.where(index >= j, row * jnp.where(row[j] > 0, lax.rsqrt(row[j]), np.nan), 0)
+        return lax.dynamic_update_index_in_dim(upper, row, j, 0), None
+
+    return lax.scan(next_row, jnp.zeros_like(matrix), index)[0]
 
 
 def _images(product: Linear, size: int, dtype: np.dtype) -> Array:

@@ -56,7 +56,7 @@ def by_normal_equations(
     if wanted is not None:
         gram = jnp.where(wanted & wanted[:, None], gram, np.eye(len(gram), dtype=gram.dtype))
         gradient = jnp.where(wanted, gradient, 0)
-    squares, norms = _diagonal(gram), lax.sqrt(_diagonal(gram))
+    squares, norms = diagonal_of(gram), lax.sqrt(diagonal_of(gram))
     factor, qtr, step, pivots = (_eliminate if len(gram) <= _FEW else _cholesky)(gram, gradient)
     sound = (pivots > info.eps**_WELL_CONDITIONED * squares) & (squares > info.tiny / info.eps)
     factor = factor / norms
@@ -77,11 +77,15 @@ def dependent(model: RFactor) -> Array:
 
 def solve(factor: Array, vector: Array, transposed: bool = False) -> Array:
     """Solve with an upper triangular matrix or its transpose. The unknown of an empty row is zero."""
-    pivots = _diagonal(factor)
-    if len(vector) > _FEW:
-        regular = factor + jnp.diag(pivots == 0)
-        return solve_triangular(regular, jnp.where(pivots == 0, 0, vector), trans=int(transposed))
-    index = np.arange(len(vector), dtype=np.uint32)
+    if len(vector) <= _FEW:
+        return substituted(factor, vector, transposed)
+    empty = diagonal_of(factor) == 0
+    return solve_triangular(factor + jnp.diag(empty), jnp.where(empty, 0, vector), trans=int(transposed))
+
+
+def substituted(factor: Array, vector: Array, transposed: bool = False) -> Array:
+    """The same in a plain loop."""
+    pivots, index = diagonal_of(factor), np.arange(len(vector), dtype=np.uint32)
 
     def substitute(rest: Array, j: Array) -> tuple[Array, None]:
         known = rest[j] * inverse_or_zero(pivots[j])
@@ -95,7 +99,8 @@ def inverse_or_zero(x: Array) -> Array:
     return jnp.where(x == 0, 0, 1 / x)
 
 
-def _diagonal(matrix: Array) -> Array:
+def diagonal_of(matrix: Array) -> Array:
+    """As a slice, where `jnp.diagonal` gathers."""
     size = matrix.shape[1]
     return lax.slice(matrix.reshape(-1), (0,), (size * size,), (size + 1,))
 
@@ -124,7 +129,7 @@ def _eliminate(gram: Array, gradient: Array) -> tuple[Array, Array, Array, Array
             matrix = computed_once(sweep(matrix, pivot)[0])
     else:
         matrix = lax.scan(sweep, matrix, (np.arange(size, dtype=np.uint32), changed))[0]
-    pivots = _diagonal(matrix)
+    pivots = diagonal_of(matrix)
     scaling = 1 / lax.sqrt(pivots)
     factor = jnp.where(np.tri(size, dtype=bool).T, matrix[:size] * scaling[:, None], 0)
     return factor, matrix[size] * scaling, -matrix[size + 1] / pivots, pivots
@@ -133,7 +138,7 @@ def _eliminate(gram: Array, gradient: Array) -> tuple[Array, Array, Array, Array
 def _cholesky(gram: Array, gradient: Array) -> tuple[Array, Array, Array, Array]:
     lower = lax.linalg.cholesky(gram, symmetrize_input=False)
     qtr = solve_triangular(lower, gradient, lower=True)
-    return lower.T, qtr, -solve_triangular(lower, qtr, lower=True, trans=1), _diagonal(lower) ** 2
+    return lower.T, qtr, -solve_triangular(lower, qtr, lower=True, trans=1), diagonal_of(lower) ** 2
 
 
 def _orthogonalize(columns: Array, residuals: Array) -> RFactor:
@@ -142,7 +147,7 @@ def _orthogonalize(columns: Array, residuals: Array) -> RFactor:
     lengths = lax.sqrt((columns * columns).sum(1))
     orthogonal = gram_schmidt if len(columns) <= _FEW else _householder
     factor, qtr = orthogonal(columns * inverse_or_zero(lengths)[:, None], residuals)
-    regular = ~anywhere((_diagonal(factor) == 0) & (maxima != 0))
+    regular = ~anywhere((diagonal_of(factor) == 0) & (maxima != 0))
     return RFactor(factor, qtr, maxima * lengths, -solve(factor, qtr), regular)
 
 
@@ -151,7 +156,7 @@ def _householder(columns: Array, residuals: Array) -> tuple[Array, Array]:
     size, upper = len(columns), jnp.linalg.qr(jnp.vstack([columns, residuals]).T, mode="r")
     square = jnp.pad(upper[:size], ((0, max(0, size - len(upper))), (0, 0)))
     factor, qtr = square[:, :-1], square[:, -1]
-    dependent = jnp.any(jnp.abs(_diagonal(factor)) <= _DEPENDENT * np.finfo(columns.dtype).eps)
+    dependent = jnp.any(jnp.abs(diagonal_of(factor)) <= _DEPENDENT * np.finfo(columns.dtype).eps)
     return when(dependent, lambda _: gram_schmidt(upper[:, :-1].T, upper[:, -1]), (factor, qtr))
 
 
