@@ -72,8 +72,11 @@ class Plan:
 
     def redetecting(self) -> "Plan":
         """The plan for a single solve on the host, which can find what a pattern has missed."""
-        sparse = any(self.functions.structures.values())
-        return dataclasses.replace(self, redetects=sparse and not isinstance(self.solver, Wrapper))
+        return dataclasses.replace(self, redetects=self.sparse and not isinstance(self.solver, Wrapper))
+
+    @property
+    def sparse(self) -> bool:
+        return any(self.functions.structures.values())
 
     @property
     def functions(self) -> Functions:

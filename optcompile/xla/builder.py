@@ -45,6 +45,7 @@ class Computation:
         state: Gives the state's shapes, types and any shardings. It is called only to compile.
         donate: Whether a call consumes its state.
         fusable: Whether to try for one kernel on a CPU.
+        sparse: Whether it factorises a sparse matrix, which takes many short operations.
         later: Like `state`, for further arguments whose shapes only a trace can tell. They are not packed.
     """
 
@@ -55,6 +56,7 @@ class Computation:
     state: Callable[[], PyTree] = lambda: None
     donate: bool = True
     fusable: bool = True
+    sparse: bool = False
     later: Callable[[], tuple[PyTree, ...]] = tuple
 
 
@@ -242,7 +244,9 @@ def trace(computation: Computation) -> tuple[Kernel, Layout]:
     args = buffers, *specs(arguments, leaves, placement.sharding)
     loose = isinstance(state, Loose)
     kernel = Kernel(program, args, placement, computation.donate, loose)
-    if computation.fusable and (loose or layouts[0].small):
+    if computation.sparse:
+        kernel.run_serially()
+    elif computation.fusable and (loose or layouts[0].small):
         kernel.try_to_fuse()
     elif not (loose or layouts[0].small):
         kernel.save_memory()

@@ -47,6 +47,7 @@ _LARGEST_PRODUCT = 1 << 12  # multiplications in a matrix product; beyond it the
 
 _LONGEST_PLAIN_SUM = 1 << 12  # elements; a longer sum is made in blocks, to limit rounding
 _NO_LIBRARY = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_FRUGAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}  # the default keeps more alive
 
 
 def _fused_options(jaxpr: Any) -> dict[str, Any]:
@@ -58,9 +59,8 @@ def _fused_options(jaxpr: Any) -> dict[str, Any]:
 
 
 def _large_options(jaxpr: Any) -> dict[str, Any]:
-    """The default schedule keeps more arrays alive, and the library stores its scalar operands as arrays."""
-    options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-    return options if any(map(_needs_library, equations(jaxpr))) else options | _NO_LIBRARY
+    """The library stores its scalar operands as arrays."""
+    return _FRUGAL if any(map(_needs_library, equations(jaxpr))) else _FRUGAL | _NO_LIBRARY
 
 
 def _needs_library(equation: Any) -> bool:
@@ -147,6 +147,10 @@ class Kernel:
     def save_memory(self) -> None:
         """Ask for what suits a large state."""
         self._options = _large_options(self._jaxpr) if self._on_cpu else {}
+
+    def run_serially(self) -> None:
+        """Ask for what suits many short operations, which would spend their time waiting for threads."""
+        self._options = _fused_options(self._jaxpr) | _FRUGAL if self._on_cpu else {}
 
     def lower(self) -> Any:
         def kernel(state: PyTree, *args: PyTree) -> PyTree:

@@ -84,9 +84,9 @@ class Slices:
         return self.plan.key(self.operands), shardings, self.on_device
 
     def _computation(self, name: str, fn: Any, state: Any, donate: bool = True) -> Computation:
-        args = Controls(), self.operands
+        args, loops = (Controls(), self.operands), name == "slice"
         return Computation(
-            (name, self._key), fn, args, self.placement, state, donate, fusable=name == "slice"
+            (name, self._key), fn, args, self.placement, state, donate, loops, loops and self.plan.sparse
         )
 
     def start(self) -> Computation:
