@@ -42,6 +42,7 @@ _LAMBDA_MAX, _RHO, _KAPPA_RESTO, _DIVERGING = 1e3, 1e3, 0.9, 1e20
 
 _STEEPEST_FALL = 1e-4  # of `mu`, in one step; rounding would swamp what is left of the distances
 _COARSE = 1e-2  # of the largest unknown: the least size against which a step is called short
+_NEGLIGIBLE_SHIFT = 1e-4  # a larger inertia correction can make a step short far from any solution
 _NOISE_FLOOR, _STALLED = 3, 15  # tests without progress, until looser tolerances apply, and until the end
 _MOST_NUMBERS_EACH = 8000  # for each unknown and constraint: a dense Hessian of 1,000 unknowns has as many
 _PERTURBATION = 1e-2  # relative, to leave a saddle or a peak of the violation
@@ -283,6 +284,7 @@ class _Iteration:
         )
         system = System(hessian, self.jacobian, curvature, relaxed, box.free, units, cost)
         factorised = newton_system.factorise(self.objective.kkt, system, state.shift)
+        self.damped = factorised.shift > _NEGLIGIBLE_SHIFT
         self.state = state._replace(shift=jnp.where(factorised.shift > 0, factorised.shift, state.shift))
         random = _PERTURBATION * lax.max(lax.abs(primal), units) * jitter(primal, self.objective.iteration)
 
@@ -337,7 +339,7 @@ class _Iteration:
             constraints=trial.constraints, slacks=trial.slacks, multipliers=multipliers,
             bound_multipliers=jnp.where(moved, duals, old.bound_multipliers),
             filter=old.filter.augmented(merit, regular & ~(moved & search.armijo)),
-            solved=short & ((search.length > _TAU_MIN) | ~moved),
+            solved=short & ((search.length > _TAU_MIN) | ~moved) & ~self.damped,
             largest=lax.max(old.largest, lax.abs(trial.point.u)),
         )  # fmt: skip
 

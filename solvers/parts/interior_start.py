@@ -16,7 +16,8 @@ from optcompile.linalg.structure import Matrix
 from optcompile.solvers.parts.barrier import Box
 from optcompile.solvers.parts.filter_search import Trial
 
-_SMALL, _LARGE = 1e-2, 1e2  # the magnitudes between which nothing is scaled
+_SMALL, _LARGE = 0.1, 100.0  # the magnitudes between which nothing is scaled
+_LARGE_UNKNOWN = 10.0  # an inertia correction treats all unknowns alike, so they must be nearer to one
 _COLD_PUSH, _COLD_MU = 1e-2, 0.1  # the paper's
 _WARM_PUSH, _WARM_MU = 1e-6, 1e-9
 
@@ -38,7 +39,7 @@ def interior(box: Box, u: Array, warm: Array) -> Array:
     box = box.part(slice(len(u)))
     u = jnp.clip(u, *box)
     inside = (box.lower < u) & (u < box.upper) & (u != 0)
-    units = _unit(_magnitudes(box, u))
+    units = _unknown_unit(_magnitudes(box, u))
     return box.pushed(u, jnp.where(inside, jnp.minimum(lax.abs(u), units), units), _push(warm, u))
 
 
@@ -67,7 +68,7 @@ def _scaling(box: Box, here: Trial, jacobian: Matrix, hessian: Matrix) -> Scalin
     # A small unknown is in small units, and not just near zero, if the functions are steep in it.
     slopes = gradient + jacobian.map(jnp.abs).tdot(jnp.ones_like(here.constraints))
     steep = jnp.where(u == 0, jnp.inf, lax.max(lax.abs(u), 1 / slopes))
-    units = _unit(lax.min(_magnitudes(box.part(slice(size)), u), steep))
+    units = _unknown_unit(lax.min(_magnitudes(box.part(slice(size)), u), steep))
 
     limits = jnp.stack(box.part(slice(size, None)))
     values = lax.max(lax.abs(here.constraints), jnp.where(lax.is_finite(limits), lax.abs(limits), 0).max(0))
@@ -85,4 +86,8 @@ def _magnitudes(box: Box, u: Array) -> Array:
 def _unit(magnitude: Array, otherwise: Array | float = 0.0) -> Array:
     """One, unless the magnitude is large, or both it and its substitute are small."""
     magnitude = jnp.maximum(magnitude, jnp.minimum(otherwise, 1))
-    return jnp.where(magnitude > 0, magnitude / jnp.clip(magnitude, _SMALL, _LARGE), 1)
+    return jnp.where((magnitude > 0) & (magnitude < _SMALL), magnitude, jnp.maximum(magnitude / _LARGE, 1))
+
+
+def _unknown_unit(magnitude: Array) -> Array:
+    return jnp.where((magnitude > _LARGE_UNKNOWN) | (magnitude < _SMALL) & (magnitude > 0), magnitude, 1)

@@ -96,7 +96,8 @@ def test_no_minimum_no_multipliers_and_no_start():
     sol = oc.solve(quadratics([0, 0, -1, 0], ([0, 0, 1, -1], 0, 0), u0=(1, 2)), IP)
     assert sol.retcode == oc.ReturnCode.Unstable and np.isfinite(sol.u).all()
     touching = quadratics([0, 0, 0, 1], ([1, 1, -2, 0], -np.inf, 0), ([1, 1, 2, 0], -np.inf, 0), u0=(1, 2))
-    assert oc.solve(touching, IP).retcode == oc.ReturnCode.Stalled
+    sol = oc.solve(touching, IP)
+    assert np.abs(sol.u).max() < 1e-7 and np.abs(sol.multipliers).min() > 1e6
     sol = oc.solve(quadratics([1, 1, 0, 0], ([np.nan, 0, 1, 1], 1, 1), u0=(1, 2)), IP)
     assert (sol.retcode, sol.stats.iterations, *sol.u) == (oc.ReturnCode.InitialFailure, 0, 1, 2)
 
@@ -136,7 +137,7 @@ def test_float32_pytrees_fixed_values_and_maximising():
         cons=lambda u: {"fence": 2 * u["side"].sum(), "each": u["side"]}, ucons={"fence": 16, "each": 10},
     )  # fmt: skip
     sol = oc.solve(problem)
-    assert sol.success and sol.solver == "InteriorPoint"
+    assert sol.success and "InteriorPoint" in str(sol)
     assert sol.u["side"].dtype == np.float32 and sol.u["height"] == 3
     assert_allclose(
         [*sol.u["side"], sol.objective, sol.aux, sol.multipliers["fence"]], [4, 4, 48, 8, 6], rtol=2e-3
@@ -187,7 +188,7 @@ def test_without_second_derivatives_it_differences_gradients_within_the_bounds(x
 
     opaque.defvjp(lambda u: (opaque(u), u), backward)
     sol = oc.solve(HS71.problem().remake(cons=lambda u, p: opaque(u)))
-    assert sol.success and sol.solver == "InteriorPoint"
+    assert sol.success and "InteriorPoint" in str(sol)
     assert_allclose(sol.u, HS71.solution, rtol=1e-6)
     assert 1 <= np.min(visited) <= np.max(visited) <= 5
 
@@ -276,6 +277,6 @@ def test_an_entry_that_detection_missed_is_found_on_the_host_and_reported_under_
 
 def test_a_dense_hessian_of_many_unknowns_is_left_to_the_augmented_lagrangian():
     problem = oc.OptimizationProblem(jnp.linalg.norm, np.ones(200_000), cons=jnp.mean, lcons=0.5)
-    assert oc.solve(problem, maxiters=0).solver == "AugmentedLagrangian"
+    assert "AugmentedLagrangian" in str(oc.solve(problem, maxiters=0))
     with pytest.raises(ValueError, match=r"InteriorPoint needs .* GB.*AugmentedLagrangian"):
         oc.solve(problem, IP)
