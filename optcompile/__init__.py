@@ -7,7 +7,7 @@ from optcompile.core import ReturnCode, Solver
 from optcompile.core.solution import Solution
 from optcompile.differentiating import derivatives
 from optcompile.fitting.uncertainty import uncertainty
-from optcompile.problem import LeastSquaresProblem, Minibatches, OptimizationProblem, Stream
+from optcompile.problem import LeastSquaresProblem, Minibatches, NonlinearProblem, OptimizationProblem, Stream
 from optcompile.program import compile
 from optcompile.solvers import (
     BFGS,
@@ -47,6 +47,7 @@ __all__ = [
     "Minibatches",
     "MultiStart",
     "NelderMead",
+    "NonlinearProblem",
     "Optax",
     "OptimizationProblem",
     "ReturnCode",

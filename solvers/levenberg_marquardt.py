@@ -1,7 +1,8 @@
 """Levenberg-Marquardt as a trust region scaled to the Jacobian's columns (Moré, 1978).
 
 Each iteration evaluates the residuals and their Jacobian once, and keeps only the Jacobian's R factor. The
-undamped Gauss-Newton step serves the termination test as its Newton step.
+undamped Gauss-Newton step serves the termination test as its Newton step. For a sparse Jacobian the trips are
+those of `parts/sparse_fit.py`.
 """
 
 from typing import Any, ClassVar, NamedTuple
@@ -12,14 +13,14 @@ from jax import lax
 
 from optcompile.base.arrays import Array
 from optcompile.base.hints import computed_once
-from optcompile.base.trees import anywhere, dot, inf_norm, select
-from optcompile.core import Objective, Outcome, Point, ReturnCode, SolverState, first_code
+from optcompile.base.trees import dot, select
+from optcompile.core import Objective, Outcome, Point, ReturnCode, SolverState
 from optcompile.core.codes import NO_MINIMUM
 from optcompile.core.coordinates import Form
 from optcompile.core.descent import Descent, Ruling, Trip
-from optcompile.core.measures import relative, rounding
 from optcompile.core.point import Course
 from optcompile.core.termination import Promise, Watch
+from optcompile.linalg.dense import Dense
 from optcompile.linalg.triangular import (
     RFactor,
     by_normal_equations,
@@ -28,16 +29,13 @@ from optcompile.linalg.triangular import (
     triangularize,
 )
 from optcompile.problem import Instance
-from optcompile.solvers.parts.damping import length, reduction, within_box, within_region
+from optcompile.problem.sparsity import RESIDUAL_MATRIX
+from optcompile.solvers.parts import fit_region
+from optcompile.solvers.parts.damping import reduction, within_box, within_region
 from optcompile.solvers.parts.size_check import check_fits
+from optcompile.solvers.parts.sparse_fit import SparseFit
 
-# The actual reduction over the predicted one at which a step is taken, and is poor or good: Moré's values.
-_ACCEPTED, _POOR, _GOOD = 1e-4, 0.25, 0.75
-_SHRINK = (0.1, 0.5)  # the limits on the factor by which a poor step shrinks the region
-_LEAST_RADIUS = 1e-3  # at the start, over the residuals' norm, for a u0 at or near zero
-_LEAST_FLOOR, _FLOOR_STEP = 1e-4, 4  # of a robust loss's curvature over its slope; good steps lower it
-_COPIES = 4  # of the Jacobian, and of its R factor, that may be alive at once
-_UNRESOLVED = 0.6  # a relative change in the value below the precision to this power is measured by gradients
+_SPARSE = SparseFit()
 
 
 class FitState(NamedTuple):
@@ -50,8 +48,8 @@ class FitState(NamedTuple):
 class LevenbergMarquardt(Descent):
     """The solver for a `LeastSquaresProblem`. It takes bounds and robust losses, and needs no tuning.
 
-    The units of the unknowns and of the residuals do not matter. The Jacobian is dense, and may be
-    ill-conditioned, rank-deficient or wider than tall.
+    The units of the unknowns and of the residuals do not matter. The Jacobian may be ill-conditioned,
+    rank-deficient or wider than tall. It is dense or sparse, as the problem's `sparsity` decides.
 
     `Success` means that the Gauss-Newton step is below `reltol` for every unknown, or leads to nothing lower
     beyond rounding or noise. The message names any unknowns that the data do not determine there.
@@ -66,8 +64,8 @@ class LevenbergMarquardt(Descent):
     """
 
     _form: ClassVar[Form] = "vector"
-    _needs: ClassVar[frozenset[str]] = frozenset({"jacobian"})
-    _small_steps: ClassVar[int] = 5
+    _needs: ClassVar[frozenset[str]] = frozenset({RESIDUAL_MATRIX})
+    _small_steps: ClassVar[int] = fit_region.SMALL_STEPS
     _promises: ClassVar[bool] = True
     _messages: ClassVar = {
         **NO_MINIMUM,
@@ -92,8 +90,19 @@ class LevenbergMarquardt(Descent):
         super()._check(instance)
         if model.given("grad") and not model.given("jac"):
             raise ValueError("LevenbergMarquardt cannot use grad; give the Jacobian as jac, or use LBFGS().")
-        rows, size = model.residual_count, model.size
-        check_fits(instance, self, f"the Jacobian of {rows:,} residuals", _COPIES * size * (rows + 2 * size))
+        rows, structure = model.residual_count, model.sparsity.structures.get(RESIDUAL_MATRIX)
+        if structure is None or RESIDUAL_MATRIX not in self._needs:
+            structure = Dense(rows, model.size)
+        check_fits(instance, self, f"the Jacobian of {rows:,} residuals", structure.numbers)
+
+    def _is_sparse(self, objective: Objective) -> bool:
+        return RESIDUAL_MATRIX in self._needs and objective.sparse_residuals is not None
+
+    def _unevaluated(self, objective: Objective, u: Array) -> SolverState:
+        return (_SPARSE if self._is_sparse(objective) else super())._unevaluated(objective, u)
+
+    def _trip(self, objective: Objective, current: SolverState) -> SolverState:
+        return (_SPARSE if self._is_sparse(objective) else super())._trip(objective, current)
 
     def _blank(self, objective: Objective, u: Array) -> FitState:
         zeros, one = jnp.zeros_like(u), objective.dtype.type(1)
@@ -102,7 +111,8 @@ class LevenbergMarquardt(Descent):
         )
 
     def _aim(self, objective: Objective, point: Point, state: FitState, own: Array) -> tuple[Array, FitState]:
-        model, weights, units = state.model, _weights(state), inverse_or_zero(state.model.norms)
+        model, weights = state.model, fit_region.region_weights(state.scales, state.model.norms)
+        units = inverse_or_zero(model.norms)
         if objective.bounded:
             low, high = (
                 jnp.where(units > 0, (x - point.u) * model.norms, 0)
@@ -135,96 +145,37 @@ class LevenbergMarquardt(Descent):
         self, objective: Objective, trip: Trip, state: FitState, course: Course
     ) -> tuple[FitState, Course, Ruling]:
         step = state.model.norms * (trip.trial.u - trip.point.u)
-        (ratio, shrink), stride = _rate(objective, trip, state.model, step), length(_weights(state) * step)
-        ratio = computed_once(ratio)
-        taken, good = ratio > _ACCEPTED, ratio > _GOOD
-        radius = lax.select(good, lax.max(state.radius, 2 * stride), state.radius)
-        radius = lax.select(ratio > _POOR, radius, shrink * jnp.fmin(stride, state.radius))
-        floor = state.floor
-        if objective.loss != "linear":
-            floor = jnp.clip(floor * jnp.where(good, 1 / _FLOOR_STEP, _FLOOR_STEP), _LEAST_FLOOR, 1)
-        radius, floor = select(trip.own, (radius, floor), (state.radius, state.floor))
+        old, predicted = state.model, reduction(state.model, step)
+        rating = fit_region.rate(objective, trip, old.norms, predicted, lambda: lax.is_finite(_gain(trip.model)))
+        taken, radius, floor = fit_region.resized(objective, state, step, rating, trip.own)
         model = select(trip.imposed | (trip.own & taken), trip.model, state.model)
         scales = lax.select(trip.imposed, model.norms, lax.max(state.scales, model.norms))
-        radius = lax.select(trip.imposed, _first_radius(trip.trial, model), radius)
+        radius = lax.select(trip.imposed, fit_region.first_radius(trip.trial, model.norms), radius)
         return FitState(model, scales, radius, floor), course, Ruling(taken)
 
     def _promise(self, objective: Objective, point: Point, state: FitState, size: Array) -> Promise:
-        model = state.model
-        reach = relative(model.newton, model.norms * size)
-        extent, remainder = inf_norm(model.norms * point.u), relative(point.u, size)
-        return Promise(reach, _gain(model), _rounding(objective, point, model), extent * extent, remainder)
+        return fit_region.promise(objective, point, state.model, _gain(state.model), size)
 
     def _reviewed(
         self, objective: Objective, point: Point, state: FitState, watch: Watch, code: Array
     ) -> tuple[FitState, Array]:
-        """An unknown that has run off until the model no longer depends on it is at no minimum."""
         if objective.lean:  # whose only `Success` is by a short Gauss-Newton step
             return state, code
-        fled = _faded(objective, point, state.model, lax.abs(point.u)) & (
-            lax.abs(point.u) > watch.origin.size
-        )
-        return state, first_code(
-            ((code == ReturnCode.Success) & anywhere(fled), ReturnCode.Stalled), otherwise=code
-        )
+        return state, fit_region.unless_fled(objective, point, state.model, watch, code)
 
     def _finish(self, objective: Objective, current: SolverState) -> Outcome:
         outcome = super()._finish(objective, current)
         if not self._begins_unevaluated:
             return outcome
-        point, model = current.point, current.state.model
+        if self._is_sparse(objective):
+            return _SPARSE._finish(objective, current)
+        point, model, watch = current.point, current.state.model, current.termination.watch
         open_ended = jnp.zeros(point.u.shape, bool)
         if not objective.lean:  # which would have paused at such a Jacobian
-            size = current.termination.watch.size(objective, point.u)
-            absent = (model.norms == 0) & objective.free(point.u, point.grad)
-            open_ended = absent | _faded(objective, point, model, size) | dependent(model)
+            open_ended = fit_region.without_effect(objective, point, model, watch) | dependent(model)
         return outcome._replace(undetermined=open_ended.astype(np.int8))
-
-
-def _faded(objective: Objective, point: Point, model: RFactor, size: Array) -> Array:
-    """The unknowns that the fit would move, but whose whole size hardly changes the residuals."""
-    least = objective.eps**0.5 * lax.sqrt(2 * point.value)
-    return (model.norms * size < least) & (lax.abs(model.newton) > least)
-
-
-def _weights(state: FitState) -> Array:
-    """Of the region's norm, for steps in units of the columns' present lengths."""
-    most = np.finfo(state.scales.dtype).max ** (1 / 3)  # so that squares stay finite
-    return jnp.clip(state.scales * inverse_or_zero(state.model.norms), 1, most)
-
-
-def _first_radius(point: Point, model: RFactor) -> Array:
-    size, misfit = length(model.norms * point.u), lax.sqrt(2 * point.value)
-    return lax.select(size > _LEAST_RADIUS * misfit, size, misfit)
 
 
 def _gain(model: RFactor) -> Array:
     """The reduction that the Gauss-Newton step promises."""
     return dot(model.qtr, model.qtr) / 2
-
-
-def _rounding(objective: Objective, point: Point, model: RFactor) -> Array:
-    """Of the value. Residuals are differences, so their rounding follows the size of the model too."""
-    misfit = lax.sqrt(2 * point.value)
-    return rounding(objective, misfit * (misfit + inf_norm(model.norms * point.u)))
-
-
-def _rate(objective: Objective, trip: Trip, old: RFactor, step: Array) -> tuple[Array, Array]:
-    """The actual reduction over the predicted one, and the factor for the region should that be poor."""
-    point, trial, move = trip.point, trip.trial, trip.trial.u - trip.point.u
-    predicted, actual = reduction(old, step), point.value - trial.value
-    resolution = _rounding(objective, point, old) + objective.eps**_UNRESOLVED * point.value
-    slope = dot(point.grad, move)
-    by_gradients = -(slope + dot(trial.grad, move)) / 2
-    actual = lax.select((predicted <= resolution) & (lax.abs(actual) <= resolution), by_gradients, actual)
-    usable = trip.usable
-    if not objective.lean:  # which would pause at a column of zeros, or one that is not finite
-        # Where a fading column underflows, the gradient is zero without a minimum, and there is no way back.
-        faint = old.norms * trip.size < objective.eps**0.5 * lax.sqrt(2 * point.value)
-        lost = (trip.model.norms == 0) & (old.norms > 0) & faint
-        if objective.bounded:
-            lost &= ~objective.blocked(trial.u, move)
-        usable &= (actual < 0) | (lax.is_finite(_gain(trip.model)) & ~anywhere(lost))
-    least = slope * inverse_or_zero(2 * (slope + actual))  # of the parabola with these values and this slope
-    shrink = jnp.where(usable, jnp.clip(least, *_SHRINK), _SHRINK[0])
-    return jnp.where(usable & (predicted > 0), actual / predicted, -1), shrink

@@ -14,11 +14,11 @@ class ReturnCode(enum.IntEnum):
 
     Attributes:
         Default: Unfinished.
-        Success: A stationary point, to the stated tolerance.
+        Success: A stationary point, or for a `NonlinearProblem` a root, to the stated tolerance.
         MaxIters: The limit on iterations or epochs was reached.
         MaxTime: The limit on time was reached.
         Terminated: The callback, or Ctrl-C, halted the solve.
-        Stalled: No further progress was possible, at a point that is not stationary.
+        Stalled: No further progress was possible, at a point that is not stationary, or is no root.
         Unstable: The iteration went non-finite, or the objective is unbounded.
         InitialFailure: The objective or its gradient is not finite at `u0`.
         Infeasible: The constraints could not be met.
@@ -49,6 +49,12 @@ MISSED_ENTRY = (
     "A derivative is nonzero where the sparsity pattern has no entry, and the pattern could not be detected "
     "again here. Give a sparsity that covers every branch and all data, or solve outside jit, a batch or a "
     "wrapper."
+)
+
+ROOT = "Converged to a root."
+NO_ROOT = (
+    "This is no root, to within the tolerance: the solver came to rest where the equations are not zero, as "
+    "at a minimum of their squares. They may have no root; if they do, try another u0."
 )
 
 MESSAGES = {

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast
+from optcompile.base.arrays import Array, Leaves, PyTree, cast, flatten_real
 from optcompile.base.hints import stacking_loop
 from optcompile.base.trees import select
 from optcompile.core.codes import NEEDS_FULL, NEEDS_PATTERN, ReturnCode, first_code
@@ -14,6 +14,7 @@ from optcompile.core.counting import Counts, counting
 from optcompile.core.objective import Objective
 from optcompile.core.plan import Operands, Plan
 from optcompile.core.point import Outcome, SolverState
+from optcompile.core.roots import within_abstol
 from optcompile.core.solution import History
 
 
@@ -24,6 +25,7 @@ class LoopState(NamedTuple):
     iteration: Array
     counts: Counts
     best: Outcome | None  # with `save_best`
+    largest: Array | None = None  # for the test of a root: the magnitude that each real unknown has reached
 
     def with_work(self, work: Array | None) -> "LoopState":
         """With the meter of operations set to this, or off. It is on only within a slice."""
@@ -46,6 +48,8 @@ class Loop:
         self.plan = plan
         self.solver, objective = plan.assemble(operands)
         self.objective = self.solver._view(objective)
+        # A small gradient shows no root, so there the loop holds the equations to `abstol` in its place.
+        self.meets_equations = plan.model.seeks_root and not (plan.model.constrained or plan.model.changing)
 
     def origin(self, u0: Leaves) -> Position:
         return Position(self.objective.coordinates.encode(u0), self.objective.state, np.int32(0), Counts())
@@ -59,21 +63,32 @@ class Loop:
         objective = self.at(at.iteration, at.counts).replace(state=at.model_state)
         new, counts = counting(lambda: self.solver._begin(objective, at.u), at.counts)
         best = Outcome(new.point, new.optimality) if self.plan.options.save_best else None
-        return LoopState(new, at.iteration, counts, best)
+        return LoopState(new, at.iteration, counts, best, self._largest(new, 0))
 
     def carry_over(self, new: LoopState, old: LoopState) -> LoopState:
-        return new._replace(solver=self.solver._carry_over(new.solver, old.solver))
+        solver = self.solver._carry_over(new.solver, old.solver)
+        return new._replace(solver=solver, largest=self._largest(solver, old.largest))
 
     def trip(self, state: LoopState) -> LoopState:
         objective, old, best = self.at(state.iteration, state.counts), state.solver, state.best
         new, counts = counting(lambda: self.solver._advance(objective, old), state.counts)
         ended = ~new.busy & ~old.starting
+        if self.meets_equations:
+            met = ~new.busy & within_abstol(new.point.value, self.objective.abstol)
+            new = new._replace(code=first_code((met, ReturnCode.Success), otherwise=new.code))
         if objective.lean or objective.redetects:
             done = new.code >= 0
             ended, counts = ended & done, select(done, counts, state.counts)
         if best is not None:
             best = select(new.point.value <= best.point.value, Outcome(new.point, new.optimality), best)
-        return LoopState(new, state.iteration + ended.astype(np.int32), counts, best)
+        iteration = state.iteration + ended.astype(np.int32)
+        return LoopState(new, iteration, counts, best, self._largest(new, state.largest))
+
+    def _largest(self, new: SolverState, before: Array) -> Array | None:
+        if not self.plan.model.seeks_root:
+            return None
+        u = flatten_real(self.objective.coordinates.decode(new.point.u), self.objective.dtype)
+        return jnp.fmax(lax.abs(u), before)
 
     def run(
         self, state: LoopState, pause: Array, work: Array | None = None, staged: bool = False
@@ -119,4 +134,5 @@ class Loop:
 
     def at(self, iteration: Array, counts: Counts | None = None) -> Objective:
         metered = counts is not None and counts.work is not None
-        return self.objective.replace(iteration=iteration, metered=metered)
+        objective = self.objective.replace(iteration=iteration, metered=metered)
+        return objective.replace(abstol=0 * objective.abstol) if self.meets_equations else objective

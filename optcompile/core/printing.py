@@ -52,6 +52,8 @@ def undetermined(solution: Any) -> list[str]:
     notes = solution._notes
     if notes is None or notes.undetermined is None or solution.retcode not in _AT_REST:
         return []
+    if notes.rootless is not None and notes.rootless:  # the Jacobian is singular at any such minimum
+        return []
     u, names = solution._statics.strip("u", solution.u), []
     for path, leaf in zip(leaf_names(u), jax.tree.leaves(u), strict=True):
         places = [f"{path or 'u'}{list(index) if index else ''}" for index in np.ndindex(np.shape(leaf))]
@@ -87,6 +89,8 @@ def batch_remarks(solution: Any) -> str:
         counts["with unknowns that the data do not determine"] = open_ended.sum()
     if notes.missed is not None:
         counts["with derivatives outside the sparsity pattern"] = np.count_nonzero(np.asarray(notes.missed))
+    if notes.rootless is not None:
+        counts["at rest where there is no root"] = np.count_nonzero(np.asarray(notes.rootless))
     return "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
 
 

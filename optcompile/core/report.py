@@ -14,6 +14,7 @@ from optcompile.core.loop import Loop, LoopState
 from optcompile.core.measures import relative
 from optcompile.core.plan import Operands, Plan
 from optcompile.core.point import Outcome
+from optcompile.core.roots import root_verdict
 from optcompile.core.solution import History, Notes, Solution, Statics, Stats
 from optcompile.problem import Model
 
@@ -65,14 +66,18 @@ def summarize(loop: Loop, state: LoopState, limit: Array, history: History | Non
     code = first_code(
         ((code == ReturnCode.Default) & (state.iteration >= limit), ReturnCode.MaxIters), otherwise=code
     )
-    point = outcome.point
+    point, rootless = outcome.point, None
+    if model.seeks_root and (loop.solver._sees_whole_data or not model.changing):
+        objective = loop.objective.replace(state=point.state)
+        objective = objective.frozen() if model.changing else objective
+        code, rootless = root_verdict(objective, coordinates.decode(point.u), state.largest, code)
     grad = None if point.grad is None else list(map(model.signed, coordinates.decode(point.grad)))
     return Report(
         code, state.iteration, state.counts.fevals, state.counts.gevals, coordinates.decode(point.u),
         model.signed(point.value), grad, outcome.optimality, history,
         jax.tree.leaves(point.aux), list(point.state), jax.tree.leaves(point.residual), outcome.violation,
         multiplier_leaves(model, outcome.multipliers),
-        Notes(state.counts.differences, outcome.undetermined, outcome.missed),
+        Notes(state.counts.differences, outcome.undetermined, outcome.missed, rootless),
     )  # fmt: skip
 
 

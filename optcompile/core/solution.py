@@ -9,7 +9,7 @@ import numpy as np
 
 from optcompile.base.arrays import Array, PyTree, indexable
 from optcompile.base.context import is_tracer, precision, transforming, x64_enabled
-from optcompile.core.codes import MESSAGES, MISSED_ENTRY, ReturnCode
+from optcompile.core.codes import MESSAGES, MISSED_ENTRY, NO_ROOT, ROOT, ReturnCode
 from optcompile.core.printing import batch_remarks, describe, remarks
 from optcompile.core.solver import Solver
 from optcompile.problem import Model
@@ -52,6 +52,7 @@ class Notes(NamedTuple):
     differences: Array  # the evaluations that stood in for entries of a derivative
     undetermined: Array | None  # for each real unknown of a fit, 1 if the data leave it open
     missed: Array | None = None  # 1 if a sparse matrix had an entry that its pattern lacks
+    rootless: Array | None = None  # 1 if the search for a root came to rest at something else
 
 
 class Statics(NamedTuple):
@@ -65,7 +66,8 @@ class Statics(NamedTuple):
     @classmethod
     def of(cls, model: Model, solver: Solver) -> "Statics":
         templates = (None if x is None or x.plain else x for x in (model.unknowns, model.state))
-        return cls(type(solver).__name__, tuple(solver._messages.items()), *templates)
+        messages = {**solver._messages, **({ReturnCode.Success: ROOT} if model.seeks_root else {})}
+        return cls(type(solver).__name__, tuple(messages.items()), *templates)
 
     def restore(self, name: str, tree: PyTree) -> PyTree:
         """A field with those leaves put back."""
@@ -129,6 +131,8 @@ class Solution:
         code = ReturnCode(int(self.retcode))
         if code == ReturnCode.Stalled and self._notes is not None and self._notes.missed:
             return MISSED_ENTRY
+        if code == ReturnCode.Stalled and self._notes is not None and self._notes.rootless:
+            return NO_ROOT
         return dict(self._statics.messages).get(code, MESSAGES[code]) + remarks(self)
 
     def __getitem__(self, index: Any) -> Self:

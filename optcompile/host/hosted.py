@@ -9,15 +9,18 @@ import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, is_key, unflatten_real
 from optcompile.base.context import precision
-from optcompile.core import ReturnCode
+from optcompile.core import Objective, ReturnCode
+from optcompile.core.codes import NO_ROOT, ROOT
 from optcompile.core.host_solver import HostObjective, HostSolver, KKTResiduals, Vector
 from optcompile.core.options import Options
 from optcompile.core.report import Report, multiplier_leaves
+from optcompile.core.roots import root_verdict, within_abstol
 from optcompile.core.solution import History, Solution, Statics
 from optcompile.host.driver import Driver
 from optcompile.host.evaluator import Evaluator
 from optcompile.host.job import Job
 from optcompile.problem import Instance
+from optcompile.xla.functions import Compiled
 
 
 class _Halt(Exception):
@@ -30,6 +33,23 @@ class _Halt(Exception):
 class _Best(NamedTuple):
     value: float
     x: Vector
+
+
+def _root_verdict(
+    objective: Objective, u: Leaves, largest: Array, code: Array, reltol: Array, abstol: Array
+) -> tuple[Array, Array]:
+    return root_verdict(objective.replace(reltol=reltol, abstol=abstol), u, largest, code)
+
+
+def tested_root(
+    instance: Instance, x: Vector, largest: Vector, code: int, reltol: float, abstol: float
+) -> tuple[int, bool]:
+    """`root_verdict`, for a point that a loop on the host has found."""
+    model = instance.model
+    test, real = Compiled(instance, _root_verdict, ["value"]), model.real.type
+    args = largest.astype(real), np.int32(code), real(reltol), real(abstol)
+    code, rootless = test(unflatten_real(x, model.u), *args)
+    return int(code), bool(rootless)
 
 
 class HostLoop(Job):
@@ -65,6 +85,17 @@ class HostLoop(Job):
         return self.solver._kkt_residuals(self.functions, x, self.largest, self.options.reltol)
 
     def run(self, driver: Driver) -> int:
+        code = self.iterate(driver)
+        if not self.model.seeks_root:
+            return code
+        # SciPy's own tolerances, at which it stops unless it is given ours, are about the root of those.
+        reltol = self.options.reltol or self.options.tolerance(self.model) ** 0.5
+        largest = np.maximum(self.largest, np.abs(self.x))
+        code, rootless = tested_root(self.instance, self.x, largest, code, reltol, self.options.abstol)
+        self.message = NO_ROOT if rootless else ROOT if code == ReturnCode.Success else self.message
+        return code
+
+    def iterate(self, driver: Driver) -> int:
         def iterated(x: Vector) -> None:
             self.iterated(x)
             self.attend(driver)
@@ -127,10 +158,15 @@ class HostLoop(Job):
         if self.options.save_best and (value := self.numbers(self.x)[0]) < self.best.value:
             self.best = _Best(value, self.x)
 
+    def meets(self, abstol: float) -> bool:
+        now = self.residuals(self.x)
+        if self.model.seeks_root:
+            return now.feasible and within_abstol(self.numbers(self.x)[0], abstol)
+        return now.feasible and now.optimality < abstol
+
     def attend(self, driver: Driver) -> None:
         self.record()
-        abstol = self.options.abstol
-        if abstol and (now := self.residuals(self.x)).feasible and now.optimality < abstol:
+        if self.options.abstol and self.meets(self.options.abstol):
             self.code = ReturnCode.Success
         elif self.iteration >= self.limit:
             self.code = ReturnCode.MaxIters

@@ -1,7 +1,7 @@
 """What the user states. The layers above see a problem only as its `Instance`: a `Model` and `Inputs`."""
 
 from optcompile.problem.data import Minibatches, Stream
-from optcompile.problem.least_squares import LeastSquaresProblem
+from optcompile.problem.least_squares import LeastSquaresProblem, NonlinearProblem
 from optcompile.problem.model import Inputs, Instance, Model
 from optcompile.problem.problem import OptimizationProblem, instance_of
 
@@ -11,6 +11,7 @@ __all__ = [
     "LeastSquaresProblem",
     "Minibatches",
     "Model",
+    "NonlinearProblem",
     "OptimizationProblem",
     "Stream",
     "instance_of",

@@ -53,6 +53,7 @@ class Traces:
     """
 
     loss: str | None = None
+    seeks_root = False  # whether only a zero of the residuals is a solution
     masked = False  # whether the data may hold NaN where a mask discards the result
 
     def __init__(self, roots: dict[str, Function], real: np.dtype, sense: str, autodiff: str) -> None:
@@ -78,7 +79,7 @@ class Traces:
     def recipe(self) -> Hashable:
         """All that the functions depend on, beside what the roots compute."""
         counts = tuple(len(jax.tree.leaves(x)) for x in (*self.args, *self.output))
-        return tuple(self.roots), counts, self.real, self.modes, self.loss, self.masked
+        return tuple(self.roots), counts, self.real, self.modes, self.loss, self.masked, self.seeks_root
 
     def _data(self, p: Leaves) -> Data:
         return Data(p, None, [])

@@ -1,4 +1,4 @@
-"""`LeastSquaresProblem`: an objective that is half a sum of squared, perhaps robustified, residuals."""
+"""Problems in residuals: to minimise half the sum of their (robustified) squares, or to make them zero."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from optcompile.base.arrays import Array, Leaves, PyTree, cast
 from optcompile.problem import bounds
 from optcompile.problem.derivatives import Traces
 from optcompile.problem.inputs import as_operand
-from optcompile.problem.losses import LOSSES, LeastSquaresTraces
+from optcompile.problem.losses import LOSSES, LeastSquaresTraces, RootTraces
 from optcompile.problem.model import Model
 from optcompile.problem.problem import OptimizationProblem
 from optcompile.problem.tracing import Function
@@ -60,6 +60,11 @@ class LeastSquaresProblem(OptimizationProblem):
         super()._check_options()
         if self.jac is not None:
             checks.check_callable("jac", self.jac)
+            if self.sparsity is not None and self.cons is None:
+                raise ValueError(
+                    "sparsity cannot be honoured with jac, which gives a dense matrix. Leave out jac, and the "
+                    "sparse Jacobian comes from automatic differentiation; or leave out sparsity."
+                )
         checks.check_choice("loss", self.loss, LOSSES)
         checks.check_number("loss_scale", self.loss_scale, strict=True)
         if self.sense != "min":
@@ -73,6 +78,37 @@ class LeastSquaresProblem(OptimizationProblem):
 
     def _traces(self, roots: dict[str, Function], real: np.dtype) -> Traces:
         return LeastSquaresTraces(roots, real, self.autodiff, self.loss, self.mask is not None)
+
+
+class NonlinearProblem(LeastSquaresProblem):
+    """Solve `f(u, p) = 0`. Any solver that takes least squares will do, and `Success` means a root.
+
+    That is, a relative change of about `reltol` in the unknowns accounts for what is left of each equation,
+    whatever the units. A minimum of the squares that is no root is `Stalled`. With `abstol`, a solve also
+    ends once the equations' norm is below that.
+
+    Args:
+        f: Returns an array or a pytree of arrays, real or complex, with any number of equations.
+        u0: The start, as for `OptimizationProblem`.
+        p: Data for `f`.
+        **options: The other arguments of `LeastSquaresProblem`.
+
+    Example:
+        >>> import optcompile as oc
+        >>> problem = oc.NonlinearProblem(lambda u, p: u**2 - p, 1.0, 2.0)
+        >>> float(oc.solve(problem).u.round(6))
+        1.414214
+        >>> oc.solve(problem.remake(p=-1.0)).success
+        False
+    """
+
+    _FUNCTION = "f"
+
+    def __init__(self, f: Callable[..., Any], u0: PyTree, p: PyTree = None, **options: Any) -> None:
+        super().__init__(f, u0, p, **options)
+
+    def _traces(self, roots: dict[str, Function], real: np.dtype) -> Traces:
+        return RootTraces(roots, real, self.autodiff, self.loss, self.mask is not None)
 
 
 class DerivedQuantity(LeastSquaresProblem):

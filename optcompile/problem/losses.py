@@ -104,6 +104,10 @@ class LeastSquaresTraces(Traces):
         return super()._gradient()
 
 
+class RootTraces(LeastSquaresTraces):
+    seeks_root = True
+
+
 def weighted(loss: Any, leaves: Leaves, scale: Array, columns: Array, floor: Array) -> tuple[Array, Array]:
     """Columns `J` and residuals `r` such that `J'r` is the gradient, and `J'J` the Gauss-Newton Hessian.
 

@@ -99,6 +99,11 @@ class Model:
         return self.traces.loss
 
     @property
+    def seeks_root(self) -> bool:
+        """Whether only a zero of the residuals is a solution."""
+        return self.traces.seeks_root
+
+    @property
     def changing(self) -> bool:
         """Whether the objective differs from step to step."""
         return bool(self.feeds) or self.state is not None
@@ -242,6 +247,8 @@ class Functions:
         for name, kind in matrices.items():
             parts = _ASSEMBLED_FROM[kind][self.structures[name] is not None]
             names |= {name.removesuffix(kind) + part for part in parts}
+        if model.seeks_root:  # for the test of a root
+            names |= {WHOLE * name.startswith(WHOLE) + "value" for name in names}
         wanted = sorted(x for x in names if model.constrained or x.removeprefix(WHOLE) not in _OF_CONSTRAINTS)
         self._traces = {
             name: (model.on_whole_data() if name.startswith(WHOLE) else model).traces for name in wanted

@@ -1,10 +1,11 @@
-"""`minimize`, `least_squares` and `curve_fit` with SciPy's signatures and results, on compiled solvers."""
+"""SciPy's `minimize`, `least_squares`, `curve_fit` and `root`, with their results, on compiled solvers."""
 
 from scipy.optimize import Bounds, LinearConstraint, NonlinearConstraint, OptimizeResult, OptimizeWarning
 
 from optcompile.scipy.curves import curve_fit
 from optcompile.scipy.minimizing import minimize
 from optcompile.scipy.residuals import least_squares
+from optcompile.scipy.roots import root
 
 __all__ = [
     "Bounds",
@@ -15,4 +16,5 @@ __all__ = [
     "curve_fit",
     "least_squares",
     "minimize",
+    "root",
 ]

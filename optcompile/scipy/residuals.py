@@ -2,21 +2,24 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 from scipy import optimize
 from scipy.optimize import OptimizeResult
+from scipy.sparse import csr_array, csr_matrix, isspmatrix
 
 from optcompile import solvers
 from optcompile.base.arrays import Array
 from optcompile.core import Objective, ReturnCode
+from optcompile.core.residual_matrix import residual_matrix
 from optcompile.core.solution import Solution
 from optcompile.differentiating import derivatives
 from optcompile.host.hooks import solution_in
 from optcompile.problem import LeastSquaresProblem, instance_of
 from optcompile.problem.inputs import as_array
+from optcompile.problem.sparsity import RESIDUAL_MATRIX
 from optcompile.scipy.counterparts import EPS, usable_reltol
 from optcompile.scipy.lifting import (
     BY_SCIPY,
@@ -49,6 +52,8 @@ class LevenbergMarquardt(solvers.LevenbergMarquardt):
     As in SciPy, a robust loss modifies that, so that `J'J` is the cost's curvature.
     """
 
+    _needs: ClassVar[frozenset[str]] = frozenset({"jacobian"})  # always dense
+
     def _kept(self, objective: Objective, out: Any, jacobian: Array) -> Any:
         return out._replace(aux=objective.weighted(out, jacobian, objective.dtype.type(EPS))[0].T)
 
@@ -61,10 +66,11 @@ class Fit:
 
     Attributes:
         box: The bounds, as arguments of a problem.
+        pattern: `jac_sparsity`, if our solver is to follow it. Only for a caller that can be `sparse`.
         settings: All else that decides which problem `pose` makes.
     """
 
-    def __init__(self, x0: np.ndarray, has_jac: bool, keywords: dict[str, Any]) -> None:
+    def __init__(self, x0: np.ndarray, has_jac: bool, keywords: dict[str, Any], sparse: bool = False) -> None:
         self.x0, self.keywords = x0, (keywords := _given(keywords))
         self.differenced = not has_jac and bool(keywords.keys() & {"diff_step", "jac_sparsity", "epsfcn"})
         loss, scale = keywords.get("loss", "linear"), abs(float(keywords.get("f_scale", 1)))
@@ -72,6 +78,10 @@ class Fit:
             self.differenced or callable(loss) or keywords.get("tr_solver") == "lsmr"
             or keywords.get("tr_options") or "factor" in keywords
         )  # fmt: skip
+        self.pattern = None
+        if sparse and not has_jac and _asks_only_for_sparsity(keywords):
+            given, self.differenced, self.needs_scipy = keywords["jac_sparsity"], False, False
+            self.pattern = given[0] if isinstance(given, tuple) else given  # without SciPy's column groups
         min_rows = x0.size if keywords.get("method") == "lm" else 0
         self.settings = ("linear", 1.0, min_rows) if callable(loss) else (loss, scale, min_rows)
         (self.low, self.high), self.box = UNBOUNDED, {}
@@ -96,24 +106,22 @@ class Fit:
 
         jacobian_of = jac and (lambda x, p: jnp.atleast_2d(jnp.asarray(jac(x, p))))
         return LeastSquaresProblem(
-            residuals, u0, p, jac=jacobian_of, loss=loss, loss_scale=scale, has_aux=True, **box
+            residuals, u0, p, jac=jacobian_of, loss=loss, loss_scale=scale, has_aux=True, sparsity=self.pattern, **box
         )
 
     def functions(self, problem: LeastSquaresProblem) -> tuple[Callable[..., Any], Callable[..., Any] | None]:
         """The compiled residuals and Jacobian, for SciPy's loop."""
-        residuals = Compiled(instance_of(problem), _residuals, ["value"])
-        jacobian = None if self.differenced else derivatives(problem).jacobian
-        return lambda x: np.array(residuals(np.asarray(x, float)), float), jacobian
+        return compiled_residuals(problem), None if self.differenced else derivatives(problem).jacobian
 
     def solve(self, problem: LeastSquaresProblem) -> Solution:
-        """The compiled fit. Its `aux` is the Jacobian."""
+        """The compiled fit. Its `aux` is the Jacobian, unless that is sparse."""
         keywords, options = self.keywords, self._tolerances()
         # SciPy counts the evaluation at the start, and then one for each iteration, as we do.
         if (limit := keywords.get("max_nfev") or keywords.get("maxfev") or np.inf) < np.inf:
             options["maxiters"] = max(int(limit) - 1, 0)
         if "callback" in keywords:
             options["callback"] = functools.partial(_observe, keywords["callback"])
-        solution = solve(problem, _SOLVER, **options)
+        solution = solve(problem, _SOLVER if self.pattern is None else solvers.LevenbergMarquardt(), **options)
         if keywords.get("verbose"):
             print(solution)
         return solution
@@ -137,6 +145,43 @@ class Fit:
         if changed:
             settings["reltol"] = usable_reltol(max(changed.values()))
         return settings
+
+
+def _asks_only_for_sparsity(keywords: dict[str, Any]) -> bool:
+    """With `jac_sparsity`, SciPy's default is `lsmr`, and it has its own errors for "lm" and "exact"."""
+    usual = keywords["method"] != "lm" and keywords.get("tr_solver", "lsmr") == "lsmr"
+    special = "diff_step" in keywords or keywords.get("tr_options") or callable(keywords["loss"])
+    return "jac_sparsity" in keywords and usual and not special
+
+
+def _sparse_jacobian(problem: LeastSquaresProblem, x: np.ndarray, like: Any) -> Any:
+    """Of the kind that SciPy returns for a pattern `like` this."""
+    instance = instance_of(problem)
+    structure = instance.model.sparsity.structures[RESIDUAL_MATRIX]
+    entries = np.array(Compiled(instance, _weighted_entries, [RESIDUAL_MATRIX])([x]))
+    kind = csr_matrix if isspmatrix(like) else csr_array
+    if not structure.sparse:
+        return kind(entries)
+    marks = structure.patterns[0]
+    return kind((entries, marks.indices, marks.indptr), marks.shape, copy=True)
+
+
+def _weighted_entries(objective: Objective, u: list[Array]) -> Array:
+    objective = objective.as_vector().replace(mends=True)
+    out = objective.call("value", u[0])
+    weights = objective.weighted(out, jnp.ones_like(out.residual), objective.dtype.type(EPS))[0]
+    return residual_matrix(objective, u[0], out)[0].scaled(rows=weights).entries  # type: ignore[attr-defined]
+
+
+def compiled_residuals(problem: LeastSquaresProblem) -> Callable[[Any], np.ndarray]:
+    """Those of a problem whose unknowns are one array, as a function of that."""
+    program, dtype = Compiled(instance_of(problem), _residuals, ["value"]), problem.u0.dtype
+
+    def residuals(x: Any) -> np.ndarray:
+        values = np.asarray(program(np.asarray(x, dtype)))
+        return values.astype(np.result_type(values, float))
+
+    return residuals
 
 
 def _residuals(objective: Objective, x: Array) -> Array:
@@ -191,9 +236,10 @@ def least_squares(
     """`scipy.optimize.least_squares` for residuals written in `jax.numpy`, in `float64`.
 
     Every method runs as `LevenbergMarquardt` with an exact Jacobian. That solver takes the same steps in any
-    units, so `x_scale` holds whatever it is. With `diff_step`, `jac_sparsity`, `tr_solver="lsmr"`,
-    `tr_options` or a callable `loss`, SciPy's loop runs on the compiled residuals. Where JAX cannot trace
-    them, SciPy runs alone, with a warning that shows the line. `result.solver` says which it was.
+    units, so `x_scale` holds whatever it is. With `jac_sparsity` that Jacobian is sparse. With `diff_step`,
+    `tr_options`, a callable `loss`, or `tr_solver="lsmr"` for a dense Jacobian, SciPy's loop runs on the
+    compiled residuals. Where JAX cannot trace them, SciPy runs alone, with a warning that shows the line.
+    `result.solver` says which it was.
 
     Example:
         >>> from optcompile.scipy import least_squares
@@ -208,7 +254,7 @@ def least_squares(
     )
     vetted(call)
 
-    fit = Fit(np.atleast_1d(x0).astype(float), callable(jac), keywords)
+    fit = Fit(np.atleast_1d(x0).astype(float), callable(jac), keywords, sparse=True)
 
     def build(p: Any, restore: Restore) -> LeastSquaresProblem:
         def called(fn: Callable[..., Any], x: Array, p: Any) -> Any:
@@ -226,7 +272,10 @@ def least_squares(
             return OptimizeResult(result, solver=BY_SCIPY_COMPILED)
         solution = fit.solve(problem)
         if solution.retcode != ReturnCode.InitialFailure:
-            return fit.result(solution)
+            result = fit.result(solution)
+            if fit.pattern is not None:
+                result.jac = _sparse_jacobian(problem, result.x, fit.pattern)
+            return result
         reason: Any = NOT_DIFFERENTIABLE if np.isfinite(solution.residual).all() else None
     except NOT_COMPILED as error:
         reason = why(error)

@@ -13,8 +13,8 @@ from optcompile.base.hints import when
 from optcompile.base.trees import anywhere, dot, select
 from optcompile.linalg.triangular import RFactor, by_normal_equations, inverse_or_zero, solve, triangularize
 
-_SLACK = 1.1  # by which a step may exceed the radius, as in Moré (1978)
-_MOST_DAMPINGS = 16  # tried for one step; two or three are usual
+SLACK = 1.1  # by which a step may exceed the radius, as in Moré (1978)
+MOST_DAMPINGS = 16  # tried for one step; two or three are usual
 _RIDGE = 0.75  # a damping of the precision to this power picks the shortest of equally good steps
 
 
@@ -40,8 +40,8 @@ def within_region(model: RFactor, weights: Array, radius: Array, lean: bool) -> 
 
     def unfinished(state: tuple[Array, Array, Array, Array]) -> Array:
         step, _, _, tries = state
-        fits = length(weights * step) <= _SLACK * radius
-        return (tries == 0) | (~fits & (tries < _MOST_DAMPINGS))
+        fits = length(weights * step) <= SLACK * radius
+        return (tries == 0) | (~fits & (tries < MOST_DAMPINGS))
 
     def damp(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         step, factor, last, tries = state

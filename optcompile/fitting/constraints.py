@@ -1,0 +1,58 @@
+"""The directions in which a constrained fit is free to move: the null space of its active constraints."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from optcompile.base.arrays import Array
+from optcompile.core import Objective
+from optcompile.linalg.dense import Dense
+
+_ROUNDINGS = 32  # within which constraints repeat each other
+
+
+class NullSpace(NamedTuple):
+    """In terms of the unknowns over their `scaling`."""
+
+    scaling: Array  # zero for an unknown that is held
+    normals: Array  # orthonormal rows that span the active constraints' gradients, and rows of zeros
+    projector: Array  # onto what is orthogonal to those
+    pinned: Array  # the unknowns that the constraints alone decide
+    rank: Array  # the number of independent active constraints
+
+
+def active_gradients(objective: Objective, u: Array, multipliers: Array | None) -> Array | None:
+    """A row for each constraint, which is zero unless that is an equality or has a multiplier."""
+    if multipliers is None:
+        return None
+    assert objective.constraint_bounds is not None
+    products = (functools.partial(product, u) for product in (objective.pushforward, objective.pullback))
+    jacobian = Dense(multipliers.size, u.size).jacobian(*products, u)[0]  # type: ignore[call-arg]
+    active = (multipliers != 0) | jnp.equal(*objective.constraint_bounds)
+    return jnp.where(active[:, None], jacobian.entries, 0)
+
+
+def null_space(xp: Any, eps: float, gradients: Array, curvatures: Array, held: Array) -> NullSpace:
+    """For `active_gradients`, and unknowns with the square roots of their `curvatures` as inverse scales.
+
+    An unknown with no curvature takes its scale from the constraints.
+    """
+
+    def inverse(x: Array, otherwise: float) -> Array:
+        return xp.where(x > 0, 1 / xp.where(x > 0, x, 1), otherwise)
+
+    rows = xp.where(held | ~xp.isfinite(gradients), 0, gradients)
+    rows = rows * inverse(xp.abs(rows * inverse(curvatures, 0)).max(1), 1)[:, None]
+    scaling = xp.where(held, 0, inverse(xp.where(curvatures > 0, curvatures, xp.abs(rows).max(0)), 1))
+    rows = rows * scaling
+    rows = rows * inverse(xp.abs(rows).max(1), 0)[:, None]
+    _, singular, axes = xp.linalg.svd(rows, full_matrices=False)
+    least = _ROUNDINGS * eps * singular.max()
+    independent = singular > least
+    normals = xp.where(independent[:, None], axes, 0)
+    projector = xp.eye(len(held), dtype=rows.dtype) - normals.T @ normals
+    blur = xp.minimum(least / xp.where(independent, singular, np.inf).min(), eps**0.5)
+    pinned = xp.abs(projector).max(1) <= blur
+    return NullSpace(scaling, normals, projector, pinned, independent.sum().astype(np.int32))
