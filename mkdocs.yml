@@ -13,6 +13,8 @@ nav:
   - batches.md
   - training.md
   - constraints.md
+  - sparsity.md
+  - roots.md
   - differentiation.md
   - writing-a-solver.md
   - stopping.md

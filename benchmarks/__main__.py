@@ -14,6 +14,7 @@ WORKLOADS = (
     "refit",
     "train",
     "control",
+    "sparse",
     "cold",
     "rerun",
     "nist",

@@ -109,7 +109,9 @@ def newton(ordering: str) -> Callable[[float], Call]:
         u, step = np.zeros(NODES**2), np.inf
         while np.abs(step).max() > tolerance:
             source = LAM * np.exp(u)
-            step = spsolve(laplacian - sparse.diags_array(source, format="csc"), source - laplacian @ u, ordering)
+            step = spsolve(
+                laplacian - sparse.diags_array(source, format="csc"), source - laplacian @ u, ordering
+            )
             u += step
         return u
 

@@ -15,9 +15,9 @@ from optcompile.base.hints import computed_once, when
 from optcompile.base.trees import dot
 from optcompile.core import Objective
 from optcompile.core.coordinates import Form
+from optcompile.core.size_check import check_fits
 from optcompile.problem import Instance
 from optcompile.solvers.parts.quasi_newton import Pair, QuasiNewton
-from optcompile.solvers.parts.size_check import check_fits
 
 
 class _Memory(NamedTuple):

@@ -23,10 +23,10 @@ from optcompile.base.checks import check_count, check_number
 from optcompile.base.context import is_tracer
 from optcompile.base.trees import inf_norm, select
 from optcompile.core import Objective, traced
+from optcompile.core.size_check import check_fits
 from optcompile.problem import Instance
 from optcompile.solvers.parts.direct_search import DirectSearch
 from optcompile.solvers.parts.restart_test import Spread
-from optcompile.solvers.parts.size_check import check_fits
 
 _FIRST_STEP = 0.3  # of the box, as Hansen advises
 _SAME_UNITS = 100  # an unknown within this factor of the largest is taken to be in the same units

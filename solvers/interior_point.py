@@ -23,6 +23,7 @@ from optcompile.core.coordinates import Form
 from optcompile.core.jitter import jitter
 from optcompile.core.measures import relative, tolerance
 from optcompile.core.point import IDLE, STARTING
+from optcompile.core.size_check import check_fits, fits
 from optcompile.core.solver import is_finite
 from optcompile.linalg.dense import Dense
 from optcompile.linalg.structure import Matrix, Structure
@@ -34,7 +35,6 @@ from optcompile.solvers.parts.filter_search import Filter, Line, Merit, Search, 
 from optcompile.solvers.parts.interior_start import Scaling
 from optcompile.solvers.parts.kkt_test import Magnitudes, largest_entry
 from optcompile.solvers.parts.newton_system import Direction, System
-from optcompile.solvers.parts.size_check import check_fits, fits
 
 # The paper's constants
 _KAPPA_EPSILON, _KAPPA_MU, _THETA_MU, _TAU_MIN, _S_MAX = 10.0, 0.2, 1.5, 0.99, 100.0
@@ -121,7 +121,9 @@ class InteriorPoint(Solver):
     def _suits(instance: Instance) -> bool:
         """Whether the Newton system is small or sparse enough for this to be the default."""
         structure = _structure(instance)
-        return structure.numbers <= _MOST_NUMBERS_EACH * sum(structure.shape) and fits(instance, structure.numbers)
+        return structure.numbers <= _MOST_NUMBERS_EACH * sum(structure.shape) and fits(
+            instance, structure.numbers
+        )
 
     def _has_rare_work(self, size: int) -> bool:
         return False

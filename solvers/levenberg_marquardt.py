@@ -19,6 +19,7 @@ from optcompile.core.codes import NO_MINIMUM
 from optcompile.core.coordinates import Form
 from optcompile.core.descent import Descent, Ruling, Trip
 from optcompile.core.point import Course
+from optcompile.core.size_check import check_fits
 from optcompile.core.termination import Promise, Watch
 from optcompile.linalg.dense import Dense
 from optcompile.linalg.triangular import (
@@ -32,7 +33,6 @@ from optcompile.problem import Instance
 from optcompile.problem.sparsity import RESIDUAL_MATRIX
 from optcompile.solvers.parts import fit_region
 from optcompile.solvers.parts.damping import reduction, within_box, within_region
-from optcompile.solvers.parts.size_check import check_fits
 from optcompile.solvers.parts.sparse_fit import SparseFit
 
 _SPARSE = SparseFit()
@@ -146,7 +146,9 @@ class LevenbergMarquardt(Descent):
     ) -> tuple[FitState, Course, Ruling]:
         step = state.model.norms * (trip.trial.u - trip.point.u)
         old, predicted = state.model, reduction(state.model, step)
-        rating = fit_region.rate(objective, trip, old.norms, predicted, lambda: lax.is_finite(_gain(trip.model)))
+        rating = fit_region.rate(
+            objective, trip, old.norms, predicted, lambda: lax.is_finite(_gain(trip.model))
+        )
         taken, radius, floor = fit_region.resized(objective, state, step, rating, trip.own)
         model = select(trip.imposed | (trip.own & taken), trip.model, state.model)
         scales = lax.select(trip.imposed, model.norms, lax.max(state.scales, model.norms))

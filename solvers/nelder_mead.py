@@ -14,10 +14,10 @@ from jax import lax
 from optcompile.base.arrays import Array
 from optcompile.base.hints import when
 from optcompile.core import Objective, first_code
+from optcompile.core.size_check import check_fits
 from optcompile.problem import Instance
 from optcompile.solvers.parts.direct_search import DirectSearch
 from optcompile.solvers.parts.restart_test import Spread
-from optcompile.solvers.parts.size_check import check_fits
 
 _FIRST_STEP = 0.05  # of each unknown's magnitude, as in SciPy, or of one where it is zero
 

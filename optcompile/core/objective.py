@@ -209,9 +209,11 @@ class Objective:
         """The Hessian of `weight * f + weights @ constraints`, times a direction. It is not counted."""
         args = self.coordinates.decode(direction), self._box(u)
         product = weight * self.coordinates.encode(self.call("hvp", u, *args))
-        if not self.constrained:
-            return product
-        return product + self.coordinates.encode(self.call("constraint_hvp", u, *args, weights))
+        return product + self.constraint_hvp(u, weights, direction) if self.constrained else product
+
+    def constraint_hvp(self, u: Array, weights: Array, direction: Array) -> Array:
+        args = self.coordinates.decode(direction), self._box(u), weights
+        return self.coordinates.encode(self.call("constraint_hvp", u, *args))
 
     @property
     def kkt(self) -> Structure:

@@ -47,7 +47,9 @@ def residual_matrix(objective: Objective, u: Array, out: Evaluation) -> tuple[Ma
         differenced = scaled.scaled(columns=inverse_or_zero(spacing))
         return each(lambda x, y: jnp.where(jnp.isfinite(x), x, y) if is_inexact(x) else x, exact, differenced)
 
-    return when(lax.is_finite(out.value) & ~lax.is_finite(inf_norm(exact.row_maxima())), mended, exact), missed
+    return when(
+        lax.is_finite(out.value) & ~lax.is_finite(inf_norm(exact.row_maxima())), mended, exact
+    ), missed
 
 
 def normalized(jacobian: Matrix, kept: Array, ones: Array) -> tuple[Matrix, Array]:

@@ -1,7 +1,7 @@
 """Run a function of one fit on every fit of a batch, in bounded memory and with one compilation."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -19,16 +19,20 @@ _MOST_ENTRIES = 1 << 21  # in a chunk's Jacobians or Hessians
 _MOST_ON_HOST = 1 << 16  # such entries; NumPy then adds under 0.5 ms to a call, but 5 ms at 1 << 18
 
 
-def each_fit(fn: Callable[..., PyTree], name: str, batch: Batch, u: Leaves, *args: PyTree) -> PyTree:
+def each_fit(
+    fn: Callable[..., PyTree], names: Sequence[str], batch: Batch, u: Leaves, *args: PyTree
+) -> PyTree:
     """`fn(objective, u, *args)` for each fit, as NumPy arrays unless it is being traced.
 
-    The objective has the function `name`. `u` and `args` have a row for each fit, or no such axis for a
+    The objective has the functions `names`. `u` and `args` have a row for each fit, or no such axis for a
     single fit. `fn` is as `Compiled` takes it.
     """
     model = batch.instance.model
     stacked, starts = _stacked(model, u), batch.instance.inputs.places().u0
     stacks = {place: stack for place, stack in batch.stacks.items() if place not in starts}
-    program = Compiled(batch.instance, fn, [WHOLE + name], list(stacks) if stacked else None)
+    program = Compiled(
+        batch.instance, fn, [WHOLE + name for name in names], list(stacks) if stacked else None
+    )
     fits = u, args, list(stacks.values())
 
     def run(u: Leaves, args: PyTree, rows: Leaves) -> PyTree:
@@ -51,7 +55,7 @@ def each_fit(fn: Callable[..., PyTree], name: str, batch: Batch, u: Leaves, *arg
 def each_fit_in_stages(
     first: functools.partial[PyTree],
     second: Callable[..., PyTree],
-    name: str,
+    names: Sequence[str],
     batch: Batch,
     u: Leaves,
     *args: PyTree,
@@ -62,12 +66,12 @@ def each_fit_in_stages(
     """
     model = batch.instance.model
     if not (transforming() or _stacked(model, u) or _entries(model) > _MOST_ON_HOST):
-        program = Compiled(batch.instance, first, [WHOLE + name])
+        program = Compiled(batch.instance, first, [WHOLE + name for name in names])
         if not program.placement.sharded:  # other processes may hold a part of its results
             derivatives = jax.tree.map(np.asarray, program(u))
             with np.errstate(all="ignore"):
                 return jax.tree.map(np.array, second(np, model.eps, derivatives, *args))
-    return each_fit(functools.partial(_both_stages, first.func, first.args, second), name, batch, u, *args)
+    return each_fit(functools.partial(_both_stages, first.func, first.args, second), names, batch, u, *args)
 
 
 def _both_stages(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import Array, Leaves, flatten_real
 from optcompile.core import Objective
 from optcompile.linalg.dense import Dense
 
@@ -23,19 +23,31 @@ class NullSpace(NamedTuple):
     rank: Array  # the number of independent active constraints
 
 
-def active_gradients(objective: Objective, u: Array, multipliers: Array | None) -> Array | None:
-    """A row for each constraint, which is zero unless that is an equality or has a multiplier."""
-    if multipliers is None:
-        return None
+class ConstraintModel(NamedTuple):
+    gradients: (
+        Array  # a row for each constraint, which is zero unless that is an equality or has a multiplier
+    )
+    gradient: Array  # this and the next: what the constraints add to the Lagrangian's derivatives
+    hessian: Array | None
+
+
+def constraint_model(
+    curved: bool, objective: Objective, unknowns: Leaves, multipliers: Array
+) -> ConstraintModel:
+    """For the Lagrangian `f - multipliers @ cons`. It has a Hessian only if it is `curved`."""
+    objective, u = objective.as_vector(), flatten_real(unknowns, objective.dtype)
     assert objective.constraint_bounds is not None
-    products = (functools.partial(product, u) for product in (objective.pushforward, objective.pullback))
-    jacobian = Dense(multipliers.size, u.size).jacobian(*products, u)[0]  # type: ignore[call-arg]
+    dense, hessian = Dense(multipliers.size, u.size), None
+    forward, backward = functools.partial(objective.pushforward, u), functools.partial(objective.pullback, u)
     active = (multipliers != 0) | jnp.equal(*objective.constraint_bounds)
-    return jnp.where(active[:, None], jacobian.entries, 0)
+    gradients = dense.jacobian(forward, backward, u)[0].scaled(rows=active.astype(u.dtype))
+    if curved:
+        hessian = dense.hessian(functools.partial(objective.constraint_hvp, u, -multipliers), u)[0].entries
+    return ConstraintModel(gradients.entries, gradients.tdot(-multipliers), hessian)
 
 
 def null_space(xp: Any, eps: float, gradients: Array, curvatures: Array, held: Array) -> NullSpace:
-    """For `active_gradients`, and unknowns with the square roots of their `curvatures` as inverse scales.
+    """Of these `gradients`. Each unknown is scaled by its entry in `curvatures`, which holds their roots.
 
     An unknown with no curvature takes its scale from the constraints.
     """

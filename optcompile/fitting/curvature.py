@@ -15,8 +15,10 @@ import numpy as np
 from optcompile.base.arrays import Array, Leaves, flatten_real, real_mask
 from optcompile.core import Objective
 from optcompile.core.objective import hessian
+from optcompile.fitting.constraints import ConstraintModel, NullSpace, null_space
 from optcompile.linalg.singular import singular_pairs
 from optcompile.problem.losses import loss_weights
+from optcompile.problem.tracing import Evaluation
 
 _ROUNDINGS = 32  # within which a singular value or an eigenvalue is zero
 _MOST_LEAK = 1e-2  # of a quantity along the flat directions, beyond which it is never called determined
@@ -31,6 +33,12 @@ class Spread(NamedTuple):
     scaling: Array  # zero for an unknown that is held
     sigma: Array
     leak: Array  # the share of a quantity along the flat axes that rounding can explain
+
+    @property
+    def open_ended(self) -> np.ndarray:
+        """The unknowns that have a share in the flat axes. It is for the host, with any leading axes."""
+        shares = (np.where(self.flat[..., None, :], self.axes, 0) ** 2).sum(-1)
+        return shares > np.asarray(self.leak)[..., None] ** 2
 
     def stderr(self, xp: Any, gradients: Array) -> Array:
         """The standard errors of quantities whose gradients are the columns of `gradients`."""
@@ -48,14 +56,15 @@ class Spread(NamedTuple):
 class Measured(NamedTuple):
     """All that is known of one fit. Vectors and matrices are by real unknown."""
 
-    spread: Spread
+    spread: Any  # a `Spread` or a `SparseSpread`
     stderr: Array
-    covariance: Array
-    correlation: Array
+    covariance: Array | None  # this and the next are None for a sparse fit
+    correlation: Array | None
     on_bound: Array
     value: Array  # of the objective, as something to minimise
     slack: Array  # by how much rounding could change that
     dof: Array | None
+    active: Array | None = None  # the number of independent constraints that are
 
 
 class Position(NamedTuple):
@@ -84,46 +93,77 @@ class QuadraticModel(NamedTuple):
     hessian: Array
 
 
-def linear_model(loss: str, mends: bool, objective: Objective, unknowns: Leaves) -> LinearModel:
+def linear_model(mends: bool, objective: Objective, unknowns: Leaves) -> LinearModel:
     objective, u = objective.as_vector(), flatten_real(unknowns, objective.dtype)
     out, columns = objective.replace(mends=mends).jacobian(u)
-    leaves, (_, scale, masks) = jax.tree.leaves(out.residual), objective.data
-    robust = None
-    if loss != "linear":
-        slope, bend = loss_weights(loss, leaves, scale)
+    return LinearModel(position_of(objective, u), out.value, columns, *residual_terms(objective, out))
+
+
+def residual_terms(objective: Objective, out: Evaluation) -> tuple[Array | None, tuple[Array, Array] | None]:
+    """The `counted` and `robust` of a `LinearModel`."""
+    leaves, (_, scale, masks), robust = jax.tree.leaves(out.residual), objective.data, None
+    if objective.loss not in (None, "linear"):
+        slope, bend = loss_weights(objective.loss, leaves, scale)
         robust = slope * flatten_real(leaves, objective.dtype), bend
-    counted = real_mask(masks, leaves) if masks else None
-    return LinearModel(_position(objective, u), out.value, columns, counted, robust)
+    return real_mask(masks, leaves) if masks else None, robust
 
 
-def by_jacobian(xp: Any, eps: float, model: LinearModel, absolute_sigma: Array) -> Measured:
+def scatter(
+    xp: Any, value: Array, rows: int, counted: Array | None, robust: tuple[Array, Array] | None
+) -> tuple[Array, Array, Array | None]:
+    """The number of points, the sum of squares that shows their noise, and any factors for the Jacobian's rows.
+
+    For a robust loss they give Huber's covariance (Robust Statistics, 1981, section 7.6), with the curvature
+    of a loss that bends downwards counted as zero in the matrix.
+    """
+    points = rows if counted is None else counted.sum()
+    if robust is None:
+        return points, 2 * value, None
+    pulls, bend = robust
+    bend = bend if counted is None else xp.where(counted, bend, 0)
+    weights = xp.maximum(bend, 0)
+    return (
+        points,
+        (pulls**2).sum() * points * weights.sum() / xp.maximum(bend.sum(), 0) ** 2,
+        xp.sqrt(weights),
+    )
+
+
+def noise_level(xp: Any, squares: Array, dof: Array, absolute_sigma: Array) -> Array:
+    return xp.where(absolute_sigma, 1, xp.where(dof > 0, xp.sqrt(squares / dof), np.inf))
+
+
+def slack_of_squares(xp: Any, eps: float, value: Array, effects: Array) -> Array:
+    """For unknowns whose sizes have these `effects` on the residuals."""
+    rounding = _ROUNDINGS * eps * xp.abs(effects).sum()
+    return eps**0.5 * value + rounding * (rounding + xp.sqrt(2 * value))
+
+
+def by_jacobian(
+    xp: Any, eps: float, model: LinearModel, absolute_sigma: Array, constraints: ConstraintModel | None
+) -> Measured:
     """For least squares."""
-    position, value, columns, counted, robust = model
-    points = columns.shape[1] if counted is None else counted.sum()
-    squares = 2 * value
-    if robust is not None:
-        # Huber's covariance of a robust estimate (Robust Statistics, 1981, section 7.6), with the
-        # curvature of a loss that bends downwards counted as zero in the matrix.
-        pulls, bend = robust
-        bend = bend if counted is None else xp.where(counted, bend, 0)
-        weights = xp.maximum(bend, 0)
-        squares = (pulls**2).sum() * points * weights.sum() / xp.maximum(bend.sum(), 0) ** 2
-        columns = columns * xp.sqrt(weights)
-
-    held, on_bound = _bounds(xp, position)
-    columns = _finite_rows(xp, columns, held)
+    position, value, columns, *terms = model
+    points, squares, factors = scatter(xp, value, columns.shape[1], *terms)
+    held, on_bound = held_and_on_bound(xp, position)
+    columns = _finite_rows(xp, columns if factors is None else columns * factors, held)
     maxima = xp.abs(columns).max(1)
     columns = columns / _or_one(xp, maxima)[:, None]
     lengths = xp.sqrt((columns**2).sum(1))
-    singular, axes = singular_pairs(columns / _or_one(xp, lengths)[:, None], xp)
+    columns, norms = columns / _or_one(xp, lengths)[:, None], maxima * lengths
+    scaling, space = xp.where(held, 0, 1 / _or_one(xp, norms)), None
+    if constraints is not None:
+        space = null_space(xp, eps, constraints.gradients, norms, held)
+        columns, scaling = xp.concatenate([space.projector @ columns, space.normals.T], axis=1), space.scaling
+        points += space.rank
+    singular, axes = singular_pairs(columns, xp)
     least = eps * max(_ROUNDINGS, columns.shape[1] ** 0.5 / 4) * singular.max()
     dof = (points - (singular > least).sum()).astype(np.int32)
-    sigma = xp.where(absolute_sigma, 1, xp.where(dof > 0, xp.sqrt(squares / dof), np.inf))
-    scaling = xp.where(held, 0, 1 / _or_one(xp, maxima * lengths))
-    spread = _spread(xp, eps, axes.T, singular, least, scaling, xp.where(xp.isfinite(value), sigma, np.nan))
-    rounding = _ROUNDINGS * eps * xp.abs(maxima * lengths * position.u).sum()
-    slack = eps**0.5 * value + rounding * (rounding + xp.sqrt(2 * value))
-    return _measured(xp, spread, on_bound, value, slack, dof)
+    sigma = xp.where(xp.isfinite(value), noise_level(xp, squares, dof, absolute_sigma), np.nan)
+    spread = _spread(xp, eps, axes.T, singular, least, scaling, sigma)
+    return _measured(
+        xp, spread, space, on_bound, value, slack_of_squares(xp, eps, value, norms * position.u), dof
+    )
 
 
 def value_and_gradient(objective: Objective, u: Leaves) -> tuple[Array, Array]:
@@ -133,22 +173,38 @@ def value_and_gradient(objective: Objective, u: Leaves) -> tuple[Array, Array]:
 
 def quadratic_model(objective: Objective, unknowns: Leaves) -> QuadraticModel:
     objective, u = objective.as_vector(), flatten_real(unknowns, objective.dtype)
-    return QuadraticModel(_position(objective, u), hessian(objective.replace(fixed=None), u))
+    return QuadraticModel(position_of(objective, u), hessian(objective.replace(fixed=None), u))
 
 
 def by_hessian(
-    xp: Any, eps: float, model: QuadraticModel, value: Array, gradient: Array, errordef: Array
+    xp: Any,
+    eps: float,
+    model: QuadraticModel,
+    value: Array,
+    gradient: Array,
+    errordef: Array,
+    constraints: ConstraintModel | None,
 ) -> Measured:
     """For a general objective, which rises by `errordef` at one standard error."""
-    u, matrix = model.position.u, model.hessian
-    held, on_bound = _bounds(xp, model.position)
+    u, matrix, space = model.position.u, model.hessian, None
+    if constraints is not None:
+        gradient, matrix = gradient + constraints.gradient, matrix + constraints.hessian
+    held, on_bound = held_and_on_bound(xp, model.position)
     diagonal = xp.abs(matrix.diagonal())
     diagonal = xp.where(xp.isfinite(diagonal), diagonal, 0)
     scaling = 1 / _or_one(xp, xp.sqrt(diagonal))
+    if constraints is not None:
+        space = null_space(xp, eps, constraints.gradients, xp.sqrt(diagonal), held)
+        scaling = space.scaling
     matrix = matrix * scaling * scaling[:, None]
 
     def without(gone: Array) -> Array:
-        return xp.where(gone | gone[:, None], 0, matrix)
+        kept = xp.where(gone | gone[:, None], 0, matrix)
+        return (
+            kept
+            if space is None
+            else space.projector @ kept @ space.projector + space.normals.T @ space.normals
+        )
 
     # Where the floor of a flat valley curves, what is left of the gradient shows as curvature along it.
     slopes = xp.abs(gradient) / _or_one(xp, diagonal * xp.abs(u))
@@ -164,14 +220,14 @@ def by_hessian(
     roots = xp.sqrt(xp.maximum(curvatures, 0))
     spread = _spread(xp, eps, axes, roots, xp.sqrt(least), xp.where(held, 0, scaling), sigma, power=2)
     slack = eps**0.5 * xp.abs(value) + _ROUNDINGS * eps * (diagonal * u**2).sum()
-    return _measured(xp, spread, on_bound, value, slack, None)
+    return _measured(xp, spread, space, on_bound, value, slack, None)
 
 
-def _position(objective: Objective, u: Array) -> Position:
+def position_of(objective: Objective, u: Array) -> Position:
     return Position(u, objective.fixed, objective.lower, objective.upper)
 
 
-def _bounds(xp: Any, position: Position) -> tuple[Array, Array]:
+def held_and_on_bound(xp: Any, position: Position) -> tuple[Array, Array]:
     """Which unknowns are held, and which others rest on a bound."""
     u, fixed, lower, upper = position
     held = xp.zeros(len(u), bool) if fixed is None else fixed != 0
@@ -200,8 +256,18 @@ def _spread(
 
 
 def _measured(
-    xp: Any, spread: Spread, on_bound: Array, value: Array, slack: Array, dof: Array | None
+    xp: Any,
+    spread: Spread,
+    space: NullSpace | None,
+    on_bound: Array,
+    value: Array,
+    slack: Array,
+    dof: Array | None,
 ) -> Measured:
+    if space is not None:  # its normals were given a curvature of one, only so that they would not be flat
+        spread = spread._replace(
+            axes=space.projector @ spread.axes, scaling=xp.where(space.pinned, 0, spread.scaling)
+        )
     same = np.eye(len(on_bound), dtype=bool)
     stderr = spread.stderr(xp, same.astype(spread.scaling.dtype))
     axes = xp.where(spread.flat | (spread.scaling == 0)[:, None], 0, spread.axes)
@@ -209,6 +275,5 @@ def _measured(
     known = xp.isfinite(stderr)
     correlation = xp.where(known & known[:, None], xp.clip(axes @ axes.T, -1, 1), np.nan)
     correlation = xp.where(same & ~xp.isnan(stderr), 1, correlation)
-    return Measured(
-        spread, stderr, correlation * stderr * stderr[:, None], correlation, on_bound, value, slack, dof
-    )
+    covariance, active = correlation * stderr * stderr[:, None], None if space is None else space.rank
+    return Measured(spread, stderr, covariance, correlation, on_bound, value, slack, dof, active)

@@ -20,12 +20,13 @@ from optcompile.base.arrays import (
     real_size,
     unflatten_real,
 )
-from optcompile.base.context import is_tracer, precision, transforming, x64_enabled
+from optcompile.base.context import is_tracer, precision, tracing, transforming, x64_enabled
 from optcompile.batch.arguments import Batch
 from optcompile.core import Objective
 from optcompile.fitting import printing
 from optcompile.fitting.chunks import each_fit
 from optcompile.fitting.curvature import Measured, Spread
+from optcompile.fitting.sparse_curvature import dense_correlation
 from optcompile.problem import instance_of
 from optcompile.problem.inputs import Template
 from optcompile.problem.least_squares import DerivedQuantity
@@ -87,12 +88,25 @@ class Uncertainty:
     @property
     def covariance(self) -> Array:
         """The covariance matrix, in the order of `names`."""
-        return self._out(self._measured.covariance)
+        covariance, stderr = self._measured.covariance, self._measured.stderr
+        if covariance is None:
+            with np.errstate(invalid="ignore"):
+                covariance = self._correlation * stderr[..., None] * stderr[..., None, :]
+        return self._out(covariance)
 
     @property
     def correlation(self) -> Array:
         """The correlation matrix, in the order of `names`."""
-        return self._out(self._measured.correlation)
+        return self._out(self._correlation)
+
+    @property
+    def _correlation(self) -> Array:
+        spread, stderr, _, correlation, *_ = self._measured
+        if correlation is not None:
+            return correlation
+        with precision(x64_enabled() or not transforming()), tracing():
+            correlation = dense_correlation(spread, stderr)
+        return correlation if transforming() else np.array(correlation)
 
     @property
     def chi2(self) -> Array | None:
@@ -101,7 +115,7 @@ class Uncertainty:
 
     @property
     def dof(self) -> Array | None:
-        """The number of real, unmasked residuals less the Jacobian's rank; `None` for a general objective."""
+        """The real, unmasked residuals less the directions that they determine; `None` for a general objective."""
         return self._out(self._measured.dof)
 
     @property
@@ -123,7 +137,7 @@ class Uncertainty:
         zeros = [np.zeros(like.shape, like.dtype) for like in self._unknowns.likes]
         derived = instance_of(DerivedQuantity(fn, self._unknowns.template.fill(zeros)))
         batch = Batch(derived, {}, np.size(self._success))
-        parts = each_fit(_propagate, "jacobian", batch, self._u, self._measured.spread)
+        parts = each_fit(_propagate, ["jacobian"], batch, self._u, self._measured.spread)
         return self._out(Estimate(*map(derived.model.trees["residual"].unflatten, parts)))
 
     def __getitem__(self, index: Any) -> Self:

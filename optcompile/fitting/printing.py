@@ -18,6 +18,10 @@ def report(names: list[str], u: Leaves, measured: Measured, success: bool, absol
     stderr = measured.stderr
     lines = [] if success else ["The solve did not converge, so these errors may mean nothing."]
     lines += _heading(2 * float(measured.value), measured.dof, absolute_sigma)
+    if measured.active:
+        lines.append(f"Errors along {measured.active:,} active constraint{'s' * int(measured.active > 1)}")
+    if measured.correlation is None and measured.spread.missed:
+        lines.append("The Jacobian has entries outside the sparsity pattern; give one that covers them")
     flags = _flags(measured)
     rows = [
         (
@@ -30,6 +34,8 @@ def report(names: list[str], u: Leaves, measured: Measured, success: bool, absol
         for i, (name, x, error) in enumerate(zip(names, flatten_real(u, float, np), stderr, strict=True))
     ]
     lines += _table(("unknown", "value", "stderr", "relative", ""), rows)
+    if measured.correlation is None:
+        return "\n".join(lines)
     strengths = np.triu(np.nan_to_num(np.abs(measured.correlation)), 1).ravel()
     pairs = [divmod(k, len(names)) for k in np.argsort(-strengths)[:_MOST_PAIRS] if strengths[k] >= _STRONG]
     if pairs:
@@ -68,8 +74,7 @@ def _heading(chi2: float, dof: np.ndarray | None, absolute_sigma: bool) -> list[
 
 def _flags(measured: Measured) -> dict[str, np.ndarray]:
     spread = measured.spread
-    shares = (np.where(spread.flat[..., None, :], spread.axes, 0) ** 2).sum(-1)
-    undetermined = np.isinf(measured.stderr) & (shares > np.asarray(spread.leak)[..., None] ** 2)
+    undetermined = np.isinf(measured.stderr) & spread.open_ended
     return {"fixed": spread.scaling == 0, "on a bound": measured.on_bound, "not identifiable": undetermined}
 
 

@@ -5,6 +5,8 @@ ridge and with a larger one. A variance that the data determine hardly feels the
 extrapolated to no ridge. Any other is inversely proportional to the ridge.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,18 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, Leaves, flatten_real, real_mask
+from optcompile.base.arrays import Array, Leaves, flatten_real
 from optcompile.core import Objective
-from optcompile.core.residual_matrix import normalized, residual_matrix
+from optcompile.core.residual_matrix import normalized, residual_matrix, residuals_in
 from optcompile.fitting.curvature import (
     Measured,
     held_and_on_bound,
     noise_level,
     position_of,
-    robust_terms,
+    residual_terms,
+    scatter,
     slack_of_squares,
-    squares_and_weights,
 )
+from optcompile.linalg.sparse import analysed
 from optcompile.linalg.structure import Factor
 from optcompile.linalg.triangular import inverse_or_zero
 
@@ -34,70 +37,86 @@ _AT_ONCE = 64  # solves
 
 
 class SparseSpread(NamedTuple):
-    """`covariance = sigma^2 * scaling[:, None] * inverse * scaling`, for the inverse without a ridge."""
+    """`covariance = sigma^2 * scaling[:, None] * inv(J'J) * scaling`.
 
-    factors: Factor  # the two, stacked
+    It keeps `J` and not the factors, so that a pickle does not depend on the order of elimination.
+    """
+
+    jacobian: Any  # a `SparseMatrix`, with columns of length one or zero
     scaling: Array  # zero for an unknown that is held
     sigma: Array
     open_ended: Array  # the unknowns that the data do not determine
     missed: Array  # whether the pattern lacks an entry, so that `sigma` is NaN
 
-    def _solved(self, vector: Array) -> Array:
-        return lax.map(lambda factor: factor.solve(vector), self.factors)
+    def _solver(self) -> Callable[[Array], Array]:
+        """For both ridges."""
+        factors = lax.map(functools.partial(_factor, self.jacobian, self.scaling == 0), _ridges(self.scaling))
+        return lambda vector: lax.map(lambda factor: factor.solve(vector), factors)
 
     def stderr(self, xp: Any, gradients: Array) -> Array:
         """The standard errors of quantities whose gradients are the columns of `gradients`."""
+        solve = self._solver()
 
         def error(gradient: Array) -> Array:
             scaled = jnp.where(self.scaling == 0, 0, gradient * self.scaling)
             largest = jnp.abs(scaled).max()
             scaled *= inverse_or_zero(largest)  # so that no square overflows or underflows
-            return _errors((self._solved(scaled) * scaled).sum(1), largest, self.sigma)
+            return _errors((solve(scaled) * scaled).sum(1), largest, self.sigma)
 
         return lax.map(error, gradients.T, batch_size=_AT_ONCE)
 
-    def correlation(self, stderr: Array) -> Array:
-        """The dense matrix, a column at a time."""
-        indices = jnp.arange(len(stderr))
 
-        def column(index: Array) -> Array:
-            return _extrapolated(self._solved((indices == index).astype(stderr.dtype)))
+@jax.jit
+def dense_correlation(spread: SparseSpread, stderr: Array) -> Array:
+    """A column at a time, for one fit or for a batch."""
+    if stderr.ndim > 1:
+        return lax.map(lambda fit: dense_correlation(*fit), (spread, stderr))
+    indices, solve = jnp.arange(len(stderr)), spread._solver()
+    inverse = lax.map(
+        lambda i: _extrapolated(solve((indices == i).astype(stderr.dtype))), indices, batch_size=_AT_ONCE
+    )
+    units = jnp.where(spread.scaling == 0, 0, lax.rsqrt(jnp.diagonal(inverse)))
+    known, same = jnp.isfinite(stderr), indices == indices[:, None]
+    correlation = jnp.clip((inverse + inverse.T) / 2 * units * units[:, None], -1, 1)
+    return jnp.where(same & ~jnp.isnan(stderr), 1, jnp.where(known & known[:, None], correlation, np.nan))
 
-        inverse = lax.map(column, indices, batch_size=_AT_ONCE)
-        units = jnp.where(self.scaling == 0, 0, lax.rsqrt(jnp.diagonal(inverse)))
-        known, same = jnp.isfinite(stderr), indices == indices[:, None]
-        correlation = jnp.clip((inverse + inverse.T) / 2 * units * units[:, None], -1, 1)
-        return jnp.where(same & ~jnp.isnan(stderr), 1, jnp.where(known & known[:, None], correlation, np.nan))
 
-
-def by_sparse_jacobian(mends: bool, objective: Objective, unknowns: Leaves, absolute_sigma: Array) -> Measured:
+def by_sparse_jacobian(
+    mends: bool, objective: Objective, unknowns: Leaves, absolute_sigma: Array
+) -> Measured:
     """As `by_jacobian`. The covariance and the correlation are left until they are asked for."""
     objective, u = objective.as_vector().replace(mends=mends), flatten_real(unknowns, objective.dtype)
-    structure, out, masks = objective.sparse_residuals, objective.call("value", u), objective.data.masks
-    assert structure is not None
+    out = objective.call("value", u)
     jacobian, missed = residual_matrix(objective, u, out)
-    counted = real_mask(masks, jax.tree.leaves(out.residual)) if masks else None
-    points, ones = structure.shape[0] if counted is None else counted.sum(), jnp.ones(structure.shape[0], u.dtype)
-    squares, weights = squares_and_weights(jnp, out.value, points, counted, robust_terms(objective, out))
+    ones, ridges = jnp.ones_like(residuals_in(objective, out)), _ridges(u)
+    points, squares, factors = scatter(jnp, out.value, ones.size, *residual_terms(objective, out))
     held, on_bound = held_and_on_bound(jnp, position_of(objective, u))
-    jacobian = jacobian if weights is None else jacobian.scaled(rows=lax.sqrt(weights))
+    jacobian = jacobian.scaled(rows=factors)
     jacobian, norms = normalized(jacobian, ~held & lax.is_finite(jacobian.tdot(ones)), ones)
 
-    def factorized(ridge: Array) -> tuple[Factor, Array]:
-        factor = structure.factorize(jacobian, ones, jnp.where(held, 1, ridge))
-        return factor, factor.inverse_diagonal()
+    def inverted(ridge: Array) -> tuple[Array, Array]:
+        factor = _factor(jacobian, held, ridge)
+        return factor.margin, factor.inverse_diagonal()
 
-    ridge = objective.eps**_RIDGE
-    factors, variances = lax.map(factorized, np.array([ridge, _RATIO * ridge], u.dtype))
+    margins, variances = lax.map(inverted, ridges)
     # A direction that the data leave open adds the inverse of the ridge to the trace, and any other little.
-    nullity = jnp.round((variances[0] - variances[1]).sum() * ridge * _RATIO / (_RATIO - 1))
+    nullity = jnp.round((variances[0] - variances[1]).sum() / (1 / ridges[0] - 1 / ridges[1]))
     dof = (points - (~held).sum() + nullity.astype(np.int32)).astype(np.int32)
-    sound = lax.is_finite(out.value) & jnp.all(factors.margin > 0) & ~missed
+    sound = lax.is_finite(out.value) & jnp.all(margins > 0) & ~missed
     sigma = jnp.where(sound, noise_level(jnp, squares, dof, absolute_sigma), np.nan).astype(u.dtype)
     scaling = jnp.where(held, 0, 1 / jnp.where(norms > 0, norms, 1))
-    spread = SparseSpread(factors, scaling, sigma, _feels_ridge(variances), missed)
+    spread = SparseSpread(jacobian, scaling, sigma, _feels_ridge(variances), missed)
     slack = slack_of_squares(jnp, objective.eps, out.value, norms * u)
     return Measured(spread, _errors(variances, scaling, sigma), None, None, on_bound, out.value, slack, dof)
+
+
+def _ridges(like: Array) -> np.ndarray:
+    return np.finfo(like.dtype).eps ** _RIDGE * np.array([1, _RATIO], like.dtype)
+
+
+def _factor(jacobian: Any, held: Array, ridge: Array) -> Factor:
+    structure = analysed(jacobian.pattern.marks)
+    return structure.factorize(jacobian, jnp.ones(structure.shape[0], ridge.dtype), jnp.where(held, 1, ridge))
 
 
 def _feels_ridge(variances: Array) -> Array:

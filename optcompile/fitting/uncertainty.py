@@ -1,6 +1,7 @@
 """`uncertainty`: the standard errors of a solution."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -11,8 +12,10 @@ from optcompile.base import checks
 from optcompile.base.arrays import Array, Leaves, PyTree, cast, namespace
 from optcompile.base.context import is_tracer, transforming
 from optcompile.batch.arguments import Batch, read_batch
+from optcompile.core.size_check import require_room
 from optcompile.core.solution import Solution
 from optcompile.fitting.chunks import each_fit, each_fit_in_stages
+from optcompile.fitting.constraints import ConstraintModel, constraint_model
 from optcompile.fitting.curvature import (
     Measured,
     by_hessian,
@@ -22,9 +25,15 @@ from optcompile.fitting.curvature import (
     value_and_gradient,
 )
 from optcompile.fitting.errors import Uncertainty, Unknowns
-from optcompile.problem import LeastSquaresProblem, Model, OptimizationProblem, instance_of
+from optcompile.fitting.sparse_curvature import by_sparse_jacobian
+from optcompile.linalg.dense import Dense
+from optcompile.problem import Instance, LeastSquaresProblem, Model, OptimizationProblem, instance_of
+from optcompile.problem.sparsity import RESIDUAL_MATRIX
+from optcompile.xla.detection import examine, examine_again
 
 _LOG_LIKELIHOOD = 0.5  # its errordef, and that of half a sum of squares
+_MOST_DENSE = 30_000_000  # entries, up to which a Jacobian that `J'J` finds singular is looked at whole
+_FEWER = "Fit fewer unknowns, or state the problem as least squares with a sparse Jacobian and no cons."
 
 
 def uncertainty(
@@ -41,7 +50,8 @@ def uncertainty(
 ) -> Uncertainty:
     """Standard errors, covariance and correlation of a solution. It also works under `jit` and `vmap`.
 
-    For least squares they come from the Jacobian, and for any other problem from the Hessian.
+    For least squares they come from the Jacobian, and for any other problem from the Hessian. With `cons`,
+    they are those of the directions in which the active constraints leave the unknowns free.
 
     Args:
         problem: The problem that was solved.
@@ -72,20 +82,60 @@ def uncertainty(
     model = batch.instance.model
     u = _read_unknowns(model, sol, fits)
     if model.loss is not None:
-        differences = 0 if sol._notes is None else sol._notes.differences
-        mends = is_tracer(differences) or bool(np.any(np.asarray(differences)))
-        linear, absolute = functools.partial(linear_model, model.loss, mends), np.full(fits, absolute_sigma)
-        measured = each_fit_in_stages(linear, by_jacobian, "jacobian", batch, u, absolute)
+        measured = _of_squares(batch, sol, u, np.full(fits, absolute_sigma))
     else:
-        quadratic = functools.partial(quadratic_model)
+        _check_room(batch.instance)
         level = namespace(errordef).full(fits, errordef, model.real)
-        value, gradient = each_fit(value_and_gradient, "gradient", batch, u)
-        measured = each_fit_in_stages(quadratic, by_hessian, "hvp", batch, u, value, gradient, level)
+        args = *each_fit(value_and_gradient, ["gradient"], batch, u), level, _constraints(batch, sol, u)
+        measured = each_fit_in_stages(
+            functools.partial(quadratic_model), by_hessian, ["hvp"], batch, u, *args
+        )
     if fits and not model.changing:
         measured = _reproducing(measured, model.signed(namespace(sol.objective).asarray(sol.objective)))
     on_device = not transforming() and any(isinstance(x, jax.Array) for x in u)
     unknowns = Unknowns(model.unknowns, tuple(model.u), absolute_sigma, on_device)
     return Uncertainty(u, measured, namespace(sol.success).asarray(sol.success), unknowns)
+
+
+def _of_squares(batch: Batch, sol: Solution, u: Leaves, absolute_sigma: np.ndarray) -> Measured:
+    differences = 0 if sol._notes is None else sol._notes.differences
+    mends = is_tracer(differences) or bool(np.any(np.asarray(differences)))
+    if not batch.instance.model.constrained and (measured := _sparsely(batch, u, mends, absolute_sigma)):
+        return measured
+    _check_room(batch.instance)
+    linear, args = functools.partial(linear_model, mends), (absolute_sigma, _constraints(batch, sol, u))
+    return each_fit_in_stages(linear, by_jacobian, ["jacobian"], batch, u, *args)
+
+
+def _sparsely(batch: Batch, u: Leaves, mends: bool, absolute_sigma: np.ndarray) -> Measured | None:
+    """None if the Jacobian is dense, or if a dense one would tell more."""
+    instance, model, needs = batch.instance, batch.instance.model, [RESIDUAL_MATRIX]
+    examine(instance, needs)
+    while structure := model.sparsity.structures.get(RESIDUAL_MATRIX):
+        require_room(instance, "uncertainty", "the factor of J'J", structure.numbers, _FEWER)
+        measured = each_fit(functools.partial(by_sparse_jacobian, mends), needs, batch, u, absolute_sigma)
+        if transforming() or absolute_sigma.ndim:
+            return measured
+        if not (measured.spread.missed and examine_again(instance, needs, u)):
+            affordable = model.sparsity.given is None and math.prod(structure.shape) <= _MOST_DENSE
+            return None if affordable and measured.spread.open_ended.any() else measured
+    return None
+
+
+def _constraints(batch: Batch, sol: Solution, u: Leaves) -> ConstraintModel | None:
+    model, fits = batch.instance.model, np.shape(sol.retcode)
+    if not model.constrained:
+        return None
+    leaves, curved = jax.tree.leaves(sol.multipliers), model.loss is None
+    multipliers = namespace(*leaves).concatenate([x.reshape(*fits, -1) for x in leaves], axis=-1)
+    names = ["pushforward", "pullback", *["constraint_hvp"] * curved]
+    return each_fit(functools.partial(constraint_model, curved), names, batch, u, model.signed(multipliers))
+
+
+def _check_room(instance: Instance) -> None:
+    model = instance.model
+    numbers = Dense(model.residual_count + model.constraint_count, model.size).numbers
+    require_room(instance, "uncertainty", "dense matrices", numbers, _FEWER)
 
 
 def _check(problem: Any, sol: Any, errordef: Any, given: dict[str, PyTree]) -> None:
@@ -99,10 +149,9 @@ def _check(problem: Any, sol: Any, errordef: Any, given: dict[str, PyTree]) -> N
             f"errordef={errordef} is for a general objective. For least squares leave it out, and pass "
             "absolute_sigma=True if the residuals are divided by their true standard deviations."
         )
-    if problem.cons is not None:
+    if problem.cons is not None and sol.multipliers is None:
         raise ValueError(
-            "The errors would ignore the constraints in cons. Write the unknowns so that they meet them, "
-            "or, if none is active, pass problem.remake(cons=None, lcons=None, ucons=None)."
+            "sol has no multipliers for the constraints in cons; pass the problem's own solution."
         )
     if np.ndim(sol.retcode) > 1:
         raise ValueError(f"sol has the batch axes {np.shape(sol.retcode)}; call uncertainty inside the vmap.")
@@ -147,6 +196,6 @@ def _reproducing(measured: Measured, value: Array) -> Measured:
             return x
         return jnp.where(same.reshape(-1, *[1] * (x.ndim - 1)), x, np.nan)
 
-    names = ("stderr", "covariance", "correlation")
+    names = [x for x in ("stderr", "covariance", "correlation") if getattr(measured, x) is not None]
     spread = measured.spread._replace(sigma=blanked(measured.spread.sigma))
     return measured._replace(spread=spread, **{name: blanked(getattr(measured, name)) for name in names})

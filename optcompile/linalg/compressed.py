@@ -43,6 +43,9 @@ class Pattern:
     def __hash__(self) -> int:
         return hash(self.key)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pattern, (self.marks, self.symmetric)
+
     @functools.cached_property
     def colours(self) -> np.ndarray:
         """Of the columns; -1 for those in no product."""
@@ -168,7 +171,9 @@ def assembled(pattern: Pattern, forward: Linear, backward: Linear, like: Array) 
 
     def confirm(state: _Assembly, images: Array) -> _Assembly:
         found = jax.vmap(take)(images[:slots], state.suspects[:, None])
-        return state._replace(going=np.False_, missed=jnp.any(state.doubted & (found != 0) & jnp.isfinite(found)))
+        return state._replace(
+            going=np.False_, missed=jnp.any(state.doubted & (found != 0) & jnp.isfinite(found))
+        )
 
     def trip(state: _Assembly) -> _Assembly:
         images = _images(forward, lax.cond(state.first, coloured, outside, state.suspects))

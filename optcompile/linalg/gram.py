@@ -38,10 +38,14 @@ class Blocks:
         """The rows and entries of each block. Padding refers to one place past the last."""
         rank, blocks = ranks(self._kind), -(-np.bincount(self._kind) // self._height)
         rows = np.full((self._count, self._height), self._marks.shape[0])
-        rows[(np.cumsum(blocks) - blocks)[self._kind] + rank // self._height, rank % self._height] = self._rows
+        rows[(np.cumsum(blocks) - blocks)[self._kind] + rank // self._height, rank % self._height] = (
+            self._rows
+        )
         ends = np.append(self._marks.indptr, self._marks.nnz)
         entries = ends[rows][..., None] + np.arange(self._width)
-        return as_index(rows), as_index(np.where(entries < ends[rows + 1][..., None], entries, self._marks.nnz))
+        return as_index(rows), as_index(
+            np.where(entries < ends[rows + 1][..., None], entries, self._marks.nnz)
+        )
 
     def targets(self, addresses: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
         """Where `products` belong, by a function of two columns. Padding is one past the last column."""

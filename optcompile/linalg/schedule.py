@@ -121,7 +121,9 @@ class Schedule:
         early, late = early[real], late[real]
         front = self._tree.owner[self.nodes[early]]
         start, offset, pivots, size = (x[front] for x in self._fronts)
-        rank = self._boundary_keys.searchsorted(front * self.length + late) - self._tree.boundary.indptr[front]
+        rank = (
+            self._boundary_keys.searchsorted(front * self.length + late) - self._tree.boundary.indptr[front]
+        )
         column = np.where(late < start + pivots, late - start, pivots + rank)
         found[real] = offset + (early - start) * size + column
         return found

@@ -81,7 +81,9 @@ class Sparse(Structure):
         assert self._hessian is not None, "This structure was analysed without a Hessian."
         return assembled(self._hessian, product, product, like)
 
-    def factorize(self, jacobian: Any, weights: Array, diagonal: Array, hessian: Any = None) -> "SparseFactor":
+    def factorize(
+        self, jacobian: Any, weights: Array, diagonal: Array, hessian: Any = None
+    ) -> "SparseFactor":
         schedule, real = self.schedule, jacobian.entries.dtype
         if schedule.entries > _MOST_ADDRESSES:
             raise ValueError(
@@ -178,7 +180,9 @@ class SparseFactor:
 
     def inverse_diagonal(self) -> Array:
         middle = self.middle.reciprocals if isinstance(self.middle, LowRank) else self.middle
-        found = self.structure.unpadded(supernodal.inverse_diagonal(self.structure.schedule, self.blocks, middle))
+        found = self.structure.unpadded(
+            supernodal.inverse_diagonal(self.structure.schedule, self.blocks, middle)
+        )
         if isinstance(self.middle, LowRank):
             less, more = jax.vmap(jax.vmap(self._backward))(jnp.stack(self.middle.terms())) ** 2
             found += (more - less).sum(0)

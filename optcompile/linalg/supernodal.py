@@ -82,7 +82,9 @@ def inverse_diagonal(schedule: Schedule, blocks: list[Array], middle: Array) -> 
     stages = zip(schedule.stages, schedule.starts, schedule.offsets, blocks, schedule.updates, strict=False)
     for stage, start, offset, *tables in reversed(list(stages)):
 
-        def step(store: Array, index: Array, block: Array, known: Array, at: Any = (stage, start, offset)) -> Any:
+        def step(
+            store: Array, index: Array, block: Array, known: Array, at: Any = (stage, start, offset)
+        ) -> Any:
             stage, start, offset = at
             places = np.zeros((stage.boundary,) * 2, np.int64)
             places[np.triu_indices(stage.boundary)] = np.arange(known.shape[1])
@@ -146,7 +148,9 @@ def _panels(stage: Stage) -> tuple[int, int, int]:
 def _read(vector: Array, start: int, index: Array, shape: tuple[int, ...]) -> Array:
     """One of the arrays of that shape which lie in a row from `start`."""
     size = int(np.prod(shape))
-    return lax.dynamic_slice(vector, (start + index * size,), (size,), allow_negative_indices=False).reshape(shape)
+    return lax.dynamic_slice(vector, (start + index * size,), (size,), allow_negative_indices=False).reshape(
+        shape
+    )
 
 
 def _write(vector: Array, start: int, index: Array, part: Array) -> Array:

@@ -106,7 +106,15 @@ class Fit:
 
         jacobian_of = jac and (lambda x, p: jnp.atleast_2d(jnp.asarray(jac(x, p))))
         return LeastSquaresProblem(
-            residuals, u0, p, jac=jacobian_of, loss=loss, loss_scale=scale, has_aux=True, sparsity=self.pattern, **box
+            residuals,
+            u0,
+            p,
+            jac=jacobian_of,
+            loss=loss,
+            loss_scale=scale,
+            has_aux=True,
+            sparsity=self.pattern,
+            **box,
         )
 
     def functions(self, problem: LeastSquaresProblem) -> tuple[Callable[..., Any], Callable[..., Any] | None]:
@@ -121,7 +129,9 @@ class Fit:
             options["maxiters"] = max(int(limit) - 1, 0)
         if "callback" in keywords:
             options["callback"] = functools.partial(_observe, keywords["callback"])
-        solution = solve(problem, _SOLVER if self.pattern is None else solvers.LevenbergMarquardt(), **options)
+        solution = solve(
+            problem, _SOLVER if self.pattern is None else solvers.LevenbergMarquardt(), **options
+        )
         if keywords.get("verbose"):
             print(solution)
         return solution

@@ -101,7 +101,9 @@ class _Equations:
             values = as_array(varying(result[0] if self.paired else result))
             fitting = values.size >= size if self.method == "lm" else values.size == size
             if not fitting or (self.minpack and values.dtype.kind == "c"):  # SciPy has its own errors
-                raise ValueError(f"The equations are {values.dtype}{list(values.shape)}, for {size} unknowns.")
+                raise ValueError(
+                    f"The equations are {values.dtype}{list(values.shape)}, for {size} unknowns."
+                )
             return values.ravel() if self.minpack else values
 
         def jacobian(x: Array, p: Any) -> Array:
@@ -111,7 +113,9 @@ class _Equations:
 
         band = self.options.get("band") if self.method == "hybr" and not self.has_jac else None
         pattern = None if band is None else _banded(size, *band[:2])
-        return NonlinearProblem(equations, self.x0, p, jac=jacobian if self.has_jac else None, sparsity=pattern)
+        return NonlinearProblem(
+            equations, self.x0, p, jac=jacobian if self.has_jac else None, sparsity=pattern
+        )
 
 
 def _banded(size: int, below: int, above: int) -> Any:

@@ -70,7 +70,9 @@ class Slices:
         plan = dataclasses.replace(plan, sharded=True) if placement.sharded else plan
         self.plan = (plan if full else plan.leaner()).redetecting()
         self.large = not is_small(self.u0, placement)
-        on_host = not (instance.on_device or instance.sources or any(isinstance(x, jax.Array) for x in arrays))
+        on_host = not (
+            instance.on_device or instance.sources or any(isinstance(x, jax.Array) for x in arrays)
+        )
         self.placement = placement.in_calling_thread() if on_host and not self.large else placement
         self.passes_u0 = not self.large or bool(instance.inputs.fixed)
         self.operands = (

@@ -213,4 +213,6 @@ def _refined(model: LinearModel, factor: Factor, penalties: Array, damping: Arra
 
     zeros = jnp.zeros_like(penalties)
     blank = _Solved(zeros, jnp.zeros_like(model.residuals), np.False_)
-    return lax.while_loop(going, iterate, _Gradients(blank, model.gradient, zeros, real(0), np.int32(0))).solved
+    return lax.while_loop(
+        going, iterate, _Gradients(blank, model.gradient, zeros, real(0), np.int32(0))
+    ).solved

@@ -78,7 +78,9 @@ class SparseFit(Descent):
         gradient = pullback(objective, u, weights * residuals)  # which is right whatever the pattern
         if not objective.lean:
             unfit = ~lax.is_finite(gradient)
-            gradient = when(anywhere(unfit), lambda g: jnp.where(unfit, jacobian.tdot(residuals), g), gradient)
+            gradient = when(
+                anywhere(unfit), lambda g: jnp.where(unfit, jacobian.tdot(residuals), g), gradient
+            )
         if objective.fixed is not None:
             gradient = jnp.where(objective.fixed != 0, 0, gradient)
 
@@ -131,8 +133,12 @@ class SparseFit(Descent):
     def _finish(self, objective: Objective, current: SolverState) -> Outcome:
         point, state = current.point, current.state
         open_ended = fit_region.without_effect(objective, point, state.model, current.termination.watch)
-        undetermined = ((open_ended | state.model.dependent) & lax.is_finite(state.model.gain)).astype(np.int8)
-        return Outcome(point, current.optimality, undetermined=undetermined, missed=state.missed.astype(np.int8))
+        undetermined = ((open_ended | state.model.dependent) & lax.is_finite(state.model.gain)).astype(
+            np.int8
+        )
+        return Outcome(
+            point, current.optimality, undetermined=undetermined, missed=state.missed.astype(np.int8)
+        )
 
 
 def _planned(objective: Objective, u: Array, at: _Linearization, scales: Array, radius: Array) -> _Summary:

@@ -77,7 +77,9 @@ def test_losses_masks_and_fixed_unknowns_are_as_in_a_dense_fit():
     dense = global_fit(20)
     draws = np.random.default_rng(1).uniform(size=dense.p.shape)
     measured = np.where(draws < 0.05, np.nan, dense.p + (draws > 0.95))
-    dense = dense.remake(p=measured, mask=draws >= 0.05, loss="cauchy", loss_scale=0.1, fixed="b", lb={"C": -0.2})
+    dense = dense.remake(
+        p=measured, mask=draws >= 0.05, loss="cauchy", loss_scale=0.1, fixed="b", lb={"C": -0.2}
+    )
     sol = oc.solve(dense)
     ours, reference = (oc.uncertainty(problem, sol) for problem in (dense.remake(sparsity="auto"), dense))
     assert ours._measured.covariance is None and ours.dof == reference.dof
@@ -112,4 +114,6 @@ def test_a_detected_fit_that_is_too_ill_conditioned_is_orthogonalised():
     pairs = np.array([[1, 1, 1], [1, 1 + 1e-7, 1 - 1e-7]])
     problem = oc.LeastSquaresProblem(lambda u: u @ pairs - 1, np.zeros((200, 2)))
     errors = oc.uncertainty(problem, oc.solve(problem, maxiters=3), absolute_sigma=True)
-    assert_allclose(errors.stderr, np.tile(np.linalg.norm(np.linalg.pinv(pairs), axis=0), (200, 1)), rtol=1e-6)
+    assert_allclose(
+        errors.stderr, np.tile(np.linalg.norm(np.linalg.pinv(pairs), axis=0), (200, 1)), rtol=1e-6
+    )

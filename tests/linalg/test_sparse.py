@@ -58,7 +58,9 @@ def check_factorisation(seed, family, size, dense_rows, dense_columns):
 
 
 @pytest.mark.parametrize(
-    "case", [("scattered", 1, 0, 0), ("banded", 9, 0, 0), ("grid", 150, 0, 1), ("blocks", 120, 2, 0)], ids=lambda case: case[0]
+    "case",
+    [("scattered", 1, 0, 0), ("banded", 9, 0, 0), ("grid", 150, 0, 1), ("blocks", 120, 2, 0)],
+    ids=lambda case: case[0],
 )
 def test_the_factor_solves_and_inverts_and_only_if_definite(case):
     check_factorisation(0, *case)
@@ -66,7 +68,9 @@ def test_the_factor_solves_and_inverts_and_only_if_definite(case):
 
 @pytest.mark.slow
 @settings(max_examples=10)
-@given(seeds, families, st.sampled_from([2, 9, 60, 200, 500]), st.sampled_from([0, 0, 1, 4]), st.integers(0, 2))
+@given(
+    seeds, families, st.sampled_from([2, 9, 60, 200, 500]), st.sampled_from([0, 0, 1, 4]), st.integers(0, 2)
+)
 def test_the_factor_on_random_patterns(seed, family, size, dense_rows, dense_columns):
     check_factorisation(seed, family, size, dense_rows, dense_columns)
 
@@ -169,10 +173,15 @@ def test_an_entry_that_is_not_finite_is_no_miss(missed_in_chain, bad):
 
 
 def test_cancellation_and_differences_are_no_miss_and_hide_none():
-    structure, x = analysed(pattern(np.zeros((0, 60))), pattern(chain(60).T @ chain(60))), np.linspace(1, 2, 60)
+    structure, x = (
+        analysed(pattern(np.zeros((0, 60))), pattern(chain(60).T @ chain(60))),
+        np.linspace(1, 2, 60),
+    )
 
     def value(x, link):
-        return jnp.sum(1e6 * x + jnp.sin(x) ** 2 + jnp.cos(x) ** 2) + link * x[0] * x[30] + jnp.diff(x)[0] ** 4
+        return (
+            jnp.sum(1e6 * x + jnp.sin(x) ** 2 + jnp.cos(x) ** 2) + link * x[0] * x[30] + jnp.diff(x)[0] ** 4
+        )
 
     @jax.jit
     def missed(link):

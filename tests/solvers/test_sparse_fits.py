@@ -46,7 +46,9 @@ def test_random_linear_fits_in_a_box_and_in_any_units(seed, bound, decades):
 
 
 def test_ill_conditioning_beyond_the_normal_equations():
-    matrix = np.vstack([sparse.diags_array([1.0, -2, 1], offsets=[0, 1, 2], shape=BAND.shape).toarray(), 1e-8 * np.eye(SIZE)])
+    matrix = np.vstack(
+        [sparse.diags_array([1.0, -2, 1], offsets=[0, 1, 2], shape=BAND.shape).toarray(), 1e-8 * np.eye(SIZE)]
+    )
     exact = np.random.default_rng(0).normal(size=SIZE)
     sol = oc.solve(linear().remake(p=(matrix, matrix @ exact)))
     assert sol.success
@@ -144,7 +146,9 @@ def test_differences_stand_in_for_derivatives_that_are_not_finite():
         return jnp.exp(-((t / u["a"][:, None]) ** u["b"]))
 
     data = np.exp(-((t / widths[:, None]) ** 0.6))
-    sol = oc.solve(oc.LeastSquaresProblem(lambda u: curves(u) - data, {"a": np.ones(8), "b": 1.0}, sparsity="auto"))
+    sol = oc.solve(
+        oc.LeastSquaresProblem(lambda u: curves(u) - data, {"a": np.ones(8), "b": 1.0}, sparsity="auto")
+    )
     assert sol.success and "finite differences" in sol.message
     assert_allclose(sol.u["a"], widths, rtol=1e-6)
 

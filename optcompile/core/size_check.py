@@ -1,4 +1,4 @@
-"""Refuse, before compiling, a dense solver whose matrices could not fit in memory."""
+"""Refuse, before compiling, matrices that could not fit in memory."""
 
 import contextlib
 import math
@@ -22,12 +22,15 @@ def fits(instance: Instance, numbers: int) -> bool:
 
 def check_fits(instance: Instance, solver: object, what: str, numbers: int, remedy: str = "LBFGS()") -> None:
     """Raise unless the problem's device could hold this many `numbers`, which `what` describes."""
+    require_room(instance, type(solver).__name__, what, numbers, f"Use {remedy}, which keeps no matrix.")
+
+
+def require_room(instance: Instance, who: str, what: str, numbers: int, advice: str) -> None:
     if not fits(instance, numbers):
         needed, capacity = numbers * instance.model.real.itemsize, _capacity(instance)
         raise ValueError(
-            f"{type(solver).__name__} needs {needed / 1e9:,.1f} GB for {what} with the "
-            f"{instance.model.size:,} unknowns in u0, but the memory holds {capacity / 1e9:,.1f} GB. "
-            f"Use {remedy}, which keeps no matrix."
+            f"{who} needs {needed / 1e9:,.1f} GB for {what} with the {instance.model.size:,} unknowns in u0, "
+            f"but the memory holds {capacity / 1e9:,.1f} GB. {advice}"
         )
 
 
