@@ -136,10 +136,10 @@ def race_bratu(only: str, report: Report) -> None:
 
 def run(only: str) -> Report:
     report = Report(
-        f"Already compiled. optcompile runs at default options and detects the pattern. Each peer is given it, "
-        "and stops at the loosest tolerance that is enough. The global fit needs "
-        f"{DIGITS_REQUIRED} digits in its shared unknowns; SciPy has `jac_sparsity` and `x_scale='jac'`. Newton's "
-        "method takes whole steps, on a Jacobian written by hand."
+        "Already compiled. optcompile runs at default options and detects the pattern. Each peer is given "
+        "it, and stops at the loosest tolerance that is enough. The global fit needs "
+        f"{DIGITS_REQUIRED} digits in its shared unknowns; SciPy has `jac_sparsity` and `x_scale='jac'`. "
+        "Newton's method takes whole steps, on a Jacobian written by hand."
     )
     race_the_fit(only, report)
     race_bratu(only, report)

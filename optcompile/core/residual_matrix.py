@@ -53,7 +53,7 @@ def residual_matrix(objective: Objective, u: Array, out: Evaluation) -> tuple[Ma
 
 
 def normalized(jacobian: Matrix, kept: Array, ones: Array) -> tuple[Matrix, Array]:
-    """With the `kept` columns at length one and the others zero, and those lengths. `ones` has one per row."""
+    """With the `kept` columns at length one and the rest zero, and those lengths. `ones` has one a row."""
     sums = jnp.where(kept, jacobian.map(jnp.abs).tdot(ones), 0)
     jacobian = jacobian.scaled(columns=inverse_or_zero(sums))  # so that no square overflows or underflows
     lengths = lax.sqrt(jacobian.map(jnp.square).tdot(ones))

@@ -111,7 +111,7 @@ def residual_terms(objective: Objective, out: Evaluation) -> tuple[Array | None,
 def scatter(
     xp: Any, value: Array, rows: int, counted: Array | None, robust: tuple[Array, Array] | None
 ) -> tuple[Array, Array, Array | None]:
-    """The number of points, the sum of squares that shows their noise, and any factors for the Jacobian's rows.
+    """The number of points, the sum of squares that shows their noise, and any weights of the rows.
 
     For a robust loss they give Huber's covariance (Robust Statistics, 1981, section 7.6), with the curvature
     of a loss that bends downwards counted as zero in the matrix.

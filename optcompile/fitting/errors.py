@@ -115,7 +115,7 @@ class Uncertainty:
 
     @property
     def dof(self) -> Array | None:
-        """The real, unmasked residuals less the directions that they determine; `None` for a general objective."""
+        """The real, unmasked residuals less the directions they determine; `None` for a general objective."""
         return self._out(self._measured.dof)
 
     @property

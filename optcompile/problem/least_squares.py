@@ -62,8 +62,8 @@ class LeastSquaresProblem(OptimizationProblem):
             checks.check_callable("jac", self.jac)
             if self.sparsity is not None and self.cons is None:
                 raise ValueError(
-                    "sparsity cannot be honoured with jac, which gives a dense matrix. Leave out jac, and the "
-                    "sparse Jacobian comes from automatic differentiation; or leave out sparsity."
+                    "sparsity cannot be honoured with jac, which gives a dense matrix. Leave out jac, and "
+                    "the sparse Jacobian comes from automatic differentiation; or leave out sparsity."
                 )
         checks.check_choice("loss", self.loss, LOSSES)
         checks.check_number("loss_scale", self.loss_scale, strict=True)

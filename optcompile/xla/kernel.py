@@ -93,7 +93,7 @@ def _long_sum(equation: Any) -> bool:
 
 
 def _drop_precisions(module: Any) -> None:
-    """XLA's own CPU code never rounds a product's operands, yet jaxlib 0.12 vectorises none that forbids it."""
+    """XLA's CPU code never rounds a product's operands, yet jaxlib 0.12 vectorises none that forbids it."""
 
     def drop(operation: Any) -> Any:
         if operation.name == "stablehlo.dot_general" and "precision_config" in operation.attributes:
@@ -105,7 +105,7 @@ def _drop_precisions(module: Any) -> None:
 
 def _touch(arrays: Sequence[Array]) -> Array:
     """A number that depends on every array. An operand that XLA finds dead in a tagged call aborts it."""
-    return sum((jnp.ravel(raw(x))[0] != 0).astype(np.int32) for x in arrays if x.size)
+    return sum((jnp.ravel(raw(x))[0] != 0).astype(np.int32) for x in arrays)
 
 
 class Kernel:
@@ -153,8 +153,11 @@ class Kernel:
         self._options = _fused_options(self._jaxpr) | _FRUGAL if self._on_cpu else {}
 
     def lower(self) -> Any:
+        def whole(like: Any, x: Array | None) -> Array:
+            return jnp.zeros(like.shape, like.dtype) if x is None else x
+
         def kernel(state: PyTree, *args: PyTree) -> PyTree:
-            *results, words = self._inner(state, *args)
+            *results, words = self._inner(*jax.tree.map(whole, self._args, (state, *args)))
             operands = args if self._loose else (state, args)  # XLA would copy a loose state that is touched
             touched = jnp.asarray(_touch(jax.tree.leaves(operands)), word_type())[None]
             return *results, touched if words is None else jnp.concatenate([words, touched])
@@ -162,7 +165,8 @@ class Kernel:
         def optcompile_program(*args: PyTree) -> PyTree:
             if not self.fused:
                 return self._inner(*args)
-            *results, words = jax.jit(kernel)(*args)
+            filled = jax.tree.map(lambda x: x if x.size else None, args)  # an empty operand is always dead
+            *results, words = jax.jit(kernel)(*filled)
             return *results, set_xla_metadata(words, xla_cpu_small_call="true", inlineable="false")
 
         return jax.jit(optcompile_program, **self._jit).trace(*self._args).lower()

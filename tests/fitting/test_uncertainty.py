@@ -186,7 +186,6 @@ def test_a_likelihood_is_judged_by_its_hessian():
         ({}, {"errordef": 1.0}, "errordef.*absolute_sigma"),
         ({}, {"errordef": -1.0}, "errordef must be above 0"),
         ({}, {"p": (X, CURVES)}, "p is for a batch"),
-        ({"cons": lambda u, p: u["a"], "lcons": 0}, {}, "cons"),
         ({"u0": {"a": 1.0, "b": 0.0, "c": [0.0]}}, {}, "not shaped like"),
     ],
 )

@@ -76,7 +76,7 @@ def test_the_answer_is_the_same_in_any_units(f, u, cons):
         (quadratics([1, 1, -2, -2], ([0, 0, 1, 1], 0, 9)), [1, 1]),
         (quadratics([1, 1, -2, -2], ([0, 0, 1, 1], -np.inf, 2)), [1, 1]),
     ],
-    ids=["scaled", "tiny", "far", "flat", "origin", "repeated", "constant", "concave", "idle", "weakly active"],
+    ids=["scaled", "tiny", "far", "flat", "origin", "repeated", "constant", "concave", "idle", "weak"],
 )  # fmt: skip
 def test_hard_cases(problem, answer):
     sol = oc.solve(problem, IP)

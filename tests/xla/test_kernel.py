@@ -30,12 +30,15 @@ def test_odd_objectives_neither_abort_nor_warn(python):
             return jnp.sum((jnp.sort(u.at[0].add(0.0)) - jnp.linalg.det(jnp.eye(2) * p[1][0])) ** 2)
 
         for f in (dead_operands, special, unfusable):
-            problem = oc.OptimizationProblem(f, np.zeros(3), (np.ones(5000), jnp.ones(2)))
+            problem = oc.OptimizationProblem(f, np.zeros(3), (np.ones(5000), jnp.ones(2), np.ones(0)))
             print(np.allclose(oc.solve(problem, oc.GradientDescent(0.2)).u, 1))
+
+        problem = oc.OptimizationProblem(dead_operands, np.ones(3), problem.p, lb=2.0)
+        print(np.allclose(oc.solve(problem, oc.InteriorPoint()).u, 2))  # its multipliers are empty arrays
     """,
         JAX_PLATFORMS="cpu",
     )
-    assert printed.split() == ["True"] * 3
+    assert printed.split() == ["True"] * 4
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the kernel is for CPUs")
