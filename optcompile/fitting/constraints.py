@@ -24,9 +24,7 @@ class NullSpace(NamedTuple):
 
 
 class ConstraintModel(NamedTuple):
-    gradients: (
-        Array  # a row for each constraint, which is zero unless that is an equality or has a multiplier
-    )
+    gradients: Array  # a row for each constraint, which is zero unless that is active
     gradient: Array  # this and the next: what the constraints add to the Lagrangian's derivatives
     hessian: Array | None
 

@@ -111,7 +111,7 @@ def _sparsely(batch: Batch, u: Leaves, mends: bool, absolute_sigma: np.ndarray) 
     """None if the Jacobian is dense, or if a dense one would tell more."""
     instance, model, needs = batch.instance, batch.instance.model, [RESIDUAL_MATRIX]
     examine(instance, needs)
-    while structure := model.sparsity.structures.get(RESIDUAL_MATRIX):
+    while (structure := model.sparsity.structures.get(RESIDUAL_MATRIX)) and structure.sparse:
         require_room(instance, "uncertainty", "the factor of J'J", structure.numbers, _FEWER)
         measured = each_fit(functools.partial(by_sparse_jacobian, mends), needs, batch, u, absolute_sigma)
         if transforming() or absolute_sigma.ndim:
@@ -128,7 +128,7 @@ def _constraints(batch: Batch, sol: Solution, u: Leaves) -> ConstraintModel | No
         return None
     leaves, curved = jax.tree.leaves(sol.multipliers), model.loss is None
     multipliers = namespace(*leaves).concatenate([x.reshape(*fits, -1) for x in leaves], axis=-1)
-    names = ["pushforward", "pullback", *["constraint_hvp"] * curved]
+    names = ["constraints", "pushforward", "pullback", *["constraint_hvp"] * curved]
     return each_fit(functools.partial(constraint_model, curved), names, batch, u, model.signed(multipliers))
 
 

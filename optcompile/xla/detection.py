@@ -11,6 +11,7 @@ import numpy as np
 from optcompile.base.arrays import Array, Leaves, flatten_real, is_inexact, is_key, unflatten_real
 from optcompile.base.context import is_tracer, precision
 from optcompile.core import Objective
+from optcompile.linalg.dense import Dense
 from optcompile.linalg.detection import PROBES, detect
 from optcompile.linalg.sparse import analysed
 from optcompile.problem import Inputs, Instance
@@ -74,6 +75,8 @@ def _learn(instance: Instance, name: str, u: Leaves, again: bool) -> bool:
     else:
         patterns = [x + y for x, y in zip(patterns, old.patterns, strict=True)] if old else patterns
         structure = analysed(patterns[0], patterns[1] if name == KKT else None, sparsity.given is None)
+    if structure is None and again and name == RESIDUAL_MATRIX:
+        structure = Dense(rows, size)  # a fit that is under way keeps its form of state
     changed = getattr(structure, "key", None) != getattr(old, "key", None)
     if changed or not again:
         sparsity.learn(name, structure)

@@ -147,7 +147,7 @@ def test_differences_stand_in_for_derivatives_that_are_not_finite():
 
     data = np.exp(-((t / widths[:, None]) ** 0.6))
     sol = oc.solve(
-        oc.LeastSquaresProblem(lambda u: curves(u) - data, {"a": np.ones(8), "b": 1.0}, sparsity="auto")
+        oc.LeastSquaresProblem(lambda u: curves(u) - data, {"a": np.ones(8), "b": 0.9}, sparsity="auto")
     )
     assert sol.success and "finite differences" in sol.message
     assert_allclose(sol.u["a"], widths, rtol=1e-6)
