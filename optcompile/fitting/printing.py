@@ -1,7 +1,9 @@
 """The printed forms of an `Uncertainty`."""
 
+import collections
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -89,9 +91,18 @@ def _percent(value: float, error: float) -> str:
     return f"{100 * error / abs(value):.3g}%" if 0 < error < 9.99 * abs(value) else ""
 
 
+def _in_turns(names: list[str]) -> list[int]:
+    """Indices that take one entry of each array in turn, so that a long array hides no other unknown."""
+    counters: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+    turns = [next(counters[name.rpartition("[")[0] or name]) for name in names]
+    return sorted(range(len(names)), key=turns.__getitem__)
+
+
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     """Names, numbers, and a last column of notes."""
-    shown = [header, *rows[:_MOST_ROWS], *[row for row in rows[_MOST_ROWS:] if row[-1]][:_MOST_ROWS]]
+    order = _in_turns([row[0] for row in rows])
+    flagged = [index for index in order[_MOST_ROWS:] if rows[index][-1]]
+    shown = [header, *(rows[index] for index in sorted(order[:_MOST_ROWS] + flagged[:_MOST_ROWS]))]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     lines = [
         "  ".join(["", name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), note]).rstrip()

@@ -85,7 +85,7 @@ def test_losses_masks_and_fixed_unknowns_are_as_in_a_dense_fit():
     assert ours._measured.covariance is None and ours.dof == reference.dof
     for name, value in reference.stderr.items():
         assert_allclose(ours.stderr[name], value, rtol=1e-7)
-    assert repr(reference).startswith(repr(ours)) and "C[19]" in repr(ours)
+    assert repr(reference).startswith(repr(ours)) and "\n  k2 " in repr(ours)
 
 
 @pytest.mark.slow
