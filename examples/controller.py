@@ -69,7 +69,7 @@ for step in (0, SHOVE_AT + 1):
 lines[0].set_label("two of the plans")
 motion.axhline(LEAST_SPEED, color="C3", linestyle=":", label="limits")
 motion.set(ylabel="state", title=f"Predictive control, with a shove after {STEP * SHOVE_AT:g} s")
-motion.legend(ncols=4, frameon=False)
+motion.legend(loc="upper right", frameon=False)
 forces.stairs([plan.u["force"][0] for plan in plans], times, baseline=None, color="C2")
 forces.hlines([-STRONGEST, STRONGEST], times[0], times[-1], color="C3", linestyle=":")
 forces.set(ylabel="force")

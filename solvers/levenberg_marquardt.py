@@ -95,14 +95,15 @@ class LevenbergMarquardt(Descent):
             structure = Dense(rows, model.size)
         check_fits(instance, self, f"the Jacobian of {rows:,} residuals", structure.numbers)
 
-    def _is_sparse(self, objective: Objective) -> bool:
-        return RESIDUAL_MATRIX in self._needs and objective.sparse_residuals is not None
+    def _method(self, objective: Objective) -> Descent:
+        sparse = RESIDUAL_MATRIX in self._needs and objective.sparse_residuals is not None
+        return _SPARSE if sparse else self
 
     def _unevaluated(self, objective: Objective, u: Array) -> SolverState:
-        return (_SPARSE if self._is_sparse(objective) else super())._unevaluated(objective, u)
+        return Descent._unevaluated(self._method(objective), objective, u)
 
     def _trip(self, objective: Objective, current: SolverState) -> SolverState:
-        return (_SPARSE if self._is_sparse(objective) else super())._trip(objective, current)
+        return Descent._trip(self._method(objective), objective, current)
 
     def _blank(self, objective: Objective, u: Array) -> FitState:
         zeros, one = jnp.zeros_like(u), objective.dtype.type(1)
@@ -169,7 +170,7 @@ class LevenbergMarquardt(Descent):
         outcome = super()._finish(objective, current)
         if not self._begins_unevaluated:
             return outcome
-        if self._is_sparse(objective):
+        if self._method(objective) is _SPARSE:
             return _SPARSE._finish(objective, current)
         point, model, watch = current.point, current.state.model, current.termination.watch
         open_ended = jnp.zeros(point.u.shape, bool)

@@ -60,7 +60,8 @@ def _is_root(objective: Objective, u: Array, largest: Array) -> Array:
     signs = np.array([0, 0, *[1, -1] * _DIRECTIONS], u.dtype)
     found = lax.map(equations, (np.arange(len(signs), dtype=np.int32), signs))
     found = jnp.where(lax.is_finite(found), found, found[1])  # a root may lie on the edge of the domain
-    here, changes = jnp.where(lax.abs(found[0]) < lax.abs(found[1]), *found[:2]), found[2::2] - found[3::2]
+    here = jnp.where(lax.abs(found[0]) < lax.abs(found[1]), found[0], found[1])
+    changes = found[2::2] - found[3::2]
     weights = here * inverse_or_zero(inf_norm(here))
     each_zero = jnp.all(lax.abs(here) <= _MARGIN * lax.abs(changes).max(0))
     # Along an irregular direction n terms add up to the root of n, where the worst direction gives n.

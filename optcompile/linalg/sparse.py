@@ -93,8 +93,8 @@ class Sparse(Structure):
         entries, weights = (jnp.pad(x.astype(real), (0, 1)) for x in (jacobian.entries, weights))
         store = jnp.zeros(schedule.entries + 1, real)
         store = add_at(store, schedule.diagonal, self.padded(diagonal.astype(real), 1)[:-1])
-        for blocks, targets in zip(self._blocks, self._block_targets, strict=True):
-            store = add_at(store, targets, blocks.products(entries, weights))
+        for group, targets in zip(self._blocks, self._block_targets, strict=True):
+            store = add_at(store, targets, group.products(entries, weights))
         if hessian is not None:
             store = add_at(store, self._hessian_targets, hessian.entries)
         sizes = jnp.pad(take(store, schedule.diagonal), (0, 1), constant_values=1)

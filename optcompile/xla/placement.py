@@ -193,7 +193,8 @@ def _synchronous_cpu() -> Any:
     """Of a client of our own, since JAX's setting for this is global."""
     from jaxlib import xla_client
 
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).local_devices()[0]
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.local_devices()[0]
 
 
 def _line(devices: Sequence[Any]) -> Mesh:
