@@ -13,8 +13,11 @@ import optcompile as oc
 from tests.running import Checks
 
 ROOT = Path(__file__).parent.parent
+SLOW = {"batches", "differentiation", "roots", "sparsity", "training"}
 PAGES = [
-    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()
+    pytest.param(page, marks=[pytest.mark.slow] * (page.stem in SLOW))
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text()
 ]
 
 

@@ -70,6 +70,7 @@ FIT = oc.OptimizationProblem(
 DESCENT = oc.GradientDescent(0.5)
 
 
+@pytest.mark.slow
 def test_an_export_runs_without_this_library(python, tmp_path):
     program = oc.compile(FIT, DESCENT)
     assert_portable(program.export(platforms=["cuda", "tpu"]))

@@ -151,6 +151,7 @@ def test_history_survives_pauses_and_is_padded(schedule):
     np.testing.assert_allclose(sol.history.objective, exact, rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_starts_bounds_and_masks_vary_within_pytrees():
     x = np.arange(6.0)
     line = oc.LeastSquaresProblem(

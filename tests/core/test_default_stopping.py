@@ -53,6 +53,7 @@ def test_a_flat_direction_does_not_prevent_success():
     np.testing.assert_allclose(p["root"] @ (sol.u / p["unit"] - p["minimum"]), 0, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_adam_on_many_unknowns_holds_no_memory_for_the_test_until_it_is_due():
     target = np.linspace(1, 2, 100_000)
     problem = oc.OptimizationProblem(lambda u, p: ((u - p) ** 2).sum() + 1, np.zeros(target.size), target)

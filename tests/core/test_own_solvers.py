@@ -41,6 +41,7 @@ def test_a_changed_global_is_seen_and_an_unchanged_one_compiles_nothing(solver, 
     assert oc.solve(BOWL, solver, maxiters=1).u == 0.5
 
 
+@pytest.mark.slow
 def test_it_is_seen_in_a_batch_and_under_vmap_but_not_by_a_compiled_program(monkeypatch, x64):
     program, targets = oc.compile(BOWL, Descent(), maxiters=1), np.array([1.0, 2.0])
     for rate in (0.25, 0.5):

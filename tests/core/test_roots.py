@@ -63,6 +63,7 @@ def test_abstol_is_on_the_equations_and_not_on_the_gradient():
     assert rough.stats.iterations < fine.stats.iterations
 
 
+@pytest.mark.slow
 def test_a_batch_tells_roots_from_minima():
     fits = oc.solve_batch(problem(), p=data() | {"square": np.array([2.0, -1.0, 18.0])})
     assert fits.success.tolist() == [True, False, True]

@@ -196,6 +196,7 @@ assert solve(checkpoint="run") == solve()
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.slow
 def test_a_killed_run_ends_where_an_uninterrupted_one_does(python):
     assert python(KILLS).splitlines() == ["10", "10 20.partial", "10.partial 20 30"]
 

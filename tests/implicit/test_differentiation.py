@@ -56,6 +56,7 @@ def clipped_in_a_closure(p):
     return descend(oc.OptimizationProblem(lambda u: distance(u, p), np.ones(2), lb=0)).u
 
 
+@pytest.mark.slow
 def test_an_active_bound_without_jit(compiles):
     for derivative in (jax.jacfwd, jax.jacrev):
         assert_allclose(derivative(clipped)(np.array([-1.0, 2.0])), np.diag([0, 1]), atol=1e-12)
@@ -111,6 +112,7 @@ def test_active_constraints_and_their_limits(angle, pull, radius):
         assert_both(BALL(x), expected, atol=1e-7 * np.abs(expected).max())
 
 
+@pytest.mark.slow
 def test_least_squares_with_masked_nan_and_every_field():
     def residual(u, p):
         return u[0] * jnp.exp(-u[1] * p[0]) - p[1], {"area": u[0] / u[1], "count": 6}
@@ -164,6 +166,7 @@ def test_a_solver_without_derivatives():
     assert_allclose(jax.jit(jax.grad(total))(np.array([-1.0, 2.0])), [0, 12], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_failed_solve_gives_nan_and_spares_the_rest_of_a_batch():
     def solved(x, maxiters):
         sol = descend(oc.OptimizationProblem(distance, x[2:], x[:2], lb=0), maxiters=maxiters)

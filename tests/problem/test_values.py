@@ -76,6 +76,7 @@ def test_later_writes_to_what_a_function_closes_over_reach_no_program(wrap):
         assert oc.solve(one, oc.GradientDescent(0.5), maxiters=1).u.tolist() == [1, 2]
 
 
+@pytest.mark.slow
 def test_problems_go_to_other_processes():
     problems = [oc.OptimizationProblem(lambda u, p: (u - p) ** 2, 0.0, p) for p in (1.0, 2.0)]
     solve = joblib.delayed(oc.solve)

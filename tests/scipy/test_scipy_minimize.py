@@ -218,6 +218,7 @@ def test_constraint_dicts():
 
 
 @pytest.mark.filterwarnings("ignore:delta_grad")
+@pytest.mark.slow
 def test_constraint_objects():
     constraints = [
         LinearConstraint([[1, 1], [1, 0]], -np.inf, [9, 0.2]),
@@ -263,10 +264,18 @@ def test_a_derivative_that_is_not_finite_at_the_start_is_differenced():
     np.testing.assert_allclose(result.x, [0.5, 0], atol=1e-8)
 
 
-def test_with_constraints_a_derivative_that_is_not_finite_runs_in_scipy():
-    limit = {"type": "ineq", "fun": lambda x: 1 - x[1]}
-    with pytest.warns(UserWarning, match="derivatives are not"):
-        assert_run_by_scipy(lambda x: jnp.linalg.norm(x) ** 2 - x[0], [0, 0], constraints=limit)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fun", "limit", "answer"),
+    [
+        (lambda x: jnp.linalg.norm(x) ** 2 - x[0], lambda x: 1 - x[1], [0.5, 0]),
+        (lambda x: -x[0], lambda x: 1 - jnp.linalg.norm(x), [1, 0]),
+    ],
+)
+def test_a_constrained_start_may_have_no_finite_derivative(fun, limit, answer):
+    result = minimize(fun, [0, 0], constraints={"type": "ineq", "fun": limit})
+    assert result.success and result.solver == "optcompile.InteriorPoint"
+    np.testing.assert_allclose(result.x, answer, atol=1e-7)
 
 
 @pytest.mark.parametrize(

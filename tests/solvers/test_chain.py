@@ -60,6 +60,7 @@ def test_new_data_leave_a_run_in_its_stage():
     np.testing.assert_allclose(run.solution().u, [2, 4], rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_the_second_stage_sees_all_the_data_and_a_fixed_state():
     sol = oc.solve(BATCHED, adam_then_lbfgs(30))
     assert sol.success and sol.state == 30
@@ -73,6 +74,7 @@ def test_epochs_limit_only_the_stages_that_draw_minibatches(cap, batches):
     assert sol.success and sol.state == batches
 
 
+@pytest.mark.slow
 def test_nested_chains_run_under_jit_and_end_at_the_last_cap():
     halving = oc.GradientDescent(0.5)
     chain = oc.Chain([oc.Chain([(halving, 2), (oc.GradientDescent(0.75), 1)]), (halving, 1)])

@@ -105,6 +105,7 @@ def test_no_minimum_and_no_start():
     assert (sol.retcode, sol.stats.iterations, *sol.u) == (oc.ReturnCode.InitialFailure, 0, 1, 2)
 
 
+@pytest.mark.slow
 def test_every_iterate_reports_the_true_objective_and_slicing_changes_nothing(compiles):
     whole, seen = oc.solve(SCALABLE, AL), []
     with compiles(0):
@@ -122,6 +123,7 @@ def test_every_iterate_reports_the_true_objective_and_slicing_changes_nothing(co
     assert whole.optimality < 1e-7
 
 
+@pytest.mark.slow
 def test_float32_pytrees_fixed_values_and_maximising():
     problem = oc.OptimizationProblem(
         lambda u: (u["side"].prod() * u["height"], u["side"].sum()),
@@ -137,6 +139,7 @@ def test_float32_pytrees_fixed_values_and_maximising():
     assert not sol.multipliers["each"].any()
 
 
+@pytest.mark.slow
 def test_least_squares_in_complex_unknowns_by_newton():
     target = np.array([3 + 4j, 12j])
     problem = oc.LeastSquaresProblem(lambda u: u - target, np.ones(2, complex), cons=jnp.linalg.norm, ucons=1)

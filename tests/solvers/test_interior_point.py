@@ -275,6 +275,7 @@ def test_an_entry_that_detection_missed_is_found_on_the_host_and_reported_under_
     assert_allclose(sol.u, np.append(np.full(119, 2.0), 1), rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_dense_hessian_of_many_unknowns_is_left_to_the_augmented_lagrangian():
     problem = oc.OptimizationProblem(jnp.linalg.norm, np.ones(200_000), cons=jnp.mean, lcons=0.5)
     assert "AugmentedLagrangian" in str(oc.solve(problem, maxiters=0))

@@ -51,6 +51,7 @@ def test_steps_are_jaxopts_own(problem, compiles):
 
 
 @pytest.mark.parametrize(("name", "options"), [("LBFGSB", {"stepsize": 0.5}), ("ProjectedGradient", {})])
+@pytest.mark.slow
 def test_bounds_on_a_pytree(name, options):
     def f(u):
         return (u["a"] - 1) ** 2 + jnp.sum((u["b"] - u["a"]) ** 2)

@@ -267,9 +267,18 @@ def test_the_mode_follows_what_the_model_supports():
         (lambda: oc.LeastSquaresProblem(lambda u: u, [1, 2], jac="2-point"), TypeError, "jac"),
         (lambda: oc.LeastSquaresProblem(lambda u: u, [1, 2], loss="l1"), ValueError, "loss.*soft_l1"),
         (lambda: oc.LeastSquaresProblem(lambda u: u, [1, 2], mask=[True] * 3), ValueError, "mask"),
-        (lambda: oc.LeastSquaresProblem(lambda u: u, np.ones(10**6)), ValueError, "Jacobian.*LBFGS"),
+        (
+            lambda: oc.LeastSquaresProblem(lambda u: u, np.ones(10**6), jac=lambda u: jnp.diag(u)),
+            ValueError,
+            "Jacobian.*LBFGS",
+        ),
     ],
 )
 def test_refusals(build, error, message, compiles):
     with compiles(0), pytest.raises(error, match=message):
         oc.solve(build(), oc.LevenbergMarquardt())
+
+
+def test_a_huge_jacobian_that_proves_dense_is_refused():
+    with pytest.raises(ValueError, match=r"Jacobian.*LBFGS"):
+        oc.solve(oc.LeastSquaresProblem(lambda u: u + u.sum() ** 2, np.ones(300_000)))

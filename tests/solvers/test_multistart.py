@@ -54,6 +54,7 @@ def test_starts_fill_the_box_evenly_and_each_gets_its_own_limit():
     assert (sol.stats.iterations == 17 * 10_000 + 16).all()
 
 
+@pytest.mark.slow
 def test_feasible_results_beat_lower_infeasible_ones():
     """From u0 the constraint has a local peak that is too low, where the objective is least."""
     problem = oc.OptimizationProblem(

@@ -65,6 +65,7 @@ def test_unknowns_that_the_data_leave_open_are_named():
     assert_allclose(sol.residual, matrix @ np.linalg.lstsq(matrix, target)[0] - target, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_large_problem_is_detected_and_a_small_one_is_not():
     large, small = bratu(30), bratu(4)
     sol = oc.solve(large)
@@ -111,7 +112,8 @@ def switching_problem(**options):
     return oc.NonlinearProblem(switching, np.zeros(SIZE), np.linspace(2, 4, SIZE), **options)
 
 
-@pytest.mark.parametrize("sparsity", ["auto", pytest.param(np.eye(SIZE), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("sparsity", ["auto", np.eye(SIZE)])
+@pytest.mark.slow
 def test_the_host_detects_a_missed_entry_again(sparsity):
     problem = switching_problem(sparsity=sparsity)
     sol = oc.solve(problem)

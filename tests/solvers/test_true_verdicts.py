@@ -140,7 +140,8 @@ def test_a_stretched_exponential_from_time_zero(solver):
         assert_allclose(sol.u, [2, 0.6], rtol=1e-7)
 
 
-@pytest.mark.parametrize("schedule", ["auto", pytest.param("vectorized", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("schedule", ["auto", "vectorized"])
+@pytest.mark.slow
 def test_only_the_fits_that_need_them_get_differences(schedule):
     truths = np.array([(2, 0.6), (2, 2.1), (3, 0.8), (2.2, 1.9)])
     problem = oc.LeastSquaresProblem(stretched, [2.0, 2.0], decay(2, 2))
@@ -163,6 +164,7 @@ def test_the_full_program_goes_on_where_the_lean_one_paused():
 
 
 @pytest.mark.parametrize("solver", [oc.LevenbergMarquardt(), oc.LBFGS(), Descent(0.1)], ids=name_of)
+@pytest.mark.slow
 def test_ranges_from_a_start_on_a_beacon_and_a_bound(solver):
     beacons, place = np.array([[0.0, 0], [10, 0], [0, 10], [8, 9]]), np.array([3.0, 4])
 
@@ -175,6 +177,7 @@ def test_ranges_from_a_start_on_a_beacon_and_a_bound(solver):
     assert_allclose(sol.u, place, rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_first_order_solver_meets_the_need_for_differences_on_its_way():
     problem = oc.LeastSquaresProblem(stretched, [2.0, 1.5], decay(2, 0.6))
     handed, whole = (oc.solve(problem, oc.Adam(0.05), maxiters=40, history=x) for x in (False, True))
@@ -189,6 +192,7 @@ def cooling(t, a, k, c):
     return c + (a - c) * jnp.exp(-t / k)
 
 
+@pytest.mark.slow
 def test_a_plateau_names_the_unknowns_that_it_leaves_open():
     t = np.linspace(45, 2400, 80)
     y = 22 + 63 * np.exp(-t / 520)
@@ -199,6 +203,7 @@ def test_a_plateau_names_the_unknowns_that_it_leaves_open():
     assert any("do not determine u[0], u[1] here" in str(x.message) for x in caught)
 
 
+@pytest.mark.slow
 def test_equal_terms_are_named_only_while_they_stay_equal():
     y = 2 * np.exp(-0.3 * TIMES) + np.exp(-2 * TIMES) + 0.5
 

@@ -41,6 +41,7 @@ def on_cpus(count, *flags):
     return {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": flags}
 
 
+@pytest.mark.slow
 def test_a_batch_on_four_devices(python):
     script = """
     one_fit = one_fit.remake(u0=jnp.zeros(()))
@@ -67,6 +68,7 @@ def test_a_batch_on_four_devices(python):
     python(PREAMBLE + textwrap.dedent(script), **on_cpus(4))
 
 
+@pytest.mark.slow
 def test_a_sharded_problem_gathers_nothing(python, tmp_path):
     script = """
     start = sharded(np.zeros(512), AxisType.Explicit)

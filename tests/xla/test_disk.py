@@ -53,6 +53,7 @@ def test_a_later_process_traces_only_the_users_function(python, tmp_path):
     assert (compiled, calls, seconds) == (0, 1, 0) and tracings == 0 < first[2]
 
 
+@pytest.mark.slow
 def test_a_program_that_calls_lapack_runs_in_a_process_that_has_not_used_it(python, tmp_path):
     script = """
         import jax.numpy as jnp, optcompile as oc

@@ -11,6 +11,7 @@ from optcompile.xla import binding, cache
 from optcompile.xla.versions import is_tested
 
 
+@pytest.mark.slow
 def test_odd_objectives_neither_abort_nor_warn(python):
     """The one-kernel tag can abort the process, so these run in their own."""
     printed = python(
