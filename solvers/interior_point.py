@@ -1,77 +1,38 @@
 """A primal-dual interior-point method with a filter line search.
 
 Wächter and Biegler, "On the implementation of an interior-point filter line-search algorithm for large-scale
-nonlinear programming", Mathematical Programming 106 (2006); equation numbers are theirs. It solves
+nonlinear programming", Mathematical Programming 106 (2006). It solves
 
     minimise f(u) - mu * sum(log(distances to the bounds))  subject to  cons(u) = s
 
-for falling `mu`, with `lcons` and `ucons` as the bounds of the slacks `s`. Restoration, which here minimises
-the squared residual, and the first multipliers are modes of the same iteration, so it compiles once.
+for falling `mu`, with `lcons` and `ucons` as the bounds of the slacks `s`.
 """
 
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
-from optcompile.base.hints import when
-from optcompile.base.trees import dot, inf_norm, select
+from optcompile.base.trees import select
 from optcompile.core import Objective, Outcome, ReturnCode, Solver, SolverState, first_code
 from optcompile.core.coordinates import Form
-from optcompile.core.jitter import jitter
-from optcompile.core.measures import relative, tolerance
 from optcompile.core.point import IDLE, STARTING
 from optcompile.core.size_check import check_fits, fits
 from optcompile.core.solver import is_finite
 from optcompile.linalg.dense import Dense
-from optcompile.linalg.structure import Matrix, Structure
+from optcompile.linalg.structure import Structure
 from optcompile.problem import Instance
 from optcompile.problem.sparsity import KKT
-from optcompile.solvers.parts import filter_search, interior_start, kkt_test, newton_system
+from optcompile.solvers.parts import interior_start, kkt_test
 from optcompile.solvers.parts.barrier import Box
-from optcompile.solvers.parts.filter_search import Filter, Line, Merit, Search, Trial
+from optcompile.solvers.parts.filter_search import Filter, Trial
 from optcompile.solvers.parts.interior_start import Scaling
-from optcompile.solvers.parts.kkt_test import Magnitudes, largest_entry
-from optcompile.solvers.parts.newton_system import Direction, System
+from optcompile.solvers.parts.interior_step import InteriorState, Iteration, Restoration, active_bounds
+from optcompile.solvers.parts.kkt_test import largest_entry
 
-# The paper's constants
-_KAPPA_EPSILON, _KAPPA_MU, _THETA_MU, _TAU_MIN, _S_MAX = 10.0, 0.2, 1.5, 0.99, 100.0
-_LAMBDA_MAX, _RHO, _KAPPA_RESTO, _DIVERGING = 1e3, 1e3, 0.9, 1e20
-
-_STEEPEST_FALL = 1e-4  # of `mu`, in one step; rounding would swamp what is left of the distances
-_COARSE = 1e-2  # of the largest unknown: the least size against which a step is called short
-_NEGLIGIBLE_SHIFT = 1e-4  # a larger inertia correction can make a step short far from any solution
-_NOISE_FLOOR, _STALLED = 3, 15  # tests without progress, until looser tolerances apply, and until the end
 _MOST_NUMBERS_EACH = 8000  # for each unknown and constraint: a dense Hessian of 1,000 unknowns has as many
-_PERTURBATION = 1e-2  # relative, to leave a saddle or a peak of the violation
-
-
-class _Restoration(NamedTuple):
-    active: Array
-    weight: Array  # of the squared residual
-    theta: Array  # where it began
-    mu: Array  # to go on with afterwards
-    perturb: Array  # whether the next step is to be a random one
-    least: Array  # the residual at which it last came to rest
-
-
-class _State(NamedTuple):
-    constraints: Array
-    slacks: Array
-    multipliers: Array  # the Lagrangian is `f + multipliers @ (cons - s)`
-    bound_multipliers: Array
-    mu: Array  # in units of `scaling.cost`
-    scaling: Scaling  # with a `cost` of zero until it is chosen
-    filter: Filter
-    restoration: _Restoration
-    shift: Array  # of the last inertia correction
-    solved: Array  # whether the last step was too short to lower the barrier problem's error further
-    largest: Array  # magnitude that each unknown has had
-    least_error: Array
-    failed_tests: Array  # since that last halved
-    missed: Array
 
 
 class InteriorPoint(Solver):
@@ -120,10 +81,8 @@ class InteriorPoint(Solver):
     @staticmethod
     def _suits(instance: Instance) -> bool:
         """Whether the Newton system is small or sparse enough for this to be the default."""
-        structure = _structure(instance)
-        return structure.numbers <= _MOST_NUMBERS_EACH * sum(structure.shape) and fits(
-            instance, structure.numbers
-        )
+        numbers, shape = _structure(instance).numbers, _structure(instance).shape
+        return numbers <= _MOST_NUMBERS_EACH * sum(shape) and fits(instance, numbers)
 
     def _has_rare_work(self, size: int) -> bool:
         return False
@@ -135,21 +94,18 @@ class InteriorPoint(Solver):
         point = objective.evaluate(interior_start.interior(box, objective.coordinates.conform(u), warm))
         constraints, optimality = objective.constraints(point.u), objective.optimality(point)
         zero, endless = (jnp.full((), x, objective.dtype) for x in (0, np.inf))
-        state = _State(
+        state = InteriorState(
             constraints, constraints, jnp.where(warm, -given, 0).astype(objective.dtype),
             jnp.zeros_like(jnp.stack(box)), zero, Scaling(jnp.ones_like(box.lower), zero), Filter.empty(zero),
-            _Restoration(np.False_, zero, zero, zero, np.False_, endless), zero, np.False_, lax.abs(point.u),
+            Restoration(np.False_, zero, zero, zero, np.False_, endless), zero, np.False_, lax.abs(point.u),
             endless, np.int32(0), np.False_,
         )  # fmt: skip
         finite = is_finite(point, optimality) & lax.is_finite(largest_entry(constraints))
-        code, phase = (
-            first_code((~finite, ReturnCode.InitialFailure)),
-            lax.select(warm | ~finite, IDLE, STARTING),
-        )
-        return SolverState(point, optimality, code, state, phase=phase)
+        code = first_code((~finite, ReturnCode.InitialFailure))
+        return SolverState(point, optimality, code, state, phase=lax.select(warm | ~finite, IDLE, STARTING))
 
     def _advance(self, objective: Objective, current: SolverState) -> SolverState:
-        iteration = _Iteration(objective, current)
+        iteration = Iteration(objective, current)
         iteration.linearise()
         iteration.lower_mu()
         new = iteration.conclude(iteration.search())
@@ -163,7 +119,7 @@ class InteriorPoint(Solver):
         if not objective.constrained:
             return outcome
         violation = largest_entry(kkt_test.violations(box, state.constraints))
-        active = _active(box, Trial(current.point, state.constraints, state.slacks), state)
+        active = active_bounds(box, Trial(current.point, state.constraints, state.slacks), state)
         multipliers = kkt_test.active_multipliers(box, active, state.multipliers)
         return outcome._replace(violation=violation, multipliers=0 - multipliers)
 
@@ -171,274 +127,3 @@ class InteriorPoint(Solver):
 def _structure(instance: Instance) -> Structure:
     model = instance.model
     return model.sparsity.structures.get(KKT) or Dense(model.constraint_count, model.size)
-
-
-def _active(box: Box, here: Trial, state: _State) -> Array:
-    """The bounds that are nearer than their multipliers are large."""
-    units, cost = state.scaling
-    return box.present & (state.bound_multipliers * units / cost >= box.distances(here.primal) / units)
-
-
-class _Iteration:
-    """One trip of the loop, as it is traced. Its methods are called in order."""
-
-    def __init__(self, objective: Objective, current: SolverState) -> None:
-        self.objective, self.box, self.size = objective, Box.of(objective), objective.size
-        self.state: _State = current.state._replace(missed=np.False_)
-        self.point, self.starting, self.restoring = (
-            current.point,
-            current.starting,
-            self.state.restoration.active,
-        )
-
-    @property
-    def here(self) -> Trial:
-        return Trial(self.point, self.state.constraints, self.state.slacks)
-
-    def linearise(self) -> None:
-        """Assemble the Jacobian and the Hessian, and at the start choose the units by them."""
-        objective, u, free = (
-            self.objective,
-            self.point.u,
-            self.box.free[: self.size].astype(self.objective.dtype),
-        )
-        weight = jnp.where(self.restoring, 0, 1).astype(u.dtype)
-        jacobian, missed = objective.constraint_jacobian(u)
-        hessian, also_missed = objective.lagrangian_hessian(u, weight, self.state.multipliers)
-        self.jacobian, self.hessian = (
-            _finite(jacobian.scaled(columns=free)),
-            _finite(hessian.scaled(free, free)),
-        )
-        self.missed = missed | also_missed
-
-        def begun(state: _State) -> _State:
-            args = self.box, self.here, state.multipliers, self.jacobian, self.hessian, ~self.starting
-            state = state._replace(**interior_start.start(*args)._asdict())
-            residual = (state.constraints - state.slacks) / state.scaling.units[self.size :]
-            return state._replace(filter=Filter.empty(lax.abs(residual).sum()))
-
-        self.state = state = when(self.state.scaling.cost == 0, begun, self.state)
-        sizes = self._sizes(u, objective.eps ** (1 / 3))
-        self.magnitudes = Magnitudes.of(self.here, sizes, self.jacobian, self.hessian)
-        pulled = jnp.concatenate([self.jacobian.tdot(state.multipliers), -state.multipliers])
-        self.gradient = jnp.pad(weight * self.point.grad, (0, len(state.slacks)))
-        self.lagrangian_gradient = self.gradient + pulled
-
-    def _sizes(self, u: Array, floor: float) -> Array:
-        units = self.state.scaling.units[: self.size]
-        return kkt_test.sizes(self.objective, u, self.state.largest, units, floor)
-
-    def lower_mu(self) -> None:
-        """For as long as the barrier problem is solved to its tolerance (5, 7)."""
-        state, box, (units, cost) = self.state, self.box, self.state.scaling
-        duals = state.bound_multipliers * units / cost
-        count, total = box.present.sum().astype(cost.dtype), duals.sum()
-        every = total + lax.abs(state.multipliers * units[self.size :] / cost).sum()
-        s_d, s_c = (jnp.fmax(x / _S_MAX, 1) for x in (every / (count + len(state.slacks)), total / count))
-        dual = jnp.where(box.free, self.lagrangian_gradient - box.net(state.bound_multipliers), 0)
-        primal = jnp.where(self.restoring, 0, largest_entry(self._excess(self.here)))
-        error = lax.max(inf_norm(dual * units / cost) / s_d, primal)
-        products = state.bound_multipliers * box.distances(self.here.primal) / cost
-        least = np.finfo(cost.dtype).tiny ** 0.5
-
-        def solved(mu: Array) -> Array:
-            off_centre = inf_norm(jnp.where(box.present, products - mu, 0)) / s_c
-            within = lax.max(error, off_centre) <= _KAPPA_EPSILON * mu
-            return (within | (state.solved & (mu == state.mu))) & (mu > least) & ~self.starting
-
-        def lowered(mu: Array) -> Array:
-            return jnp.clip(mu**_THETA_MU, _STEEPEST_FALL * mu, _KAPPA_MU * mu)
-
-        mu = lax.while_loop(solved, lowered, state.mu)
-        self.state = state._replace(mu=mu, filter=state.filter.emptied((mu < state.mu) & ~self.restoring))
-        self.fraction = jnp.maximum(_TAU_MIN, 1 - mu)
-
-    def _excess(self, trial: Trial) -> Array:
-        """Each constraint's scaled residual beyond its rounding."""
-        excess = lax.abs(trial.constraints - trial.slacks) - self.objective.eps * self.magnitudes.constraints
-        return jnp.maximum(excess, 0) / self.state.scaling.units[self.size :]
-
-    def _merit(self, trial: Trial, mu: Array, restoring: Array) -> Merit:
-        units, cost = self.state.scaling
-        residual = (trial.constraints - trial.slacks) / units[self.size :]
-        value = jnp.where(
-            restoring, self.state.restoration.weight * (residual**2).sum() / 2, trial.point.value / cost
-        )
-        finite = is_finite(trial.point, inf_norm(trial.point.grad))
-        phi = jnp.where(finite, value + mu * self.box.barrier(trial.primal, units), np.nan)
-        return Merit(jnp.where(restoring, 0, self._excess(trial).sum()), phi)
-
-    def search(self) -> Search:
-        """Factorise the Newton system, and search along its direction."""
-        state, box, primal, size = self.state, self.box, self.here.primal, self.size
-        (units, cost), restoration = state.scaling, state.restoration
-        barrier = state.mu * cost * box.barrier_gradient(primal, units)
-        curvature = (state.bound_multipliers / box.distances(primal)).sum(0)
-        curvature += (
-            jnp.where(self.restoring, lax.sqrt(state.mu), 0) * cost / lax.max(units, lax.abs(primal)) ** 2
-        )
-        relaxed = jnp.where(self.restoring, units[size:] ** 2 / (restoration.weight * cost), 0)
-        # The first multipliers fit the gradient by least squares (36): a step with the identity as Hessian.
-        hessian = self.hessian.map(lambda x: jnp.where(self.starting, 0, x))
-        curvature = jnp.where(self.starting, cost / units**2, curvature)
-        gradient = self.lagrangian_gradient + jnp.where(
-            self.starting, -box.net(state.bound_multipliers), barrier
-        )
-        system = System(hessian, self.jacobian, curvature, relaxed, box.free, units, cost)
-        factorised = newton_system.factorise(self.objective.kkt, system, state.shift)
-        self.damped = factorised.shift > _NEGLIGIBLE_SHIFT
-        self.state = state._replace(shift=jnp.where(factorised.shift > 0, factorised.shift, state.shift))
-        random = _PERTURBATION * lax.max(lax.abs(primal), units) * jitter(primal, self.objective.iteration)
-
-        def direction(residual: Array) -> Direction:
-            step, dual = newton_system.solve(system, factorised, gradient, residual)
-            step = jnp.where(restoration.perturb, jnp.where(box.free, random, 0), step)
-            return Direction(jnp.where(self.starting, 0, step), dual)
-
-        def evaluate(step: Array) -> Trial:
-            moved = box.inside(primal + step)
-            point = self.objective.replace(mends=False).evaluate(moved[:size])
-            return Trial(point, self.objective.constraints(point.u), moved[size:])
-
-        def trusted(step: Array) -> Array:
-            # So near a solution, rounding decides the merit.
-            short = relative(step[:size], self.magnitudes.unknowns) <= lax.sqrt(tolerance(self.objective))
-            return (
-                (short & self._nearly_feasible(self.here) & ~self.restoring)
-                | restoration.perturb
-                | self.starting
-            )
-
-        descent = (jnp.where(self.restoring, self.lagrangian_gradient, self.gradient) + barrier) / cost
-        self.descent = jnp.where(box.free, descent, 0)
-        line = Line(
-            direction, lambda step: box.longest_step(primal, step, self.fraction), evaluate,
-            lambda trial: self._merit(trial, state.mu, self.restoring), trusted, self.descent,
-            jnp.where(self.restoring | self.starting, 0, state.constraints - state.slacks),
-        )  # fmt: skip
-        return filter_search.search(line, self.here, state.filter.emptied(self.restoring))
-
-    def _nearly_feasible(self, trial: Trial) -> Array:
-        residual = kkt_test.relative_residual(trial.constraints - trial.slacks, self.magnitudes)
-        return residual <= self.objective.eps**0.25
-
-    def conclude(self, search: Search) -> SolverState:
-        """Take the step, enter or leave restoration, and test the result."""
-        objective, box, old, here = self.objective, self.box, self.state, self.here
-        (units, cost), regular = old.scaling, ~self.restoring & ~self.starting
-        moved = search.accepted & ~self.starting
-        trial = select(moved, search.trial, here)
-        duals = box.stepped_multipliers(
-            old.bound_multipliers, here.primal, search.used.primal, trial.primal, old.mu * cost, self.fraction
-        )
-        multipliers = old.multipliers + jnp.where(moved, search.length * search.used.dual, 0)
-        fitted = largest_entry(search.newton.dual * units[self.size :]) <= _LAMBDA_MAX * cost
-        multipliers = jnp.where(self.starting & fitted, search.newton.dual, multipliers)
-        short = relative(search.newton.primal[: self.size], self._sizes(trial.point.u, _COARSE))
-        short = (short <= lax.sqrt(tolerance(objective))) & regular & self._nearly_feasible(trial)
-        merit = self._merit(here, old.mu, np.False_)
-        state = old._replace(
-            constraints=trial.constraints, slacks=trial.slacks, multipliers=multipliers,
-            bound_multipliers=jnp.where(moved, duals, old.bound_multipliers),
-            filter=old.filter.augmented(merit, regular & ~(moved & search.armijo)),
-            solved=short & ((search.length > _TAU_MIN) | ~moved) & ~self.damped,
-            largest=lax.max(old.largest, lax.abs(trial.point.u)),
-        )  # fmt: skip
-
-        stuck = regular & ~moved & ~short
-        entering = stuck & (
-            kkt_test.relative_residual(here.constraints - here.slacks, self.magnitudes) > tolerance(objective)
-        )
-        state, code = when(
-            entering | self.restoring,
-            lambda x: self._restore(x[0], trial, search, merit),
-            (state, first_code()),
-        )
-        diverged = inf_norm(trial.point.u / units[: self.size]) > _DIVERGING
-        code = first_code((diverged, ReturnCode.Unstable), otherwise=code)
-        optimality = self._optimality(state, trial)
-        feasible = (
-            kkt_test.relative_residual(trial.constraints - trial.slacks, self.magnitudes)
-            <= objective.eps**0.5
-        )
-        code = first_code(
-            (regular & feasible & (optimality < objective.abstol), ReturnCode.Success), otherwise=code
-        )
-        new = SolverState(trial.point, optimality, code, state, phase=IDLE)
-        due = (short | (stuck & ~entering)) & (code == ReturnCode.Default) & (objective.reltol > 0)
-        return when(due, lambda new: self._test(new, search, stuck), new)
-
-    def _optimality(self, state: _State, trial: Trial) -> Array:
-        """Inside the bounds: the Lagrangian's gradient less their multipliers, or the complementarity."""
-        box, multipliers = self.box, jnp.where(state.restoration.active, 0, state.multipliers)
-        gradient = trial.point.grad + self.objective.pullback(trial.point.u, multipliers)
-        dual = jnp.concatenate([gradient, -multipliers]) - box.net(state.bound_multipliers)
-        products = state.bound_multipliers * box.distances(trial.primal)
-        return inf_norm((jnp.where(box.free & lax.is_finite(dual), dual, 0), products))
-
-    def _test(self, new: SolverState, search: Search, stuck: Array) -> SolverState:
-        state, trial = new.state, Trial(new.point, new.state.constraints, new.state.slacks)
-        active = _active(self.box, trial, state)
-        found = kkt_test.examine(
-            self.objective, self.box, trial, active, state.multipliers, search.newton.dual, self.magnitudes
-        )
-        progress = found.error < state.least_error / 2
-        failed = jnp.where(progress, 0, state.failed_tests + 1)
-        state = state._replace(
-            failed_tests=failed, least_error=jnp.where(progress, found.error, state.least_error)
-        )
-        code = first_code((stuck | (failed >= _STALLED), ReturnCode.Stalled))
-        final = state._replace(
-            constraints=found.trial.constraints, slacks=found.trial.slacks, multipliers=found.multipliers
-        )
-        return select(
-            found.converged | (found.acceptable & (stuck | (failed >= _NOISE_FLOOR))),
-            SolverState(found.trial.point, found.optimality, np.int32(ReturnCode.Success), final, phase=IDLE),
-            new._replace(code=code, state=state),
-        )
-
-    def _restore(self, state: _State, trial: Trial, search: Search, merit: Merit) -> tuple[_State, Array]:
-        """Begin restoration, go on with it, or return from it (section 3.3)."""
-        objective, (units, cost), old = self.objective, state.scaling, state.restoration
-        residual = (trial.constraints - trial.slacks) / units[self.size :]
-        largest, entering = largest_entry(residual), ~self.restoring
-        begun = old._replace(weight=_RHO / largest, theta=merit.theta, mu=state.mu)
-        restoration = select(entering, begun, old)
-
-        reached = self._merit(trial, restoration.mu, np.False_)
-        feasible = kkt_test.relative_residual(trial.constraints - trial.slacks, self.magnitudes) <= tolerance(
-            objective
-        )
-        leaving = (reached.theta <= _KAPPA_RESTO * restoration.theta) & state.filter.accepts(reached)
-        leaving = (leaving | feasible) & ~entering
-
-        # The violation is least once the Newton step promises nothing and the barrier is negligible.
-        value = restoration.weight * (residual**2).sum() / 2
-        solved = (-dot(self.descent, search.newton.primal) <= tolerance(objective) * value) & ~old.perturb
-        rested = solved & (state.mu <= objective.eps**2 * value) & ~entering & ~leaving
-        perturb = rested & (reached.theta < _KAPPA_RESTO * old.least)
-        code = first_code(
-            (entering | leaving | perturb | old.perturb, ReturnCode.Default),
-            (rested & ~self._nearly_feasible(trial), ReturnCode.Infeasible),
-            (rested | ~(search.accepted | solved), ReturnCode.Stalled),
-        )
-
-        afresh = entering | perturb
-        mu = jnp.where(leaving, restoration.mu, jnp.where(afresh, lax.max(restoration.mu, largest), state.mu))
-        central = self.box.central(trial.primal, mu * cost)
-        state = state._replace(
-            multipliers=jnp.where(leaving, 0, restoration.weight * cost * residual / units[self.size :]),
-            bound_multipliers=jnp.where(afresh | leaving, central, state.bound_multipliers),
-            mu=mu,
-            filter=state.filter.emptied(leaving & feasible),
-            restoration=restoration._replace(
-                active=~leaving, perturb=perturb, least=jnp.where(perturb, reached.theta, old.least)
-            ),
-            solved=solved & ~afresh & ~leaving,
-        )
-        return state, code
-
-
-def _finite(matrix: Matrix) -> Matrix:
-    """A derivative that does not exist counts as zero, so that a step leaves that point."""
-    return matrix.map(lambda x: jnp.where(lax.is_finite(x), x, 0))
