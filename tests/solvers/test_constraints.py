@@ -4,51 +4,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import optcompile as oc
-from optcompile.problems import constrained
-
-AL = oc.AugmentedLagrangian()
-CASES = {case.name: case for case in constrained()}
-HS71 = CASES["hs71"]
-HS71_MULTIPLIERS = [0.55229366, -0.16146857]
-
-
-def rescaled_hs71(f, u, cons):
-    return {
-        "u0": HS71.u0 * u, "p": (f, u, cons), "lb": HS71.lb * u, "ub": HS71.ub * u,
-        "lcons": HS71.lcons * cons, "ucons": HS71.ucons * cons,
-    }  # fmt: skip
-
-
-SCALABLE = oc.OptimizationProblem(
-    lambda u, p: p[0] * HS71.f(u / p[1], None),
-    cons=lambda u, p: p[2] * HS71.cons(u / p[1], None),
-    **rescaled_hs71(1.0, np.ones(4), np.ones(2)),
+from tests.solvers.constrained_cases import (
+    CASES,
+    HARD,
+    HS71,
+    HS71_MULTIPLIERS,
+    SCALABLE,
+    powers,
+    quadratics,
+    rescaled_hs71,
 )
 
-
-def quadratic(u, terms):
-    return jnp.sum(terms[..., :2] * u**2 + terms[..., 2:] * u, axis=-1)
-
-
-# Each function is `a x^2 + b y^2 + c x + d y`, so that one program serves many problems.
-QUADRATICS = oc.OptimizationProblem(
-    lambda u, p: quadratic(u, p[0]), np.zeros(2), np.zeros((3, 4)),
-    cons=lambda u, p: quadratic(u, p[1:]), lcons=np.zeros(2), ucons=np.zeros(2),
-)  # fmt: skip
-IDLE = ([0, 0, 0, 0], -np.inf, np.inf)
-
-
-def quadratics(f, first, second=IDLE, u0=(0, 0)):
-    rows, lcons, ucons = zip(first, second, strict=True)
-    return QUADRATICS.remake(u0=u0, p=np.array([f, *rows], float), lcons=lcons, ucons=ucons)
-
-
-def powers(count):
-    return st.lists(st.floats(-6, 6), min_size=count, max_size=count).map(lambda x: 10 ** np.array(x))
+AL = oc.AugmentedLagrangian()
 
 
 @pytest.mark.slow
@@ -68,21 +38,7 @@ def test_constraints_that_differ_a_millionfold():
     assert_allclose(sol.objective, CASES["hs106"].minimum, rtol=1e-8)
 
 
-@pytest.mark.parametrize(
-    ("problem", "answer"),
-    [
-        (quadratics([1e6, 1e6, 0, 0], ([0, 0, 1e-4, 1e-4], 1e-4, np.inf)), [0.5, 0.5]),
-        (quadratics([0, 0, 1, 1], ([1, 1, 0, 0], -np.inf, 2), u0=(1e-9, 1e-9)), [1, 1]),
-        (quadratics([0, 0, 1, 1], ([1, 1, 0, 0], -np.inf, 2), u0=(1e5, 3e5)), [1, 1]),
-        (quadratics([1, 2, 0, 0], ([1, 1, 0, 0], 1, 1)), [1, 0]),
-        (quadratics([0, 0, 0, 1], ([-1, 0, 0, 1], 0, np.inf), u0=(1, 2)), [0, 0]),
-        (quadratics([1, 1, 0, 0], ([0, 0, 1, 1], 1, 1), ([0, 0, 2, 2], 2, 2), u0=(3, 0)), [0.5, 0.5]),
-        (quadratics([0, 0, 0, 0], ([1, 1, 0, 0], 25, 25), ([0, 0, 1, 0], 3, 3), u0=(1, 1)), [3, 4]),
-        (quadratics([-1, -2, 0, 0], ([1, 1, 0, 0], 1, 4), u0=(1, 1)), [0, 2]),
-        (quadratics([1, 1, -2, -2], ([0, 0, 1, 1], 0, 9)), [1, 1]),
-    ],
-    ids=["scaled", "tiny", "far", "flat", "origin", "repeated", "constant", "concave", "idle"],
-)  # fmt: skip
+@pytest.mark.parametrize(("problem", "answer"), HARD.values(), ids=HARD)
 def test_hard_cases(problem, answer):
     sol = oc.solve(problem, AL)
     assert sol.success

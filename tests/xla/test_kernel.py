@@ -66,3 +66,15 @@ def test_a_small_solve_leaves_no_array_of_its_own_client_with_the_user(x64):
     assert type(sol.u) is type(sol.aux) is np.ndarray
     sol = oc.solve(problem.remake(u0=jnp.zeros(2)), oc.GradientDescent(0.5))
     assert sol.u.devices() == sol.aux.devices() == {jax.devices()[0]}
+
+
+@pytest.mark.parametrize("kinds", [(np, jnp), (jnp, np)], ids=["to JAX", "to NumPy"])
+def test_data_may_change_their_kind_of_array_in_a_run(kinds, x64):
+    first, second = (xp.full(3, value) for xp, value in zip(kinds, (1.0, 2.0), strict=True))
+    problem = oc.OptimizationProblem(lambda u, p: jnp.sum((u - p) ** 2), np.zeros(3), first)
+    run = oc.init(problem, oc.GradientDescent(0.25))
+    run.step(1)
+    run.step(1, p=second)
+    run.step(1, p=first)
+    np.testing.assert_allclose(run.solution().u, 1.125)
+    np.testing.assert_allclose(oc.compile(problem, oc.GradientDescent(0.25))(p=second).u, 2)
