@@ -51,6 +51,15 @@ def x64():
 
 
 @pytest.fixture
+def x64_in_every_thread():
+    """As a callback needs it."""
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", before)
+
+
+@pytest.fixture
 def python(tmp_path):
     """`python(source, *args, NAME=value)` runs a script in a new process, and returns what it printed."""
 

@@ -136,16 +136,21 @@ class Traces:
         def forward(fn: Callable[..., Array], u: Leaves, data: Data, state: Leaves, v: Leaves) -> Array:
             return jax.jvp(lambda u: fn(u, data, state), (u,), (v,))[1]
 
-        def transposed(pull: Callable[..., Leaves], u: Leaves, data: Data, state: Leaves, v: Leaves) -> Array:
-            def along(weights: Array) -> Array:
-                return flatten_real(pull(u, data, state, weights), self.real) @ flatten_real(v, self.real)
+        def along(weights: Array, pull: Callable[..., Leaves], *args: Any) -> Array:
+            *at, v = args
+            return flatten_real(pull(*at, weights), self.real) @ flatten_real(v, self.real)
 
-            return jax.grad(along)(jnp.zeros(self[base].output.shape, self.real))
+        def transposed(*args: Any) -> Array:
+            return jax.grad(along)(jnp.zeros(self[base].output.shape, self.real), *args)
+
+        def by_rows(*args: Any) -> Array:  # for a pullback that JAX cannot transpose, such as a callback
+            rows = jnp.arange(self[base].output.size)
+            return jax.lax.map(lambda row: along((rows == row).astype(self.real), *args), rows)
 
         try:
             return self.differentiate(base, [forward], self.args[0])
         except NotDifferentiableError:
-            return self.differentiate(pullback, [transposed], self.args[0])
+            return self.differentiate(pullback, [transposed, by_rows], self.args[0])
 
     def _constraint_hvp(self) -> Function:
         def exact(pull: Callable[..., Any], u: Leaves, data: Data, state: Leaves, *rest: Any) -> Leaves:

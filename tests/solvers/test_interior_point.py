@@ -129,7 +129,7 @@ def test_bounds_alone_agree_with_scipy(seed):
 
 
 @pytest.mark.slow
-def test_without_second_derivatives_it_differences_gradients_within_the_bounds(x64):
+def test_without_second_derivatives_it_differences_gradients_within_the_bounds(x64_in_every_thread):
     visited = []
 
     @jax.custom_vjp
