@@ -42,6 +42,7 @@ def from_git(source):
 
 
 @pytest.mark.parametrize("requirement", [from_wheel, from_git])
+@pytest.mark.slow
 def test_first_example(requirement, source, tmp_path, python):
     site = tmp_path / "site"
     pip = (sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation")

@@ -143,6 +143,7 @@ def test_progress_counts_fits(capsys):
 
 
 @SCHEDULES
+@pytest.mark.slow
 def test_history_survives_pauses_and_is_padded(schedule):
     curvature = np.array([1e-2, 1.0, 1e-3])
     at, sol = bowls(curvature, schedule, maxiters=300, history=True)

@@ -124,6 +124,7 @@ def test_a_root_beyond_a_bound_is_none():
     assert sol.retcode == STALLED and sol.u[0] == 1.001
 
 
+@pytest.mark.slow
 def test_a_problem_and_its_solution_pickle():
     sol = oc.solve(pickle.loads(pickle.dumps(problem())).remake(p=data(-1.0)))
     assert "no root" in pickle.loads(pickle.dumps(sol)).message

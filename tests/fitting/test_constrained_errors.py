@@ -44,6 +44,7 @@ def test_restricted_least_squares(seed, decades, unseen):
     assert_allclose(errors.covariance / np.outer(units, units), covariance, rtol=1e-6, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_active_repeated_and_pinning_constraints():
     matrix, target, _ = data(1)
     normals = np.array([[1.0, 1, 0, 0, 0], [2, 2, 0, 0, 0], [1, -1, 0, 0, 0]])

@@ -51,6 +51,7 @@ def test_a_callback_that_is_slower_than_in_the_last_solve():
 
 
 @pytest.mark.parametrize("schedule", ["sequential", "vectorized"])
+@pytest.mark.slow
 def test_a_batch_whose_later_fits_are_slower(schedule):
     trips = np.where(np.arange(5000) < 2000, 1, SLOW // (10 if schedule == "vectorized" else 1))
     oc.solve_batch(PROBLEM, p=(0, trips[:2000]), maxiters=200, schedule=schedule, **ENDLESS)

@@ -68,6 +68,7 @@ def test_a_closed_over_value_that_was_traced_by_an_inner_jit():
     assert_both(both_modes(jax.jit(clipped_in_a_closure))(np.array([-1.0, 2.0])), np.diag([0, 1]))
 
 
+@pytest.mark.slow
 def test_bounds_fixed_values_and_the_start():
     def f(u):
         return (

@@ -193,6 +193,7 @@ def test_cancellation_and_differences_are_no_miss_and_hide_none():
     assert not missed(0.0) and missed(1.0)
 
 
+@pytest.mark.slow
 def test_single_precision_in_a_batched_loop_and_for_other_devices():
     matrix = np.vstack([chain(80), np.ones(80)]).astype(np.float32)
     structure, ones = analysed(pattern(matrix)), np.ones(80, np.float32)

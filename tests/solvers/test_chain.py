@@ -54,6 +54,7 @@ def test_caps_compile_nothing_and_the_default_limit_makes_room(compiles):
         assert (failed.retcode, failed.stats.iterations) == (ReturnCode.InitialFailure, 0)
 
 
+@pytest.mark.slow
 def test_new_data_leave_a_run_in_its_stage():
     run = oc.init(VALLEY, adam_then_lbfgs(300), history=True)
     assert run.step(1000) == run.step(100, p=2.0) == ReturnCode.Success
@@ -89,6 +90,7 @@ def test_nested_chains_run_under_jit_and_end_at_the_last_cap():
     assert np.asarray(sol.retcode).tolist() == [ReturnCode.MaxIters] * 2
 
 
+@pytest.mark.slow
 def test_a_slow_stage_does_not_inherit_the_long_slices_of_a_fast_one():
     class Slow(oc.Solver):
         def step(self, objective, point, state):

@@ -121,6 +121,7 @@ def test_a_hanging_chain_of_many_links():
     assert_allclose(sol.u[:, 1], np.cosh(sol.u[:, 0]) - np.cosh(1), atol=2e-4)
 
 
+@pytest.mark.slow
 def test_an_inner_solver_without_derivatives():
     sol = oc.solve(HS71.problem(), oc.AugmentedLagrangian(oc.NelderMead()))
     assert sol.success and sol.violation < 1e-6
@@ -128,6 +129,7 @@ def test_an_inner_solver_without_derivatives():
     assert_allclose(sol.multipliers, HS71_MULTIPLIERS, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_without_constraints_it_is_the_inner_solver():
     problem = oc.OptimizationProblem(lambda u: jnp.sum((u - 2) ** 2), np.zeros(2), ub=[1, 3])
     sol = oc.solve(problem, oc.AugmentedLagrangian(oc.GradientDescent(0.5)))

@@ -86,6 +86,7 @@ def test_a_warm_start_needs_few_iterations_and_no_compiling(compiles):
     assert wrong.success
 
 
+@pytest.mark.slow
 def test_float32_pytrees_fixed_values_and_maximising():
     problem = oc.OptimizationProblem(
         lambda u: (u["side"].prod() * u["height"], u["side"].sum()),

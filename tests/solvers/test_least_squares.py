@@ -79,6 +79,7 @@ def linear(matrix, y, size, **options):
     ("dtype", "terms", "size", "condition", "error"),
     [(np.float64, 14, 20, 1e9, 7e-7), (np.float32, 7, 7, 1e4, 8e-4)],
 )
+@pytest.mark.slow
 def test_an_ill_conditioned_fit_is_as_accurate_as_lstsq(dtype, terms, size, condition, error):
     matrix = np.vander(np.linspace(0, 1, 60), terms).astype(dtype)
     assert np.linalg.cond(matrix / np.linalg.norm(matrix, axis=0)) > condition

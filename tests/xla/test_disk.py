@@ -43,6 +43,7 @@ print(json.dumps([list(map(float, results)), *counts]))
 """
 
 
+@pytest.mark.slow
 def test_a_later_process_traces_only_the_users_function(python, tmp_path):
     folder = str(tmp_path / "cache")
     first, second = (json.loads(python(EVERYTHING, slope, OPTCOMPILE_CACHE_DIR=folder)) for slope in (2, 3))

@@ -57,6 +57,7 @@ def test_it_is_used_only_on_versions_that_were_tested(tested, monkeypatch):
     assert program().u == 3
 
 
+@pytest.mark.slow
 def test_a_small_solve_leaves_no_array_of_its_own_client_with_the_user(x64):
     def f(u, p):
         return jnp.sum((u - p) ** 2), jnp.tile(u, 40_000)
