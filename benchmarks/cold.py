@@ -26,6 +26,7 @@ from benchmarks.harness.timing import (
     selected,
     speedup,
 )
+from optcompile.xla.placement import Placement
 
 PROCESSES = 2
 COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
@@ -41,7 +42,9 @@ class Results(NamedTuple):
 
 
 def live_programs() -> list[Any]:
-    return jax.devices()[0].client.live_executables()
+    usual = Placement.of([])
+    clients = {x.where.client for x in (usual, usual.in_calling_thread())}
+    return [program for client in clients for program in client.live_executables()]
 
 
 def fusions(program: Any) -> int:
