@@ -81,8 +81,9 @@ class InteriorPoint(Solver):
     @staticmethod
     def _suits(instance: Instance) -> bool:
         """Whether the Newton system is small or sparse enough for this to be the default."""
-        numbers, shape = _structure(instance).numbers, _structure(instance).shape
-        return numbers <= _MOST_NUMBERS_EACH * sum(shape) and fits(instance, numbers)
+        structure = _structure(instance)
+        small = structure.numbers <= _MOST_NUMBERS_EACH * sum(structure.shape)
+        return small and fits(instance, structure.numbers)
 
     def _has_rare_work(self, size: int) -> bool:
         return False

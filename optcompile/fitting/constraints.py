@@ -17,35 +17,35 @@ class NullSpace(NamedTuple):
     """In terms of the unknowns over their `scaling`."""
 
     scaling: Array  # zero for an unknown that is held
-    normals: Array  # orthonormal rows that span the active constraints' gradients, and rows of zeros
+    range_basis: Array  # orthonormal rows that span the active constraints' gradients, and rows of zeros
     projector: Array  # onto what is orthogonal to those
     pinned: Array  # the unknowns that the constraints alone decide
     rank: Array  # the number of independent active constraints
 
 
 class ConstraintModel(NamedTuple):
-    gradients: Array  # a row for each constraint, which is zero unless that is active
+    jacobian: Array  # a row for each constraint, which is zero unless that is active
     gradient: Array  # this and the next: what the constraints add to the Lagrangian's derivatives
     hessian: Array | None
 
 
 def constraint_model(
-    curved: bool, objective: Objective, unknowns: Leaves, multipliers: Array
+    second_order: bool, objective: Objective, unknowns: Leaves, multipliers: Array
 ) -> ConstraintModel:
-    """For the Lagrangian `f - multipliers @ cons`. It has a Hessian only if it is `curved`."""
+    """For the Lagrangian `f - multipliers @ cons`. Its Hessian is formed only if `second_order`."""
     objective, u = objective.as_vector(), flatten_real(unknowns, objective.dtype)
     assert objective.constraint_bounds is not None
     dense, hessian = Dense(multipliers.size, u.size), None
     forward, backward = functools.partial(objective.pushforward, u), functools.partial(objective.pullback, u)
     active = (multipliers != 0) | jnp.equal(*objective.constraint_bounds)
-    gradients = dense.jacobian(forward, backward, u)[0].scaled(rows=active.astype(u.dtype))
-    if curved:
+    jacobian = dense.jacobian(forward, backward, u)[0].scaled(rows=active.astype(u.dtype))
+    if second_order:
         hessian = dense.hessian(functools.partial(objective.constraint_hvp, u, -multipliers), u)[0].entries
-    return ConstraintModel(gradients.entries, gradients.tdot(-multipliers), hessian)
+    return ConstraintModel(jacobian.entries, jacobian.tdot(-multipliers), hessian)
 
 
-def null_space(xp: Any, eps: float, gradients: Array, curvatures: Array, held: Array) -> NullSpace:
-    """Of these `gradients`. Each unknown is scaled by its entry in `curvatures`, which holds their roots.
+def null_space(xp: Any, eps: float, jacobian: Array, curvatures: Array, held: Array) -> NullSpace:
+    """Of the active constraints' `jacobian`. `curvatures` holds the square root of each unknown's.
 
     An unknown with no curvature takes its scale from the constraints.
     """
@@ -53,7 +53,7 @@ def null_space(xp: Any, eps: float, gradients: Array, curvatures: Array, held: A
     def inverse(x: Array, otherwise: float) -> Array:
         return xp.where(x > 0, 1 / xp.where(x > 0, x, 1), otherwise)
 
-    rows = xp.where(held | ~xp.isfinite(gradients), 0, gradients)
+    rows = xp.where(held | ~xp.isfinite(jacobian), 0, jacobian)
     rows = rows * inverse(xp.abs(rows * inverse(curvatures, 0)).max(1), 1)[:, None]
     scaling = xp.where(held, 0, inverse(xp.where(curvatures > 0, curvatures, xp.abs(rows).max(0)), 1))
     rows = rows * scaling
@@ -61,8 +61,8 @@ def null_space(xp: Any, eps: float, gradients: Array, curvatures: Array, held: A
     _, singular, axes = xp.linalg.svd(rows, full_matrices=False)
     least = _ROUNDINGS * eps * singular.max()
     independent = singular > least
-    normals = xp.where(independent[:, None], axes, 0)
-    projector = xp.eye(len(held), dtype=rows.dtype) - normals.T @ normals
+    range_basis = xp.where(independent[:, None], axes, 0)
+    projector = xp.eye(len(held), dtype=rows.dtype) - range_basis.T @ range_basis
     blur = xp.minimum(least / xp.where(independent, singular, np.inf).min(), eps**0.5)
     pinned = xp.abs(projector).max(1) <= blur
-    return NullSpace(scaling, normals, projector, pinned, independent.sum().astype(np.int32))
+    return NullSpace(scaling, range_basis, projector, pinned, independent.sum().astype(np.int32))

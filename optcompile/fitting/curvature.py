@@ -35,7 +35,7 @@ class Spread(NamedTuple):
     leak: Array  # the share of a quantity along the flat axes that rounding can explain
 
     @property
-    def open_ended(self) -> np.ndarray:
+    def undetermined(self) -> np.ndarray:
         """The unknowns that have a share in the flat axes. It is for the host, with any leading axes."""
         shares = (np.where(self.flat[..., None, :], self.axes, 0) ** 2).sum(-1)
         return shares > np.asarray(self.leak)[..., None] ** 2
@@ -64,7 +64,7 @@ class Measured(NamedTuple):
     value: Array  # of the objective, as something to minimise
     slack: Array  # by how much rounding could change that
     dof: Array | None
-    active: Array | None = None  # the number of independent constraints that are
+    active: Array | None = None  # the number of independent active constraints
 
 
 class Position(NamedTuple):
@@ -153,8 +153,11 @@ def by_jacobian(
     columns, norms = columns / _or_one(xp, lengths)[:, None], maxima * lengths
     scaling, space = xp.where(held, 0, 1 / _or_one(xp, norms)), None
     if constraints is not None:
-        space = null_space(xp, eps, constraints.gradients, norms, held)
-        columns, scaling = xp.concatenate([space.projector @ columns, space.normals.T], axis=1), space.scaling
+        space = null_space(xp, eps, constraints.jacobian, norms, held)
+        columns, scaling = (
+            xp.concatenate([space.projector @ columns, space.range_basis.T], axis=1),
+            space.scaling,
+        )
         points += space.rank
     singular, axes = singular_pairs(columns, xp)
     least = eps * max(_ROUNDINGS, columns.shape[1] ** 0.5 / 4) * singular.max()
@@ -194,17 +197,15 @@ def by_hessian(
     diagonal = xp.where(xp.isfinite(diagonal), diagonal, 0)
     scaling = 1 / _or_one(xp, xp.sqrt(diagonal))
     if constraints is not None:
-        space = null_space(xp, eps, constraints.gradients, xp.sqrt(diagonal), held)
+        space = null_space(xp, eps, constraints.jacobian, xp.sqrt(diagonal), held)
         scaling = space.scaling
     matrix = matrix * scaling * scaling[:, None]
 
     def without(gone: Array) -> Array:
         kept = xp.where(gone | gone[:, None], 0, matrix)
-        return (
-            kept
-            if space is None
-            else space.projector @ kept @ space.projector + space.normals.T @ space.normals
-        )
+        if space is None:
+            return kept
+        return space.projector @ kept @ space.projector + space.range_basis.T @ space.range_basis
 
     # Where the floor of a flat valley curves, what is left of the gradient shows as curvature along it.
     slopes = xp.abs(gradient) / _or_one(xp, diagonal * xp.abs(u))
@@ -264,7 +265,7 @@ def _measured(
     slack: Array,
     dof: Array | None,
 ) -> Measured:
-    if space is not None:  # its normals were given a curvature of one, only so that they would not be flat
+    if space is not None:  # the range space was given a curvature of one, only so that it would not be flat
         spread = spread._replace(
             axes=space.projector @ spread.axes, scaling=xp.where(space.pinned, 0, spread.scaling)
         )

@@ -76,7 +76,7 @@ def _heading(chi2: float, dof: np.ndarray | None, absolute_sigma: bool) -> list[
 
 def _flags(measured: Measured) -> dict[str, np.ndarray]:
     spread = measured.spread
-    undetermined = np.isinf(measured.stderr) & spread.open_ended
+    undetermined = np.isinf(measured.stderr) & spread.undetermined
     return {"fixed": spread.scaling == 0, "on a bound": measured.on_bound, "not identifiable": undetermined}
 
 

@@ -45,7 +45,7 @@ class SparseSpread(NamedTuple):
     jacobian: Any  # a `SparseMatrix`, with columns of length one or zero
     scaling: Array  # zero for an unknown that is held
     sigma: Array
-    open_ended: Array  # the unknowns that the data do not determine
+    undetermined: Array  # the unknowns that the data do not determine
     missed: Array  # whether the pattern lacks an entry, so that `sigma` is NaN
 
     def _solver(self) -> Callable[[Array], Array]:

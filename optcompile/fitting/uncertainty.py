@@ -118,7 +118,7 @@ def _sparsely(batch: Batch, u: Leaves, mends: bool, absolute_sigma: np.ndarray) 
             return measured
         if not (measured.spread.missed and examine_again(instance, needs, u)):
             affordable = model.sparsity.given is None and math.prod(structure.shape) <= _MOST_DENSE
-            return None if affordable and measured.spread.open_ended.any() else measured
+            return None if affordable and measured.spread.undetermined.any() else measured
     return None
 
 
@@ -126,10 +126,12 @@ def _constraints(batch: Batch, sol: Solution, u: Leaves) -> ConstraintModel | No
     model, fits = batch.instance.model, np.shape(sol.retcode)
     if not model.constrained:
         return None
-    leaves, curved = jax.tree.leaves(sol.multipliers), model.loss is None
+    leaves, second_order = jax.tree.leaves(sol.multipliers), model.loss is None
     multipliers = namespace(*leaves).concatenate([x.reshape(*fits, -1) for x in leaves], axis=-1)
-    names = ["constraints", "pushforward", "pullback", *["constraint_hvp"] * curved]
-    return each_fit(functools.partial(constraint_model, curved), names, batch, u, model.signed(multipliers))
+    names = ["constraints", "pushforward", "pullback", *["constraint_hvp"] * second_order]
+    return each_fit(
+        functools.partial(constraint_model, second_order), names, batch, u, model.signed(multipliers)
+    )
 
 
 def _check_room(instance: Instance) -> None:
