@@ -1,11 +1,16 @@
 """The method of multipliers, after Birgin and Martínez, "Practical Augmented Lagrangian Methods" (2014).
 
-A solve is a series of rounds. In each, the inner solver lowers a `Penalty` within the bounds, one step for
-each iteration of the loop. What happens between rounds is in `rounds`.
+    until the constraints hold and the multipliers have settled:
+        minimise the augmented Lagrangian within the bounds, more exactly as the residual falls
+        multipliers += penalty * residual, within safeguards
+        unless the residual has halved: penalty *= 10
+
+Each trip of the loop is one of the inner solver's, on a `parts.penalty.Subproblem`. What happens between
+subproblems is in `parts.outer_iteration`.
 """
 
 import dataclasses
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,25 +18,35 @@ from jax import lax
 
 from optcompile.base.arrays import Array
 from optcompile.base.hints import when
-from optcompile.base.trees import each, inf_norm
+from optcompile.base.trees import each, inf_norm, select
 from optcompile.core import Objective, Outcome, ReturnCode, Solver, SolverState, Wrapper, first_code
+from optcompile.core.point import IDLE
 from optcompile.core.solver import is_finite
 from optcompile.core.wrapper import check_inner
 from optcompile.problem import Instance
 from optcompile.solvers.lbfgs import LBFGS
-from optcompile.solvers.parts import rounds
-from optcompile.solvers.parts.penalty import SERVED, Penalty
-from optcompile.solvers.parts.rounds import Progress, Tolerances
-from optcompile.solvers.parts.scaling import Sample, constraints_at, violations
+from optcompile.solvers.parts import outer_iteration
+from optcompile.solvers.parts.outer_iteration import Outer, Tolerances
+from optcompile.solvers.parts.penalty import SERVED
+from optcompile.solvers.parts.scaling import Sample, violations
+
+
+class _State(NamedTuple):
+    inner: SolverState
+    outer: Outer
+    sample: Sample  # of the point that is reported
 
 
 class AugmentedLagrangian(Wrapper):
     """Nonlinear equalities and inequalities, together with bounds, by the method of multipliers.
 
-    The objective, the unknowns and each constraint are scaled automatically. `Success` means feasible and
-    stationary: a relative change of `reltol` in the unknowns and multipliers accounts for all of the
-    violation and for each component of the Lagrangian's gradient. Bounds hold throughout; the constraints
-    hold only at the end. An iteration is one step of the inner solver.
+    It forms no Jacobian and no Hessian, so it suits problems too dense for `InteriorPoint` to factorise, and
+    functions without derivatives. The objective, the unknowns and each constraint are scaled automatically.
+    Bounds hold throughout; the constraints hold only at the end. `multipliers` on the problem makes a warm
+    start. An iteration is one step of the inner solver.
+
+    `Success` means that the inner solver's test was met on the last subproblem, at a feasible point with
+    multipliers that have settled. `Infeasible` means a local minimum of the scaled, squared violation.
 
     Attributes:
         inner: Minimises each subproblem within the bounds: `LBFGS`, `BFGS`, `TrustRegionNewton`, or, to
@@ -51,11 +66,11 @@ class AugmentedLagrangian(Wrapper):
     _messages: ClassVar = {
         ReturnCode.Success: "Converged to a feasible, stationary point.",
         ReturnCode.Stalled: (
-            "The constraints are nearly met, but this is not a stationary point and no step helps. A "
-            "gradient may be wrong, a function noisy or kinked, or the active constraints degenerate."
+            "No step helps, yet this is not a feasible, stationary point. A gradient may be wrong, a "
+            "function noisy or kinked, or the active constraints degenerate or ill-conditioned."
         ),
         ReturnCode.Unstable: (
-            "The objective keeps falling however stiff the penalty, so it seems to have no minimum; "
+            "The objective keeps falling however large the penalty, so it seems to have no minimum; "
             "add bounds."
         ),
         ReturnCode.InitialFailure: (
@@ -63,7 +78,7 @@ class AugmentedLagrangian(Wrapper):
             "NaN or infinity in the data, or start elsewhere."
         ),
         ReturnCode.Infeasible: (
-            "The violation cannot be lowered from here; see `violation`. The constraints may contradict each "
+            "The violation is at a local minimum; see `violation`. The constraints may contradict each "
             "other or the bounds. If they do not, start nearer to a feasible point."
         ),
     }
@@ -100,52 +115,55 @@ class AugmentedLagrangian(Wrapper):
     def _begin(self, objective: Objective, u: Array) -> SolverState:
         if objective.constraint_bounds is None:
             return self.inner._begin(objective, u)
-        point = objective.evaluate(u)
-        constraints, optimality = constraints_at(objective, point.u), objective.optimality(point)
-        sample = Sample(point, constraints, jnp.zeros_like(constraints), point.grad)
-
-        def placeholder(penalty: Penalty) -> SolverState:
-            shapes = jax.eval_shape(lambda: self._begin_inner(objective, penalty, point.u))
-            return each(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-
-        finite = is_finite(point, optimality) & lax.is_finite(inf_norm(constraints))
+        point, given = objective.evaluate(u), jnp.asarray(objective.multipliers, objective.dtype)
+        multipliers = jnp.where(lax.is_finite(given), -given, 0)
+        sample = Sample.of(objective, point, objective.constraints(point.u), multipliers)
+        outer, optimality = Outer.at(sample), sample.optimality(objective)
+        # The first trip opens the first subproblem, so that opening one is compiled only once.
+        shapes = jax.eval_shape(lambda: self._begin_inner(objective, outer, point.u))
+        inner = each(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+        finite = is_finite(point, optimality) & lax.is_finite(inf_norm(sample.constraints))
         code = first_code((~finite, ReturnCode.InitialFailure))
-        return SolverState(point, optimality, code, rounds.outset(objective, sample, placeholder))
+        return SolverState(point, optimality, code, _State(inner, outer, sample), phase=IDLE)
 
     def _advance(self, objective: Objective, current: SolverState) -> SolverState:
         if objective.constraint_bounds is None:
             return self.inner._advance(objective, current)
 
-        def next_round(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
-            return rounds.review(objective, carry[0], lambda *args: self._begin_inner(objective, *args))
+        def open_subproblem(old: tuple[SolverState, Outer]) -> tuple[SolverState, Outer]:
+            outer, u = outer_iteration.opened(objective, old[1])
+            return self._begin_inner(objective, outer, u), outer
 
-        state, code = when(current.state.round.over, next_round, (current.state, current.code))
-        subproblem = self._subproblem(objective, state.round.penalty, state.round.tolerances)
-        going = code == ReturnCode.Default
-        inner = when(
-            going & (state.round.inner.code == ReturnCode.Default),
-            lambda inner: self.inner._whole(subproblem, inner),
-            state.round.inner,
-        )
-        state = rounds.after_step(objective, state, inner, going)
-        return SolverState(state.sample.point, rounds.optimality(objective, state.sample), code, state)
+        def step(old: SolverState) -> SolverState:
+            return self.inner._advance(self._subproblem(objective, outer), old)
+
+        def update(old: tuple[Outer, Array]) -> tuple[Outer, Array]:
+            return outer_iteration.updated(objective, old[0], inner, ending)
+
+        inner, outer, _ = current.state
+        inner, outer = when(outer.due, open_subproblem, (inner, outer))
+        inner = when(inner.code == ReturnCode.Default, step, inner)
+        outer, ending = outer_iteration.observed(objective, outer, inner)
+        outer, code = when(outer.due, update, (outer, first_code()))
+        sample = select(ending.strayed, outer.start, inner.point.aux)
+        phase = IDLE if inner.phase is None else lax.select(outer.due, IDLE, inner.phase)
+        state = _State(inner, outer, sample)
+        return SolverState(sample.point, sample.optimality(objective), code, state, phase=phase)
 
     def _finish(self, objective: Objective, current: SolverState) -> Outcome:
         if objective.constraint_bounds is None:
             return self.inner._finish(objective, current)
         sample = current.state.sample
-        multipliers = jnp.where(sample.weights == 0, 0, -sample.weights)
-        violation = inf_norm(violations(objective, sample.constraints))
-        return Outcome(current.point, current.optimality, violation, multipliers)
-
-    def _subproblem(self, objective: Objective, penalty: Penalty, tolerances: Tolerances) -> Objective:
-        return self.inner._view(penalty.subproblem(objective, tolerances.gap))
-
-    def _begin_inner(self, objective: Objective, penalty: Penalty, u: Array) -> SolverState:
-        subproblem = self._subproblem(objective, penalty, Tolerances.of(objective))
-        inner = self.inner._begin(
-            subproblem, objective.convert(u / penalty.scales.units, subproblem.coordinates)
+        multipliers = jnp.where(sample.multipliers == 0, 0, -sample.multipliers)
+        return Outcome(
+            current.point, current.optimality, inf_norm(violations(objective, sample)), multipliers
         )
-        if inner.phase is None:
-            return inner
-        return when(inner.starting, lambda x: self.inner._advance(subproblem, x), inner)
+
+    def _subproblem(self, objective: Objective, outer: Outer) -> Objective:
+        return self.inner._view(outer.subproblem.objective(objective, Tolerances.of(objective).residual))
+
+    def _begin_inner(self, objective: Objective, outer: Outer, u: Array) -> SolverState:
+        view = self._subproblem(objective, outer)
+        return self.inner._begin(
+            view, objective.convert(u / outer.subproblem.unit(objective), view.coordinates)
+        )

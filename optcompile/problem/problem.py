@@ -53,7 +53,7 @@ class OptimizationProblem:
         lcons: Lower limits of `cons`.
         ucons: Upper limits of `cons`. Equal limits make an equality.
         multipliers: Shaped like `cons`: those to start from. With `u0=sol.u`, `sol.multipliers` makes a warm
-            start of `InteriorPoint`.
+            start.
         sparsity: Where the Jacobian of the residuals or of the constraints may be nonzero, as a SciPy sparse
             or boolean matrix with a column for each unknown; or `"auto"`, to detect that. Left out, small
             problems are dense and large ones are detected.

@@ -1,1 +1,1 @@
-"""The pieces from which the solvers are built: line search, small linear algebra, rounds of a penalty."""
+"""The pieces from which the solvers are built: line search, small linear algebra, penalties."""

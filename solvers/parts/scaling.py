@@ -1,7 +1,7 @@
-"""How a constrained problem responds to small changes: the yardsticks that make a solver free of units.
+"""Scale the unknowns, the objective and each constraint, so that `AugmentedLagrangian` works in any units.
 
-A few probes in pseudo-random directions estimate the norms of the rows and columns of the Jacobian and the
-Hessian without forming either.
+Birgin and Martínez divide each function by the norm of its gradient. Here the gradient is by the scaled
+unknowns, and its norm is estimated from a few random perturbations, so that no Jacobian is formed.
 """
 
 from typing import NamedTuple
@@ -11,167 +11,171 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
-from optcompile.base.trees import each, inf_norm, select
+from optcompile.base.trees import each, inf_norm
 from optcompile.core import Objective, Point
+from optcompile.core.jitter import jitter
 
-_PROBES = 4
-_BALANCED = 4.0  # units that are right to within this factor are left alone
-_FAINT = 1e-8  # the least fraction of the strongest effect on the objective that counts as an effect
+_PROBES = 4  # in fewer, the terms of some row of a large Jacobian cancel each time
+_FAINTEST = 1e-8  # of the largest effect on the objective: a smaller one counts as this
 
 
 class Sample(NamedTuple):
-    """The problem at a point, with `weights` on the constraints: minus their multipliers."""
+    """The problem at a point. The Lagrangian is `f + multipliers @ constraints`."""
 
     point: Point
     constraints: Array
-    weights: Array
-    slope: Array  # the gradient of the Lagrangian, or None without derivatives
+    multipliers: Array
+    gradient: Array  # the Lagrangian's, or None without derivatives
+
+    @classmethod
+    def of(cls, objective: Objective, point: Point, constraints: Array, multipliers: Array) -> "Sample":
+        if point.grad is None:
+            return cls(point, constraints, multipliers, None)
+        gradient = point.grad + objective.encode_gradient(objective.call("pullback", point.u, multipliers))
+        return cls(point, constraints, multipliers, gradient)
+
+    def optimality(self, objective: Objective) -> Array:
+        """The largest component of the Lagrangian's projected gradient."""
+        return objective.optimality(self.point._replace(grad=self.gradient))
 
 
-class Scales(NamedTuple):
-    """How much each thing changes when the unknowns change by their own sizes."""
-
-    units: Array  # powers of two, so that dividing by them rounds nothing
-    objective: Array
+class Scaling(NamedTuple):
+    unknowns: Array  # powers of two, so that dividing by them rounds nothing
+    objective: Array  # this and the next: the change when the unknowns change by their scales
     constraints: Array
-    spans: Array  # the same, widened by each constraint's distance from its nearest limit
-    slope: Array  # the Lagrangian's gradient, when the weights too change by their own size
-    leverage: Array  # for each unknown, the derivative of the constraints, each over its span
+    gradient: Array  # beside which a component of the Lagrangian's gradient is judged
+
+    @classmethod
+    def blank(cls, sample: Sample) -> "Scaling":
+        ones = jnp.ones_like(sample.point.u)
+        return cls(ones, ones.dtype.type(1), jnp.ones_like(sample.constraints), ones)
 
 
 class _Response(NamedTuple):
-    """As `Scales`, for one set of probes. With derivatives, `objective` is the size of its gradient."""
+    """To a perturbation of the unknowns, per unit of its length."""
 
-    objective: Array
+    objective: Array  # that of its gradient, if there is one
     constraints: Array
-    spans: Array
-    slope: Array
-    leverage: Array
+    gradient: Array  # the Lagrangian's
 
 
-def limits_of(objective: Objective) -> tuple[Array, Array]:
+def constraint_bounds(objective: Objective) -> tuple[Array, Array]:
     assert objective.constraint_bounds is not None
     return objective.constraint_bounds
 
 
-def constraints_at(objective: Objective, u: Array) -> Array:
-    return objective.call("constraints", u)
+def violations(objective: Objective, sample: Sample) -> Array:
+    """How far each constraint is above its upper bound or, if negative, below its lower one."""
+    return sample.constraints - jnp.clip(sample.constraints, *constraint_bounds(objective))
 
 
-def pull_back(objective: Objective, u: Array, weights: Array) -> Array:
-    """The gradient of the weighted sum of the constraints."""
-    return objective.encode_gradient(objective.call("pullback", u, weights))
-
-
-def violations(objective: Objective, constraints: Array) -> Array:
-    lower, upper = limits_of(objective)
-    return jnp.maximum(lax.max(lower - constraints, constraints - upper), 0)
-
-
-def scatter(like: Array, seed: Array) -> Array:
-    """Fixed pseudo-random numbers of either sign, between a half and one and a half in magnitude."""
-    bits = lax.iota(np.uint32, like.size) + (seed.astype(np.uint32) << np.uint32(24)) + np.uint32(1)
-    for multiplier in (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35):  # the golden ratio's, then MurmurHash3's
-        bits = bits * np.uint32(multiplier)
-        bits = bits ^ (bits >> np.uint32(15))
-    signed = (bits >> np.uint32(8)).astype(like.dtype) * 2.0**-23 - 1
-    return signed + jnp.where(signed < 0, -0.5, 0.5).astype(like.dtype)
-
-
-def nearby(objective: Objective, u: Array, units: Array, seed: Array) -> Array:
-    """A point within the bounds, about `reach` units away in every unknown."""
-    step = _reach(objective) * units * scatter(u, seed)
+def perturbed(objective: Objective, u: Array, scales: Array, draw: Array) -> Array:
+    """A point within the bounds, about one relative step away in every unknown."""
+    step = _relative_step(objective) * scales * jitter(u, draw)
     return objective.project(jnp.where(objective.project(u + step) == u + step, u + step, u - step))
 
 
-def survey(objective: Objective, sample: Sample, size: Array) -> Scales:
-    """The scales at a point whose unknowns have these sizes.
+def scaling_at(objective: Objective, sample: Sample, size: Array) -> Scaling:
+    """The scaling at a point whose unknowns have these sizes.
 
-    An unknown's unit is its size, unless it would then count for little, as one near zero does. Its unit is
-    then widened, at most to the size of the largest unknown, until it matters as much as the others.
+    An unknown's scale is its size, unless it would then count for little, as one near zero does. The scale
+    is then raised, at most to the largest size, until it has its share in the Lagrangian.
     """
     largest = _positive(inf_norm(size))
     if not objective.differentiable:
-        found = _respond(objective, sample, jnp.where(size > 0, size, largest))
-        return blank_scales(sample)._replace(
-            objective=_positive(found.objective), constraints=found.constraints, spans=found.spans
+        scales = jnp.where(size > 0, size, largest)
+        found = _response(objective, sample, scales)
+        rows = _constraint_scales(objective, sample, found)
+        return Scaling(
+            scales, _lagrangian_scale(objective, sample, _positive(found.objective), rows), rows, scales
         )
 
-    def measure(
-        state: tuple[_Response, _Response, Array, Array],
-    ) -> tuple[_Response, _Response, Array, Array]:
-        near, _, units, stage = state
-        wide = _respond(objective, sample, units)
-        near = select(stage == 0, wide, near)
-        influence = jnp.fmax(
-            near.objective / _positive(inf_norm(near.objective * size), np.nan), near.leverage
+    def measure(second: Array, old: tuple[Array, _Response, Array]) -> tuple[Array, _Response, Array]:
+        found = _response(objective, sample, old[0])
+        terms = _effects(sample, found, old[0]), sample.multipliers * found.constraints
+        strongest = _positive(inf_norm(terms), np.nan)
+        columns = _column_norms(objective, sample, found, strongest)
+        curvature = lax.max(found.objective, found.gradient) / _positive(size, np.inf)
+        influence = lax.abs(sample.point.grad) / strongest + lax.sqrt(curvature / strongest)
+        raised = jnp.clip(1 / jnp.fmax(influence, columns), size, largest)
+        return lax.select(second > 0, old[0], _power_of_two(raised)), found, columns
+
+    blank = each(jnp.zeros_like, (_Response(size, sample.constraints, size), size))
+    scales, found, columns = lax.fori_loop(np.int32(0), np.int32(2), measure, (size, *blank))
+    rows, effects = _constraint_scales(objective, sample, found), _effects(sample, found, scales)
+    if objective.bounded:
+        effects = jnp.where(objective.lower < objective.upper, effects, 0)
+    typical = _lagrangian_scale(objective, sample, _typical(effects, columns * scales), rows)
+    return Scaling(scales, typical, rows, lax.max(effects, typical) / scales)
+
+
+def _response(objective: Objective, sample: Sample, scales: Array) -> _Response:
+    def observed(at: Sample) -> _Response:
+        return _Response(
+            at.point.grad if objective.differentiable else at.point.value, at.constraints, at.gradient
         )
-        units = jnp.clip(1 / influence, size, largest)
-        return near, wide, units, stage + jnp.where(jnp.all(units < _BALANCED * size), 2, 1).astype(np.int32)
 
-    unknowns, constraints = jnp.zeros_like(size), jnp.zeros_like(sample.constraints)
-    blank = _Response(unknowns, constraints, constraints, unknowns, unknowns)
-    near, wide, units, _ = lax.while_loop(lambda s: s[3] < 2, measure, (blank, blank, size, np.int32(0)))
+    def probe(draw: Array, old: _Response) -> _Response:
+        point = objective.evaluate(perturbed(objective, sample.point.u, scales, draw))
+        there = observed(Sample.of(objective, point, objective.constraints(point.u), sample.multipliers))
+        return each(lambda x, a, b: _larger(x, (a - b) / _relative_step(objective)), old, there, here)
 
-    # What involves only unknowns of size zero shows in the wide probes alone.
-    rates = lax.select(inf_norm(near.objective * size) > 0, near.objective, wide.objective)
-    strongest = _positive(inf_norm(rates * size), _positive(inf_norm(rates * units)))
-    seen = near.constraints > 0
-    constraints, spans = (jnp.where(seen, a, b) for a, b in zip(near[1:3], wide[1:3], strict=True))
-    # Curvature grows as the square of a unit, so it may show that one was widened too far.
-    excess = lax.max(wide.objective, wide.slope) * units / jnp.maximum(strongest, inf_norm(near.slope * size))
-    units = _power_of_two(lax.max(units * lax.rsqrt(jnp.maximum(excess, 1)), size))
-    # The penalty is to match the objective where the constraints act, however stiff it is elsewhere.
-    votes, stakes = jnp.where(rates > 0, near.leverage * units, 0), rates * units / strongest
-    typical = lax.exp((votes * lax.log(jnp.clip(stakes, _FAINT, 1))).sum() / votes.sum())
-    return Scales(units, strongest * _positive(typical), constraints, spans, near.slope, near.leverage)
+    here = observed(sample)
+    return lax.fori_loop(np.int32(0), np.int32(_PROBES), probe, each(jnp.zeros_like, here))
 
 
-def blank_scales(sample: Sample) -> Scales:
-    unknowns, constraints = jnp.zeros_like(sample.point.u), jnp.ones_like(sample.constraints)
-    one = jnp.ones_like(sample.point.value)
-    return Scales(jnp.ones_like(unknowns), one, constraints, constraints, unknowns, unknowns)
+def _constraint_scales(objective: Objective, sample: Sample, found: _Response) -> Array:
+    """Each constraint's response, widened by its distance from the nearer bound."""
+    lower, upper = constraint_bounds(objective)
+    distance = lax.min(lax.abs(sample.constraints - lower), lax.abs(sample.constraints - upper))
+    rows, wide = found.constraints, found.constraints + distance
+    # With this mean, a violated constraint pulls as hard as the objective, however far away its bound is.
+    violated = (violations(objective, sample) != 0) & (rows > 0)
+    return _positive(jnp.where(violated, lax.sqrt(rows) * lax.sqrt(wide), wide))
 
 
-def _respond(objective: Objective, sample: Sample, units: Array) -> _Response:
-    point, reach = sample.point, _reach(objective)
+def _lagrangian_scale(objective: Objective, sample: Sample, least: Array, rows: Array) -> Array:
+    """The objective's scale, `least`, or that of the largest term with a multiplier.
 
-    def most(response: Array, change: Array) -> Array:
-        return jnp.where(lax.is_finite(change), lax.max(response, lax.abs(change) / reach), response)
-
-    def probe(seed: Array, found: tuple[Array, ...]) -> tuple[Array, ...]:
-        there = objective.evaluate(nearby(objective, point.u, units, seed))
-        changes = [constraints_at(objective, there.u) - sample.constraints]
-        if objective.differentiable:
-            weights = sample.weights * (1 + reach * scatter(sample.weights, seed + _PROBES))
-            slope = there.grad + pull_back(objective, there.u, weights)
-            changes += [there.grad - point.grad, slope - sample.slope]
-        else:
-            changes += [there.value - point.value]
-        return tuple(map(most, found, changes))
-
-    like = (sample.constraints, *((point.u, point.u) if objective.differentiable else (point.value,)))
-    constraints, *rest = lax.fori_loop(np.int32(0), np.int32(_PROBES), probe, each(jnp.zeros_like, like))
-    lower, upper = limits_of(objective)
-    slack = lax.min(lax.abs(sample.constraints - lower), lax.abs(sample.constraints - upper))
-    # With this mean, a broken constraint pulls as hard as the objective however far away its limit is.
-    broken, spans = (violations(objective, sample.constraints) > 0) & (constraints > 0), constraints + slack
-    spans = jnp.where(broken, lax.sqrt(constraints) * lax.sqrt(spans), spans)
-    if not objective.differentiable:
-        return _Response(rest[0], constraints, _positive(spans), None, None)
-
-    def lever(seed: Array, found: Array) -> Array:
-        weights = scatter(spans, seed + _PROBES) / _positive(spans, np.inf)
-        return most(found, reach * pull_back(objective, point.u, weights))
-
-    leverage = lax.fori_loop(np.int32(0), np.int32(_PROBES), lever, jnp.zeros_like(point.u))
-    free = objective.lower < objective.upper if objective.bounded else True
-    rates, slope = (jnp.where(free, lax.abs(point.grad) + change, 0) for change in rest)
-    return _Response(rates, constraints, _positive(spans), slope, jnp.where(free, leverage, 0))
+    Along a chain of constraints those terms far outweigh the objective, and so must the penalty. The upper
+    limit keeps the multipliers and the penalty from feeding each other on an infeasible problem.
+    """
+    return jnp.clip(inf_norm(sample.multipliers * rows), least, least / objective.eps**0.5)
 
 
-def _reach(objective: Objective) -> float:
+def _column_norms(objective: Objective, sample: Sample, found: _Response, strongest: Array) -> Array:
+    """Those of the Jacobian, with each row weighted by its multiplier or, lacking one, over its response.
+
+    By the multipliers, a row whose unknowns are all near zero does not hold their scales down.
+    """
+    weights = lax.abs(sample.multipliers) / strongest
+    weights = jnp.where(weights > 0, weights, 1 / _positive(found.constraints, np.inf))
+
+    def probe(draw: Array, old: Array) -> Array:
+        return _larger(old, objective.pullback(sample.point.u, jitter(weights, draw) * weights))
+
+    return lax.fori_loop(np.int32(_PROBES), np.int32(2 * _PROBES), probe, jnp.zeros_like(sample.point.u))
+
+
+def _effects(sample: Sample, found: _Response, scales: Array) -> Array:
+    """The change in the objective when one unknown changes by its scale."""
+    return (lax.abs(sample.point.grad) + found.objective) * scales
+
+
+def _typical(effects: Array, columns: Array) -> Array:
+    """The geometric mean over the unknowns on which the constraints act, however steep `f` is in others."""
+    strongest = _positive(inf_norm(effects))
+    weights = jnp.where(effects > 0, columns, 0)
+    logarithms = lax.log(jnp.maximum(effects / strongest, _FAINTEST))
+    return strongest * _positive(lax.exp((weights * logarithms).sum() / weights.sum()))
+
+
+def _relative_step(objective: Objective) -> float:
     return objective.eps ** (1 / 3)  # a difference over this is neither rounding nor far from local
+
+
+def _larger(norm: Array, x: Array) -> Array:
+    return jnp.where(lax.is_finite(x), lax.max(norm, lax.abs(x)), norm)
 
 
 def _positive(x: Array, otherwise: Array = 1) -> Array:

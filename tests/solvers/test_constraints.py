@@ -1,12 +1,15 @@
 """`AugmentedLagrangian`, against known answers and in many units."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import optcompile as oc
+from optcompile.problems import control
 from tests.solvers.constrained_cases import (
     CASES,
     HARD,
@@ -19,6 +22,7 @@ from tests.solvers.constrained_cases import (
 )
 
 AL = oc.AugmentedLagrangian()
+NEWTON = oc.AugmentedLagrangian(oc.TrustRegionNewton())
 
 
 @pytest.mark.slow
@@ -52,9 +56,14 @@ def test_contradictory_constraints_are_infeasible():
     assert sol.retcode == oc.ReturnCode.Infeasible and "contradict" in sol.message
     assert sol.violation == max(1 - sol.u[0], sol.u[0]) >= 0.5
     assert oc.solve(quadratics([0, 0, 1, 1], ([1, 1, 0, 0], -1, -1)), AL).retcode == oc.ReturnCode.Infeasible
+    # The objective pulls the unknowns towards zero, so that each subproblem has other scales.
+    drifting = quadratics([0, -2, 0, 0], ([0, 0, 0, -4], -3, -3), ([-4, -3, 1, 0], 2, np.inf), u0=(6, 0))
+    assert oc.solve(drifting, AL).retcode == oc.ReturnCode.Infeasible
 
 
 def test_no_minimum_and_no_start():
+    parabola = quadratics([0, 0, 1, 0], ([-3, 0, 3, 2], -4, -4), u0=(3, 1))
+    assert oc.solve(parabola, AL).retcode == oc.ReturnCode.Unstable
     sol = oc.solve(quadratics([0, 0, -1, 0], ([0, 0, 1, -1], 0, 0), u0=(1, 2)), AL)
     assert sol.retcode == oc.ReturnCode.Unstable and np.isfinite(sol.u).all()
     sol = oc.solve(quadratics([1, 1, 0, 0], ([np.nan, 0, 1, 1], 1, 1), u0=(1, 2)), AL)
@@ -99,7 +108,7 @@ def test_float32_pytrees_fixed_values_and_maximising():
 def test_least_squares_in_complex_unknowns_by_newton():
     target = np.array([3 + 4j, 12j])
     problem = oc.LeastSquaresProblem(lambda u: u - target, np.ones(2, complex), cons=jnp.linalg.norm, ucons=1)
-    sol = oc.solve(problem, oc.AugmentedLagrangian(oc.TrustRegionNewton()))
+    sol = oc.solve(problem, NEWTON)
     assert sol.success
     assert_allclose([sol.u, sol.residual], [target / 13, -12 * target / 13], atol=1e-8)
 
@@ -119,6 +128,62 @@ def test_a_hanging_chain_of_many_links():
     sol = oc.solve(problem, AL, maxiters=50_000)
     assert sol.success
     assert_allclose(sol.u[:, 1], np.cosh(sol.u[:, 0]) - np.cosh(1), atol=2e-4)
+
+
+def test_multipliers_are_right_from_any_start_and_make_a_warm_one():
+    problem, expected = control.double_integrator(20), -2 * control.double_integrator_minimum(20)
+    cold = oc.solve(problem, AL, maxiters=200_000)
+    noise = np.random.default_rng(0).normal(size=problem.u0.shape)
+    for u0 in (problem.u0, cold.u, 1e-3 * noise, noise, 100 * noise):
+        sol = oc.solve(problem.remake(u0=u0), AL, maxiters=200_000)
+        assert sol.success
+        assert_allclose(sol.multipliers[-4], expected, rtol=1e-5)
+    warm = oc.solve(problem.remake(u0=cold.u, multipliers=cold.multipliers), AL, maxiters=200_000)
+    assert warm.success and warm.stats.iterations < cold.stats.iterations / 2
+
+
+PROJECTION = oc.OptimizationProblem(
+    lambda u, p: jnp.sum((u - p[1]) ** 2) / 2, np.zeros(6), (np.eye(3, 6), np.zeros(6)),
+    cons=lambda u, p: p[0] @ u, lcons=0.0, ucons=0.0,
+)  # fmt: skip
+
+
+@pytest.mark.slow
+@given(st.integers(0, 2**32), st.integers(-20, -3))
+def test_unknowns_that_are_only_noise_hide_no_wrong_multiplier(seed, power):
+    random = np.random.default_rng(seed)
+    rows = np.eye(3, 6) + np.triu(random.normal(size=(3, 6)) * (random.random((3, 6)) < 0.3), 1)
+    target = random.normal(size=6)
+    multipliers = np.linalg.solve(rows @ rows.T, -rows @ target)
+    u0 = target + multipliers @ rows + 10.0**power * random.normal(size=6)
+    sol = oc.solve(PROJECTION.remake(u0=u0, p=(rows, target)), AL)
+    assert sol.success
+    assert_allclose(sol.multipliers, multipliers, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_derivative_of_the_minimum_of_a_long_chain():
+    problem = control.double_integrator(20)
+    with jax.enable_x64():
+        slope = jax.grad(lambda x0: oc.solve(problem.remake(p=x0), AL, maxiters=200_000).objective)(0.0)
+    assert_allclose(slope, -2 * control.double_integrator_minimum(20), rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("problem", "solver", "minima"),
+    [
+        (control.double_integrator(100), AL, [control.double_integrator_minimum(100)]),
+        (control.controller(), AL, [control.CONTROLLER_MINIMUM]),
+        (control.cart_pole(40), NEWTON, [control.CART_POLE_MINIMA[40], control.CART_POLE_LOWER_MINIMUM]),
+    ],
+    ids=["double integrator", "controller", "cart-pole"],
+)
+def test_trajectories(problem, solver, minima):
+    sol = oc.solve(problem, solver, maxiters=500_000)
+    # These are so ill-conditioned that rounding decides whether the last test is met.
+    assert sol.retcode in (oc.ReturnCode.Success, oc.ReturnCode.Stalled) and sol.violation < 1e-6
+    assert np.isclose(sol.objective, minima, rtol=1e-5).any()
 
 
 @pytest.mark.slow
