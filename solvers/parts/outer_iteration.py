@@ -20,14 +20,10 @@ from optcompile.solvers.parts.scaling import Sample, Scaling, perturbed, scaling
 
 _REDUCTION, _GROWTH = 0.5, 10.0  # Birgin and Martínez's tau and gamma
 _FIRST_PENALTY = 100.0
-_FORCING = (
-    0.01  # a subproblem may end when its gradient is this small beside the coming change of multipliers
-)
+_FORCING = 0.01  # a subproblem may end at a gradient this small beside the coming change of multipliers
 _STRAYED = 10.0  # growth of the scaled violation that shows the penalty to be too small to hold the objective
-_MOVED, _OUTGROWN = (
-    0.1,
-    64.0,
-)  # in scales: a move after which they are measured again, and one that cannot wait
+_MOVED = 0.1  # in scales: a change after which they are measured again
+_OUTGROWN = 64.0  # and one that cannot wait for the end of the subproblem
 _DIVERGED = 1e30  # growth of the unknowns that shows there to be no minimum
 _FAILURES = 6  # subproblems that gain nothing at a feasible point
 
@@ -65,25 +61,14 @@ class Outer(NamedTuple):
 
     @classmethod
     def at(cls, start: Sample) -> "Outer":
-        u, real, no = start.point.u, start.point.u.dtype.type, np.False_
+        u, real = start.point.u, start.point.u.dtype.type
         subproblem = Subproblem(start.multipliers, real(_FIRST_PENALTY), Scaling.blank(start), real(1))
-        residual, never = (
-            jnp.full_like(start.constraints, np.inf),
-            (jnp.full_like(u, np.inf), start.multipliers),
-        )
         return cls(
-            subproblem,
-            start,
-            real(0),
-            np.True_,
-            no,
-            no,
-            residual,
-            never,
-            lax.abs(u),
-            inf_norm(u),
-            np.int32(0),
-        )
+            subproblem, start, first_optimality=real(0), due=np.True_, exact=np.False_, trapped=np.False_,
+            residual=jnp.full_like(start.constraints, np.inf),
+            scaled_at=(jnp.full_like(u, np.inf), start.multipliers),
+            largest=lax.abs(u), origin=inf_norm(u), failures=np.int32(0),
+        )  # fmt: skip
 
 
 class Ending(NamedTuple):
