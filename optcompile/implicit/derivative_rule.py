@@ -19,6 +19,7 @@ from optcompile.base.context import is_tracer, tracing
 from optcompile.core import ReturnCode
 from optcompile.core.plan import Operands, Plan
 from optcompile.core.report import Report
+from optcompile.implicit.preconditioners import sparse_matrices
 from optcompile.implicit.tangents import inexact_leaves, solution_tangents, undefined
 from optcompile.problem import Inputs
 from optcompile.problem.derivatives import Traces
@@ -73,7 +74,8 @@ def _report_tangents(
     # No batch shows convergence, and a `state` depends on the path taken, so neither has a derivative.
     if model.state is not None or (model.changing and not whole):
         return _complete(report, {}, every, np.False_)
-    functions = model.functions([WHOLE + name for name in ("gradient", "constraints", "pullback")])
+    names = ("gradient", "constraints", "pullback", *sparse_matrices(model))
+    functions = model.functions([WHOLE + name for name in names])
 
     def operands_in(tree: _Arguments, otherwise: Callable[[Array], Any]) -> tuple[Leaves, Inputs]:
         captured, inputs = dict(zip(identities, tree.captured, strict=True)), tree.operands.inputs

@@ -32,6 +32,8 @@ from optcompile.core import Objective
 from optcompile.core.jitter import jitter
 from optcompile.core.report import Report
 from optcompile.implicit.linearizing import Neighbourhood, Smooth, linearized
+from optcompile.implicit.preconditioners import preconditioner
+from optcompile.linalg.structure import Linear
 from optcompile.linalg.symmetric import solve_symmetric
 from optcompile.problem import Inputs, Model
 from optcompile.problem.model import Functions
@@ -97,7 +99,11 @@ def solution_tangents(
     linear = linearized(values, _off_zeros(given, x, around), data, around, model.traces.masked)
     direct = linear(carried, changes)
     rhs = jnp.concatenate([jnp.zeros_like(x), shifts]) - direct.conditions
-    step = _settle(given, x, data, linear, jnp.concatenate([~resting, binding]), rhs)
+    live = jnp.concatenate([~resting, binding])
+    dual = live & (jnp.arange(live.size) >= count)
+    helper = preconditioner(objective(lax.stop_gradient(data)), lax.stop_gradient(x), live)
+    product = _product(given, x, data, linear, live)
+    step = jnp.where(live, solve_symmetric(product, jnp.where(live, rhs, 0), dual, helper), 0)
     total = linear(carried + step[:count], changes)
 
     # `f` is differentiated in the data alone: where `grad` was given, `f` may have no derivative in `u`.
@@ -177,8 +183,8 @@ def _off_zeros(objective: Objective, x: Array, around: Neighbourhood) -> Array:
     return x + lax.stop_gradient(jnp.where(complex_part, hair, 0))
 
 
-def _settle(objective: Objective, x: Array, data: Leaves, linear: Smooth, live: Array, rhs: Array) -> Array:
-    """The changes in what is `live`: the free unknowns, and the multipliers of the binding constraints."""
+def _product(objective: Objective, x: Array, data: Leaves, linear: Smooth, live: Array) -> Linear:
+    """With the system's matrix. `live` marks the free unknowns and the binding constraints."""
     count, unchanged = x.size, [jnp.zeros_like(leaf) for leaf in data]
 
     def product(step: Array) -> Array:
@@ -186,8 +192,7 @@ def _settle(objective: Objective, x: Array, data: Leaves, linear: Smooth, live: 
         pulled = jnp.pad(_pull_back(objective, x, moved[count:]), (0, step.size - count))
         return jnp.where(live, linear(moved[:count], unchanged).conditions + pulled, step)
 
-    dual = live & (jnp.arange(live.size) >= count)
-    return jnp.where(live, solve_symmetric(product, jnp.where(live, rhs, 0), dual), 0)
+    return product
 
 
 def undefined(like: Array, change: Array) -> Array:

@@ -10,8 +10,11 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import UNLIMITED, Array
+from optcompile.base.trees import inf_norm
+from optcompile.linalg.structure import Linear
 
-Linear = Callable[[Array], Array]
+# From the balanced product and the balancing factors, the inverse of a positive definite matrix
+Preconditioner = Callable[[Linear, Array], Linear]
 
 _DENSE_UP_TO = 256  # rows; beyond it the matrix is never formed
 _BALANCING_PASSES = 8  # each takes the square root of the rows' imbalance (Ruiz, 2001)
@@ -20,7 +23,16 @@ _REFINEMENTS = 3
 _SWEEPS = 10  # MINRES gives up after this many iterations for each row
 
 
-def solve_symmetric(product: Linear, rhs: Array, dual: Array) -> Array:
+class _Refined(NamedTuple):
+    x: Array
+    residual: Array
+    change: Array  # relative, by the last correction
+    count: Array
+
+
+def solve_symmetric(
+    product: Linear, rhs: Array, dual: Array, preconditioner: Preconditioner | None = None
+) -> Array:
     """The `x` with `product(x) == rhs`, as a linear function that JAX can transpose and differentiate.
 
     `dual` marks the rows of constraints. These may repeat each other, as long as they agree.
@@ -30,24 +42,28 @@ def solve_symmetric(product: Linear, rhs: Array, dual: Array) -> Array:
     def fixed(x: Array) -> Array:
         return lax.stop_gradient(product(x))
 
-    scale, balanced, inverse = (_factorised if rhs.size <= _DENSE_UP_TO else _iterative)(
-        fixed, dual, rhs.dtype
-    )
+    if rhs.size <= _DENSE_UP_TO:
+        scale, balanced, inverse = _factorised(fixed, dual, rhs.dtype)
+    else:
+        scale, balanced, inverse = _iterative(fixed, dual, rhs.dtype, preconditioner)
 
     def solve(_: Linear, rhs: Array) -> Array:
-        size = jnp.max(jnp.abs(scale * rhs))
+        size = inf_norm(scale * rhs)
         b = scale * rhs / size
 
-        def refine(state: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
-            x = state[0] + inverse(state[1])
-            return x, b - balanced(x), state[2] + 1
+        def refine(old: _Refined) -> _Refined:
+            correction = inverse(old.residual)
+            x = old.x + correction
+            return _Refined(x, b - balanced(x), inf_norm(correction) / inf_norm(x), old.count + 1)
 
-        def rough(state: tuple[Array, Array, int]) -> Array:
-            return (jnp.max(jnp.abs(state[1])) > eps**0.75) & (state[2] < _REFINEMENTS)
+        def rough(now: _Refined) -> Array:
+            return inf_norm(now.residual) > eps**0.75
 
-        x, residual = lax.while_loop(rough, refine, (jnp.zeros_like(b), b, 0))[:2]
-        solved = jnp.max(jnp.abs(residual)) <= eps ** (1 / 3)
-        return jnp.where(size == 0, 0, jnp.where(solved, scale * x * size, np.nan))
+        start = _Refined(jnp.zeros_like(b), b, b.dtype.type(np.inf), np.int32(0))
+        end = lax.while_loop(lambda now: rough(now) & (now.count < _REFINEMENTS), refine, start)
+        # In an ill-conditioned system a small residual can hide any error, so the answer must have settled.
+        solved = (inf_norm(end.residual) <= eps ** (1 / 3)) & (~rough(end) | (end.change <= eps**0.25))
+        return jnp.where(size == 0, 0, jnp.where(solved, scale * end.x * size, np.nan))
 
     return lax.custom_linear_solve(product, rhs, solve, symmetric=True)
 
@@ -77,50 +93,58 @@ def _factorised(product: Linear, dual: Array, dtype: np.dtype) -> tuple[Array, L
     return scale, lambda x: matrix @ x, inverse
 
 
-def _iterative(product: Linear, dual: Array, dtype: np.dtype) -> tuple[Array, Linear, Linear]:
+def _iterative(
+    product: Linear, dual: Array, dtype: np.dtype, preconditioner: Preconditioner | None
+) -> tuple[Array, Linear, Linear]:
     """As `_factorised`, from products alone."""
-    signs = jax.random.rademacher(jax.random.key(0), (_PROBES, dual.size), np.int8)
+    # Probes of equal magnitudes would cancel in a row of differences, and its factor would run away.
+    probes = jax.random.uniform(jax.random.key(0), (_PROBES, dual.size), dtype, -2, 2)
 
     def norms(scale: Array) -> Array:
-        return jnp.max(lax.map(lambda sign: jnp.abs(scale * product(scale * sign)), signs), axis=0)
+        return jnp.max(lax.map(lambda probe: jnp.abs(scale * product(scale * probe)), probes), axis=0)
 
     def balanced(x: Array) -> Array:
         return scale * product(scale * x)
 
     scale = _balanced(norms, dual.astype(dtype))
-    return scale, balanced, lambda b: _minres(balanced, b)
+    inverse = preconditioner(balanced, scale) if preconditioner else lambda x: x
+    return scale, balanced, lambda b: _minres(balanced, inverse, b)
 
 
 class _Minres(NamedTuple):
     x: Array
     residual: Array  # its norm, with a sign
     basis: tuple[Array, Array]  # the last two Lanczos vectors, the older first
+    search: Array  # the preconditioner's inverse times the newer
     coupling: Array  # between those two
     rotations: tuple[tuple[Array, Array], tuple[Array, Array]]  # the last two, each as cosine and sine
     directions: tuple[Array, Array]
     count: Array
 
 
-def _minres(product: Linear, b: Array) -> Array:
+def _minres(product: Linear, inverse: Linear, b: Array) -> Array:
     """The method of Paige and Saunders (1975): Lanczos, with a QR factorisation that grows by rotations."""
-    norm, zeros, real = jnp.linalg.norm(b), jnp.zeros_like(b), b.dtype.type
+    first, zeros, real = inverse(b), jnp.zeros_like(b), b.dtype.type
+    norm = lax.sqrt(lax.abs(b @ first))
     target = norm * float(np.finfo(b.dtype).eps) ** 0.875
 
     def step(s: _Minres) -> _Minres:
         (older, newer), ((cos0, sin0), (cos1, sin1)) = s.basis, s.rotations
-        image = product(newer) - s.coupling * older
-        diagonal = newer @ image
+        image = product(s.search) - s.coupling * older
+        diagonal = s.search @ image
         image -= diagonal * newer
-        coupling = jnp.linalg.norm(image)
+        search = inverse(image)
+        coupling = lax.sqrt(lax.abs(image @ search))
         # The new column of the tridiagonal matrix, after the two rotations so far.
         top, middle = sin0 * s.coupling, cos1 * cos0 * s.coupling + sin1 * diagonal
         bottom = cos1 * diagonal - sin1 * cos0 * s.coupling
         pivot = jnp.hypot(bottom, coupling)
         cos, sin = bottom / pivot, coupling / pivot
-        direction = (newer - middle * s.directions[1] - top * s.directions[0]) / pivot
+        direction = (s.search - middle * s.directions[1] - top * s.directions[0]) / pivot
         return _Minres(
-            s.x + cos * s.residual * direction, -sin * s.residual, (newer, image / coupling), coupling,
-            ((cos1, sin1), (cos, sin)), (s.directions[1], direction), s.count + 1,
+            s.x + cos * s.residual * direction, -sin * s.residual, (newer, image / coupling),
+            search / coupling, coupling, ((cos1, sin1), (cos, sin)), (s.directions[1], direction),
+            s.count + 1,
         )  # fmt: skip
 
     def going(s: _Minres) -> Array:
@@ -128,6 +152,6 @@ def _minres(product: Linear, b: Array) -> Array:
 
     unturned = (real(1), real(0))
     start = _Minres(
-        zeros, norm, (zeros, b / norm), real(0), (unturned, unturned), (zeros, zeros), np.int32(0)
+        zeros, norm, (zeros, b / norm), first / norm, real(0), (unturned,) * 2, (zeros, zeros), np.int32(0)
     )
     return lax.while_loop(going, step, start).x

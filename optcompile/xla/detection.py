@@ -116,7 +116,7 @@ def _concrete(leaf: Any) -> Array:
     if not is_tracer(leaf):
         return leaf
     if (known := leaf.to_concrete_value()) is not None:
-        return known
+        return known if isinstance(known, jax.Array) else np.asarray(known, leaf.dtype)
     if is_key(leaf):
         with jax.core.eval_context():
             return jnp.zeros(leaf.shape, leaf.dtype)

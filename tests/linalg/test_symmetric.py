@@ -20,3 +20,13 @@ def test_a_badly_scaled_kkt_system_is_solved_and_one_without_a_solution_is_nan(s
     assert_allclose(found * scales, np.linalg.solve(matrix, rhs), rtol=1e-6, atol=1e-9)
     matrix[0] = matrix[:, 0] = 0
     assert np.isnan(solve(matrix, rhs, dual)).all()
+
+
+def test_constraints_that_are_differences_are_balanced(x64):
+    """Each row's two entries nearly cancel on a vector of equal magnitudes."""
+    n = 400
+    differences = np.eye(n)[1:] - (1 + 1e-6) * np.eye(n)[:-1]
+    matrix = np.block([[np.eye(n), differences.T], [differences, np.zeros((n - 1, n - 1))]])
+    rhs = np.random.default_rng(0).normal(size=2 * n - 1)
+    expected = np.linalg.solve(matrix, rhs)
+    assert_allclose(solve(matrix, rhs, np.arange(2 * n - 1) >= n), expected, atol=1e-7 * abs(expected).max())

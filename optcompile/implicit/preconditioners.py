@@ -1,0 +1,66 @@
+"""For the system of a solution's derivative, from the sparse factor that the solver used.
+
+They only speed up MINRES on the true system, so an entry that a pattern lacks cannot change the answer.
+"""
+
+import jax.numpy as jnp
+
+from optcompile.base.arrays import Array
+from optcompile.core import Objective
+from optcompile.core.residual_matrix import residual_matrix
+from optcompile.linalg.structure import Factor, Linear
+from optcompile.linalg.symmetric import Preconditioner
+from optcompile.problem.model import Model
+from optcompile.problem.sparsity import KKT, MATRICES, RESIDUAL_MATRIX
+
+_RIDGE = 0.75  # as a power of the precision; it lets a singular matrix be factorised
+_WEIGHT = -0.4  # likewise, of the constraints: a larger one leaves fewer iterations, but more rounding
+
+
+def sparse_matrices(model: Model) -> list[str]:
+    """The name of the matrix to precondition with, if a sparse one is known."""
+    usable = [KKT] if model.constrained else MATRICES
+    return [name for name in usable if getattr(model.sparsity.structures.get(name), "sparse", False)][:1]
+
+
+def preconditioner(objective: Objective, x: Array, live: Array) -> Preconditioner | None:
+    """`live` marks the free unknowns and then the binding constraints. The other rows are the identity's."""
+
+    def augmented(balanced: Linear, _: Array) -> Linear:
+        """`diag(H + w J'J, 1 / w)`, of Greif and Schötzau (2006). It leaves eigenvalues near 1 and -1."""
+        count, structure, weight = x.size, objective.kkt, objective.eps**_WEIGHT
+        ones, weights = jnp.ones_like(x), jnp.full(live.size - count, weight, x.dtype)
+
+        def primal(v: Array) -> Array:
+            return balanced(jnp.pad(v, (0, weights.size)))
+
+        def dual(w: Array) -> Array:
+            return balanced(jnp.pad(w, (count, 0)))
+
+        jacobian = structure.jacobian(lambda v: primal(v)[count:], lambda w: dual(w)[:count], ones)[0]
+        hessian = structure.hessian(
+            lambda v: jnp.where(live[:count], primal(v * live[:count])[:count], 0), ones
+        )[0]
+        factor = structure.factorize(jacobian, weights, ridge(live[:count]), hessian)
+        return _if_definite(factor, lambda r: jnp.concatenate([factor.solve(r[:count]), weights * r[count:]]))
+
+    def gauss_newton(_: Linear, scale: Array) -> Linear:
+        """`J'J`, which is the Hessian but for the residuals' own curvature."""
+        structure, out = objective.sparse_residuals, objective.call("value", x)
+        assert structure is not None
+        jacobian = residual_matrix(objective, x, out)[0].scaled(columns=scale * live)
+        ones = jnp.ones(structure.shape[0], x.dtype)
+        weights = objective.weighted(out, ones, x.dtype.type(1))[0]
+        factor = structure.factorize(jacobian, weights**2, ridge(live))
+        return _if_definite(factor, factor.solve)
+
+    def ridge(free: Array) -> Array:
+        return jnp.where(free, objective.eps**_RIDGE, 1).astype(x.dtype)
+
+    if KKT in objective.functions:
+        return augmented
+    return gauss_newton if RESIDUAL_MATRIX in objective.functions else None
+
+
+def _if_definite(factor: Factor, inverse: Linear) -> Linear:
+    return lambda vector: jnp.where(factor.margin > 0, inverse(vector), vector)
