@@ -1,4 +1,4 @@
-"""For the system of a solution's derivative, from the sparse factor that the solver used.
+"""Preconditioners for the system of a solution's derivative, by a sparse Cholesky factor at the solution.
 
 They only speed up MINRES on the true system, so an entry that a pattern lacks cannot change the answer.
 """
@@ -13,8 +13,8 @@ from optcompile.linalg.symmetric import Preconditioner
 from optcompile.problem.model import Model
 from optcompile.problem.sparsity import KKT, MATRICES, RESIDUAL_MATRIX
 
-_RIDGE = 0.75  # as a power of the precision; it lets a singular matrix be factorised
-_WEIGHT = -0.4  # likewise, of the constraints: a larger one leaves fewer iterations, but more rounding
+_RIDGE_EXPONENT = 0.75  # of the precision; the ridge lets a singular matrix be factorised
+_PENALTY_EXPONENT = -0.4  # likewise; a larger penalty leaves fewer iterations, but more rounding
 
 
 def sparse_matrices(model: Model) -> list[str]:
@@ -23,23 +23,25 @@ def sparse_matrices(model: Model) -> list[str]:
     return [name for name in usable if getattr(model.sparsity.structures.get(name), "sparse", False)][:1]
 
 
-def preconditioner(objective: Objective, x: Array, live: Array) -> Preconditioner | None:
+def sparse_preconditioner(objective: Objective, x: Array, live: Array) -> Preconditioner | None:
     """`live` marks the free unknowns and then the binding constraints. The other rows are the identity's."""
 
     def augmented(balanced: Linear, _: Array) -> Linear:
-        """`diag(H + w J'J, 1 / w)`, of Greif and Schötzau (2006). It leaves eigenvalues near 1 and -1."""
-        count, structure, weight = x.size, objective.kkt, objective.eps**_WEIGHT
-        ones, weights = jnp.ones_like(x), jnp.full(live.size - count, weight, x.dtype)
+        """`diag(H + w J'J, 1 / w)` for a penalty `w` (Greif and Schötzau, 2006): eigenvalues near ±1."""
+        count, structure, penalty = x.size, objective.kkt, objective.eps**_PENALTY_EXPONENT
+        ones, weights = jnp.ones_like(x), jnp.full(live.size - count, penalty, x.dtype)
 
-        def primal(v: Array) -> Array:
+        def primal_columns(v: Array) -> Array:
             return balanced(jnp.pad(v, (0, weights.size)))
 
-        def dual(w: Array) -> Array:
+        def dual_columns(w: Array) -> Array:
             return balanced(jnp.pad(w, (count, 0)))
 
-        jacobian = structure.jacobian(lambda v: primal(v)[count:], lambda w: dual(w)[:count], ones)[0]
+        jacobian = structure.jacobian(
+            lambda v: primal_columns(v)[count:], lambda w: dual_columns(w)[:count], ones
+        )[0]
         hessian = structure.hessian(
-            lambda v: jnp.where(live[:count], primal(v * live[:count])[:count], 0), ones
+            lambda v: jnp.where(live[:count], primal_columns(v * live[:count])[:count], 0), ones
         )[0]
         factor = structure.factorize(jacobian, weights, ridge(live[:count]), hessian)
         return _if_definite(factor, lambda r: jnp.concatenate([factor.solve(r[:count]), weights * r[count:]]))
@@ -55,7 +57,7 @@ def preconditioner(objective: Objective, x: Array, live: Array) -> Preconditione
         return _if_definite(factor, factor.solve)
 
     def ridge(free: Array) -> Array:
-        return jnp.where(free, objective.eps**_RIDGE, 1).astype(x.dtype)
+        return jnp.where(free, objective.eps**_RIDGE_EXPONENT, 1).astype(x.dtype)
 
     if KKT in objective.functions:
         return augmented

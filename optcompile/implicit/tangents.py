@@ -32,7 +32,7 @@ from optcompile.core import Objective
 from optcompile.core.jitter import jitter
 from optcompile.core.report import Report
 from optcompile.implicit.linearizing import Neighbourhood, Smooth, linearized
-from optcompile.implicit.preconditioners import preconditioner
+from optcompile.implicit.preconditioners import sparse_preconditioner
 from optcompile.linalg.structure import Linear
 from optcompile.linalg.symmetric import solve_symmetric
 from optcompile.problem import Inputs, Model
@@ -101,9 +101,9 @@ def solution_tangents(
     rhs = jnp.concatenate([jnp.zeros_like(x), shifts]) - direct.conditions
     live = jnp.concatenate([~resting, binding])
     dual = live & (jnp.arange(live.size) >= count)
-    helper = preconditioner(objective(lax.stop_gradient(data)), lax.stop_gradient(x), live)
-    product = _product(given, x, data, linear, live)
-    step = jnp.where(live, solve_symmetric(product, jnp.where(live, rhs, 0), dual, helper), 0)
+    preconditioner = sparse_preconditioner(objective(lax.stop_gradient(data)), lax.stop_gradient(x), live)
+    product = _kkt_product(given, x, data, linear, live)
+    step = jnp.where(live, solve_symmetric(product, jnp.where(live, rhs, 0), dual, preconditioner), 0)
     total = linear(carried + step[:count], changes)
 
     # `f` is differentiated in the data alone: where `grad` was given, `f` may have no derivative in `u`.
@@ -183,8 +183,8 @@ def _off_zeros(objective: Objective, x: Array, around: Neighbourhood) -> Array:
     return x + lax.stop_gradient(jnp.where(complex_part, hair, 0))
 
 
-def _product(objective: Objective, x: Array, data: Leaves, linear: Smooth, live: Array) -> Linear:
-    """With the system's matrix. `live` marks the free unknowns and the binding constraints."""
+def _kkt_product(objective: Objective, x: Array, data: Leaves, linear: Smooth, live: Array) -> Linear:
+    """The product with the KKT matrix. `live` marks the free unknowns and the binding constraints."""
     count, unchanged = x.size, [jnp.zeros_like(leaf) for leaf in data]
 
     def product(step: Array) -> Array:

@@ -24,9 +24,11 @@ _SWEEPS = 10  # MINRES gives up after this many iterations for each row
 
 
 class _Refined(NamedTuple):
+    """The state of iterative refinement."""
+
     x: Array
     residual: Array
-    change: Array  # relative, by the last correction
+    relative_step: Array  # of the last correction
     count: Array
 
 
@@ -56,13 +58,14 @@ def solve_symmetric(
             x = old.x + correction
             return _Refined(x, b - balanced(x), inf_norm(correction) / inf_norm(x), old.count + 1)
 
-        def rough(now: _Refined) -> Array:
+        def large_residual(now: _Refined) -> Array:
             return inf_norm(now.residual) > eps**0.75
 
         start = _Refined(jnp.zeros_like(b), b, b.dtype.type(np.inf), np.int32(0))
-        end = lax.while_loop(lambda now: rough(now) & (now.count < _REFINEMENTS), refine, start)
-        # In an ill-conditioned system a small residual can hide any error, so the answer must have settled.
-        solved = (inf_norm(end.residual) <= eps ** (1 / 3)) & (~rough(end) | (end.change <= eps**0.25))
+        end = lax.while_loop(lambda now: large_residual(now) & (now.count < _REFINEMENTS), refine, start)
+        # In an ill-conditioned system a small residual can hide any error, so refinement must converge.
+        converged = ~large_residual(end) | (end.relative_step <= eps**0.25)
+        solved = converged & (inf_norm(end.residual) <= eps ** (1 / 3))
         return jnp.where(size == 0, 0, jnp.where(solved, scale * end.x * size, np.nan))
 
     return lax.custom_linear_solve(product, rhs, solve, symmetric=True)
@@ -107,43 +110,43 @@ def _iterative(
         return scale * product(scale * x)
 
     scale = _balanced(norms, dual.astype(dtype))
-    inverse = preconditioner(balanced, scale) if preconditioner else lambda x: x
-    return scale, balanced, lambda b: _minres(balanced, inverse, b)
+    precondition = preconditioner(balanced, scale) if preconditioner else lambda x: x
+    return scale, balanced, lambda b: _minres(balanced, precondition, b)
 
 
 class _Minres(NamedTuple):
     x: Array
     residual: Array  # its norm, with a sign
     basis: tuple[Array, Array]  # the last two Lanczos vectors, the older first
-    search: Array  # the preconditioner's inverse times the newer
+    preconditioned: Array  # the preconditioner's inverse times the newer
     coupling: Array  # between those two
     rotations: tuple[tuple[Array, Array], tuple[Array, Array]]  # the last two, each as cosine and sine
     directions: tuple[Array, Array]
     count: Array
 
 
-def _minres(product: Linear, inverse: Linear, b: Array) -> Array:
+def _minres(product: Linear, precondition: Linear, b: Array) -> Array:
     """The method of Paige and Saunders (1975): Lanczos, with a QR factorisation that grows by rotations."""
-    first, zeros, real = inverse(b), jnp.zeros_like(b), b.dtype.type
+    first, zeros, real = precondition(b), jnp.zeros_like(b), b.dtype.type
     norm = lax.sqrt(lax.abs(b @ first))
     target = norm * float(np.finfo(b.dtype).eps) ** 0.875
 
     def step(s: _Minres) -> _Minres:
         (older, newer), ((cos0, sin0), (cos1, sin1)) = s.basis, s.rotations
-        image = product(s.search) - s.coupling * older
-        diagonal = s.search @ image
+        image = product(s.preconditioned) - s.coupling * older
+        diagonal = s.preconditioned @ image
         image -= diagonal * newer
-        search = inverse(image)
-        coupling = lax.sqrt(lax.abs(image @ search))
+        preconditioned = precondition(image)
+        coupling = lax.sqrt(lax.abs(image @ preconditioned))
         # The new column of the tridiagonal matrix, after the two rotations so far.
         top, middle = sin0 * s.coupling, cos1 * cos0 * s.coupling + sin1 * diagonal
         bottom = cos1 * diagonal - sin1 * cos0 * s.coupling
         pivot = jnp.hypot(bottom, coupling)
         cos, sin = bottom / pivot, coupling / pivot
-        direction = (s.search - middle * s.directions[1] - top * s.directions[0]) / pivot
+        direction = (s.preconditioned - middle * s.directions[1] - top * s.directions[0]) / pivot
         return _Minres(
             s.x + cos * s.residual * direction, -sin * s.residual, (newer, image / coupling),
-            search / coupling, coupling, ((cos1, sin1), (cos, sin)), (s.directions[1], direction),
+            preconditioned / coupling, coupling, ((cos1, sin1), (cos, sin)), (s.directions[1], direction),
             s.count + 1,
         )  # fmt: skip
 
