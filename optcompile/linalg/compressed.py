@@ -79,6 +79,25 @@ class Pattern:
     def check_direction(self) -> np.ndarray:
         return np.random.default_rng(0).uniform(0.5, 1.5, self.shape[1])
 
+    @functools.cached_property
+    def _width(self) -> int:
+        """Of the rows if all have the same, as in most fits, or else zero. Such rows need no indices."""
+        widths = np.unique(np.diff(self.marks.indptr))
+        return int(widths[0]) if widths.size == 1 else 0
+
+    def row_sums(self, terms: Array) -> Array:
+        """Of a number for each entry."""
+        if self._width:
+            return terms.reshape(-1, self._width).sum(1)
+        return add_at(jnp.zeros(self.shape[0], terms.dtype), self.rows, terms)
+
+    def by_row(self, vector: Array) -> Array:
+        """For each entry, the number of `vector` that belongs to its row."""
+        return jnp.repeat(vector, self._width) if self._width else take(vector, self.rows)
+
+    def by_column(self, vector: Array) -> Array:
+        return take(vector, self.columns)
+
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["entries"], meta_fields=["pattern"])
 @dataclasses.dataclass(frozen=True)
@@ -86,21 +105,18 @@ class SparseMatrix:
     entries: Array
     pattern: Pattern
 
-    def _row_sums(self, terms: Array) -> Array:
-        return add_at(jnp.zeros(self.pattern.shape[0], terms.dtype), self.pattern.rows, terms)
-
     def dot(self, vector: Array) -> Array:
-        return self._row_sums(self.entries * take(vector, self.pattern.columns))
+        return self.pattern.row_sums(self.entries * self.pattern.by_column(vector))
 
     def tdot(self, vector: Array) -> Array:
-        terms = self.entries * take(vector, self.pattern.rows)
+        terms = self.entries * self.pattern.by_row(vector)
         return add_at(jnp.zeros(self.pattern.shape[1], terms.dtype), self.pattern.columns, terms)
 
     def scaled(self, rows: Array | None = None, columns: Array | None = None) -> "SparseMatrix":
         entries = self.entries
-        for vector, index in ((rows, self.pattern.rows), (columns, self.pattern.columns)):
+        for vector, spread in ((rows, self.pattern.by_row), (columns, self.pattern.by_column)):
             if vector is not None:
-                factors = take(vector, index)
+                factors = spread(vector)
                 entries = jnp.where(factors == 0, 0, entries * factors)
         return SparseMatrix(entries, self.pattern)
 
@@ -159,9 +175,13 @@ def assembled(pattern: Pattern, forward: Linear, backward: Linear, like: Array) 
     def assemble(state: _Assembly, images: Array) -> _Assembly:
         flat = jnp.concatenate([x.ravel() for x in (images, *apart)])
         entries = sum(take(flat, index) / len(pattern.sources) for index in pattern.sources)
-        terms = entries * jax.vmap(take, (0, None))(checks, pattern.columns)
-        sums = _row_totals(jnp.concatenate([terms, jnp.abs(terms)]), pattern)
-        mismatch, allowed = jnp.abs(images[-_CHECKS:] - sums[:_CHECKS]), tolerance * sums[_CHECKS:]
+
+        def totals(check: Array) -> tuple[Array, Array]:
+            terms = entries * pattern.by_column(check)
+            return pattern.row_sums(terms), pattern.row_sums(jnp.abs(terms))
+
+        sums, magnitudes = lax.map(totals, checks)
+        mismatch, allowed = jnp.abs(images[-_CHECKS:] - sums), tolerance * magnitudes
         excess = jnp.where((mismatch > allowed) & jnp.isfinite(mismatch), mismatch / allowed, 0)
         excess = jnp.pad(excess, ((0, 0), (0, ranges * length - height))).reshape(_CHECKS, ranges, length)
         starts = np.arange(ranges, dtype=np.int32) * length
@@ -182,11 +202,6 @@ def assembled(pattern: Pattern, forward: Linear, backward: Linear, like: Array) 
     blank = jnp.zeros(pattern.size, real), jnp.zeros(slots, np.int32), jnp.zeros(slots, bool)
     end = lax.while_loop(lambda state: state.going, trip, _Assembly(np.True_, np.True_, *blank, np.False_))
     return SparseMatrix(end.entries, pattern), end.missed
-
-
-def _row_totals(terms: Array, pattern: Pattern) -> Array:
-    zeros = jnp.zeros(pattern.shape[0], terms.dtype)
-    return jax.vmap(lambda x: add_at(zeros, pattern.rows, x))(terms)
 
 
 def _indicators(chosen: Array, labels: Array, dtype: np.dtype) -> Array:

@@ -16,6 +16,7 @@ from optcompile.linalg.triangular import diagonal_of, substituted
 _FEW = 64  # unknowns, up to which plain loops in one kernel beat calls to LAPACK between many
 _AT_ONCE = 128  # products; more are taken in turn, since each holds the function's temporaries
 _COPIES = 4  # of a matrix that may be alive at once
+_LIBRARY_FROM = 2_000  # multiplications in a product of two matrices; fewer cost less than a call
 
 
 class DenseMatrix(NamedTuple):
@@ -103,3 +104,10 @@ def _images(product: Linear, size: int, dtype: np.dtype) -> Array:
     """The product with each unit vector, in rows."""
     axes = jnp.eye(size, dtype=dtype)
     return jax.vmap(product)(axes) if size <= _AT_ONCE else lax.map(product, axes, batch_size=_AT_ONCE)
+
+
+def batched_product(left: Array, right: Array) -> Array:
+    """`left' right`, for each pair of matrices in two stacks."""
+    if left[0].size * right.shape[2] >= _LIBRARY_FROM:
+        return left.mT @ right
+    return (left[:, :, :, None] * right[:, :, None]).sum(1)

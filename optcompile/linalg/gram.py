@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from optcompile.base.arrays import Array
 from optcompile.linalg.colouring import equal_rows
+from optcompile.linalg.dense import batched_product
 from optcompile.linalg.indexing import as_index, ranks, take
 
 _SCATTER = 4  # the cost of adding a number to the factor's store, in multiplications
@@ -47,17 +47,22 @@ class Blocks:
             np.where(entries < ends[rows + 1][..., None], entries, self._marks.nnz)
         )
 
+    @property
+    def _upper(self) -> tuple[np.ndarray, ...]:
+        """The block, row and column of each product in an upper triangle, without those of the padding."""
+        real = self._tables[1][:, :1, :, 0] < self._marks.nnz
+        return np.nonzero(real & np.tri(self._width, dtype=bool).T)
+
     def targets(self, addresses: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
-        """Where `products` belong, by a function of two columns. Padding is one past the last column."""
-        columns = np.append(self._marks.indices, self._marks.shape[1])[self._tables[1][:, 0, :, 0]]
-        return as_index(addresses(*(columns[:, x] for x in np.triu_indices(self._width))))
+        """Where `products` belong, by a function of two columns."""
+        (block, row, column), entries = self._upper, self._tables[1][:, 0, :, 0]
+        return as_index(addresses(*(self._marks.indices[entries[block, x]] for x in (row, column))))
 
     def products(self, entries: Array, weights: Array) -> Array:
         """The upper triangle for each block. Both vectors have a zero appended."""
-        blocks, (row, column) = take(entries, self._tables[1]), np.triu_indices(self._width)
-        weighted = blocks * take(weights, self._tables[0])[..., None]
-        squares = (weighted.mT @ blocks).reshape(self._count, -1)
-        return jax.vmap(take, (0, None))(squares, as_index(row * self._width + column))
+        blocks = take(entries, self._tables[1])
+        squares = batched_product(blocks * take(weights, self._tables[0])[..., None], blocks)
+        return take(squares.ravel(), as_index(np.ravel_multi_index(self._upper, squares.shape)))
 
 
 def in_blocks(marks: Any, chosen: np.ndarray) -> list[Blocks]:

@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse
 
 from optcompile.base.arrays import Array
+from optcompile.base.hints import computed_once
 from optcompile.linalg import supernodal
 from optcompile.linalg.colouring import equal_rows
 from optcompile.linalg.compressed import Pattern, SparseMatrix, assembled
@@ -98,6 +99,7 @@ class Sparse(Structure):
         if hessian is not None:
             store = add_at(store, self._hessian_targets, hessian.entries)
         sizes = jnp.pad(take(store, schedule.diagonal), (0, 1), constant_values=1)
+        store, sizes = computed_once((store, sizes))  # read before the store is overwritten, so not copied
         blocks, pivots = supernodal.factorized(schedule, store, definite=not self._dense.any())
         if self._dense.any():
             rows = take(entries, self._dense_entries)

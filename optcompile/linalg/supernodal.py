@@ -15,11 +15,11 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
+from optcompile.linalg.dense import batched_product
 from optcompile.linalg.indexing import add_at, as_index, take
 from optcompile.linalg.schedule import Schedule, Stage
 
-_LAPACK_FROM = 9  # pivots in a front
-_LIBRARY_FROM = 2_000  # multiplications in a product of two matrices
+_LAPACK_FROM = 17  # pivots in a front
 
 
 def factorized(schedule: Schedule, store: Array, definite: bool) -> tuple[list[Array], Array]:
@@ -35,9 +35,12 @@ def factorized(schedule: Schedule, store: Array, definite: bool) -> tuple[list[A
             inverse, pivots, upper = _eliminated(panels, definite)
             multipliers = -upper / pivots[:, :, None]
             row, column = np.triu_indices(stage.boundary)
-            update = _product(multipliers, upper).reshape(stage.batch, -1)
+            update = batched_product(multipliers, upper).reshape(stage.batch, -1)
             store = add_at(store, to, _take_each(update, as_index(row * stage.boundary + column)))
-            return store, (jnp.concatenate([inverse.mT, _product(inverse, multipliers)], axis=2), pivots)
+            return store, (
+                jnp.concatenate([inverse.mT, batched_product(inverse, multipliers)], axis=2),
+                pivots,
+            )
 
         store, (block, diagonal) = _steps(step, store, updates)
         blocks.append(block)
@@ -104,8 +107,7 @@ def _eliminated(panels: Array, definite: bool) -> tuple[Array, Array, Array]:
     size = panels.shape[1]
     identity = jnp.eye(size, dtype=panels.dtype)
     if size < _LAPACK_FROM or not definite:
-        done = lax.fori_loop(0, size, _eliminate_row, panels) if size > 1 else panels
-        square, upper = jnp.split(done, [size], axis=2)
+        square, upper = jnp.split(_gaussian(panels), [size], axis=2)
         return jnp.tril(square, -1) + identity, _nonzero(jnp.diagonal(square, axis1=1, axis2=2)), upper
     square, rest = jnp.split(panels, [size], axis=2)
     lower = lax.linalg.cholesky(square.mT, symmetrize_input=False)
@@ -115,26 +117,27 @@ def _eliminated(panels: Array, definite: bool) -> tuple[Array, Array, Array]:
     return solved[:, :, :size], roots**2, solved[:, :, size:]
 
 
-def _eliminate_row(index: Array, panels: Array) -> Array:
-    """A step of Gaussian elimination. The columns that it clears take those of `inv(L11)`."""
+def _gaussian(panels: Array) -> Array:
+    """After Gaussian elimination. The columns that it clears take those of `inv(L11)`."""
     _, size, width = panels.shape
-    row = lax.dynamic_index_in_dim(panels, index, 1, allow_negative_indices=False)
-    pivot = _nonzero(lax.dynamic_index_in_dim(row, index, 2, allow_negative_indices=False))
-    multipliers = row[:, :, :size].mT / pivot
-    changed = jnp.where(jnp.arange(width) == index, -multipliers, panels - multipliers * row)
-    return jnp.where(jnp.arange(size)[:, None] > index, changed, panels)
+    rows, columns = jnp.arange(size)[:, None], jnp.arange(width)
+
+    def step(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        # It applies the pivot row that the step before read, so that XLA can overwrite the panels.
+        panels, multipliers, row = carry
+        panels = jnp.where((rows >= index) & (columns == index - 1), 0, panels) - multipliers * row
+        row = lax.dynamic_index_in_dim(panels, index, 1, allow_negative_indices=False)
+        pivot = _nonzero(lax.dynamic_index_in_dim(row, index, 2, allow_negative_indices=False))
+        multipliers = jnp.where(rows > index, row[:, :, :size].mT / pivot, 0)
+        return panels, multipliers, jnp.where(columns == index, 1, row)
+
+    start = panels, jnp.zeros_like(panels[:, :, :1]), jnp.zeros_like(panels[:, :1])
+    return lax.fori_loop(0, size, step, start)[0] if size > 1 else panels
 
 
 def _nonzero(pivots: Array) -> Array:
     """Zero becomes a tiny negative number, so that an empty row changes no other and still fails."""
     return jnp.where(pivots == 0, -(float(np.finfo(pivots.dtype).tiny) ** 0.5), pivots)
-
-
-def _product(left: Array, right: Array) -> Array:
-    """`left' right`, for each front."""
-    if left[0].size * right.shape[2] >= _LIBRARY_FROM:
-        return left.mT @ right
-    return (left[:, :, :, None] * right[:, :, None]).sum(1)
 
 
 def _take_each(rows: Array, index: Array) -> Array:

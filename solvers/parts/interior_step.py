@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
-from optcompile.base.hints import when
+from optcompile.base.hints import computed_once, when
 from optcompile.base.trees import dot, inf_norm, select
 from optcompile.core import Objective, ReturnCode, SolverState, first_code
 from optcompile.core.jitter import jitter
@@ -178,7 +178,7 @@ class Iteration:
             return Direction(jnp.where(self.starting, 0, step), dual)
 
         def evaluate(step: Array) -> Trial:
-            moved = box.inside(primal + step)
+            moved = computed_once(box.inside(primal + step))
             point = self.objective.replace(mends=False).evaluate(moved[:size])
             return Trial(point, self.objective.constraints(point.u), moved[size:])
 
