@@ -14,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import Array, PyTree
 from optcompile.base.trees import select
-from optcompile.core import Objective, Outcome, ReturnCode, Solver, SolverState, first_code
+from optcompile.core import Objective, Outcome, Point, ReturnCode, SolverState, first_code
 from optcompile.core.coordinates import Form
+from optcompile.core.flat import FlatSolver, own_state
 from optcompile.core.point import IDLE, STARTING
 from optcompile.core.size_check import check_fits, fits
 from optcompile.core.solver import is_finite
@@ -35,7 +36,7 @@ from optcompile.solvers.parts.kkt_test import largest_entry
 _MOST_NUMBERS_EACH = 8000  # for each unknown and constraint: a dense Hessian of 1,000 unknowns has as many
 
 
-class InteriorPoint(Solver):
+class InteriorPoint(FlatSolver):
     """Constraints and bounds by Newton's method, in the manner of Ipopt. The default for `cons`.
 
     It uses exact second derivatives, or differences of gradients where JAX has none. Small problems are
@@ -60,7 +61,8 @@ class InteriorPoint(Solver):
         ReturnCode.Success: "Converged to a feasible, stationary point.",
         ReturnCode.Stalled: (
             "No step helps, yet this is not a feasible, stationary point. A gradient may be wrong, a "
-            "function noisy or kinked, or the active constraints degenerate, so that no multipliers exist."
+            "function noisy or kinked, or the active constraints degenerate, so that no multipliers exist. "
+            "If the unknowns have grown very large, there may be no minimum."
         ),
         ReturnCode.Unstable: "The unknowns keep growing, so there seems to be no minimum; add bounds.",
         ReturnCode.InitialFailure: (
@@ -88,7 +90,15 @@ class InteriorPoint(Solver):
     def _has_rare_work(self, size: int) -> bool:
         return False
 
-    def _begin(self, objective: Objective, u: Array) -> SolverState:
+    @property
+    def _begins_unevaluated(self) -> bool:
+        return False  # the first trip needs the values at the start, to choose the scaling
+
+    def _first_point(self, objective: Objective, u: Array) -> tuple[Point, PyTree]:
+        state = super()._first_point(objective, u)[1]
+        return own_state(state, SolverState).point, state  # which has moved off the bounds
+
+    def _unevaluated(self, objective: Objective, u: Array) -> SolverState:
         box = Box.of(objective)
         given: Array = objective.multipliers if objective.constrained else jnp.zeros(0)
         warm = lax.is_finite(given).any()
@@ -105,7 +115,7 @@ class InteriorPoint(Solver):
         code = first_code((~finite, ReturnCode.InitialFailure))
         return SolverState(point, optimality, code, state, phase=lax.select(warm | ~finite, IDLE, STARTING))
 
-    def _advance(self, objective: Objective, current: SolverState) -> SolverState:
+    def _trip(self, objective: Objective, current: SolverState) -> SolverState:
         iteration = Iteration(objective, current)
         iteration.linearise()
         iteration.lower_mu()
@@ -114,7 +124,7 @@ class InteriorPoint(Solver):
         return select(iteration.missed, paused, new) if objective.kkt.sparse else new
 
     def _finish(self, objective: Objective, current: SolverState) -> Outcome:
-        state, box = current.state, Box.of(objective)
+        state, box = own_state(current, InteriorState), Box.of(objective)
         outcome = Outcome(current.point, current.optimality)
         outcome = outcome._replace(missed=state.missed.astype(np.int8) if objective.kkt.sparse else None)
         if not objective.constrained:

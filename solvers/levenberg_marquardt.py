@@ -168,7 +168,7 @@ class LevenbergMarquardt(Descent):
 
     def _finish(self, objective: Objective, current: SolverState) -> Outcome:
         outcome = super()._finish(objective, current)
-        if not self._begins_unevaluated:
+        if not self._in_trips:
             return outcome
         if self._method(objective) is _SPARSE:
             return _SPARSE._finish(objective, current)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base.arrays import Array, PyTree
-from optcompile.base.hints import repeat
+from optcompile.base.hints import repeat, when
 from optcompile.base.trees import each
 from optcompile.core.codes import first_code
 from optcompile.core.objective import Objective
@@ -27,28 +27,33 @@ class FlatSolver(Solver):
     _keeps_finite: ClassVar[bool] = True
 
     def _unevaluated(self, objective: Objective, u: PyTree) -> SolverState:
-        """The state in the phase STARTING."""
+        """The state in the phase STARTING, or IDLE if the start needs no trip."""
         raise NotImplementedError
 
     def _trip(self, objective: Objective, current: SolverState) -> SolverState:
         raise NotImplementedError
 
     @property
-    def _begins_unevaluated(self) -> bool:
+    def _in_trips(self) -> bool:
         """Unless a user's subclass has an `init` or a `step` of its own, which must then be called."""
         return type(self).init is FlatSolver.init and type(self).step is FlatSolver.step
 
+    @property
+    def _begins_unevaluated(self) -> bool:
+        return self._in_trips
+
     def _begin(self, objective: Objective, u: PyTree) -> SolverState:
-        return (self._unevaluated if self._begins_unevaluated else super()._begin)(objective, u)
+        return (self._unevaluated if self._in_trips else super()._begin)(objective, u)
 
     def _advance(self, objective: Objective, current: SolverState) -> SolverState:
-        return (self._trip if self._begins_unevaluated else super()._advance)(objective, current)
+        return (self._trip if self._in_trips else super()._advance)(objective, current)
 
     # The public protocol, for a user's solver that builds on this one
 
     def init(self, objective: Objective, point: Point) -> SolverState:
         objective = objective.replace(lean=False)
-        return self._trip(objective, self._unevaluated(objective, point.u))
+        start = self._unevaluated(objective, point.u)
+        return when(start.starting, lambda now: self._trip(objective, now), start)
 
     def step(self, objective: Objective, point: Point, state: SolverState) -> tuple[Point, SolverState]:
         objective = objective.replace(lean=False)
@@ -57,8 +62,8 @@ class FlatSolver(Solver):
         return state.point, state
 
     def _status(self, objective: Objective, point: Point, state: Any) -> Array | None:
-        codes = [x.code for x in jax.tree.leaves(state, _is_solver_state) if _is_solver_state(x)]
-        return codes[0] if codes else None
+        own = own_state(state, SolverState)
+        return None if own is None else own.code
 
 
 def blank_point(objective: Objective, u: PyTree, evaluate: Callable[[PyTree], Point]) -> Point:
@@ -70,5 +75,7 @@ def blank_point(objective: Objective, u: PyTree, evaluate: Callable[[PyTree], Po
     return point._replace(u=u, value=jnp.full((), np.inf, objective.dtype), state=objective.state)
 
 
-def _is_solver_state(node: Any) -> bool:
-    return isinstance(node, SolverState)
+def own_state(state: PyTree, kind: type) -> Any:
+    """The first node of this kind, or None. A user's subclass may have put it within a state of its own."""
+    nodes = jax.tree.leaves(state, lambda node: isinstance(node, kind))
+    return next((node for node in nodes if isinstance(node, kind)), None)

@@ -15,7 +15,7 @@ from optcompile.base.hints import computed_once, when
 from optcompile.base.trees import dot, inf_norm, select
 from optcompile.core import Objective, ReturnCode, SolverState, first_code
 from optcompile.core.jitter import jitter
-from optcompile.core.measures import relative, tolerance
+from optcompile.core.measures import relative, rounding, tolerance
 from optcompile.core.point import IDLE
 from optcompile.core.solver import is_finite
 from optcompile.linalg.structure import Matrix
@@ -101,7 +101,7 @@ class Iteration:
 
         self.state = state = when(self.state.scaling.cost == 0, begun, self.state)
         sizes = self._sizes(u, objective.eps ** (1 / 3))
-        self.magnitudes = Magnitudes.of(self.here, sizes, self.jacobian, self.hessian)
+        self.magnitudes = Magnitudes.of(self.box, self.here, sizes, self.jacobian, self.hessian)
         pulled = jnp.concatenate([self.jacobian.tdot(state.multipliers), -state.multipliers])
         self.gradient = jnp.pad(weight * self.point.grad, (0, len(state.slacks)))
         self.lagrangian_gradient = self.gradient + pulled
@@ -156,9 +156,8 @@ class Iteration:
         (units, cost), restoration = state.scaling, state.restoration
         barrier = state.mu * cost * box.barrier_gradient(primal, units)
         curvature = (state.bound_multipliers / box.distances(primal)).sum(0)
-        curvature += (
-            jnp.where(self.restoring, lax.sqrt(state.mu), 0) * cost / lax.max(units, lax.abs(primal)) ** 2
-        )
+        sizes = lax.max(units, lax.abs(primal))
+        curvature += jnp.where(self.restoring, lax.sqrt(state.mu), 0) * cost / sizes**2
         relaxed = jnp.where(self.restoring, units[size:] ** 2 / (restoration.weight * cost), 0)
         # The first multipliers fit the gradient by least squares (36): a step with the identity as Hessian.
         hessian = self.hessian.map(lambda x: jnp.where(self.starting, 0, x))
@@ -166,11 +165,16 @@ class Iteration:
         gradient = self.lagrangian_gradient + jnp.where(
             self.starting, -box.net(state.bound_multipliers), barrier
         )
-        system = System(hessian, self.jacobian, curvature, relaxed, box.free, units, cost)
-        factorised = newton_system.factorise(self.objective.kkt, system, state.shift)
-        self.damped = factorised.shift > _NEGLIGIBLE_SHIFT
+        # The paper shifts in the first scaling, which throttles a variable that has since grown far larger.
+        # Outside restoration the unknowns keep that: it took fewer iterations on collocation problems.
+        self.shifted_sizes = jnp.where(self.restoring | (jnp.arange(len(units)) >= size), sizes, units)
+        system = System(hessian, self.jacobian, curvature, relaxed, box.free, units, self.shifted_sizes, cost)
+        slope = lax.max(inf_norm(jnp.where(box.free, self.gradient, 0) * units) / cost, state.mu)
+        least_curvature = slope / inf_norm((sizes / units)[:size])
+        factorised = newton_system.factorise(self.objective.kkt, system, state.shift, least_curvature)
+        self.shift = factorised.shift
         self.state = state._replace(shift=jnp.where(factorised.shift > 0, factorised.shift, state.shift))
-        random = _PERTURBATION * lax.max(lax.abs(primal), units) * jitter(primal, self.objective.iteration)
+        random = _PERTURBATION * sizes * jitter(primal, self.objective.iteration)
 
         def direction(residual: Array) -> Direction:
             step, dual = newton_system.solve(system, factorised, gradient, residual)
@@ -225,7 +229,7 @@ class Iteration:
             constraints=trial.constraints, slacks=trial.slacks, multipliers=multipliers,
             bound_multipliers=jnp.where(moved, duals, old.bound_multipliers),
             filter=old.filter.augmented(merit, regular & ~(moved & search.armijo)),
-            solved=short & ((search.length > _TAU_MIN) | ~moved) & ~self.damped,
+            solved=short & ((search.length > _TAU_MIN) | ~moved) & (self.shift <= _NEGLIGIBLE_SHIFT),
             largest=lax.max(old.largest, lax.abs(trial.point.u)),
         )  # fmt: skip
 
@@ -270,11 +274,20 @@ class Iteration:
         final = state._replace(
             constraints=found.trial.constraints, slacks=found.trial.slacks, multipliers=found.multipliers
         )
+        converged = found.converged | (found.acceptable & (stuck | (failed >= _NOISE_FLOOR)))
         return select(
-            found.converged | (found.acceptable & (stuck | (failed >= _NOISE_FLOOR))),
+            converged & ~self._still_falling(search),
             SolverState(found.trial.point, found.optimality, np.int32(ReturnCode.Success), final, phase=IDLE),
             new._replace(code=code, state=state),
         )
+
+    def _still_falling(self, search: Search) -> Array:
+        """Whether the step is short only through the inertia correction, as along an endless valley."""
+        step, sizes = search.newton.primal / self.shifted_sizes, self.magnitudes.unknowns
+        reduction = -dot(self.gradient, search.newton.primal)
+        reduction = lax.min(reduction, self.shift * self.state.scaling.cost * dot(step, step))
+        noise = rounding(self.objective, dot(lax.abs(self.point.grad) + self.magnitudes.curvature, sizes))
+        return reduction > noise + tolerance(self.objective) * lax.abs(self.point.value)
 
     def _restore(
         self, state: InteriorState, trial: Trial, search: Search, merit: Merit
@@ -296,9 +309,10 @@ class Iteration:
         solved = (-dot(self.descent, search.newton.primal) <= tolerance(objective) * value) & ~old.perturb
         rested = solved & (state.mu <= objective.eps**2 * value) & ~entering & ~leaving
         perturb = rested & (reached.theta < _KAPPA_RESTO * old.least)
+        undamped = self.shift <= value  # a large inertia correction makes a step promise nothing anywhere
         code = first_code(
             (entering | leaving | perturb | old.perturb, ReturnCode.Default),
-            (rested & ~self._nearly_feasible(trial), ReturnCode.Infeasible),
+            (rested & undamped & ~self._nearly_feasible(trial), ReturnCode.Infeasible),
             (rested | ~(search.accepted | solved), ReturnCode.Stalled),
         )
 
@@ -309,6 +323,7 @@ class Iteration:
             multipliers=jnp.where(leaving, 0, restoration.weight * cost * residual / units[self.size :]),
             bound_multipliers=jnp.where(afresh | leaving, central, state.bound_multipliers),
             mu=mu,
+            shift=jnp.where(entering | leaving, 0, state.shift),
             filter=state.filter.emptied(leaving & feasible),
             restoration=restoration._replace(
                 active=~leaving, perturb=perturb, least=jnp.where(perturb, reached.theta, old.least)

@@ -28,14 +28,15 @@ class Magnitudes(NamedTuple):
     """What the conditions are measured against."""
 
     unknowns: Array  # each one's size, kept off zero
-    constraints: Array  # the sum of each one's terms, as its linearisation shows them
+    constraints: Array  # the sum of each one's terms, as its linearisation and its smaller limit show them
     jacobian: Matrix  # of magnitudes
     curvature: Array  # the change in each entry of the Lagrangian's gradient for changes of those sizes
 
     @classmethod
-    def of(cls, here: Trial, sizes: Array, jacobian: Matrix, hessian: Matrix) -> "Magnitudes":
+    def of(cls, box: Box, here: Trial, sizes: Array, jacobian: Matrix, hessian: Matrix) -> "Magnitudes":
         jacobian = jacobian.map(jnp.abs)
-        terms = jacobian.dot(sizes) + lax.abs(here.constraints)
+        limit = lax.abs(jnp.stack(box.part(slice(len(sizes), None)))).min(0)
+        terms = jacobian.dot(sizes) + lax.max(lax.abs(here.constraints), jnp.where(limit < np.inf, limit, 0))
         return cls(sizes, terms, jacobian, hessian.map(jnp.abs).dot(sizes))
 
 

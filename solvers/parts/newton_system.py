@@ -26,6 +26,7 @@ _FIRST_SHIFT, _SHRINK, _FIRST_GROWTH, _GROWTH = 1e-4, 1 / 3, 100.0, 8.0
 # where there is no curvature, and for the residual at which refinement ends
 _REGULARISED, _MOST_REGULARISED, _REFINED = 0.75, 0.5, 0.5
 _MOST_REFINEMENTS = 10
+_CANCELLED = 0.01  # a step of the multipliers is corrected only if less than this share of it is left
 
 
 class Direction(NamedTuple):
@@ -42,6 +43,7 @@ class System(NamedTuple):
     relaxed: Array
     free: Array
     units: Array  # of unknowns and slacks
+    sizes: Array  # by which the inertia correction measures them
     cost: Array  # the unit of the objective
 
 
@@ -55,8 +57,12 @@ class Factorised(NamedTuple):
         return ~(self.factor.margin > 4 * np.finfo(self.shift.dtype).eps)
 
 
-def factorise(structure: Structure, system: System, last_shift: Array) -> Factorised:
-    """With the least shift of the diagonal, of those tried, that gives the inertia of a minimum."""
+def factorise(structure: Structure, system: System, last_shift: Array, least_curvature: Array) -> Factorised:
+    """With the least shift of the diagonal, of those tried, that gives the inertia of a minimum.
+
+    The regularisation lets a constraint give way by its multiplier over the curvature. A linear problem has
+    none, so `least_curvature` stands in: the scaled slope of the objective over the size of the unknowns.
+    """
     size, info = structure.shape[1], np.finfo(last_shift.dtype)
     free, units = system.free[:size], system.units[:size]
     hessian, squares = lax.abs(system.hessian.diagonal()), system.jacobian.map(jnp.square)
@@ -64,7 +70,8 @@ def factorise(structure: Structure, system: System, last_shift: Array) -> Factor
     def attempt(shift: Array) -> Factorised:
         curvature = _shifted(system, shift)
         diagonal = jnp.where(free, hessian + curvature[:size], 0)
-        steepest = jnp.clip(inf_norm(diagonal * units**2) / system.cost, info.tiny**0.5, 1)
+        steepest = lax.max(inf_norm(diagonal * units**2) / system.cost, least_curvature)
+        steepest = jnp.clip(steepest, info.tiny**0.5, 1)
         most = info.eps**_MOST_REGULARISED / (steepest * system.cost) * system.units[size:] ** 2
         compliance = squares.dot(1 / jnp.maximum(diagonal, info.tiny**0.5 * system.cost / units**2))
         wanted = info.eps**_REGULARISED * compliance
@@ -122,11 +129,18 @@ def solve(system: System, factorised: Factorised, gradient: Array, residual: Arr
         return (error > target) & ((error < before / 2) | (count < 2)) & (count < _MOST_REFINEMENTS)
 
     zero = Direction(jnp.zeros_like(gradient), jnp.zeros_like(residual))
-    return lax.while_loop(rough, refine, (zero, gradient, residual, first, first, np.int32(0)))[0]
+    start = zero, gradient, residual, first, first, np.int32(0)
+    (step, dual), _, bottom, error, before, count = lax.while_loop(rough, refine, start)
+    # Refinement stagnates if the linearised constraints contradict each other. Each pass has then added the
+    # same vast multipliers, whose forces cancel.
+    consistent = dual - count.astype(dual.dtype) * weights * bottom
+    left, whole = (jnp.abs(x * system.units[size:]).max(initial=0) for x in (consistent, dual))
+    contradictory = (count > 1) & (error > before / 2) & (left < _CANCELLED * whole)
+    return Direction(step, jnp.where(contradictory, consistent, dual))
 
 
 def _shifted(system: System, shift: Array) -> Array:
-    return system.curvature + shift * system.cost / system.units**2
+    return system.curvature + shift * system.cost / system.sizes**2
 
 
 def _weights(system: System, curvature: Array, regularisation: Array) -> tuple[Array, Array]:

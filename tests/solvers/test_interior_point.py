@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from scipy.optimize import nnls
+from scipy.optimize import linprog, nnls
 
 import optcompile as oc
 from optcompile.problems import control
@@ -57,6 +57,70 @@ def test_no_minimum_no_multipliers_and_no_start():
     assert np.abs(sol.u).max() < 1e-7 and np.abs(sol.multipliers).min() > 1e6
     sol = oc.solve(quadratics([1, 1, 0, 0], ([np.nan, 0, 1, 1], 1, 1), u0=(1, 2)), IP)
     assert (sol.retcode, sol.stats.iterations, *sol.u) == (oc.ReturnCode.InitialFailure, 0, 1, 2)
+
+
+@given(st.integers(0, 2**32), st.sampled_from([0, 1, 2]))
+@example(0, 2)
+def test_linear_programs_with_no_bounds_agree_with_highs(seed, equalities):
+    random = np.random.default_rng(seed)
+    rows, limits, equal = random.normal(size=(2, 2)), random.normal(size=2), np.arange(2) < equalities
+    costs = -random.uniform(0.1, 2, 2) @ rows
+    expected = linprog(costs, rows[~equal], limits[~equal], rows[equal], limits[equal], (None, None))
+    constraints = zip(np.pad(rows, ((0, 0), (2, 0))), np.where(equal, limits, -np.inf), limits, strict=True)
+    sol = oc.solve(quadratics([0, 0, *costs], *constraints, u0=3 * random.normal(size=2)), IP)
+    assert sol.success and sol.stats.iterations < 20
+    assert_allclose(sol.u, expected.x, rtol=1e-7, atol=1e-9)
+
+
+@pytest.mark.parametrize("f", [[0, 2, 0, 0], [0, 0, 0, 0]])
+@pytest.mark.parametrize("u0", [(2.3, 0.15), (-1, 4), (0.6, -1.1)])
+def test_an_inequality_that_the_data_make_zero_changes_nothing(f, u0):
+    sol = oc.solve(quadratics(f, ([0, 0, 0, 0], -np.inf, 0.3), ([0, -2, 0, 0], -np.inf, -0.5), u0=u0), IP)
+    assert sol.success and sol.violation < 1e-9
+    assert_allclose([sol.objective, *sol.multipliers], np.array([0.25, 0, -0.5]) * f[1], atol=1e-7)
+
+
+@pytest.mark.parametrize("u0", [(1, 2), (-3, 0.5), (0.1, -4)])
+@pytest.mark.parametrize("f, line", [([1, -4, 0, 0], [0, 0, 1, 2]), ([-1, 1, 0, 1], [0, 0, -1, 1])])
+def test_a_slope_that_never_ends_between_steep_walls_is_no_success(f, line, u0):
+    assert not oc.solve(quadratics(f, (line, 3, 3), u0=u0), IP).success
+
+
+def test_more_equalities_than_they_have_unknowns_give_modest_multipliers():
+    def curves(u, p):
+        return p[1] @ (u[:2] - p[0]) + p[2] @ (u[:2] - p[0]) ** 2 / 10
+
+    def data(seed):
+        random = np.random.default_rng(seed)
+        p = random.normal(size=2), random.normal(size=(3, 2)), random.normal(size=(3, 2))
+        return {"u0": np.append(p[0], 0) + random.uniform(-0.5, 0.5, 3), "p": p}
+
+    problem = oc.OptimizationProblem(
+        lambda u, p: u[:2] @ u[:2] + jnp.cosh(u[2] - u[0]), cons=curves, lcons=0, ucons=0, **data(0)
+    )
+    for seed in range(8):
+        sol, (meeting, slopes, _) = oc.solve(problem.remake(**data(seed)), IP), data(seed)["p"]
+        assert sol.success
+        assert_allclose(sol.u, meeting[[0, 1, 0]], atol=1e-8)
+        assert_allclose(sol.multipliers @ slopes, 2 * meeting, atol=1e-6)
+
+
+def test_a_subclass_may_add_fields_or_wrap_the_steps():
+    class Labelled(oc.InteriorPoint):
+        label: str = "mine"
+
+    class Counting(oc.InteriorPoint):
+        def init(self, objective, point):
+            return 0, super().init(objective, point)
+
+        def step(self, objective, point, state):
+            point, inner = super().step(objective, point, state[1])
+            return point, (state[0] + 1, inner)
+
+    for solver in (Labelled(), Counting()):
+        sol = oc.solve(SCALABLE, solver)
+        assert sol.success and sol.violation < 1e-8
+        assert_allclose(sol.multipliers, HS71_MULTIPLIERS, rtol=1e-6)
 
 
 def test_every_iterate_reports_the_true_objective_and_slicing_changes_nothing(compiles):
