@@ -17,10 +17,10 @@ from optcompile.base.trees import dot, select
 from optcompile.core import Objective, Outcome, Point, ReturnCode, SolverState
 from optcompile.core.codes import NO_MINIMUM
 from optcompile.core.coordinates import Form
-from optcompile.core.descent import Descent, Ruling, Trip
+from optcompile.core.descent import Acceptance, Descent, Trip
 from optcompile.core.point import Course
 from optcompile.core.size_check import check_fits
-from optcompile.core.termination import Promise, Watch
+from optcompile.core.termination import Monitor, Prediction
 from optcompile.linalg.dense import Dense
 from optcompile.linalg.triangular import (
     RFactor,
@@ -66,7 +66,7 @@ class LevenbergMarquardt(Descent):
     _form: ClassVar[Form] = "vector"
     _needs: ClassVar[frozenset[str]] = frozenset({RESIDUAL_MATRIX})
     _small_steps: ClassVar[int] = fit_region.SMALL_STEPS
-    _promises: ClassVar[bool] = True
+    _predicts: ClassVar[bool] = True
     _messages: ClassVar = {
         **NO_MINIMUM,
         ReturnCode.Stalled: (
@@ -113,17 +113,17 @@ class LevenbergMarquardt(Descent):
 
     def _aim(self, objective: Objective, point: Point, state: FitState, own: Array) -> tuple[Array, FitState]:
         model, weights = state.model, fit_region.region_weights(state.scales, state.model.norms)
-        units = inverse_or_zero(model.norms)
+        inverse_norms = inverse_or_zero(model.norms)
         if objective.bounded:
             low, high = (
-                jnp.where(units > 0, (x - point.u) * model.norms, 0)
+                jnp.where(inverse_norms > 0, (x - point.u) * model.norms, 0)
                 for x in (objective.lower, objective.upper)
             )
             step = within_box(model, weights, state.radius, low, high, objective.lean)
-            u = jnp.where((step < 0) & (step <= low), objective.lower, point.u + step * units)
+            u = jnp.where((step < 0) & (step <= low), objective.lower, point.u + step * inverse_norms)
             u = jnp.where((step > 0) & (step >= high), objective.upper, u)
         else:
-            u = point.u + within_region(model, weights, state.radius, objective.lean) * units
+            u = point.u + within_region(model, weights, state.radius, objective.lean) * inverse_norms
         return jnp.where(lax.is_finite(u), u, point.u), state
 
     def _evaluate(self, objective: Objective, u: Array, state: FitState) -> tuple[Point, RFactor, Array]:
@@ -144,7 +144,7 @@ class LevenbergMarquardt(Descent):
 
     def _learn(
         self, objective: Objective, trip: Trip, state: FitState, course: Course
-    ) -> tuple[FitState, Course, Ruling]:
+    ) -> tuple[FitState, Course, Acceptance]:
         step = state.model.norms * (trip.trial.u - trip.point.u)
         old, predicted = state.model, reduction(state.model, step)
         rating = fit_region.rate(
@@ -154,17 +154,17 @@ class LevenbergMarquardt(Descent):
         model = select(trip.imposed | (trip.own & taken), trip.model, state.model)
         scales = lax.select(trip.imposed, model.norms, lax.max(state.scales, model.norms))
         radius = lax.select(trip.imposed, fit_region.first_radius(trip.trial, model.norms), radius)
-        return FitState(model, scales, radius, floor), course, Ruling(taken)
+        return FitState(model, scales, radius, floor), course, Acceptance(taken)
 
-    def _promise(self, objective: Objective, point: Point, state: FitState, size: Array) -> Promise:
-        return fit_region.promise(objective, point, state.model, _gain(state.model), size)
+    def _prediction(self, objective: Objective, point: Point, state: FitState, size: Array) -> Prediction:
+        return fit_region.prediction(objective, point, state.model, _gain(state.model), size)
 
     def _reviewed(
-        self, objective: Objective, point: Point, state: FitState, watch: Watch, code: Array
+        self, objective: Objective, point: Point, state: FitState, monitor: Monitor, code: Array
     ) -> tuple[FitState, Array]:
         if objective.lean:  # whose only `Success` is by a short Gauss-Newton step
             return state, code
-        return state, fit_region.unless_fled(objective, point, state.model, watch, code)
+        return state, fit_region.unless_fled(objective, point, state.model, monitor, code)
 
     def _finish(self, objective: Objective, current: SolverState) -> Outcome:
         outcome = super()._finish(objective, current)
@@ -172,13 +172,13 @@ class LevenbergMarquardt(Descent):
             return outcome
         if self._method(objective) is _SPARSE:
             return _SPARSE._finish(objective, current)
-        point, model, watch = current.point, current.state.model, current.termination.watch
+        point, model, monitor = current.point, current.state.model, current.termination.monitor
         open_ended = jnp.zeros(point.u.shape, bool)
         if not objective.lean:  # which would have paused at such a Jacobian
-            open_ended = fit_region.without_effect(objective, point, model, watch) | dependent(model)
+            open_ended = fit_region.without_effect(objective, point, model, monitor) | dependent(model)
         return outcome._replace(undetermined=open_ended.astype(np.int8))
 
 
 def _gain(model: RFactor) -> Array:
-    """The reduction that the Gauss-Newton step promises."""
+    """The reduction that the Gauss-Newton step predicts."""
     return dot(model.qtr, model.qtr) / 2

@@ -19,11 +19,11 @@ from optcompile.base.hints import when
 from optcompile.base.trees import anywhere, dot, inf_norm, select
 from optcompile.core import Objective, Point, ReturnCode, first_code
 from optcompile.core.coordinates import Form
-from optcompile.core.descent import Descent, Ruling, Trip
+from optcompile.core.descent import Acceptance, Descent, Trip
 from optcompile.core.jitter import jitter
 from optcompile.core.measures import rounding
 from optcompile.core.point import Course
-from optcompile.core.termination import Watch
+from optcompile.core.termination import Monitor
 from optcompile.solvers.parts.truncated_cg import Region, equilibrate, lower_model
 
 # The fall of the objective over that of the model: to accept a step, to keep the region, and to widen it.
@@ -45,9 +45,9 @@ class _Step(NamedTuple):
 
 class _State(NamedTuple):
     width: Array  # of the region, to either side of each unknown
-    units: Array  # in which the Hessian is balanced
+    scaling: Array  # in which the Hessian is balanced
     stale: Array  # whether those are to be found afresh, as they are at the first step
-    stride: Array  # of the last step, relative to the unknowns
+    relative_step: Array  # of the last step, relative to the unknowns
     steps: Array
     escape: Array  # the number of the try, from one
     step: _Step
@@ -89,16 +89,16 @@ class TrustRegionNewton(Descent):
 
     def _learn(
         self, objective: Objective, trip: Trip, state: _State, course: Course
-    ) -> tuple[_State, Course, Ruling]:
-        new, ruling = select(
+    ) -> tuple[_State, Course, Acceptance]:
+        new, acceptance = select(
             state.escape > 0, _judge_escape(objective, trip, state), _judge_descent(objective, trip, state)
         )
         width = lax.max(state.width, lax.abs(trip.trial.u - trip.point.u))
         resumed = state._replace(width=width, stale=~trip.starting, escape=_DESCENDING)
-        return select(trip.own, new, select(trip.imposed, resumed, state)), course, ruling
+        return select(trip.own, new, select(trip.imposed, resumed, state)), course, acceptance
 
     def _reviewed(
-        self, objective: Objective, point: Point, state: _State, watch: Watch, code: Array
+        self, objective: Objective, point: Point, state: _State, monitor: Monitor, code: Array
     ) -> tuple[_State, Array]:
         doubted = (code == ReturnCode.Success) & (state.escape == _DESCENDING)
         code = first_code(
@@ -127,24 +127,26 @@ def _solve_model(objective: Objective, point: Point, state: _State) -> tuple[Arr
         result = objective.hvp(u, jnp.where(free, direction, 0))
         return jnp.where(free & lax.is_finite(result), result, 0)  # at a cusp, the model is linear
 
-    units, flat = equilibrate(product, state.units, state.stale | (state.steps == 0), state.steps)
+    scaling, flat = equilibrate(product, state.scaling, state.stale | (state.steps == 0), state.steps)
     # An escape looks a tenth as far as the unknowns are large, and far enough for the value to change.
     radius = lax.max(
-        _FIRST_WIDTH * _balanced(u, units, flat), objective.eps**0.25 * lax.sqrt(lax.abs(point.value))
+        _FIRST_WIDTH * _balanced(u, scaling, flat), objective.eps**0.25 * lax.sqrt(lax.abs(point.value))
     )
-    opening = jnp.where(flat, _first_width(u), units * jnp.where(radius > 0, radius, 1))
+    opening = jnp.where(flat, _first_width(u), scaling * jnp.where(radius > 0, radius, 1))
     width = lax.select(state.escape == 1, opening, state.width)
     low, high = -width, width
     if objective.bounded:
         below, above = objective.lower - u, objective.upper - u
         low, high = lax.max(low, below), lax.min(high, above)
 
-    slope = lax.select(escaping, objective.eps * noise * (width / units) / units, objective.downhill(point))
+    slope = lax.select(
+        escaping, objective.eps * noise * (width / scaling) / scaling, objective.downhill(point)
+    )
     # Where the curvature is slight, the width of the region sets the scale instead.
-    inverse = lax.min(jnp.where(flat, np.inf, units * units), width / lax.abs(slope))
+    inverse = lax.min(jnp.where(flat, np.inf, scaling * scaling), width / lax.abs(slope))
     inverse = jnp.where(free & ~(escaping & flat) & lax.is_finite(inverse), inverse, 0)
     finest = real(objective.eps**0.5)
-    accuracy = lax.select(escaping, finest, lax.clamp(finest, state.stride, real(_ROUGHEST)))
+    accuracy = lax.select(escaping, finest, lax.clamp(finest, state.relative_step, real(_ROUGHEST)))
     step, foreseen = lower_model(product, slope, inverse, Region(width, low, high), accuracy)
     step = jnp.where(escaping & free & flat, lax.sign(noise) * width, step)  # the model is blind to these
 
@@ -153,22 +155,24 @@ def _solve_model(objective: Objective, point: Point, state: _State) -> tuple[Arr
         target = jnp.where(step <= below, objective.lower, jnp.where(step >= above, objective.upper, target))
     said = _Step(foreseen, lax.abs(step) >= width, flat)
     return target, state._replace(
-        width=width, units=units, stale=np.False_, steps=state.steps + np.int32(1), step=said
+        width=width, scaling=scaling, stale=np.False_, steps=state.steps + np.int32(1), step=said
     )
 
 
-def _balanced(x: Array, units: Array, flat: Array) -> Array:
-    return inf_norm(jnp.where(flat, 0, x / units))
+def _balanced(x: Array, scaling: Array, flat: Array) -> Array:
+    return inf_norm(jnp.where(flat, 0, x / scaling))
 
 
-def _judge_descent(objective: Objective, trip: Trip, state: _State) -> tuple[_State, Ruling]:
+def _judge_descent(objective: Objective, trip: Trip, state: _State) -> tuple[_State, Acceptance]:
     point, new, real, (foreseen, walled, _) = trip.point, trip.trial, objective.dtype.type, state.step
     step, unseen = new.u - point.u, rounding(objective, point.value)
     # Where noise hides the fall, the gradients tell it.
-    noise = lax.select(trip.reach <= objective.eps**0.25, objective.eps**0.5 * lax.abs(point.value), unseen)
+    noise = lax.select(
+        trip.relative_step <= objective.eps**0.25, objective.eps**0.5 * lax.abs(point.value), unseen
+    )
     hidden = (foreseen <= noise) & (new.value <= point.value + noise)
     fall = lax.select(hidden, -0.5 * dot(point.grad + new.grad, step), point.value - new.value)
-    # A step to the walls that promises nothing runs along a flat direction, or the region is too small.
+    # A step to the boundary that gains nothing runs along a flat direction, or the region is too small.
     aimless = anywhere(walled) & (foreseen <= unseen)
     ratio = lax.select(trip.usable & (foreseen > 0) & ~aimless, fall / foreseen, real(-1))
 
@@ -176,21 +180,21 @@ def _judge_descent(objective: Objective, trip: Trip, state: _State) -> tuple[_St
     width = jnp.where(walled & (ratio > _GOOD), growth * state.width, state.width)
     width = lax.select(ratio >= _FAIR, width, 0.25 * jnp.fmin(inf_norm(step / width), 1) * width)
     width = lax.max(width, 4 * objective.eps * trip.size)
-    return state._replace(width=width, stride=jnp.fmax(trip.reach, 0)), Ruling(
+    return state._replace(width=width, relative_step=jnp.fmax(trip.relative_step, 0)), Acceptance(
         ratio > _ACCEPTED, stuck=aimless
     )
 
 
-def _judge_escape(objective: Objective, trip: Trip, state: _State) -> tuple[_State, Ruling]:
+def _judge_escape(objective: Objective, trip: Trip, state: _State) -> tuple[_State, Acceptance]:
     foreseen, walled, flat = state.step
     # A fall that rounding in the value or in the Hessian could explain is no reason to leave.
     doubt = (
         rounding(objective, trip.point.value)
-        + objective.eps ** (2 / 3) * _balanced(state.width, state.units, flat) ** 2
+        + objective.eps ** (2 / 3) * _balanced(state.width, state.scaling, flat) ** 2
     )
     escaped = anywhere(walled) & trip.usable & (trip.point.value - trip.trial.value > doubt)
     promising = (foreseen > doubt) | (anywhere(flat & walled) & (state.escape == 1))
     again = anywhere(walled) & ~escaped & promising & (state.escape < _ESCAPES)
     escape = first_code((escaped, _DESCENDING), (again, state.escape + np.int32(1)), otherwise=_CORNERED)
     new = state._replace(width=lax.select(again, 0.1 * state.width, state.width), escape=escape)
-    return new, Ruling(escaped, over=~again)
+    return new, Acceptance(escaped, over=~again)

@@ -26,7 +26,7 @@ from optcompile.core.point import (
     SolverState,
 )
 from optcompile.core.solver import is_finite, within_tolerances
-from optcompile.core.termination import QUIET, Finding, Promise, Step, Test, Watch
+from optcompile.core.termination import MOST_SMALL_STEPS, Finding, Monitor, Prediction, Step, Test
 
 _VOID = np.int32(-1)  # the phase of a trip that must change nothing, since the full program will repeat it
 _WORSE = 1.01  # times the value: such a trial is sure to be refused, so its model does not matter
@@ -39,7 +39,7 @@ class Trip(NamedTuple):
     trial: Point
     model: PyTree  # what `_evaluate` gave beside the trial
     usable: Array  # whether the trial is finite
-    reach: Array  # from the point to the trial, relative to the unknowns' sizes
+    relative_step: Array  # from the point to the trial, relative to the unknowns' sizes
     size: PyTree  # those
     own: Array
     first: Array  # whether it is the first trial of an iteration
@@ -48,7 +48,7 @@ class Trip(NamedTuple):
     imposed: Array  # whether the restart is from the trial, and not from the point
 
 
-class Ruling(NamedTuple):
+class Acceptance(NamedTuple):
     """What a solver makes of its own trial."""
 
     taken: Array
@@ -57,7 +57,7 @@ class Ruling(NamedTuple):
 
 
 class _Termination(NamedTuple):
-    watch: Watch
+    monitor: Monitor
     test: Test
 
 
@@ -66,7 +66,7 @@ class Descent(FlatSolver):
 
     _messages: ClassVar = NO_MINIMUM
     _small_steps: ClassVar[int] = 1  # in a row, after which the test runs
-    _promises: ClassVar[bool] = False  # whether it has a `_promise`, which makes the test rare work
+    _predicts: ClassVar[bool] = False  # whether it has a `_prediction`, which makes the test rare work
 
     def _blank(self, objective: Objective, u: PyTree) -> PyTree:
         """The state before the start is evaluated."""
@@ -82,34 +82,34 @@ class Descent(FlatSolver):
 
     def _learn(
         self, objective: Objective, trip: Trip, state: Any, course: Course
-    ) -> tuple[Any, Course, Ruling]:
-        """The new state and course, and the ruling on the trial."""
+    ) -> tuple[Any, Course, Acceptance]:
+        """The new state and course, and whether the trial is accepted."""
         raise NotImplementedError
 
-    def _promise(self, objective: Objective, point: Point, state: Any, size: PyTree) -> Promise | None:
+    def _prediction(self, objective: Objective, point: Point, state: Any, size: PyTree) -> Prediction | None:
         """That of the solver's own Newton step, if it has one."""
         return None
 
     def _reviewed(
-        self, objective: Objective, point: Point, state: Any, watch: Watch, code: Array
+        self, objective: Objective, point: Point, state: Any, monitor: Monitor, code: Array
     ) -> tuple[Any, Array]:
         """The state and the code, for a solver that looks further than the test does."""
         return state, code
 
     def _has_rare_work(self, size: int) -> bool:
-        return self._promises or size <= MOST_UNKNOWNS
+        return self._predicts or size <= MOST_UNKNOWNS
 
     def _unevaluated(self, objective: Objective, u: PyTree) -> SolverState:
         lean = objective.replace(lean=True)
         point = blank_point(objective, u, lambda u: self._evaluate(lean, u, self._blank(objective, u))[0])
         state = settle(self._blank(objective, point.u), objective.dtype)
-        test = _Termination(Watch.at(point), Test.blank(objective, point.u))
+        test = _Termination(Monitor.at(point), Test.blank(objective, point.u))
         course = termination.blank_course(objective, point.u)
         return SolverState(point, point.value, first_code(), state, test, None, STARTING, course)
 
     def _trip(self, objective: Objective, current: SolverState) -> SolverState:
-        point, phase, (watch, test) = current.point, current.phase, current.termination
-        tests = not (objective.lean and self._promises)
+        point, phase, (monitor, test) = current.point, current.phase, current.termination
+        tests = not (objective.lean and self._predicts)
 
         # Evaluate.
         length = lax.select(phase == IDLE, objective.dtype.type(1), current.course.length)
@@ -126,24 +126,33 @@ class Descent(FlatSolver):
             phase = lax.select(deferred, _VOID, phase)
 
         # Let the test, and then the solver, rule on the trial.
-        found = Finding(test.search, length, watch.rounds, np.False_, current.phase, first_code())
+        found = Finding(test.search, length, monitor.rounds, np.False_, current.phase, first_code())
         if tests:
-            args = objective, watch, test, course, point, trial, usable
+            args = objective, monitor, test, course, point, trial, usable
             found = when(phase == CHECKING, lambda _: termination.checked(*args), found)
-        own, starting, size = _is_own(phase), phase == STARTING, watch.size(objective, point.u)
-        reach, imposed = relative(each(lax.sub, trial.u, point.u), size), starting | found.taken
+        own, starting, size = _is_own(phase), phase == STARTING, monitor.size(objective, point.u)
+        relative_step, imposed = relative(each(lax.sub, trial.u, point.u), size), starting | found.taken
         restart = imposed | ((phase == CHECKING) & (found.phase == IDLE))
-        trip = Trip(point, trial, model, usable, reach, size, own, phase == IDLE, restart, starting, imposed)
-        state, course, ruling = self._learn(objective, trip, state, course._replace(length=found.length))
-        moved, stepped = decided(imposed | (own & ruling.taken), own & ruling.over)
+        trip = Trip(
+            point, trial, model, usable, relative_step, size, own, phase == IDLE, restart, starting, imposed
+        )
+        state, course, acceptance = self._learn(objective, trip, state, course._replace(length=found.length))
+        moved, stepped = decided(imposed | (own & acceptance.taken), own & acceptance.over)
         new, optimality = select(moved, (trial, optimality), (point, current.optimality))
 
         # Judge the point that this leads to.
-        watch = watch.reaching(new)._replace(rounds=found.rounds)
-        step = Step(point, trial, reach, current.optimality, QUIET // self._small_steps, ruling.stuck)
-        promise = self._promise(objective, new, state, watch.size(objective, new.u))
-        counted, halted, code = termination.judge(objective, watch, step, new, optimality, promise)
-        watch = select(stepped, counted, watch)
+        monitor = monitor.reaching(new)._replace(rounds=found.rounds)
+        step = Step(
+            point,
+            trial,
+            relative_step,
+            current.optimality,
+            MOST_SMALL_STEPS // self._small_steps,
+            acceptance.stuck,
+        )
+        prediction = self._prediction(objective, new, state, monitor.size(objective, new.u))
+        counted, halted, code = termination.judge(objective, monitor, step, new, optimality, prediction)
+        monitor = select(stepped, counted, monitor)
         code = first_code(
             (starting & ~usable, ReturnCode.InitialFailure),
             (found.code != ReturnCode.Default, found.code),
@@ -151,12 +160,12 @@ class Descent(FlatSolver):
         )
         code = computed_once(code)
         halted &= stepped & (code == ReturnCode.Default)
-        state, code = self._reviewed(objective, new, state, watch, code)
+        state, code = self._reviewed(objective, new, state, monitor, code)
         code = within_tolerances(objective, code, optimality)
         phase = first_code(
             (starting | (code != ReturnCode.Default), IDLE),
             (halted, HALTED),
-            (own, lax.select(ruling.over, IDLE, TRYING)),
+            (own, lax.select(acceptance.over, IDLE, TRYING)),
             otherwise=found.phase,
         )
 
@@ -165,13 +174,13 @@ class Descent(FlatSolver):
         if tests:
 
             def aim(old: tuple[Any, Course, Array]) -> tuple[Any, Course, Array]:
-                return termination.differenced(objective, watch, old[0], old[1], new, trial, old[2])
+                return termination.differenced(objective, monitor, old[0], old[1], new, trial, old[2])
 
             due = ((phase == HALTED) | (phase == DIFFERENCING)) & ~deferred
             estimate, course, phase = when(due, aim, (estimate, course, phase))
         if objective.lean:
             code = first_code((deferred, NEEDS_FULL), otherwise=code)
-        test = _Termination(watch, Test(estimate, found.search))
+        test = _Termination(monitor, Test(estimate, found.search))
         return SolverState(new, optimality, code, state, test, None, phase, course)
 
 

@@ -66,13 +66,13 @@ class Origin(NamedTuple):
         return self._replace(value=lax.select(near, point.value, self.value))
 
 
-def adrift(objective: Objective, origin: Origin, point: Point, stiffness: Array) -> Array:
+def seems_unbounded(objective: Objective, origin: Origin, point: Point, curvature: Array) -> Array:
     """Whether `point` may be far out along an endless valley, where rounding hides the fall of its floor.
 
     There the least misstep costs more than the whole way out has gained.
     """
     far = inf_norm(point.u) > objective.eps**-0.25 * origin.size
-    return far & (narrowest(objective) * stiffness > origin.value - point.value)
+    return far & (narrowest(objective) * curvature > origin.value - point.value)
 
 
 def narrowest(objective: Objective) -> float:

@@ -22,7 +22,7 @@ from optcompile.core.point import Course, Point
 
 _FEW = 32  # unknowns
 SWEEPS = 9  # of equilibration
-_ROUGH_SWEEPS = 6  # each halves the logarithm of the error in the units; the others average out the noise
+_ROUGH_SWEEPS = 6  # each halves the logarithm of the error in the scaling; the others average out the noise
 _MOST_GRADIENTS = 100  # conjugate ones
 _RESIDUAL = 1e-4  # at which conjugate gradients end, relative to the gradient
 _RETRIES = 6  # of one difference
@@ -41,7 +41,7 @@ class _Basis(NamedTuple):
 
 class _Gradients(NamedTuple):
     residual: PyTree  # minus the model's gradient; zero for an unknown that is held
-    norms: tuple[Array, Array]  # its square in the units, now and at first
+    norms: tuple[Array, Array]  # its scaled square, now and at first
 
 
 class Estimate(NamedTuple):
@@ -51,7 +51,7 @@ class Estimate(NamedTuple):
     retries: Array  # of its difference; negative once that has been shortened
     spacing: Array  # the length of the difference, relative to the unknowns
     level: Array  # the scale of values: the objective's, or the largest rise; infinite if one was not finite
-    softest: Array  # the least curvature so far, in units that make the Hessian's diagonal one
+    softest: Array  # the least curvature so far, in a scaling that makes the Hessian's diagonal one
 
 
 def blank(objective: Objective, u: PyTree) -> Estimate:
@@ -90,7 +90,7 @@ def advance(
     least = lax.select(straight, eps * old.level, real(0)) + np.finfo(real).tiny
     index = lax.select(opening, np.int32(0), old.index + settled.astype(np.int32))
     index, curvature = computed_once((index, lax.max(lax.abs(bend), least)))
-    scaled = each(lambda s, unit: s / restored(unit), move, course.units)
+    scaled = each(lambda s, factor: s / restored(factor), move, course.scaling)
 
     free, settling = _free(objective, point, size)
     spacing = lax.select(again, old.spacing * factor, real(eps**_SPACING))
@@ -106,11 +106,15 @@ def advance(
         spacing = lax.select(settled, old.spacing, spacing)
     step = select(opening, settling, each(lambda x, s: x + length * s, old.step, move))
 
-    stride = spacing * course.length
+    perturbation = spacing * course.length
     if objective.bounded:
-        ahead = each(lambda x, d: x + stride * d, point.u, course.direction)
-        stride = lax.select(anywhere(each(lax.ne, ahead, objective.project(ahead))), -stride, stride)
-    course = Course(select(done, step, course.direction), lax.select(done, real(1), stride), course.units)
+        ahead = each(lambda x, d: x + perturbation * d, point.u, course.direction)
+        perturbation = lax.select(
+            anywhere(each(lax.ne, ahead, objective.project(ahead))), -perturbation, perturbation
+        )
+    course = Course(
+        select(done, step, course.direction), lax.select(done, real(1), perturbation), course.scaling
+    )
 
     retries = lax.select(factor < 1, -lax.abs(old.retries) - np.int32(1), old.retries + np.int32(1))
     retries = lax.select(again, retries, np.int32(0))
@@ -170,10 +174,10 @@ def _by_basis(
     diagonal = jnp.where(opening, 0, old.diagonal + change * (change / curvature))
     # Without curvature, moving by its size changes the value by the slope's worth, or by all of it.
     plain = size * lax.rsqrt(lax.abs(point.grad) * size + (lax.abs(point.value) + np.finfo(u.dtype).tiny))
-    units = jnp.where(diagonal > 0, lax.rsqrt(diagonal), plain)
+    scaling = jnp.where(diagonal > 0, lax.rsqrt(diagonal), plain)
     direction = lax.dynamic_index_in_dim(rows, index.astype(np.uint32), keepdims=False)
     length = 1 / lax.max(inf_norm(direction / size), u.dtype.type(1))
-    return _Basis(rows, diagonal), Course(direction, length, units), index >= count
+    return _Basis(rows, diagonal), Course(direction, length, scaling), index >= count
 
 
 def _by_gradients(
@@ -191,41 +195,43 @@ def _by_gradients(
     sweeping, descending = index < SWEEPS, index > SWEEPS
 
     def swept(stored: Array, y: Array, g: Array, x: Array) -> Array:
-        units = restored(stored)
-        lengths = units * (lax.abs(y) + objective.eps * lax.abs(g)) / lax.abs(course.length)
-        units = jnp.where(settled & ~descending, equilibrated(units, lengths, index), units)
-        return coarsened(jnp.where(opening, jnp.where(x > 0, x, 1), units))
+        scaling = restored(stored)
+        lengths = scaling * (lax.abs(y) + objective.eps * lax.abs(g)) / lax.abs(course.length)
+        scaling = jnp.where(settled & ~descending, equilibrated(scaling, lengths, index), scaling)
+        return coarsened(jnp.where(opening, jnp.where(x > 0, x, 1), scaling))
 
-    stored = each(swept, course.units, change, point.grad, size)
-    units = each(restored, stored)
+    stored = each(swept, course.scaling, change, point.grad, size)
+    scaling = each(restored, stored)
     length = lax.select(descending, dot(old, move) / curvature, real(0))
     residual = each(
         lambda go, g, r, y: jnp.where(go, lax.select(descending, r - length * y, -g), 0),
         free, point.grad, old, change,
     )  # fmt: skip
-    steepest = each(lambda r, unit: r * unit * unit, residual, units)
+    steepest = each(lambda r, factor: r * factor * factor, residual, scaling)
     new_norm = dot(residual, steepest)
     kept, first = lax.select(descending, new_norm / norm, real(0)), lax.select(descending, first, new_norm)
 
-    def aimed(go: Array, unit: Array, down: Array, last: Array) -> Array:
-        probe = jnp.where(go, unit * jitter(unit, index), 0)
+    def aimed(go: Array, factor: Array, down: Array, last: Array) -> Array:
+        probe = jnp.where(go, factor * jitter(factor, index), 0)
         return lax.select(
             opening | settled, lax.select(sweeping, probe, down + jnp.where(descending, kept * last, 0)), last
         )
 
-    direction = each(aimed, free, units, steepest, course.direction)
-    top = inf_norm(each(lambda go, x, unit: jnp.where(go, x / unit, 0), free, size, units))
-    width = inf_norm(each(lax.div, direction, units))
+    direction = each(aimed, free, scaling, steepest, course.direction)
+    top = inf_norm(each(lambda go, x, factor: jnp.where(go, x / factor, 0), free, size, scaling))
+    width = inf_norm(each(lax.div, direction, scaling))
     scale = lax.select(top > 0, top, real(1)) * jnp.where(width > 0, 1 / width, 0)
     spent = index >= SWEEPS + min(2 * objective.size, _MOST_GRADIENTS)
     done = settled & ~sweeping & (spent | ~(new_norm > _RESIDUAL**2 * first) | (descending & (bend <= 0)))
     return _Gradients(residual, (new_norm, first)), Course(direction, scale, stored), length, done
 
 
-def equilibrated(units: Array, lengths: Array, sweep: Array) -> Array:
+def equilibrated(scaling: Array, lengths: Array, sweep: Array) -> Array:
     """Units in which the Hessian's rows are nearer to length one, given an estimate of their `lengths`."""
-    real = units.dtype.type
+    real = scaling.dtype.type
     extreme = float(np.finfo(real).max) ** 0.45
     kept = lax.select(sweep <= _ROUGH_SWEEPS, real(0), real(0.5))
     square = kept + (1 - kept) * jnp.clip(lengths, 1 / extreme, extreme) ** 2
-    return jnp.where(lengths > 0, jnp.clip(units * lax.rsqrt(lax.sqrt(square)), 1 / extreme, extreme), units)
+    return jnp.where(
+        lengths > 0, jnp.clip(scaling * lax.rsqrt(lax.sqrt(square)), 1 / extreme, extreme), scaling
+    )

@@ -33,7 +33,7 @@ class Course(NamedTuple):
 
     direction: PyTree
     length: Array
-    units: PyTree  # coarsened; in these the Hessian's diagonal is about level, as far as is known
+    scaling: PyTree  # coarsened; in this the Hessian's diagonal is about level, as far as is known
 
 
 class SolverState(NamedTuple):

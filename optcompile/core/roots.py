@@ -49,12 +49,12 @@ def root_verdict(objective: Objective, u: Leaves, largest: Array, code: Array) -
 
 def _is_root(objective: Objective, u: Array, largest: Array) -> Array:
     reltol = tolerance(objective)
-    reach = reltol * sizes(u, largest, lax.sqrt(reltol))
+    perturbation = reltol * sizes(u, largest, lax.sqrt(reltol))
     rounded = jnp.where(lax.abs(u) <= reltol * inf_norm(u), 0, u)
 
     def equations(probe: tuple[Array, Array]) -> Array:
         index, sign = probe
-        moved = lax.select(index == 0, rounded, u + sign * reach * jitter(u, index // 2))
+        moved = lax.select(index == 0, rounded, u + sign * perturbation * jitter(u, index // 2))
         return residuals_in(objective, objective.call("value", objective.project(moved)))
 
     signs = np.array([0, 0, *[1, -1] * _DIRECTIONS], u.dtype)

@@ -123,12 +123,12 @@ class Solver(Fields):
         failed = (~is_finite(point, optimality), ReturnCode.InitialFailure)
         if objective.changing:
             return SolverState(point, optimality, first_code(failed), state, ahead=point.u)
-        code, watch = self._status(objective, point, state), None
+        code, monitor = self._status(objective, point, state), None
         if code is None:
             code = first_code((optimality == 0, ReturnCode.Success))
-            watch = termination.Watch.at(point)
+            monitor = termination.Monitor.at(point)
         code = within_tolerances(objective, first_code(failed, otherwise=code), optimality)
-        return SolverState(point, optimality, code, state, watch)
+        return SolverState(point, optimality, code, state, monitor)
 
     def _advance(self, objective: Objective, current: SolverState) -> SolverState:
         """One trip of the loop: here an iteration, with its guard against non-finite values and its test."""
@@ -136,44 +136,44 @@ class Solver(Fields):
             return self._advance_on_new_data(objective, current)
         point, state = self._checked_step(objective, current.point, current.state)
         optimality = objective.optimality(point)
-        finite, watch = is_finite(point, optimality), current.termination
+        finite, monitor = is_finite(point, optimality), current.termination
         deferred = objective.wants_differences(point, optimality)
         # For many unknowns the test would double the memory. The pause for it is decided before the step,
         # so that the old state need not be kept beside the new.
-        untested = watch is not None and objective.lean and objective.size > MOST_UNKNOWNS
+        untested = monitor is not None and objective.lean and objective.size > MOST_UNKNOWNS
         if untested:
-            deferred = (watch.small_steps >= termination.QUIET - 1) | self._halted(current.state)
+            deferred = (monitor.small_steps >= termination.MOST_SMALL_STEPS - 1) | self._halted(current.state)
             deferred &= objective.reltol > 0
             finite &= ~deferred
-        if watch is not None:
-            watch = termination.observe(objective, watch, current.point, point, optimality)
-            finite &= true_after(watch.small_steps)
+        if monitor is not None:
+            monitor = termination.observe(objective, monitor, current.point, point, optimality)
+            finite &= true_after(monitor.small_steps)
         if not self._keeps_finite:
             point, optimality = select(finite, (point, optimality), (current.point, current.optimality))
         code = self._status(objective, point, state)
         if code is None:
             # A method that has converged may divide by zero, so a step that is not finite is tested too.
-            halted = (watch.small_steps >= termination.QUIET) | self._halted(state)
+            halted = (monitor.small_steps >= termination.MOST_SMALL_STEPS) | self._halted(state)
             halted |= ~finite & (point.value <= current.termination.lowest + rounding(objective, point.value))
 
             def test(old: tuple[Any, ...]) -> tuple[Any, ...]:
-                watch, new, code = termination.run(objective, *old[:2])
+                monitor, new, code = termination.run(objective, *old[:2])
                 new = select(finite | (code == ReturnCode.Success), new, old[1])
-                return watch, new, objective.optimality(new), code
+                return monitor, new, objective.optimality(new), code
 
             code = termination.at_zero_gradient(optimality, current.optimality)
             due = halted & ~deferred & (code == ReturnCode.Default) & (objective.reltol > 0)
-            watch = watch.reaching(point)
+            monitor = monitor.reaching(point)
             if not untested:
-                watch, point, optimality, code = when(due, test, (watch, point, optimality, code))
+                monitor, point, optimality, code = when(due, test, (monitor, point, optimality, code))
         code = within_tolerances(objective, code, optimality)
         code = first_code((~finite & (code != ReturnCode.Success), ReturnCode.Unstable), otherwise=code)
         if untested:
             code = first_code((due & ~finite, NEEDS_FULL), otherwise=code)
         if deferred is not np.False_:
             undone = np.int32(NEEDS_FULL), current.state, current.termination
-            code, state, watch = select(deferred, undone, (code, state, watch))
-        return SolverState(point, optimality, code, state, watch)
+            code, state, monitor = select(deferred, undone, (code, state, monitor))
+        return SolverState(point, optimality, code, state, monitor)
 
     def _whole(self, objective: Objective, current: SolverState) -> SolverState:
         """Trips until the start or an iteration is over."""

@@ -5,7 +5,7 @@ step decides:
 
     small steps --> estimate the Newton step --> within the tolerance? --yes--> Success
          ^                                           | no
-         +---- take the step <--- lower --- search along it --- nothing lower ---> Success if it promised no
+         +---- take the step <--- lower --- search along it --- nothing lower ---> Success if it predicted no
                                                                                    more than noise, or Stalled
 """
 
@@ -26,11 +26,11 @@ from optcompile.core.measures import (
     COARSEST,
     ROUNDING,
     Origin,
-    adrift,
     narrowest,
     relative,
     rounding,
     runaway,
+    seems_unbounded,
     sizes,
     strict_tolerance,
     tolerance,
@@ -40,9 +40,9 @@ from optcompile.core.objective import Objective
 from optcompile.core.point import CHECKING, DIFFERENCING, HALTED, IDLE, Course, Point
 
 COARSEST_RELTOL = 1e-3  # the default, however short the type, is no more
-QUIET = 10  # steps in a row that make no progress, after which the test runs
+MOST_SMALL_STEPS = 10  # steps in a row that make no progress, after which the test runs
 
-_MARGIN = 4  # times the rounding or the noise, below which a promised gain cannot be found
+_MARGIN = 4  # times the rounding or the noise, below which a predicted gain cannot be found
 _LEAST_NOISE = 1e-8  # the share that may be noise in any type: adaptive integrators are no finer
 _TRIALS = 16  # along a Newton step
 _SHORTENING = (0.02, 0.3)  # the limits on the factor from one trial to the next
@@ -53,33 +53,35 @@ _FARTHEST = 0.75  # step, relative to the unknowns, that is taken on the word of
 # When a step is too small to matter
 
 
-def _is_small(objective: Objective, reach: Array, gain: Array, value: Array) -> Array:
-    """Whether a step of this relative `reach`, which lowers `value` by `gain`, suggests convergence.
+def _is_small(objective: Objective, relative_step: Array, gain: Array, value: Array) -> Array:
+    """Whether a step of this relative `relative_step`, which lowers `value` by `gain`, suggests convergence.
 
     An unknown with a large offset, such as a time, can do much within a small share of its size. So the gain
     must be slight too, unless the step is far shorter still, as it gets where the minimum is zero.
     """
     strict = strict_tolerance(objective)
-    return (reach <= strict) | ((reach <= tolerance(objective)) & (gain <= strict * lax.abs(value)))
+    return (relative_step <= strict) | (
+        (relative_step <= tolerance(objective)) & (gain <= strict * lax.abs(value))
+    )
 
 
-def _is_short(objective: Objective, reach: Array) -> Array:
+def _is_short(objective: Objective, relative_step: Array) -> Array:
     """Whether a step is within the tolerance that applies where noise forbids a better one."""
     least = objective.dtype.type(min(objective.eps**0.5, COARSEST_RELTOL))
-    return reach <= lax.sqrt(lax.max(objective.reltol, least))
+    return relative_step <= lax.sqrt(lax.max(objective.reltol, least))
 
 
-class Promise(NamedTuple):
-    """What a Newton step foresees."""
+class Prediction(NamedTuple):
+    """What a Newton step predicts."""
 
-    reach: Array  # relative to the unknowns' sizes
+    relative_step: Array  # relative to the unknowns' sizes
     gain: Array
     rounding: Array  # of the value, with what rounding the unknowns does to it
-    stiffness: Array  # the most that the value rises, as a quadratic, when an unknown moves by its magnitude
+    curvature: Array  # the most that the value rises, as a quadratic, when an unknown moves by its magnitude
     remainder: Array  # the unknowns' magnitudes, relative to their sizes
 
 
-def _is_within(objective: Objective, promise: Promise, value: Array) -> Array:
+def _is_within(objective: Objective, prediction: Prediction, value: Array) -> Array:
     """Whether a Newton step is within the tolerance.
 
     After a steep start, an unknown that counts as zero may still govern the value. So the gain must be slight
@@ -87,52 +89,54 @@ def _is_within(objective: Objective, promise: Promise, value: Array) -> Array:
     """
     strict = strict_tolerance(objective)
     level = lax.abs(value)
-    slight = (promise.gain <= strict * level) | (promise.gain + level <= strict * strict * promise.stiffness)
-    return (promise.reach <= tolerance(objective)) & (slight | (promise.remainder <= strict))
+    slight = (prediction.gain <= strict * level) | (
+        prediction.gain + level <= strict * strict * prediction.curvature
+    )
+    return (prediction.relative_step <= tolerance(objective)) & (slight | (prediction.remainder <= strict))
 
 
-def _blur(objective: Objective, value: Array, stiffness: Array) -> Array:
+def _blur(objective: Objective, value: Array, curvature: Array) -> Array:
     """The rounding of a value near a minimum, with what rounding the unknowns does to it."""
-    return rounding(objective, value) + (ROUNDING * objective.eps) ** 2 * stiffness
+    return rounding(objective, value) + (ROUNDING * objective.eps) ** 2 * curvature
 
 
-def _is_negligible(objective: Objective, promise: Promise, value: Array, noise: Array = 0.0) -> Array:
-    """Whether rounding hides all that a step promises, or noise does and the step is short."""
-    hidden = promise.gain < _MARGIN * promise.rounding
+def _is_negligible(objective: Objective, prediction: Prediction, value: Array, noise: Array = 0.0) -> Array:
+    """Whether rounding hides all that a step predicts, or noise does and the step is short."""
+    hidden = prediction.gain < _MARGIN * prediction.rounding
     if _MARGIN * ROUNDING * objective.eps > COARSEST:
-        hidden &= promise.gain <= COARSEST * lax.abs(value)
-    noisy = promise.gain < _MARGIN * (noise + promise.rounding) + _LEAST_NOISE * lax.abs(value)
-    return hidden | (noisy & _is_short(objective, promise.reach))
+        hidden &= prediction.gain <= COARSEST * lax.abs(value)
+    noisy = prediction.gain < _MARGIN * (noise + prediction.rounding) + _LEAST_NOISE * lax.abs(value)
+    return hidden | (noisy & _is_short(objective, prediction.relative_step))
 
 
-# Watching the steps
+# Monitoring the steps
 
 
-class Watch(NamedTuple):
+class Monitor(NamedTuple):
     """What the test carries from step to step."""
 
     largest: PyTree  # magnitude that each unknown has had, coarsened
-    small_steps: Array  # in a row, weighted; at `QUIET` the test runs
+    small_steps: Array  # in a row, weighted; at `MOST_SMALL_STEPS` the test runs
     lowest: Array  # value
     least: Array  # optimality since that fell
     rounds: Array  # of the test that have failed, weighted
     origin: Origin
 
     @classmethod
-    def at(cls, point: Point) -> "Watch":
+    def at(cls, point: Point) -> "Monitor":
         endless, zero = point.value.dtype.type(np.inf), np.int32(0)
         return cls(_stored(each(lax.abs, point.u)), zero, endless, endless, zero, Origin.at(point))
 
     def size(self, objective: Objective, u: PyTree) -> PyTree:
         return sizes(u, _loaded(self.largest), lax.sqrt(tolerance(objective)))
 
-    def reaching(self, point: Point) -> "Watch":
+    def reaching(self, point: Point) -> "Monitor":
         largest = each(lax.max, self.largest, _stored(each(lax.abs, point.u)))
         return self._replace(largest=largest, origin=self.origin.following(point))
 
     def counting(
         self, objective: Objective, value: Array, optimality: Array, small: Array, weight: int, level: Array
-    ) -> "Watch":
+    ) -> "Monitor":
         """Count a step that is `small`, or that is `level` and lowers neither the value nor the gradient."""
         fell = value + rounding(objective, value) < self.lowest
         idle = level & ~fell & (optimality >= self.least)
@@ -152,26 +156,30 @@ def _loaded(largest: PyTree) -> PyTree:
     return each(lambda x: restored(x) if x.dtype.kind == "i" else x, largest)
 
 
-def observe(objective: Objective, watch: Watch, before: Point, point: Point, optimality: Array) -> Watch:
+def observe(
+    objective: Objective, monitor: Monitor, before: Point, point: Point, optimality: Array
+) -> Monitor:
     """Take note of a first-order step. It is small only if the minimum along its line is near too."""
     reltol = objective.reltol
 
     def measure(x: Array, old_x: Array, g: Array, old_g: Array, size: Array) -> tuple[Array, ...]:
         """All in one pass, so that no array is made for it."""
         step = x - old_x
-        reach = jnp.abs(step) / (size + jnp.finfo(size.dtype).tiny)
-        terms = (reach, step.conj() * g, step.conj() * (g - old_g))
+        relative_step = jnp.abs(step) / (size + jnp.finfo(size.dtype).tiny)
+        terms = (relative_step, step.conj() * g, step.conj() * (g - old_g))
         zeros, axes = (objective.dtype.type(0),) * 3, tuple(range(x.ndim))
         return lax.reduce(tuple(cast(y.real, objective.dtype) for y in terms), zeros, combine, axes)
 
     def combine(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
         return lax.max(a[0], b[0]), a[1] + b[1], a[2] + b[2]
 
-    arrays = point.u, before.u, point.grad, before.grad, watch.size(objective, point.u)
-    reach, slope, bend = functools.reduce(combine, map(measure, *map(jax.tree.leaves, arrays)))
-    small = (reach < reltol) & (lax.abs(slope) * reach <= lax.abs(bend) * reltol)
+    arrays = point.u, before.u, point.grad, before.grad, monitor.size(objective, point.u)
+    relative_step, slope, bend = functools.reduce(combine, map(measure, *map(jax.tree.leaves, arrays)))
+    small = (relative_step < reltol) & (lax.abs(slope) * relative_step <= lax.abs(bend) * reltol)
     level = lax.abs(point.value - before.value) <= rounding(objective, point.value)
-    return watch.counting(objective, point.value, optimality, small, 1, level & _is_short(objective, reach))
+    return monitor.counting(
+        objective, point.value, optimality, small, 1, level & _is_short(objective, relative_step)
+    )
 
 
 def at_zero_gradient(optimality: Array, before: Array) -> Array:
@@ -186,34 +194,43 @@ class Step(NamedTuple):
 
     before: Point
     trial: Point
-    reach: Array  # from the one to the other
+    relative_step: Array  # from the one to the other
     optimality: Array  # before it
-    weight: int  # of a small step; `QUIET` for a solver whose single small step is worth a test
+    weight: int  # of a small step; `MOST_SMALL_STEPS` for a solver whose single small step is worth a test
     stuck: Array  # whether the solver asks for the test
 
 
 def judge(
-    objective: Objective, watch: Watch, step: Step, point: Point, optimality: Array, promise: Promise | None
-) -> tuple[Watch, Array, Array]:
+    objective: Objective,
+    monitor: Monitor,
+    step: Step,
+    point: Point,
+    optimality: Array,
+    prediction: Prediction | None,
+) -> tuple[Monitor, Array, Array]:
     """Take note of a step that ended at `point`. Also returns whether the test should run, and the code.
 
-    A `promise` is that of the solver's own Newton step. It can give the verdict with no test, but rounding
+    A `prediction` is that of the solver's own Newton step. It can give the verdict with no test, but rounding
     and noise are an excuse only once progress has halted.
     """
     value = step.before.value
-    small = quiet = _is_small(objective, step.reach, lax.abs(step.trial.value - value), value)
-    if promise is not None:
-        quiet |= promise.gain < promise.rounding
-    watch = watch.counting(objective, point.value, optimality, quiet, step.weight, np.True_)
-    halted = step.stuck | (watch.small_steps >= QUIET)
+    small = slight = _is_small(objective, step.relative_step, lax.abs(step.trial.value - value), value)
+    if prediction is not None:
+        slight |= prediction.gain < prediction.rounding
+    monitor = monitor.counting(objective, point.value, optimality, slight, step.weight, np.True_)
+    halted = step.stuck | (monitor.small_steps >= MOST_SMALL_STEPS)
     code = at_zero_gradient(optimality, lax.select(small, objective.dtype.type(np.inf), step.optimality))
-    if promise is not None:
-        unseen = promise.gain < _MARGIN * _blur(objective, point.value, promise.stiffness)
-        noisy = _is_short(objective, promise.reach) & _is_negligible(objective, promise, point.value)
-        converged = _is_within(objective, promise, point.value) | (halted & (unseen | noisy))
-        converged &= (optimality != 0) & ~adrift(objective, watch.origin, point, promise.stiffness)
+    if prediction is not None:
+        unseen = prediction.gain < _MARGIN * _blur(objective, point.value, prediction.curvature)
+        noisy = _is_short(objective, prediction.relative_step) & _is_negligible(
+            objective, prediction, point.value
+        )
+        converged = _is_within(objective, prediction, point.value) | (halted & (unseen | noisy))
+        converged &= (optimality != 0) & ~seems_unbounded(
+            objective, monitor.origin, point, prediction.curvature
+        )
         code = first_code((converged, ReturnCode.Success), otherwise=code)
-    return watch._replace(small_steps=lax.select(halted, np.int32(0), watch.small_steps)), halted, code
+    return monitor._replace(small_steps=lax.select(halted, np.int32(0), monitor.small_steps)), halted, code
 
 
 # The test, a trip at a time
@@ -242,7 +259,7 @@ class Test(NamedTuple):
 
 def differenced(
     objective: Objective,
-    watch: Watch,
+    monitor: Monitor,
     estimate: Estimate,
     course: Course,
     point: Point,
@@ -250,7 +267,7 @@ def differenced(
     phase: Array,
 ) -> tuple[Estimate, Course, Array]:
     """A trip in the phase HALTED or DIFFERENCING. Also returns the next phase."""
-    largest, size = _loaded(watch.largest), watch.size(objective, point.u)
+    largest, size = _loaded(monitor.largest), monitor.size(objective, point.u)
     estimate, course, done = newton_step.advance(
         objective, estimate, course, point, trial, phase == HALTED, largest, size
     )
@@ -270,7 +287,7 @@ class Finding(NamedTuple):
 
 def checked(
     objective: Objective,
-    watch: Watch,
+    monitor: Monitor,
     test: Test,
     course: Course,
     point: Point,
@@ -280,11 +297,11 @@ def checked(
     """A trip in the phase CHECKING. The trial is `usable` if it is finite."""
     real, value, length, search = objective.dtype.type, point.value, course.length, test.search
     slope, there = dot(point.grad, course.direction), dot(trial.grad, course.direction)
-    extent = inf_norm(each(lambda x, unit: x / restored(unit), point.u, course.units))
-    size, stiffness = watch.size(objective, point.u), extent * extent
-    reach, blur = computed_once(relative(course.direction, size)), _blur(objective, value, stiffness)
-    promise = Promise(reach, -0.5 * slope, blur, stiffness, relative(point.u, size))
-    rise, small = trial.value - value, _is_within(objective, promise, value)
+    extent = inf_norm(each(lambda x, factor: x / restored(factor), point.u, course.scaling))
+    size, curvature = monitor.size(objective, point.u), extent * extent
+    relative_step, blur = computed_once(relative(course.direction, size)), _blur(objective, value, curvature)
+    prediction = Prediction(relative_step, -0.5 * slope, blur, curvature, relative(point.u, size))
+    rise, small = trial.value - value, _is_within(objective, prediction, value)
 
     explained = length * lax.max(lax.abs(slope), lax.abs(there))
     noise = lax.select(rise == 0, -length * slope, lax.abs(rise) - explained)
@@ -292,20 +309,20 @@ def checked(
     level = search.level & (lax.abs(rise) < _MARGIN * rounding(objective, value))
     # Where rounding hides the gain, the slopes can still show that the step is right. If it is long, the
     # objective may be sinking towards a limit that it never reaches.
-    right = usable & (search.trials == 0) & (rise <= promise.rounding) & (lax.abs(there) < -0.5 * slope)
-    right &= reach < _FARTHEST
+    right = usable & (search.trials == 0) & (rise <= prediction.rounding) & (lax.abs(there) < -0.5 * slope)
+    right &= relative_step < _FARTHEST
     lower = usable & (rise < -rounding(objective, value))
-    sinking = right & ~lower & ~_is_short(objective, reach)
+    sinking = right & ~lower & ~_is_short(objective, relative_step)
 
     fell = -rise > lax.sqrt(tolerance(objective)) * lax.abs(value)
-    rounds = watch.rounds + first_code((lower & fell, 1), (lower | sinking, _FUTILE))
-    spent = (search.trials >= _TRIALS) | ~(length * promise.gain > promise.rounding)
+    rounds = monitor.rounds + first_code((lower & fell, 1), (lower | sinking, _FUTILE))
+    spent = (search.trials >= _TRIALS) | ~(length * prediction.gain > prediction.rounding)
     ended = small | lax.select(lower | sinking, rounds >= _ROUNDS, spent)
-    negligible = _is_negligible(objective, promise, value, noise) | (level & (search.trials > 0))
+    negligible = _is_negligible(objective, prediction, value, noise) | (level & (search.trials > 0))
     endless = runaway(jnp.fmin(value, trial.value), point.u) | (
-        ended & _is_lost(objective, watch, test, point, promise)
+        ended & _is_lost(objective, monitor, test, point, prediction)
     )
-    sound = lax.is_finite(test.estimate.level + stiffness + promise.gain)
+    sound = lax.is_finite(test.estimate.level + curvature + prediction.gain)
     converged = sound & (small | (ended & negligible & ~sinking))
     endless, converged, ended, lower, sinking, right = decided(
         endless, converged, ended, lower, sinking, right
@@ -316,7 +333,9 @@ def checked(
         (ended, ReturnCode.Stalled),
     )
     over = lower | sinking | ended | endless
-    again = (sinking | (reach <= objective.reltol)) & ~ended & ~endless  # a solver could add nothing to it
+    again = (
+        (sinking | (relative_step <= objective.reltol)) & ~ended & ~endless
+    )  # a solver could add nothing to it
 
     shortest, longest = map(real, _SHORTENING)
     parabola = -0.5 * length * slope / (rise - length * slope)
@@ -326,12 +345,18 @@ def checked(
     return Finding(search, length * factor, rounds, (lower | right) & over & ~endless, phase, code)
 
 
-def _is_lost(objective: Objective, watch: Watch, test: Test, point: Point, promise: Promise) -> Array:
+def _is_lost(
+    objective: Objective, monitor: Monitor, test: Test, point: Point, prediction: Prediction
+) -> Array:
     """Whether a slope that never ends could look like this minimum: too narrow to follow, or underflowed."""
     narrow = test.estimate.softest < narrowest(objective)
-    underflow = promise.stiffness + lax.abs(point.value) < np.finfo(objective.dtype).tiny / objective.eps**2
-    vanished = promise.remainder <= strict_tolerance(objective)
-    return (narrow & adrift(objective, watch.origin, point, promise.stiffness)) | (underflow & ~vanished)
+    underflow = (
+        prediction.curvature + lax.abs(point.value) < np.finfo(objective.dtype).tiny / objective.eps**2
+    )
+    vanished = prediction.remainder <= strict_tolerance(objective)
+    return (narrow & seems_unbounded(objective, monitor.origin, point, prediction.curvature)) | (
+        underflow & ~vanished
+    )
 
 
 # The test as a loop of its own, for a solver that evaluates within its `step`
@@ -339,14 +364,14 @@ def _is_lost(objective: Objective, watch: Watch, test: Test, point: Point, promi
 
 class _Run(NamedTuple):
     point: Point
-    watch: Watch
+    monitor: Monitor
     test: Test
     course: Course
     phase: Array
     code: Array
 
 
-def run(objective: Objective, watch: Watch, point: Point) -> tuple[Watch, Point, Array]:
+def run(objective: Objective, monitor: Monitor, point: Point) -> tuple[Monitor, Point, Array]:
     """Test a point. Returns the point to go on from, and the code."""
     real = objective.viewed("real", objective.functions)
 
@@ -356,7 +381,7 @@ def run(objective: Objective, watch: Watch, point: Point) -> tuple[Watch, Point,
 
     def aim(now: _Run, trial: Point) -> _Run:
         estimate, course, phase = differenced(
-            real, now.watch, now.test.estimate, now.course, now.point, trial, now.phase
+            real, now.monitor, now.test.estimate, now.course, now.point, trial, now.phase
         )
         return now._replace(test=now.test._replace(estimate=estimate), course=course, phase=phase)
 
@@ -366,10 +391,10 @@ def run(objective: Objective, watch: Watch, point: Point) -> tuple[Watch, Point,
 
         def check(now: _Run) -> _Run:
             usable = lax.is_finite(trial.value + real.optimality(trial))
-            found = checked(real, now.watch, now.test, now.course, now.point, trial, usable)
+            found = checked(real, now.monitor, now.test, now.course, now.point, trial, usable)
             return _Run(
                 select(found.taken, trial, now.point),
-                now.watch._replace(rounds=found.rounds),
+                now.monitor._replace(rounds=found.rounds),
                 now.test._replace(search=found.search),
                 now.course._replace(length=found.length),
                 found.phase,
@@ -381,13 +406,15 @@ def run(objective: Objective, watch: Watch, point: Point) -> tuple[Watch, Point,
 
     start = converted(point, objective, real)
     largest = each(
-        lambda top, x: make_complex(top, top) if x.dtype.kind == "c" else top, _loaded(watch.largest), point.u
+        lambda top, x: make_complex(top, top) if x.dtype.kind == "c" else top,
+        _loaded(monitor.largest),
+        point.u,
     )
-    inner = watch._replace(largest=_stored(objective.convert(largest, real.coordinates)))
+    inner = monitor._replace(largest=_stored(objective.convert(largest, real.coordinates)))
     first = _Run(start, inner, Test.blank(real, start.u), blank_course(real, start.u), HALTED, first_code())
     end = lax.while_loop(lambda now: now.phase != IDLE, trip, first)
-    watch = watch._replace(small_steps=np.int32(0), rounds=end.watch.rounds)
-    return watch, converted(end.point, real, objective), end.code
+    monitor = monitor._replace(small_steps=np.int32(0), rounds=end.monitor.rounds)
+    return monitor, converted(end.point, real, objective), end.code
 
 
 def blank_course(objective: Objective, u: PyTree) -> Course:

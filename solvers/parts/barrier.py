@@ -59,22 +59,22 @@ class Box(NamedTuple):
         low, high = jnp.stack(self) + self.signs * jnp.where(self.present, margins + self._margins(), 0)
         return jnp.clip(primal, low, high)
 
-    def pushed(self, primal: Array, units: Array, share: Array) -> Array:
-        """Moved inside by a share of each bound's magnitude, its unit or the width (section 3.6)."""
-        magnitudes = jnp.maximum(lax.abs(jnp.stack(self)), units)
+    def pushed(self, primal: Array, scales: Array, share: Array) -> Array:
+        """Moved inside by a share of each bound's magnitude, its scale or the width (section 3.6)."""
+        magnitudes = jnp.maximum(lax.abs(jnp.stack(self)), scales)
         return self.inside(primal, share * jnp.minimum(magnitudes, self.upper - self.lower))
 
-    def _damping(self, units: Array) -> Array:
-        return jnp.where(self.present & ~self.present[::-1], _DAMPING / units, 0)
+    def _damping(self, scales: Array) -> Array:
+        return jnp.where(self.present & ~self.present[::-1], _DAMPING / scales, 0)
 
-    def barrier(self, primal: Array, units: Array) -> Array:
+    def barrier(self, primal: Array, scales: Array) -> Array:
         """The barrier term, to be multiplied by `mu`."""
         distances = self.distances(primal)
-        terms = self._damping(units) * distances - lax.log(distances / units)
+        terms = self._damping(scales) * distances - lax.log(distances / scales)
         return jnp.where(self.present, terms, 0).sum()
 
-    def barrier_gradient(self, primal: Array, units: Array) -> Array:
-        return self.net(self._damping(units) - self.central(primal, 1))
+    def barrier_gradient(self, primal: Array, scales: Array) -> Array:
+        return self.net(self._damping(scales) - self.central(primal, 1))
 
     def central(self, primal: Array, mu: Array | float) -> Array:
         """The bounds' multipliers on the central path."""

@@ -45,10 +45,10 @@ def within_region(model: RFactor, weights: Array, radius: Array, lean: bool) -> 
 
     def damp(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         step, factor, last, tries = state
-        reach = length(weights * step)
-        slope = solve(factor, weights * (weights * step / reach), transposed=True)
+        step_norm = length(weights * step)
+        slope = solve(factor, weights * (weights * step / step_norm), transposed=True)
         damping, enough = (
-            last + (reach / radius - 1) / dot(slope, slope),
+            last + (step_norm / radius - 1) / dot(slope, slope),
             dot(*[model.qtr / (2 * radius)] * 2),
         )
         damping = jnp.where(tries == 0, 0, jnp.where((damping > last) & (damping < enough), damping, enough))

@@ -17,7 +17,7 @@ from optcompile.base.trees import anywhere, dot, inf_norm, select
 from optcompile.core import Objective, Point, ReturnCode, first_code
 from optcompile.core.descent import Trip
 from optcompile.core.measures import relative, rounding
-from optcompile.core.termination import Promise, Watch
+from optcompile.core.termination import Monitor, Prediction
 from optcompile.linalg.triangular import inverse_or_zero
 from optcompile.solvers.parts.damping import length
 
@@ -73,33 +73,35 @@ def resized(
     objective: Objective, state: Any, step: Array, rating: tuple[Array, Array], counts: Array
 ) -> tuple[Array, Array, Array]:
     """Whether a step with this `rate` is taken; and, if it `counts`, a new radius and floor."""
-    stride = length(region_weights(state.scales, state.model.norms) * step)
+    step_norm = length(region_weights(state.scales, state.model.norms) * step)
     ratio, shrink = computed_once(rating[0]), rating[1]
     taken, good = ratio > _ACCEPTED, ratio > _GOOD
-    radius = lax.select(good, lax.max(state.radius, 2 * stride), state.radius)
-    radius = lax.select(ratio > _POOR, radius, shrink * jnp.fmin(stride, state.radius))
+    radius = lax.select(good, lax.max(state.radius, 2 * step_norm), state.radius)
+    radius = lax.select(ratio > _POOR, radius, shrink * jnp.fmin(step_norm, state.radius))
     floor = state.floor
     if objective.loss != "linear":
         floor = jnp.clip(floor * jnp.where(good, 1 / _FLOOR_STEP, _FLOOR_STEP), _LEAST_FLOOR, 1)
     return taken, *select(counts, (radius, floor), (state.radius, state.floor))
 
 
-def promise(objective: Objective, point: Point, model: Any, gain: Array, size: Array) -> Promise:
+def prediction(objective: Objective, point: Point, model: Any, gain: Array, size: Array) -> Prediction:
     """That of the Gauss-Newton step, which would lower the value by `gain`."""
-    reach = relative(model.newton, model.norms * size)
+    relative_step = relative(model.newton, model.norms * size)
     extent, remainder = inf_norm(model.norms * point.u), relative(point.u, size)
-    return Promise(reach, gain, _rounding(objective, point, model.norms), extent * extent, remainder)
+    return Prediction(
+        relative_step, gain, _rounding(objective, point, model.norms), extent * extent, remainder
+    )
 
 
-def unless_fled(objective: Objective, point: Point, model: Any, watch: Watch, code: Array) -> Array:
+def unless_fled(objective: Objective, point: Point, model: Any, monitor: Monitor, code: Array) -> Array:
     """The code, given that an unknown is at no minimum if it has run off until the model ignores it."""
-    fled = _faded(objective, point, model, lax.abs(point.u)) & (lax.abs(point.u) > watch.origin.size)
+    fled = _faded(objective, point, model, lax.abs(point.u)) & (lax.abs(point.u) > monitor.origin.size)
     return first_code(((code == ReturnCode.Success) & anywhere(fled), ReturnCode.Stalled), otherwise=code)
 
 
-def without_effect(objective: Objective, point: Point, model: Any, watch: Watch) -> Array:
+def without_effect(objective: Objective, point: Point, model: Any, monitor: Monitor) -> Array:
     """The free unknowns on which the residuals do not depend, or hardly."""
-    size = watch.size(objective, point.u)
+    size = monitor.size(objective, point.u)
     absent = (model.norms == 0) & objective.free(point.u, point.grad)
     return absent | _faded(objective, point, model, size)
 

@@ -38,7 +38,7 @@ class Audit:
         self.objective, self.x, self.tolerance = objective, x, tolerance
         size = np.maximum(np.abs(x), _FLOOR * largest)
         self.size = np.where(size > 0, size, 1)
-        self.reach = tolerance * self.size
+        self.perturbation = tolerance * self.size
         self.constrained = bool(objective.constraint_bounds[0].size)
 
     def _excess(self, x: Vector) -> Vector:
@@ -60,7 +60,7 @@ class Audit:
     def _active(self) -> _Active:
         objective, x = self.objective, self.x
         grad = objective.value_and_grad(x)[1]
-        floored, capped = x - objective.lower <= self.reach, objective.upper - x <= self.reach
+        floored, capped = x - objective.lower <= self.perturbation, objective.upper - x <= self.perturbation
         multipliers, binding = np.zeros(0), np.zeros((0, x.size))
         if self.constrained:
             normals = objective.constraint_jacobian(x)
@@ -70,11 +70,11 @@ class Audit:
         return _Active(multipliers, ~np.where(grad > 0, floored, capped), binding, grad)
 
     def _multipliers(self, grad: Vector, normals: np.ndarray, floored: Vector, capped: Vector) -> Vector:
-        """The best fit of the gradient by the inward normals of the limits and bounds within reach."""
+        """The best fit of the gradient by the inward normals of the nearby limits and bounds."""
         from scipy.optimize import nnls  # slow to import
 
         values, (low, high) = self.objective.constraints(self.x), self.objective.constraint_bounds
-        slack = np.abs(normals) @ self.reach
+        slack = np.abs(normals) @ self.perturbation
         near = np.concatenate([values - low <= slack, high - values <= slack, floored, capped])
         unit, weights = np.eye(self.x.size), np.zeros(near.size)
         inward = np.concatenate([normals, -normals, unit, -unit])[near] * self.size
@@ -85,7 +85,7 @@ class Audit:
         return weights[: values.size] - weights[values.size : 2 * values.size]
 
     def stationary(self) -> bool:
-        """Whether Newton's method stays within reach. A first step may only find the floor of a valley."""
+        """Whether Newton's method stays that near. A first step may only find the floor of a valley."""
         objective, active = self.objective, self._active()
         if not (np.isfinite(active.grad).all() and np.isfinite(active.normals).all()):
             return False
@@ -128,15 +128,15 @@ class Audit:
         )
 
     def _neighbours(self) -> Iterator[Vector]:
-        """The point with one unknown moved by twice the reach, unless a bound is within reach that way."""
+        """The point with one unknown moved by twice the perturbation, unless a bound is nearer."""
         for index, sign in itertools.product(range(self.x.size), (2, -2)):
             x = self.x.copy()
-            x[index] += sign * self.reach[index]
-            if abs((x := self.objective.project(x))[index] - self.x[index]) > self.reach[index]:
+            x[index] += sign * self.perturbation[index]
+            if abs((x := self.objective.project(x))[index] - self.x[index]) > self.perturbation[index]:
                 yield x
 
     def lowest_nearby(self) -> bool:
-        """Whether no feasible move of one unknown, by twice the reach, lowers the value."""
+        """Whether no feasible move of one unknown, by twice the perturbation, lowers the value."""
         value, excess = self.objective.value(self.x), self._excess(self.x)
         lower = value - 4 * self.objective.eps * abs(value)
         return not any(

@@ -1,4 +1,4 @@
-"""Where an interior-point method begins, and the units in which it measures.
+"""Where an interior-point method begins, and its scaling.
 
 Newton steps do not depend on units, but the filter, the barrier parameter and the inertia correction do.
 Magnitudes near one are left as they are, as in Wächter and Biegler (2006), section 3.8. That paper scales
@@ -23,8 +23,8 @@ _WARM_PUSH, _WARM_MU = 1e-6, 1e-9
 
 
 class Scaling(NamedTuple):
-    units: Array  # of unknowns and slacks
-    cost: Array  # the unit of the objective
+    scales: Array  # of unknowns and slacks
+    cost: Array  # the scale of the objective
 
 
 class Start(NamedTuple):
@@ -39,23 +39,23 @@ def interior(box: Box, u: Array, warm: Array) -> Array:
     box = box.part(slice(len(u)))
     u = jnp.clip(u, *box)
     inside = (box.lower < u) & (u < box.upper) & (u != 0)
-    units = _unknown_unit(_magnitudes(box, u))
-    return box.pushed(u, jnp.where(inside, jnp.minimum(lax.abs(u), units), units), _push(warm, u))
+    scales = _unknown_scale(_magnitudes(box, u))
+    return box.pushed(u, jnp.where(inside, jnp.minimum(lax.abs(u), scales), scales), _push(warm, u))
 
 
 def start(box: Box, here: Trial, multipliers: Array, jacobian: Matrix, hessian: Matrix, warm: Array) -> Start:
     size, scaling = len(here.point.u), _scaling(box, here, jacobian, hessian)
     slacks = box.part(slice(size, None)).pushed(
-        here.constraints, scaling.units[size:], _push(warm, scaling.cost)
+        here.constraints, scaling.scales[size:], _push(warm, scaling.cost)
     )
     mu = jnp.where(warm, _WARM_MU, _COLD_MU).astype(scaling.cost.dtype)
 
     # A warm start has no multipliers for the bounds. Those that are met take up the Lagrangian's gradient.
     primal = here._replace(slacks=slacks).primal
     gradient = jnp.concatenate([here.point.grad + jacobian.tdot(multipliers), -multipliers])
-    met = box.distances(primal) <= 2 * _WARM_PUSH * lax.max(lax.abs(primal), scaling.units)
+    met = box.distances(primal) <= 2 * _WARM_PUSH * lax.max(lax.abs(primal), scaling.scales)
     pressing = jnp.maximum(jnp.where(met, box.signs * gradient, 0), box.central(primal, mu * scaling.cost))
-    bound_multipliers = jnp.where(warm, pressing, scaling.cost / scaling.units)
+    bound_multipliers = jnp.where(warm, pressing, scaling.cost / scaling.scales)
     return Start(scaling, slacks, jnp.where(box.present, bound_multipliers, 0), mu)
 
 
@@ -68,13 +68,13 @@ def _scaling(box: Box, here: Trial, jacobian: Matrix, hessian: Matrix) -> Scalin
     # A small unknown is in small units, and not just near zero, if the functions are steep in it.
     slopes = gradient + jacobian.map(jnp.abs).tdot(jnp.ones_like(here.constraints))
     steep = jnp.where(u == 0, jnp.inf, lax.max(lax.abs(u), 1 / slopes))
-    units = _unknown_unit(lax.min(_magnitudes(box.part(slice(size)), u), steep))
+    scales = _unknown_scale(lax.min(_magnitudes(box.part(slice(size)), u), steep))
 
     limits = jnp.stack(box.part(slice(size, None)))
     values = lax.max(lax.abs(here.constraints), jnp.where(lax.is_finite(limits), lax.abs(limits), 0).max(0))
-    rows = _unit(jacobian.scaled(columns=units).row_maxima(), values)
-    cost = _unit(inf_norm(gradient * units), inf_norm(hessian.diagonal() * units**2))
-    return Scaling(jnp.concatenate([units, rows]), cost)
+    rows = _scale(jacobian.scaled(columns=scales).row_maxima(), values)
+    cost = _scale(inf_norm(gradient * scales), inf_norm(hessian.diagonal() * scales**2))
+    return Scaling(jnp.concatenate([scales, rows]), cost)
 
 
 def _magnitudes(box: Box, u: Array) -> Array:
@@ -83,11 +83,11 @@ def _magnitudes(box: Box, u: Array) -> Array:
     return lax.max(lax.abs(u), jnp.minimum(jnp.where(top > 0, jnp.minimum(top, 1), 1), box.upper - box.lower))
 
 
-def _unit(magnitude: Array, otherwise: Array | float = 0.0) -> Array:
+def _scale(magnitude: Array, otherwise: Array | float = 0.0) -> Array:
     """One, unless the magnitude is large, or both it and its substitute are small."""
     magnitude = jnp.maximum(magnitude, jnp.minimum(otherwise, 1))
     return jnp.where((magnitude > 0) & (magnitude < _SMALL), magnitude, jnp.maximum(magnitude / _LARGE, 1))
 
 
-def _unknown_unit(magnitude: Array) -> Array:
+def _unknown_scale(magnitude: Array) -> Array:
     return jnp.where((magnitude > _LARGE_UNKNOWN) | (magnitude < _SMALL) & (magnitude > 0), magnitude, 1)

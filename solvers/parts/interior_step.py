@@ -65,8 +65,8 @@ class InteriorState(NamedTuple):
 
 def active_bounds(box: Box, here: Trial, state: InteriorState) -> Array:
     """The bounds that are nearer than their multipliers are large."""
-    units, cost = state.scaling
-    return box.present & (state.bound_multipliers * units / cost >= box.distances(here.primal) / units)
+    scales, cost = state.scaling
+    return box.present & (state.bound_multipliers * scales / cost >= box.distances(here.primal) / scales)
 
 
 class Iteration:
@@ -83,7 +83,7 @@ class Iteration:
         return Trial(self.point, self.state.constraints, self.state.slacks)
 
     def linearise(self) -> None:
-        """Assemble the Jacobian and the Hessian, and at the start choose the units by them."""
+        """Assemble the Jacobian and the Hessian, and at the start choose the scaling by them."""
         objective, u = self.objective, self.point.u
         free = self.box.free[: self.size].astype(objective.dtype)
         weight = jnp.where(self.restoring, 0, 1).astype(u.dtype)
@@ -96,7 +96,7 @@ class Iteration:
         def begun(state: InteriorState) -> InteriorState:
             args = self.box, self.here, state.multipliers, self.jacobian, self.hessian, ~self.starting
             state = state._replace(**interior_start.start(*args)._asdict())
-            residual = (state.constraints - state.slacks) / state.scaling.units[self.size :]
+            residual = (state.constraints - state.slacks) / state.scaling.scales[self.size :]
             return state._replace(filter=Filter.empty(lax.abs(residual).sum()))
 
         self.state = state = when(self.state.scaling.cost == 0, begun, self.state)
@@ -107,19 +107,19 @@ class Iteration:
         self.lagrangian_gradient = self.gradient + pulled
 
     def _sizes(self, u: Array, floor: float) -> Array:
-        units = self.state.scaling.units[: self.size]
-        return kkt_test.sizes(self.objective, u, self.state.largest, units, floor)
+        scales = self.state.scaling.scales[: self.size]
+        return kkt_test.sizes(self.objective, u, self.state.largest, scales, floor)
 
     def lower_mu(self) -> None:
         """For as long as the barrier problem is solved to its tolerance (5, 7)."""
-        state, box, (units, cost) = self.state, self.box, self.state.scaling
-        duals = state.bound_multipliers * units / cost
+        state, box, (scales, cost) = self.state, self.box, self.state.scaling
+        duals = state.bound_multipliers * scales / cost
         count, total = box.present.sum().astype(cost.dtype), duals.sum()
-        every = total + lax.abs(state.multipliers * units[self.size :] / cost).sum()
+        every = total + lax.abs(state.multipliers * scales[self.size :] / cost).sum()
         s_d, s_c = (jnp.fmax(x / _S_MAX, 1) for x in (every / (count + len(state.slacks)), total / count))
         dual = jnp.where(box.free, self.lagrangian_gradient - box.net(state.bound_multipliers), 0)
         primal = jnp.where(self.restoring, 0, largest_entry(self._excess(self.here)))
-        error = lax.max(inf_norm(dual * units / cost) / s_d, primal)
+        error = lax.max(inf_norm(dual * scales / cost) / s_d, primal)
         products = state.bound_multipliers * box.distances(self.here.primal) / cost
         least = np.finfo(cost.dtype).tiny ** 0.5
 
@@ -138,39 +138,41 @@ class Iteration:
     def _excess(self, trial: Trial) -> Array:
         """Each constraint's scaled residual beyond its rounding."""
         excess = lax.abs(trial.constraints - trial.slacks) - self.objective.eps * self.magnitudes.constraints
-        return jnp.maximum(excess, 0) / self.state.scaling.units[self.size :]
+        return jnp.maximum(excess, 0) / self.state.scaling.scales[self.size :]
 
     def _merit(self, trial: Trial, mu: Array, restoring: Array) -> Merit:
-        units, cost = self.state.scaling
-        residual = (trial.constraints - trial.slacks) / units[self.size :]
+        scales, cost = self.state.scaling
+        residual = (trial.constraints - trial.slacks) / scales[self.size :]
         value = jnp.where(
             restoring, self.state.restoration.weight * (residual**2).sum() / 2, trial.point.value / cost
         )
         finite = is_finite(trial.point, inf_norm(trial.point.grad))
-        phi = jnp.where(finite, value + mu * self.box.barrier(trial.primal, units), np.nan)
+        phi = jnp.where(finite, value + mu * self.box.barrier(trial.primal, scales), np.nan)
         return Merit(jnp.where(restoring, 0, self._excess(trial).sum()), phi)
 
     def search(self) -> Search:
         """Factorise the Newton system, and search along its direction."""
         state, box, primal, size = self.state, self.box, self.here.primal, self.size
-        (units, cost), restoration = state.scaling, state.restoration
-        barrier = state.mu * cost * box.barrier_gradient(primal, units)
+        (scales, cost), restoration = state.scaling, state.restoration
+        barrier = state.mu * cost * box.barrier_gradient(primal, scales)
         curvature = (state.bound_multipliers / box.distances(primal)).sum(0)
-        sizes = lax.max(units, lax.abs(primal))
+        sizes = lax.max(scales, lax.abs(primal))
         curvature += jnp.where(self.restoring, lax.sqrt(state.mu), 0) * cost / sizes**2
-        relaxed = jnp.where(self.restoring, units[size:] ** 2 / (restoration.weight * cost), 0)
+        relaxed = jnp.where(self.restoring, scales[size:] ** 2 / (restoration.weight * cost), 0)
         # The first multipliers fit the gradient by least squares (36): a step with the identity as Hessian.
         hessian = self.hessian.map(lambda x: jnp.where(self.starting, 0, x))
-        curvature = jnp.where(self.starting, cost / units**2, curvature)
+        curvature = jnp.where(self.starting, cost / scales**2, curvature)
         gradient = self.lagrangian_gradient + jnp.where(
             self.starting, -box.net(state.bound_multipliers), barrier
         )
         # The paper shifts in the first scaling, which throttles a variable that has since grown far larger.
         # Outside restoration the unknowns keep that: it took fewer iterations on collocation problems.
-        self.shifted_sizes = jnp.where(self.restoring | (jnp.arange(len(units)) >= size), sizes, units)
-        system = System(hessian, self.jacobian, curvature, relaxed, box.free, units, self.shifted_sizes, cost)
-        slope = lax.max(inf_norm(jnp.where(box.free, self.gradient, 0) * units) / cost, state.mu)
-        least_curvature = slope / inf_norm((sizes / units)[:size])
+        self.shifted_sizes = jnp.where(self.restoring | (jnp.arange(len(scales)) >= size), sizes, scales)
+        system = System(
+            hessian, self.jacobian, curvature, relaxed, box.free, scales, self.shifted_sizes, cost
+        )
+        slope = lax.max(inf_norm(jnp.where(box.free, self.gradient, 0) * scales) / cost, state.mu)
+        least_curvature = slope / inf_norm((sizes / scales)[:size])
         factorised = newton_system.factorise(self.objective.kkt, system, state.shift, least_curvature)
         self.shift = factorised.shift
         self.state = state._replace(shift=jnp.where(factorised.shift > 0, factorised.shift, state.shift))
@@ -213,14 +215,14 @@ class Iteration:
     def conclude(self, search: Search) -> SolverState:
         """Take the step, enter or leave restoration, and test the result."""
         objective, box, old, here = self.objective, self.box, self.state, self.here
-        (units, cost), regular = old.scaling, ~self.restoring & ~self.starting
+        (scales, cost), regular = old.scaling, ~self.restoring & ~self.starting
         moved = search.accepted & ~self.starting
         trial = select(moved, search.trial, here)
         duals = box.stepped_multipliers(
             old.bound_multipliers, here.primal, search.used.primal, trial.primal, old.mu * cost, self.fraction
         )
         multipliers = old.multipliers + jnp.where(moved, search.length * search.used.dual, 0)
-        fitted = largest_entry(search.newton.dual * units[self.size :]) <= _LAMBDA_MAX * cost
+        fitted = largest_entry(search.newton.dual * scales[self.size :]) <= _LAMBDA_MAX * cost
         multipliers = jnp.where(self.starting & fitted, search.newton.dual, multipliers)
         short = relative(search.newton.primal[: self.size], self._sizes(trial.point.u, _COARSE))
         short = (short <= lax.sqrt(tolerance(objective))) & regular & self._nearly_feasible(trial)
@@ -240,7 +242,7 @@ class Iteration:
             lambda x: self._restore(x[0], trial, search, merit),
             (state, first_code()),
         )
-        diverged = inf_norm(trial.point.u / units[: self.size]) > _DIVERGING
+        diverged = inf_norm(trial.point.u / scales[: self.size]) > _DIVERGING
         code = first_code((diverged, ReturnCode.Unstable), otherwise=code)
         optimality = self._optimality(state, trial)
         feasible = self._residual(trial) <= objective.eps**0.5
@@ -293,8 +295,8 @@ class Iteration:
         self, state: InteriorState, trial: Trial, search: Search, merit: Merit
     ) -> tuple[InteriorState, Array]:
         """Begin restoration, go on with it, or return from it (section 3.3)."""
-        objective, (units, cost), old = self.objective, state.scaling, state.restoration
-        residual = (trial.constraints - trial.slacks) / units[self.size :]
+        objective, (scales, cost), old = self.objective, state.scaling, state.restoration
+        residual = (trial.constraints - trial.slacks) / scales[self.size :]
         largest, entering = largest_entry(residual), ~self.restoring
         begun = old._replace(weight=_RHO / largest, theta=merit.theta, mu=state.mu)
         restoration = select(entering, begun, old)
@@ -304,12 +306,12 @@ class Iteration:
         leaving = (reached.theta <= _KAPPA_RESTO * restoration.theta) & state.filter.accepts(reached)
         leaving = (leaving | feasible) & ~entering
 
-        # The violation is least once the Newton step promises nothing and the barrier is negligible.
+        # The violation is least once the Newton step predicts no gain and the barrier is negligible.
         value = restoration.weight * (residual**2).sum() / 2
         solved = (-dot(self.descent, search.newton.primal) <= tolerance(objective) * value) & ~old.perturb
         rested = solved & (state.mu <= objective.eps**2 * value) & ~entering & ~leaving
         perturb = rested & (reached.theta < _KAPPA_RESTO * old.least)
-        undamped = self.shift <= value  # a large inertia correction makes a step promise nothing anywhere
+        undamped = self.shift <= value  # a large inertia correction makes the gain small anywhere
         code = first_code(
             (entering | leaving | perturb | old.perturb, ReturnCode.Default),
             (rested & undamped & ~self._nearly_feasible(trial), ReturnCode.Infeasible),
@@ -320,7 +322,7 @@ class Iteration:
         mu = jnp.where(leaving, restoration.mu, jnp.where(afresh, lax.max(restoration.mu, largest), state.mu))
         central = self.box.central(trial.primal, mu * cost)
         state = state._replace(
-            multipliers=jnp.where(leaving, 0, restoration.weight * cost * residual / units[self.size :]),
+            multipliers=jnp.where(leaving, 0, restoration.weight * cost * residual / scales[self.size :]),
             bound_multipliers=jnp.where(afresh | leaving, central, state.bound_multipliers),
             mu=mu,
             shift=jnp.where(entering | leaving, 0, state.shift),

@@ -51,9 +51,9 @@ class Candidate(NamedTuple):
     error: Array  # the largest residual over its tolerance
 
 
-def sizes(objective: Objective, u: Array, largest: Array, units: Array, floor: float) -> Array:
+def sizes(objective: Objective, u: Array, largest: Array, scales: Array, floor: float) -> Array:
     """For an unknown near zero, a share of the largest that it has been, or this `floor` of the others."""
-    least = lax.max(tolerance(objective) * largest, floor * inf_norm(u / units) * units)
+    least = lax.max(tolerance(objective) * largest, floor * inf_norm(u / scales) * scales)
     return lax.max(lax.abs(u), least)
 
 

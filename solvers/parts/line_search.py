@@ -15,7 +15,7 @@ from optcompile.base.arrays import Array
 from optcompile.base.hints import computed_once, decided, stack_scalars
 from optcompile.base.trees import anywhere, dot, each, select
 from optcompile.core import Objective
-from optcompile.core.descent import Ruling, Trip
+from optcompile.core.descent import Acceptance, Trip
 from optcompile.core.measures import rounding
 from optcompile.core.point import Course
 
@@ -45,8 +45,10 @@ class Bracket(NamedTuple):
         return cls(_Sample(real(0), value, slope), unknown, real(4), np.int32(0))
 
 
-def judge(objective: Objective, trip: Trip, course: Course, old: Bracket) -> tuple[Bracket, Array, Ruling]:
-    """Judge a trial along the course. Returns the new bracket, the next trial's length, and the ruling."""
+def judge(
+    objective: Objective, trip: Trip, course: Course, old: Bracket
+) -> tuple[Bracket, Array, Acceptance]:
+    """Judge a trial along the course. Returns the new bracket, the next length, and its acceptance."""
     real, point, trial, (direction, length, _) = objective.dtype.type, trip.point, trip.trial, course
     value, slope = point.value, dot(point.grad, direction)
     old = select(trip.first, Bracket.opened(value, slope), old)
@@ -58,7 +60,7 @@ def judge(objective: Objective, trip: Trip, course: Course, old: Bracket) -> tup
     here = _Sample(length, trial.value, dot(trial.grad, heading))
     # Over a very short step the gradient is a better witness than values, which a solver or a long sum
     # inside the objective makes noisy.
-    tiny = trip.reach <= objective.eps**0.25
+    tiny = trip.relative_step <= objective.eps**0.25
     noise = lax.select(tiny, objective.eps**0.5 * lax.abs(value), rounding(objective, value))
     finite = trip.usable & lax.is_finite(here.slope) & (slope < 0)
     low = finite & (here.value <= lax.min(value + _DECREASE * promised, old.short.value) + noise)
@@ -74,12 +76,14 @@ def judge(objective: Objective, trip: Trip, course: Course, old: Bracket) -> tup
     following, factor = _next_length(short, long, old.factor, noise)
     blind = -slope * long.length <= rounding(objective, value)
     trials = old.trials + lax.select(blind, np.int32(_MOST_TRIALS // _BLIND_TRIALS), np.int32(1))
-    spent = (trials > _MOST_TRIALS) | ((long.length - short.length) * trip.reach <= objective.eps * length)
+    spent = (trials > _MOST_TRIALS) | (
+        (long.length - short.length) * trip.relative_step <= objective.eps * length
+    )
     retreat = (short.value < value) & ~revisited  # to the best trial, once more
     failed = ~accepted & ((spent & ~retreat) | ~(slope < 0))
     failed, spent = decided(failed, spent)
-    ruling = Ruling(accepted, accepted | failed, failed)
-    return Bracket(short, long, factor, trials), lax.select(spent, short.length, following), ruling
+    acceptance = Acceptance(accepted, accepted | failed, failed)
+    return Bracket(short, long, factor, trials), lax.select(spent, short.length, following), acceptance
 
 
 def _next_length(short: _Sample, long: _Sample, factor: Array, noise: Array) -> tuple[Array, Array]:

@@ -42,9 +42,9 @@ class System(NamedTuple):
     curvature: Array  # for unknowns and slacks
     relaxed: Array
     free: Array
-    units: Array  # of unknowns and slacks
+    scales: Array  # of unknowns and slacks
     sizes: Array  # by which the inertia correction measures them
-    cost: Array  # the unit of the objective
+    cost: Array  # the scale of the objective
 
 
 class Factorised(NamedTuple):
@@ -64,16 +64,16 @@ def factorise(structure: Structure, system: System, last_shift: Array, least_cur
     none, so `least_curvature` stands in: the scaled slope of the objective over the size of the unknowns.
     """
     size, info = structure.shape[1], np.finfo(last_shift.dtype)
-    free, units = system.free[:size], system.units[:size]
+    free, scales = system.free[:size], system.scales[:size]
     hessian, squares = lax.abs(system.hessian.diagonal()), system.jacobian.map(jnp.square)
 
     def attempt(shift: Array) -> Factorised:
         curvature = _shifted(system, shift)
         diagonal = jnp.where(free, hessian + curvature[:size], 0)
-        steepest = lax.max(inf_norm(diagonal * units**2) / system.cost, least_curvature)
+        steepest = lax.max(inf_norm(diagonal * scales**2) / system.cost, least_curvature)
         steepest = jnp.clip(steepest, info.tiny**0.5, 1)
-        most = info.eps**_MOST_REGULARISED / (steepest * system.cost) * system.units[size:] ** 2
-        compliance = squares.dot(1 / jnp.maximum(diagonal, info.tiny**0.5 * system.cost / units**2))
+        most = info.eps**_MOST_REGULARISED / (steepest * system.cost) * system.scales[size:] ** 2
+        compliance = squares.dot(1 / jnp.maximum(diagonal, info.tiny**0.5 * system.cost / scales**2))
         wanted = info.eps**_REGULARISED * compliance
         regularisation = jnp.where((wanted > 0) & (wanted < most), wanted, most)
         weights = _weights(system, curvature, regularisation)[0]
@@ -100,7 +100,7 @@ def solve(system: System, factorised: Factorised, gradient: Array, residual: Arr
     compliance, gradient = system.relaxed + factorised.regularisation, jnp.where(system.free, gradient, 0)
 
     def norm(top: Array, bottom: Array) -> Array:
-        return inf_norm((top * system.units / system.cost, bottom / system.units[size:]))
+        return inf_norm((top * system.scales / system.cost, bottom / system.scales[size:]))
 
     def regularised(top: Array, bottom: Array) -> Direction:
         known = weights * bottom + shares * top[size:]
@@ -134,7 +134,7 @@ def solve(system: System, factorised: Factorised, gradient: Array, residual: Arr
     # Refinement stagnates if the linearised constraints contradict each other. Each pass has then added the
     # same vast multipliers, whose forces cancel.
     consistent = dual - count.astype(dual.dtype) * weights * bottom
-    left, whole = (jnp.abs(x * system.units[size:]).max(initial=0) for x in (consistent, dual))
+    left, whole = (jnp.abs(x * system.scales[size:]).max(initial=0) for x in (consistent, dual))
     contradictory = (count > 1) & (error > before / 2) & (left < _CANCELLED * whole)
     return Direction(step, jnp.where(contradictory, consistent, dual))
 

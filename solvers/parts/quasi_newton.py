@@ -1,4 +1,4 @@
-"""What `LBFGS` and `BFGS` share: the line search, the active set, and the units of the curvature."""
+"""What `LBFGS` and `BFGS` share: the line search, the active set, and the scaling of the curvature."""
 
 from typing import ClassVar, NamedTuple
 
@@ -11,11 +11,11 @@ from optcompile.base.hints import restored, true_after, when
 from optcompile.base.trees import dot, dot_and_square, each, inf_norm, select
 from optcompile.core import Objective
 from optcompile.core.coordinates import Form
-from optcompile.core.descent import Descent, Ruling, Trip
+from optcompile.core.descent import Acceptance, Descent, Trip
 from optcompile.core.point import Course
 from optcompile.solvers.parts.line_search import Bracket, judge
 
-# Steps, and steps for each unknown, after which the test runs anyway: poor units may be why it takes so long.
+# Steps, and steps for each unknown, after which the test runs anyway: poor scaling may be why it is so slow.
 _PATIENCE, _PATIENCE_EACH = 50, 5
 
 
@@ -29,7 +29,7 @@ class Pair(NamedTuple):
 
 
 class _Model(NamedTuple):
-    """The curvature of `gain * f` by `u / units`."""
+    """The curvature of `gain * f` by `u / scaling`."""
 
     memory: PyTree
     gain: Array
@@ -70,28 +70,32 @@ class QuasiNewton(Descent):
 
     def _learn(
         self, objective: Objective, trip: Trip, state: DescentState, course: Course
-    ) -> tuple[DescentState, Course, Ruling]:
-        bracket, length, ruling = judge(objective, trip, course, state.bracket)
+    ) -> tuple[DescentState, Course, Acceptance]:
+        bracket, length, acceptance = judge(objective, trip, course, state.bracket)
         bracket, length = select(trip.own, (bracket, length), (state.bracket, course.length))
-        turning = trip.restart | (trip.own & ruling.taken)
+        turning = trip.restart | (trip.own & acceptance.taken)
         model, direction = when(
             turning,
-            lambda old: self._turn(objective, trip, old[0], course.units),
+            lambda old: self._turn(objective, trip, old[0], course.scaling),
             (state.model, course.direction),
         )
         overdue = model.age >= min(_PATIENCE + _PATIENCE_EACH * objective.size, UNLIMITED)
-        course = Course(direction, length, course.units)
-        ruling = Ruling(ruling.taken & true_after(model.age), ruling.over, ruling.stuck | overdue)
-        return DescentState(model, bracket), course, ruling
+        course = Course(direction, length, course.scaling)
+        acceptance = Acceptance(
+            acceptance.taken & true_after(model.age), acceptance.over, acceptance.stuck | overdue
+        )
+        return DescentState(model, bracket), course, acceptance
 
-    def _turn(self, objective: Objective, trip: Trip, model: _Model, units: PyTree) -> tuple[_Model, PyTree]:
+    def _turn(
+        self, objective: Objective, trip: Trip, model: _Model, scaling: PyTree
+    ) -> tuple[_Model, PyTree]:
         """Learn from the step just taken, and choose the next direction."""
-        one, units, old = objective.dtype.type(1), each(restored, units), trip.point
+        one, scaling, old = objective.dtype.type(1), each(restored, scaling), trip.point
         u, new_grad = select(trip.own | trip.imposed, (trip.trial.u, trip.trial.grad), (old.u, old.grad))
         guess = select(trip.restart, (one, one), (model.gain, model.scale))
         gain, scale = when(trip.starting, lambda _: _first_guess(objective, trip), guess)
-        step = each(lambda a, b, unit: (a - b) / unit, u, old.u, units)
-        change = each(lambda a, b, unit: (a - b) * unit * gain, new_grad, old.grad, units)
+        step = each(lambda a, b, factor: (a - b) / factor, u, old.u, scaling)
+        change = each(lambda a, b, factor: (a - b) * factor * gain, new_grad, old.grad, scaling)
         if objective.bounded:  # an unknown that rests on a bound is no part of the problem
             resting = objective.blocked(u, each(lax.neg, new_grad))
             change = each(lambda y, s, rests: jnp.where(rests & (s == 0), 0, y), change, step, resting)
@@ -99,14 +103,14 @@ class QuasiNewton(Descent):
         ratio = curvature / square
         valid = (ratio > 0) & lax.is_finite(ratio) & lax.is_finite(1 / curvature)
         scale = lax.select(valid & ~trip.restart, ratio, scale)
-        grad = free = each(lambda g, unit: g * unit * gain, new_grad, units)
+        grad = free = each(lambda g, factor: g * factor * gain, new_grad, scaling)
         if objective.bounded:
-            plain = each(lambda g, unit: -scale * g * unit, grad, units)
+            plain = each(lambda g, factor: -scale * g * factor, grad, scaling)
             held = objective.blocked(each(lax.add, u, plain), plain)
             free = each(lambda g, stop: jnp.where(stop, 0, g), grad, held)
         pair = Pair(step, change, curvature, valid & ~trip.restart)
         memory, product = self._propose(objective, model.memory, trip.restart, pair, scale, free)
-        direction = each(lambda x, unit: -x * unit, product, units)
+        direction = each(lambda x, factor: -x * factor, product, scaling)
         if objective.bounded:
             direction = objective.feasible_part(u, each(jnp.where, held, plain, direction))
         age = lax.select(trip.restart, np.int32(0), model.age + np.int32(1))

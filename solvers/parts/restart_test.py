@@ -17,7 +17,15 @@ from jax import lax
 from optcompile.base.arrays import Array
 from optcompile.base.trees import anywhere, inf_norm, select
 from optcompile.core import Objective, Point, ReturnCode, first_code
-from optcompile.core.measures import COARSEST, Origin, adrift, rounding, sizes, strict_tolerance, tolerance
+from optcompile.core.measures import (
+    COARSEST,
+    Origin,
+    rounding,
+    seems_unbounded,
+    sizes,
+    strict_tolerance,
+    tolerance,
+)
 
 # These were measured with `benchmarks/verdicts.py`. Shorter restarts are quicker, but more often stall alike.
 _RESTART_STEP = 0.2  # of each unknown's size
@@ -234,10 +242,10 @@ def verdict(objective: Objective, test: RestartTest, point: Point) -> tuple[Rest
     agrees = _agrees(objective, test, lower, rises) & ~moved
     confirmed = agrees & test.trusted
     failures = lax.select(improved | moved | agrees, np.int32(0), test.failures + one)
-    origin, stiffness = Origin.at(Point(test.start, test.start_value)), inf_norm(rises) / test.step**2
+    origin, curvature = Origin.at(Point(test.start, test.start_value)), inf_norm(rises) / test.step**2
     code = first_code(
         ((confirmed & plateau) | (failures >= _FAILURES), ReturnCode.Stalled),
-        (confirmed & adrift(objective, origin, point, stiffness), ReturnCode.Unstable),
+        (confirmed & seems_unbounded(objective, origin, point, curvature), ReturnCode.Unstable),
         (confirmed, ReturnCode.Success),
     )
 

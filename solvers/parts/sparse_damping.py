@@ -139,16 +139,16 @@ def _within_region(
         penalties = now.damping * weights * weights
         factor = structure.factorize(model.jacobian, ones, jnp.where(model.free, penalties + now.ridge, 1))
         solved = _refined(model, factor, penalties, now.damping, now.ridge)
-        reach, failed = length(weights * solved.step), ~(factor.margin > 0)
-        long, short = ~(reach <= SLACK * radius), (now.damping > 0) & (reach < _SHORTEST * radius)
+        step_norm, failed = length(weights * solved.step), ~(factor.margin > 0)
+        long, short = ~(step_norm <= SLACK * radius), (now.damping > 0) & (step_norm < _SHORTEST * radius)
         tries = now.tries + np.int32(1)
         done = (~failed & ~long & ~(short & first)) | (tries >= MOST_DAMPINGS)
         lower = lax.select(long & ~failed, now.damping, now.lower)
         upper = lax.select(short & ~failed, now.damping, now.upper)
 
         def improved(damping: Array) -> Array:
-            slope = weights * (weights * solved.step / reach)
-            damping += (reach / radius - 1) / dot(slope, factor.solve(slope))
+            slope = weights * (weights * solved.step / step_norm)
+            damping += (step_norm / radius - 1) / dot(slope, factor.solve(slope))
             guess = lax.max(_BRACKET * upper, lax.sqrt(lower) * lax.sqrt(upper))
             return lax.select((damping > lower) & (damping < upper), damping, guess)
 

@@ -15,10 +15,10 @@ from optcompile.base.arrays import Array
 from optcompile.base.hints import when
 from optcompile.base.trees import anywhere, inf_norm, select
 from optcompile.core import Objective, Outcome, Point, SolverState, first_code
-from optcompile.core.descent import Descent, Ruling, Trip
+from optcompile.core.descent import Acceptance, Descent, Trip
 from optcompile.core.point import Course
 from optcompile.core.residual_matrix import normalized, pullback, residual_matrix
-from optcompile.core.termination import Promise, Watch
+from optcompile.core.termination import Monitor, Prediction
 from optcompile.linalg.triangular import inverse_or_zero
 from optcompile.solvers.parts import fit_region
 from optcompile.solvers.parts.sparse_damping import LinearModel, steps
@@ -54,7 +54,7 @@ class SparseFitState(NamedTuple):
 
 class SparseFit(Descent):
     _small_steps: ClassVar[int] = fit_region.SMALL_STEPS
-    _promises: ClassVar[bool] = True
+    _predicts: ClassVar[bool] = True
 
     def _blank(self, objective: Objective, u: Array) -> SparseFitState:
         zeros, real = jnp.zeros_like(u), objective.dtype.type
@@ -94,7 +94,7 @@ class SparseFit(Descent):
 
     def _learn(
         self, objective: Objective, trip: Trip, state: SparseFitState, course: Course
-    ) -> tuple[SparseFitState, Course, Ruling]:
+    ) -> tuple[SparseFitState, Course, Acceptance]:
         old, new = state.model, trip.model
         tried, again = trip.own & ~state.stale, trip.own & state.stale
         rating = fit_region.rate(
@@ -118,21 +118,25 @@ class SparseFit(Descent):
         model, radius = when(plans, plan, (unknown, radius))
         stale = ~plans & (state.stale | tried | moved)
         state = SparseFitState(model, scales, radius, floor, stale, again & new.missed)
-        return state, course, Ruling(taken & tried, over=tried | ~plans)
+        return state, course, Acceptance(taken & tried, over=tried | ~plans)
 
-    def _promise(self, objective: Objective, point: Point, state: SparseFitState, size: Array) -> Promise:
-        promise = fit_region.promise(objective, point, state.model, state.model.gain, size)
-        return promise._replace(reach=jnp.where(lax.is_finite(promise.gain), promise.reach, np.inf))
+    def _prediction(
+        self, objective: Objective, point: Point, state: SparseFitState, size: Array
+    ) -> Prediction:
+        prediction = fit_region.prediction(objective, point, state.model, state.model.gain, size)
+        return prediction._replace(
+            relative_step=jnp.where(lax.is_finite(prediction.gain), prediction.relative_step, np.inf)
+        )
 
     def _reviewed(
-        self, objective: Objective, point: Point, state: SparseFitState, watch: Watch, code: Array
+        self, objective: Objective, point: Point, state: SparseFitState, monitor: Monitor, code: Array
     ) -> tuple[SparseFitState, Array]:
-        code = fit_region.unless_fled(objective, point, state.model, watch, code)
+        code = fit_region.unless_fled(objective, point, state.model, monitor, code)
         return state, first_code((state.missed, objective.missed_entry), otherwise=code)
 
     def _finish(self, objective: Objective, current: SolverState) -> Outcome:
         point, state = current.point, current.state
-        open_ended = fit_region.without_effect(objective, point, state.model, current.termination.watch)
+        open_ended = fit_region.without_effect(objective, point, state.model, current.termination.monitor)
         undetermined = ((open_ended | state.model.dependent) & lax.is_finite(state.model.gain)).astype(
             np.int8
         )
@@ -142,15 +146,17 @@ class SparseFit(Descent):
 
 
 def _planned(objective: Objective, u: Array, at: _Linearization, scales: Array, radius: Array) -> _Summary:
-    structure, units, box = objective.sparse_residuals, inverse_or_zero(at.norms), None
+    structure, inverse_norms, box = objective.sparse_residuals, inverse_or_zero(at.norms), None
     assert structure is not None
     if objective.bounded:
-        low, high = (jnp.where(units > 0, (x - u) * at.norms, 0) for x in (objective.lower, objective.upper))
+        low, high = (
+            jnp.where(inverse_norms > 0, (x - u) * at.norms, 0) for x in (objective.lower, objective.upper)
+        )
         box = low, high
     newton, gain, step, reduction, dependent = steps(
         structure, at.linear, fit_region.region_weights(scales, at.norms), radius, box
     )
-    trial = u + step * units
+    trial = u + step * inverse_norms
     if objective.bounded:
         trial = jnp.where((step < 0) & (step <= low), objective.lower, trial)
         trial = jnp.where((step > 0) & (step >= high), objective.upper, trial)

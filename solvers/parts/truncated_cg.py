@@ -46,7 +46,7 @@ class _Iterate(NamedTuple):
     over: Array
 
 
-def equilibrate(product: Product, units: Array, afresh: Array, draw: Array) -> tuple[Array, Array]:
+def equilibrate(product: Product, scaling: Array, afresh: Array, draw: Array) -> tuple[Array, Array]:
     """Refine units in which each row of the Hessian has about length one. Also returns which rows are zero.
 
     One product with an irregular vector estimates all the lengths, as in Bradley and Murray (2011). Unless
@@ -54,12 +54,12 @@ def equilibrate(product: Product, units: Array, afresh: Array, draw: Array) -> t
     """
 
     def sweep(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        index, units, _ = carry
-        lengths = lax.abs(units * product(units * jitter(units, (draw + 1) * SWEEPS + 1 - index)))
-        return index + np.int32(1), equilibrated(units, lengths, index), lengths == 0
+        index, scaling, _ = carry
+        lengths = lax.abs(scaling * product(scaling * jitter(scaling, (draw + 1) * SWEEPS + 1 - index)))
+        return index + np.int32(1), equilibrated(scaling, lengths, index), lengths == 0
 
     first = lax.select(afresh, np.int32(1), np.int32(SWEEPS))
-    return lax.while_loop(lambda c: c[0] <= SWEEPS, sweep, (first, units, units < 0))[1:]
+    return lax.while_loop(lambda c: c[0] <= SWEEPS, sweep, (first, scaling, scaling < 0))[1:]
 
 
 def lower_model(

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import optcompile as oc
 from optcompile.core import Objective
-from optcompile.core.descent import Ruling, Trip
+from optcompile.core.descent import Acceptance, Trip
 from optcompile.core.point import Course
 from optcompile.problem import instance_of
 from optcompile.solvers.parts.line_search import Bracket, judge
@@ -39,14 +39,23 @@ def compiled():
         def trip(now):
             _, _, _, bracket, length, first = now
             trial = objective.evaluate([length * direction])
-            usable, reach = jnp.isfinite(trial.value), 1e3 * jnp.abs(trial.u[0])
-            trip = Trip(start, trial, None, usable, reach, None, True, first, False, False, False)
-            bracket, following, ruling = judge(objective, trip, Course([direction], length, None), bracket)
-            return trial, length, ruling, bracket, following, False
+            usable, relative_step = jnp.isfinite(trial.value), 1e3 * jnp.abs(trial.u[0])
+            trip = Trip(start, trial, None, usable, relative_step, None, True, first, False, False, False)
+            bracket, following, acceptance = judge(
+                objective, trip, Course([direction], length, None), bracket
+            )
+            return trial, length, acceptance, bracket, following, False
 
-        first = start, 1.0, Ruling(False, False, False), Bracket.opened(start.value, start.value), 1.0, True
-        end, length, ruling, *_ = jax.lax.while_loop(lambda now: ~now[2].over, trip, first)
-        return start, end, length, ruling.taken
+        first = (
+            start,
+            1.0,
+            Acceptance(False, False, False),
+            Bracket.opened(start.value, start.value),
+            1.0,
+            True,
+        )
+        end, length, acceptance, *_ = jax.lax.while_loop(lambda now: ~now[2].over, trip, first)
+        return start, end, length, acceptance.taken
 
     return jax.jit(run)
 
