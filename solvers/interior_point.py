@@ -137,4 +137,4 @@ class InteriorPoint(FlatSolver):
 
 def _structure(instance: Instance) -> Structure:
     model = instance.model
-    return model.sparsity.structures.get(KKT) or Dense(model.constraint_count, model.size)
+    return model.sparsity.sparse(KKT) or Dense(model.constraint_count, model.size)

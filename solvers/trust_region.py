@@ -15,12 +15,12 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
+from optcompile.base.hashing import jitter
 from optcompile.base.hints import when
 from optcompile.base.trees import anywhere, dot, inf_norm, select
 from optcompile.core import Objective, Point, ReturnCode, first_code
 from optcompile.core.coordinates import Form
 from optcompile.core.descent import Acceptance, Descent, Trip
-from optcompile.core.jitter import jitter
 from optcompile.core.measures import rounding
 from optcompile.core.point import Course
 from optcompile.core.termination import Monitor

@@ -88,7 +88,9 @@ class Chunks:
 
         fn = self._in_lanes if self.width else self._in_sequence
         args = Controls(), self.operands
-        return Computation(self.key, fn, args, placement, state, fusable=not self.width, later=rows)
+        return Computation(
+            self.key, fn, args, placement, state, fusable=not self.width, sparse=self.plan.sparse, later=rows
+        )
 
     @functools.cached_property
     def _progress(self) -> Progress:

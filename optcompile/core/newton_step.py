@@ -14,9 +14,9 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array, PyTree
+from optcompile.base.hashing import jitter
 from optcompile.base.hints import coarsened, computed_once, restored
 from optcompile.base.trees import anywhere, dot, each, inf_norm, select
-from optcompile.core.jitter import jitter
 from optcompile.core.objective import Objective
 from optcompile.core.point import Course, Point
 

@@ -76,7 +76,7 @@ class Plan:
 
     @property
     def sparse(self) -> bool:
-        return any(self.functions.structures.values())
+        return self.functions.sparse
 
     @property
     def functions(self) -> Functions:

@@ -18,10 +18,10 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array, Leaves, flatten_real
+from optcompile.base.hashing import jitter
 from optcompile.base.hints import when
 from optcompile.base.trees import dot, inf_norm
 from optcompile.core.codes import ReturnCode, first_code
-from optcompile.core.jitter import jitter
 from optcompile.core.measures import sizes, tolerance
 from optcompile.core.objective import Objective
 from optcompile.core.residual_matrix import residuals_in

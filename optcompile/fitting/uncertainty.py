@@ -111,7 +111,7 @@ def _sparsely(batch: Batch, u: Leaves, mends: bool, absolute_sigma: np.ndarray) 
     """None if the Jacobian is dense, or if a dense one would tell more."""
     instance, model, needs = batch.instance, batch.instance.model, [RESIDUAL_MATRIX]
     examine(instance, needs)
-    while (structure := model.sparsity.structures.get(RESIDUAL_MATRIX)) and structure.sparse:
+    while structure := model.sparsity.sparse(RESIDUAL_MATRIX):
         require_room(instance, "uncertainty", "the factor of J'J", structure.numbers, _FEWER)
         measured = each_fit(functools.partial(by_sparse_jacobian, mends), needs, batch, u, absolute_sigma)
         if transforming() or absolute_sigma.ndim:

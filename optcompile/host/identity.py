@@ -19,12 +19,12 @@ from jax.extend import core
 
 from optcompile.base.arrays import Array, Leaves, is_array, is_key, leaf_names, raw
 from optcompile.base.context import precision
+from optcompile.base.hashing import mix
 from optcompile.core import Objective, Solver
 from optcompile.core.fields import cell_contents
 from optcompile.host.session import Session
 from optcompile.problem import Inputs, Instance, Model, Stream
 from optcompile.problem.fingerprint import equations
-from optcompile.problem.shuffle import mix
 from optcompile.xla.functions import Compiled
 
 _DEPTH = 16  # of closures within closures that are searched for hyperparameters

@@ -20,7 +20,7 @@ _PENALTY_EXPONENT = -0.4  # likewise; a larger penalty leaves fewer iterations, 
 def sparse_matrices(model: Model) -> list[str]:
     """The name of the matrix to precondition with, if a sparse one is known."""
     usable = [KKT] if model.constrained else MATRICES
-    return [name for name in usable if getattr(model.sparsity.structures.get(name), "sparse", False)][:1]
+    return [name for name in usable if model.sparsity.sparse(name)][:1]
 
 
 def sparse_preconditioner(objective: Objective, x: Array, live: Array) -> Preconditioner | None:

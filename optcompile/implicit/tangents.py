@@ -28,8 +28,8 @@ from optcompile.base.arrays import (
     real_size,
     unflatten_real,
 )
+from optcompile.base.hashing import jitter
 from optcompile.core import Objective
-from optcompile.core.jitter import jitter
 from optcompile.core.report import Report
 from optcompile.implicit.linearizing import Neighbourhood, Smooth, linearized
 from optcompile.implicit.preconditioners import sparse_preconditioner

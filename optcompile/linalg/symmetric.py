@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import UNLIMITED, Array
+from optcompile.base.hashing import jitter
 from optcompile.base.trees import inf_norm
 from optcompile.linalg.structure import Linear
 
@@ -101,7 +102,7 @@ def _iterative(
 ) -> tuple[Array, Linear, Linear]:
     """As `_factorised`, from products alone."""
     # Probes of equal magnitudes would cancel in a row of differences, and its factor would run away.
-    probes = jax.random.uniform(jax.random.key(0), (_PROBES, dual.size), dtype, -2, 2)
+    probes = jitter(jnp.zeros((_PROBES, dual.size), dtype), np.int32(0))
 
     def norms(scale: Array) -> Array:
         return jnp.max(lax.map(lambda probe: jnp.abs(scale * product(scale * probe)), probes), axis=0)

@@ -236,13 +236,15 @@ class Functions:
         key: Equal only for functions that compute the same from `consts` and the inputs.
         signature: The key, with where `consts` lie and the structure of `u0`, which a solver may go by.
         primitives: Of the user's code.
-        structures: For each of `sparsity.MATRICES` among the names, its structure if it is sparse.
+        structures: For each of `sparsity.MATRICES` among the names, its entry in `Sparsity.structures`.
+        sparse: Whether there is any.
     """
 
     def __init__(self, model: Model, names: Collection[str]) -> None:
         self.version, known_structures = model.sparsity.version, model.sparsity.structures
         matrices = {x: x.removeprefix(WHOLE) for x in sorted(names) if x.removeprefix(WHOLE) in MATRICES}
         self.structures = {x: known_structures.get(kind) for x, kind in matrices.items()}
+        self.sparse = any(self.structures.values())
         names = {*names} - matrices.keys()
         for name, kind in matrices.items():
             parts = _ASSEMBLED_FROM[kind][self.structures[name] is not None]

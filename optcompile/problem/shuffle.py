@@ -9,15 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base.arrays import Array
+from optcompile.base.hashing import GOLDEN, mix
 
 _ROUNDS = 3  # each changes the row, then the column
-GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio: spreads consecutive keys
-_MIXERS = (np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35))  # the multipliers of MurmurHash3's finaliser
-
-
-def mix(x: Array, shift: int = 15) -> Array:
-    x = x * _MIXERS[0]
-    return (x ^ (x >> shift)) * _MIXERS[1]
 
 
 def shuffled(indices: Array, length: int, seed: Array, epoch: Array) -> Array:

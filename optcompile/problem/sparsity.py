@@ -16,7 +16,8 @@ class Sparsity:
 
     Attributes:
         given: The argument `sparsity`: None, `"auto"` or a boolean `csr_array`.
-        structures: For each of `MATRICES` that has been examined, its sparse structure, or None if dense.
+        structures: For each of `MATRICES` that has been examined, its structure; or None for the solver's
+            dense form. A pattern that filled up during a solve has a dense structure instead.
         version: How many times that has changed.
     """
 
@@ -27,6 +28,11 @@ class Sparsity:
     def learn(self, name: str, structure: Any) -> None:
         self.structures = self.structures | {name: structure}
         self.version += 1
+
+    def sparse(self, name: str) -> Any:
+        """The structure of this matrix if it is known to be sparse, or else None."""
+        structure = self.structures.get(name)
+        return structure if structure is not None and structure.sparse else None
 
     def pattern(self, shape: tuple[int, int]) -> Any:
         """The user's, if it is for a Jacobian of this shape."""

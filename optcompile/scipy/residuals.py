@@ -167,10 +167,10 @@ def _asks_only_for_sparsity(keywords: dict[str, Any]) -> bool:
 def _sparse_jacobian(problem: LeastSquaresProblem, x: np.ndarray, like: Any) -> Any:
     """Of the kind that SciPy returns for a pattern `like` this."""
     instance = instance_of(problem)
-    structure = instance.model.sparsity.structures[RESIDUAL_MATRIX]
+    structure = instance.model.sparsity.sparse(RESIDUAL_MATRIX)
     entries = np.array(Compiled(instance, _weighted_entries, [RESIDUAL_MATRIX])([x]))
     kind = csr_matrix if isspmatrix(like) else csr_array
-    if not structure.sparse:
+    if structure is None:
         return kind(entries)
     marks = structure.patterns[0]
     return kind((entries, marks.indices, marks.indptr), marks.shape, copy=True)

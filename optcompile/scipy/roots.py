@@ -155,7 +155,7 @@ def _compiled(problem: NonlinearProblem, equations: _Equations, reltol: float) -
     )  # fmt: skip
     if equations.has_jac:
         result.njev = result.nfev
-    if not instance_of(problem).model.sparsity.structures.get(RESIDUAL_MATRIX):
+    if not instance_of(problem).model.sparsity.sparse(RESIDUAL_MATRIX):
         result.update(_factors(derivatives(problem).jacobian(result.x), result.fun, method))
     return result
 

@@ -43,7 +43,7 @@ def examine(instance: Instance, needs: Collection[str]) -> None:
 
 def examine_again(instance: Instance, needs: Collection[str], u: Leaves) -> bool:
     """After a solve has met an entry outside a pattern, at `u`. Returns whether any was found."""
-    sparse = [name for name in MATRICES if name in needs and instance.model.sparsity.structures.get(name)]
+    sparse = [name for name in MATRICES if name in needs and instance.model.sparsity.sparse(name)]
     return sum(_learn(instance, name, u, again=True) for name in sparse) > 0
 
 

@@ -74,7 +74,8 @@ class Compiled:
         code: Hashable = (fn.func, *fn.args) if isinstance(fn, functools.partial) else fn
         with precision(self.instance.model.x64):
             key = code, self._functions.key, self.varying, self.on_device
-            computation = Computation(key, stateless, (*self._operands, *given), self.placement)
+            args, sparse = (*self._operands, *given), self._functions.sparse
+            computation = Computation(key, stateless, args, self.placement, sparse=sparse)
             executable, self.compile_time = build(computation)
         return executable, executable.prepare(jax.tree.leaves(self._operands))
 

@@ -8,13 +8,13 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array, PyTree
+from optcompile.base.hashing import jitter
 from optcompile.base.hints import when
 from optcompile.base.trees import each, inf_norm, select, settle
 from optcompile.core import Objective, Point, ReturnCode, first_code
 from optcompile.core.codes import NO_MINIMUM
 from optcompile.core.coordinates import Form
 from optcompile.core.flat import FlatSolver, blank_point
-from optcompile.core.jitter import jitter
 from optcompile.core.measures import runaway
 from optcompile.core.point import CHECKING, IDLE, STARTING, TRYING, SolverState
 from optcompile.core.solver import within_tolerances

@@ -11,10 +11,10 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
+from optcompile.base.hashing import jitter
 from optcompile.base.hints import computed_once, when
 from optcompile.base.trees import dot, inf_norm, select
 from optcompile.core import Objective, ReturnCode, SolverState, first_code
-from optcompile.core.jitter import jitter
 from optcompile.core.measures import relative, rounding, tolerance
 from optcompile.core.point import IDLE
 from optcompile.core.solver import is_finite

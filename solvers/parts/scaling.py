@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
+from optcompile.base.hashing import jitter
 from optcompile.base.trees import each, inf_norm
 from optcompile.core import Objective, Point
-from optcompile.core.jitter import jitter
 
 _PROBES = 4  # in fewer, the terms of some row of a large Jacobian cancel each time
 _FAINTEST = 1e-8  # of the largest effect on the objective: a smaller one counts as this

@@ -16,9 +16,9 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
+from optcompile.base.hashing import jitter
 from optcompile.base.hints import repeat, when
 from optcompile.base.trees import anywhere, dot, inf_norm, select
-from optcompile.core.jitter import jitter
 from optcompile.linalg.structure import Factor, Matrix, Structure
 from optcompile.solvers.parts.damping import MOST_DAMPINGS, SLACK, length
 

@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
+from optcompile.base.hashing import jitter
 from optcompile.base.trees import anywhere, dot, inf_norm
-from optcompile.core.jitter import jitter
 from optcompile.core.newton_step import SWEEPS, equilibrated
 
 Product = Callable[[Array], Array]

@@ -22,7 +22,7 @@ PATTERN = sparse.vstack([BAND, sparse.eye_array(SIZE)]).toarray() != 0
 
 
 def is_sparse(problem):
-    return bool(instance_of(problem).model.sparsity.structures.get(RESIDUAL_MATRIX))
+    return bool(instance_of(problem).model.sparsity.sparse(RESIDUAL_MATRIX))
 
 
 @functools.cache

@@ -1,10 +1,17 @@
-"""Cheap irregular numbers, for steps that must share no symmetry with the problem."""
+"""A hash of integers, and from it irregular numbers for steps that share no symmetry with a problem."""
 
 import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
-from optcompile.problem.shuffle import GOLDEN, mix
+
+GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio: spreads consecutive keys
+_MIXERS = (np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35))  # the multipliers of MurmurHash3's finaliser
+
+
+def mix(x: Array, shift: int = 15) -> Array:
+    x = x * _MIXERS[0]
+    return (x ^ (x >> shift)) * _MIXERS[1]
 
 
 def jitter(like: Array, draw: Array) -> Array:
