@@ -49,6 +49,42 @@ def test_contradictory_constraints_are_infeasible():
     assert oc.solve(quadratics([0, 0, 1, 1], ([1, 1, 0, 0], -1, -1)), IP).retcode == oc.ReturnCode.Infeasible
 
 
+def indefinite_quadratics(seed):
+    """An objective and two equalities that can be met, in random units."""
+    random = np.random.default_rng(seed)
+    p = {"squares": random.normal(size=(3, 3)), "slopes": random.normal(size=(3, 3))}
+    p = {name: x * (random.random(x.shape) < 0.65) for name, x in p.items()}
+    p |= {"units": 10 ** random.uniform(-3, 3, 3), "gains": 10 ** random.uniform(-3, 3, 3)}
+    limits = three_quadratics(random.normal(size=3) * p["units"], p)[1:]
+    return {"u0": 2 * random.normal(size=3) * p["units"], "p": p, "lcons": limits, "ucons": limits}
+
+
+def three_quadratics(u, p):
+    return p["gains"] * (p["squares"] @ (u / p["units"]) ** 2 + p["slopes"] @ (u / p["units"]))
+
+
+@pytest.mark.slow
+def test_infeasible_is_said_only_where_the_violations_oppose_each_other():
+    problem = oc.OptimizationProblem(
+        lambda u, p: three_quadratics(u, p)[0],
+        cons=lambda u, p: three_quadratics(u, p)[1:],
+        **indefinite_quadratics(0),
+    )
+    residuals = []
+    for data in map(indefinite_quadratics, range(1500)):
+        sol, p = oc.solve(problem.remake(**data), IP, maxiters=500), data["p"]
+        if sol.retcode == oc.ReturnCode.Infeasible:
+            signs = np.sign(three_quadratics(sol.u, p)[1:] - data["lcons"])
+            gradients = signs * (2 * p["squares"] * sol.u / p["units"] + p["slopes"])[1:].T
+            residuals.append(nnls(np.vstack([gradients, np.abs(signs)]), [0, 0, 0, 1])[1])
+    assert residuals and max(residuals) < 1e-3
+
+
+def test_a_slack_that_grows_far_beyond_its_start_does_not_slow_the_unknowns():
+    sol = oc.solve(quadratics([-1, -1, 0, 0], ([-1, -1, 0, 0], -np.inf, 1), u0=(1, 1)), IP, maxiters=300)
+    assert sol.retcode == oc.ReturnCode.Unstable
+
+
 def test_no_minimum_no_multipliers_and_no_start():
     sol = oc.solve(quadratics([0, 0, -1, 0], ([0, 0, 1, -1], 0, 0), u0=(1, 2)), IP)
     assert sol.retcode == oc.ReturnCode.Unstable and np.isfinite(sol.u).all()
