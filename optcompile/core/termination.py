@@ -54,15 +54,14 @@ _FARTHEST = 0.75  # step, relative to the unknowns, that is taken on the word of
 
 
 def _is_small(objective: Objective, relative_step: Array, gain: Array, value: Array) -> Array:
-    """Whether a step of this relative `relative_step`, which lowers `value` by `gain`, suggests convergence.
+    """Whether this `relative_step`, which lowers `value` by `gain`, suggests convergence.
 
     An unknown with a large offset, such as a time, can do much within a small share of its size. So the gain
     must be slight too, unless the step is far shorter still, as it gets where the minimum is zero.
     """
     strict = strict_tolerance(objective)
-    return (relative_step <= strict) | (
-        (relative_step <= tolerance(objective)) & (gain <= strict * lax.abs(value))
-    )
+    slight = gain <= strict * lax.abs(value)
+    return (relative_step <= strict) | ((relative_step <= tolerance(objective)) & slight)
 
 
 def _is_short(objective: Objective, relative_step: Array) -> Array:
@@ -74,7 +73,7 @@ def _is_short(objective: Objective, relative_step: Array) -> Array:
 class Prediction(NamedTuple):
     """What a Newton step predicts."""
 
-    relative_step: Array  # relative to the unknowns' sizes
+    relative_step: Array  # its largest component, over that unknown's size
     gain: Array
     rounding: Array  # of the value, with what rounding the unknowns does to it
     curvature: Array  # the most that the value rises, as a quadratic, when an unknown moves by its magnitude
@@ -89,9 +88,8 @@ def _is_within(objective: Objective, prediction: Prediction, value: Array) -> Ar
     """
     strict = strict_tolerance(objective)
     level = lax.abs(value)
-    slight = (prediction.gain <= strict * level) | (
-        prediction.gain + level <= strict * strict * prediction.curvature
-    )
+    slight = prediction.gain <= strict * level
+    slight |= prediction.gain + level <= strict * strict * prediction.curvature
     return (prediction.relative_step <= tolerance(objective)) & (slight | (prediction.remainder <= strict))
 
 
@@ -333,9 +331,8 @@ def checked(
         (ended, ReturnCode.Stalled),
     )
     over = lower | sinking | ended | endless
-    again = (
-        (sinking | (relative_step <= objective.reltol)) & ~ended & ~endless
-    )  # a solver could add nothing to it
+    # A solver could add nothing to such a step.
+    again = (sinking | (relative_step <= objective.reltol)) & ~ended & ~endless
 
     shortest, longest = map(real, _SHORTENING)
     parabola = -0.5 * length * slope / (rise - length * slope)
@@ -354,9 +351,8 @@ def _is_lost(
         prediction.curvature + lax.abs(point.value) < np.finfo(objective.dtype).tiny / objective.eps**2
     )
     vanished = prediction.remainder <= strict_tolerance(objective)
-    return (narrow & seems_unbounded(objective, monitor.origin, point, prediction.curvature)) | (
-        underflow & ~vanished
-    )
+    unbounded = seems_unbounded(objective, monitor.origin, point, prediction.curvature)
+    return (narrow & unbounded) | (underflow & ~vanished)
 
 
 # The test as a loop of its own, for a solver that evaluates within its `step`

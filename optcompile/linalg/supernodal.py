@@ -37,10 +37,8 @@ def factorized(schedule: Schedule, store: Array, definite: bool) -> tuple[list[A
             row, column = np.triu_indices(stage.boundary)
             update = batched_product(multipliers, upper).reshape(stage.batch, -1)
             store = add_at(store, to, _take_each(update, as_index(row * stage.boundary + column)))
-            return store, (
-                jnp.concatenate([inverse.mT, batched_product(inverse, multipliers)], axis=2),
-                pivots,
-            )
+            block = jnp.concatenate([inverse.mT, batched_product(inverse, multipliers)], axis=2)
+            return store, (block, pivots)
 
         store, (block, diagonal) = _steps(step, store, updates)
         blocks.append(block)
