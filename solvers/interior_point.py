@@ -31,7 +31,7 @@ from optcompile.solvers.parts.barrier import Box
 from optcompile.solvers.parts.filter_search import Filter, Trial
 from optcompile.solvers.parts.interior_start import Scaling
 from optcompile.solvers.parts.interior_step import InteriorState, Iteration, Restoration, active_bounds
-from optcompile.solvers.parts.kkt_test import largest_entry
+from optcompile.solvers.parts.newton_system import largest_entry
 
 _MOST_NUMBERS_EACH = 8000  # for each unknown and constraint: a dense Hessian of 1,000 unknowns has as many
 

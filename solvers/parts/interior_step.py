@@ -23,8 +23,8 @@ from optcompile.solvers.parts import filter_search, interior_start, kkt_test, ne
 from optcompile.solvers.parts.barrier import Box
 from optcompile.solvers.parts.filter_search import Filter, Line, Merit, Search, Trial
 from optcompile.solvers.parts.interior_start import Scaling
-from optcompile.solvers.parts.kkt_test import Magnitudes, largest_entry
-from optcompile.solvers.parts.newton_system import Direction, System
+from optcompile.solvers.parts.kkt_test import Magnitudes
+from optcompile.solvers.parts.newton_system import Direction, System, largest_entry
 
 # The paper's constants
 _KAPPA_EPSILON, _KAPPA_MU, _THETA_MU, _TAU_MIN, _S_MAX = 10.0, 0.2, 1.5, 0.99, 100.0

@@ -18,6 +18,7 @@ from optcompile.core.measures import relative, tolerance
 from optcompile.linalg.structure import Matrix
 from optcompile.solvers.parts.barrier import Box
 from optcompile.solvers.parts.filter_search import Trial
+from optcompile.solvers.parts.newton_system import largest_entry
 
 _FEASIBLE = 1.3  # the power of `reltol` for a constraint, which users hold to absolute standards
 _ROUNDINGS = 16  # that a residual may always have
@@ -60,11 +61,6 @@ def sizes(objective: Objective, u: Array, largest: Array, scales: Array, floor: 
 def violations(box: Box, constraints: Array) -> Array:
     limits = box.part(slice(len(box.lower) - len(constraints), None))
     return lax.abs(constraints - jnp.clip(constraints, *limits))
-
-
-def largest_entry(values: Array) -> Array:
-    """The infinity norm, which is zero without constraints."""
-    return inf_norm(values) if values.size else jnp.zeros((), values.dtype)
 
 
 def relative_residual(residual: Array, magnitudes: Magnitudes) -> Array:

@@ -57,6 +57,11 @@ class Factorised(NamedTuple):
         return ~(self.factor.margin > 4 * np.finfo(self.shift.dtype).eps)
 
 
+def largest_entry(values: Array) -> Array:
+    """The infinity norm, which is zero without constraints."""
+    return inf_norm(values) if values.size else jnp.zeros((), values.dtype)
+
+
 def factorise(structure: Structure, system: System, last_shift: Array, least_curvature: Array) -> Factorised:
     """With the least shift of the diagonal, of those tried, that gives the inertia of a minimum.
 
@@ -134,7 +139,7 @@ def solve(system: System, factorised: Factorised, gradient: Array, residual: Arr
     # Refinement stagnates if the linearised constraints contradict each other. Each pass has then added the
     # same vast multipliers, whose forces cancel.
     consistent = dual - count.astype(dual.dtype) * weights * bottom
-    left, whole = (jnp.abs(x * system.scales[size:]).max(initial=0) for x in (consistent, dual))
+    left, whole = (largest_entry(x * system.scales[size:]) for x in (consistent, dual))
     contradictory = (count > 1) & (error > before / 2) & (left < _CANCELLED * whole)
     return Direction(step, jnp.where(contradictory, consistent, dual))
 
