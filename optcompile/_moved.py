@@ -18,7 +18,7 @@ _MOVED = {
     "model": ["problem"],
     "model.data": ["problem.data"],
     "model.fingerprint": ["problem.fingerprint"],
-    "model.inputs": ["problem.inputs"],
+    "model.inputs": ["problem.template"],
     "protocol": ["core"],
     "protocol.codes": ["core.codes"],
     "protocol.fields": ["core.fields", "_moved"],

@@ -4,14 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, PyTree, cast, flatten_real, on_host
 from optcompile.base.context import precision, transforming
 from optcompile.core import Objective
 from optcompile.core.objective import hessian
+from optcompile.core.size_check import require_room
 from optcompile.problem import Model, OptimizationProblem, instance_of
+from optcompile.problem.conversion import read_array
 from optcompile.problem.model import WHOLE
 from optcompile.xla.functions import Compiled
 
@@ -50,7 +51,7 @@ class Derivatives:
 
     def __init__(self, problem: OptimizationProblem) -> None:
         self._problem, self._instance = problem, instance_of(problem).unbounded()
-        self._instance.model.on_whole_data()  # refuses a Stream now
+        self._rows = self._instance.model.on_whole_data().residual_count  # this refuses a Stream now
         self._unknowns, self._sign = self._instance.model.unknowns, np.int8(self._instance.model.signed(1))
         self._programs: dict[Any, Compiled] = {}
 
@@ -65,33 +66,39 @@ class Derivatives:
     def value_and_grad(self, u: PyTree) -> tuple[Array, PyTree]:
         """Both, for the price of the gradient."""
         value, grad = self._call(_value_and_grad, "gradient", u=u)
-        return value, self._unknowns.only(grad)
+        return value, self._unknowns.unflatten(grad)
 
     def hvp(self, u: PyTree, v: PyTree) -> PyTree:
         """The Hessian times `v`, without forming it; by differences where JAX has no second derivative."""
-        return self._unknowns.only(self._call(_hvp, "hvp", u=u, v=v))
+        return self._unknowns.unflatten(self._call(_hvp, "hvp", u=u, v=v))
 
     def hessian(self, u: PyTree) -> Array:
         """The Hessian, as one square matrix."""
+        self._check_room("hessian", self._instance.model.size, "Use hvp, which forms no matrix.")
         return self._call(_hessian, "hvp", u=u)
 
     def jacobian(self, u: PyTree) -> Array:
         """For least squares, the Jacobian as one matrix: a row for each residual, zero where it is masked."""
         if self._instance.model.loss is None:
             raise TypeError("jacobian needs a LeastSquaresProblem; this objective is a scalar, so use grad.")
+        self._check_room("jacobian", self._rows, "Use grad or hvp, which form no matrix.")
         return self._call(_jacobian, "jacobian", u=u)
 
     def __repr__(self) -> str:
         return f"derivatives({self._problem!r})"
 
+    def _check_room(self, name: str, rows: int, advice: str) -> None:
+        numbers = 2 * rows * self._instance.model.size  # the matrix and its transpose
+        require_room(self._instance, name, f"a matrix of {rows:,} rows", numbers, advice)
+
     def _call(self, fn: Callable[..., PyTree], needs: str, **given: PyTree) -> PyTree:
         if transforming():
             instance = instance_of(self._problem).unbounded()
-            args = [self._leaves(*item, instance.model, jnp) for item in given.items()]
+            args = [self._leaves(*item, instance.model) for item in given.items()]
             return Compiled(instance, fn, [WHOLE + needs])(*args, self._sign)
         instance = self._instance
         with precision(instance.model.x64):
-            args = [self._leaves(*item, instance.model, np) for item in given.items()]
+            args = [self._leaves(*item, instance.model) for item in given.items()]
             kinds = tuple(isinstance(leaf, jax.Array) for leaves in args for leaf in leaves)
             on_device = any(kinds[: len(args[0])])
             if (key := (fn, on_device, any(kinds))) not in self._programs:
@@ -103,20 +110,20 @@ class Derivatives:
         result = program(*args, self._sign)
         return result if on_device else jax.tree.map(lambda x: on_host(x)[()], result)
 
-    def _leaves(self, name: str, tree: PyTree, model: Model, xp: Any) -> Leaves:
-        u0 = model.u
+    def _leaves(self, name: str, tree: PyTree, model: Model) -> Leaves:
+        u0 = model.unknowns.likes
         try:
-            parts = self._unknowns.arrays(tree)
+            parts = model.unknowns.template.arrays(tree)
         except ValueError as error:
             raise ValueError(f"{name} must have the structure of u0: {error}") from None
-        leaves = [x if isinstance(x, jax.Array) else xp.asarray(x) for x in parts]
+        leaves = [read_array(x, name, copy=False) for x in parts]
         for leaf, like in zip(leaves, u0, strict=True):
-            if leaf.shape != like.shape or leaf.dtype.kind in ("OSU" if like.dtype.kind == "c" else "OSUc"):
+            if leaf.shape != like.shape or leaf.dtype.kind == "c" != like.dtype.kind:
                 raise ValueError(
                     f"{name} must be shaped like u0, but has {leaf.dtype}{list(leaf.shape)} where u0 has "
                     f"{like.dtype}{list(like.shape)}."
                 )
-        return [cast(leaf, like.dtype) for leaf, like in zip(leaves, u0, strict=True)]
+        return model.unknowns.join(cast(leaf, like.dtype) for leaf, like in zip(leaves, u0, strict=True))
 
 
 def derivatives(problem: OptimizationProblem) -> Derivatives:

@@ -13,7 +13,7 @@ from optcompile.core.options import HOST_OPTIONS, Options
 from optcompile.core.plan import Plan
 from optcompile.core.report import whole_solve
 from optcompile.problem import Instance
-from optcompile.problem.bounds import children_of
+from optcompile.problem.spreading import children_of
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -36,7 +36,8 @@ def export(instance: Instance, solver: Solver, options: Options, platforms: list
     model, inputs = instance.model, instance.inputs
     plan = Plan.uninterrupted(model, solver, options, "in an export")
     # Each leaf's number in its place, since a dict orders its entries differently from what it stands for.
-    u_places = _plain(model.unknowns.only(range(len(model.u))))
+    unknowns = model.unknowns
+    u_places = _plain(unknowns.template.only(range(len(unknowns.likes))))
     p_places = _plain(model.p.only(range(len(inputs.data.p))))
 
     def in_order(places: PyTree, tree: PyTree) -> list[Array]:
@@ -51,11 +52,13 @@ def export(instance: Instance, solver: Solver, options: Options, platforms: list
             _constant, plan.operands(inputs._replace(u0=[], data=inputs.data._replace(p=[])))
         )
         data = operands.inputs.data._replace(p=in_order(p_places, p))
-        operands = operands._replace(inputs=operands.inputs._replace(u0=in_order(u_places, u0), data=data))
+        start = unknowns.join(in_order(u_places, u0))
+        operands = operands._replace(inputs=operands.inputs._replace(u0=start, data=data))
         report = whole_solve(plan, operands, np.int32(options.limit(model, solver)))
-        return {"u": placed(u_places, report.u), "objective": report.objective, "retcode": report.retcode}
+        u = placed(u_places, unknowns.split(report.u))
+        return {"u": u, "objective": report.objective, "retcode": report.retcode}
 
-    args = placed(u_places, model.u), placed(p_places, inputs.data.p)
+    args = placed(u_places, list(unknowns.likes)), placed(p_places, inputs.data.p)
     with precision(model.x64), tracing():
         return jax.export.export(jax.jit(optcompile_solve), platforms=platforms)(*jax.tree.map(spec, args))
 

@@ -140,7 +140,8 @@ class Optax(_Transformed):
             slope = each(lambda g, x, inside: jnp.where(x == inside, g, 0), there.grad, *primals, there.u)
             return there.value, cast(dot(slope, *tangents), there.value.dtype)
 
-        return {"value": point.value, "grad": point.grad, "value_fn": value_fn}
+        # Optax's line searches conjugate this themselves, since they expect what `jax.grad` gives.
+        return {"value": point.value, "grad": each(jnp.conj, point.grad), "value_fn": value_fn}
 
     def step(self, objective: Objective, point: Point, state: PyTree) -> tuple[Point, PyTree]:
         try:

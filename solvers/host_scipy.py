@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optcompile.base import checks
+from optcompile.base.memory import require_bytes
 from optcompile.core import ReturnCode
 from optcompile.core.host_solver import HostObjective, HostSolver, KKTResiduals, Vector, Verdict
 from optcompile.problem import Instance
@@ -56,6 +57,7 @@ METHODS = {
         "initial_barrier_parameter initial_barrier_tolerance factorization_method",
     ),
 }  # fmt: skip
+_MATRIX_FREE = ("CG", "L-BFGS-B", "TNC", "Newton-CG", "trust-ncg", "trust-krylov", "trust-constr")
 
 
 def spelt(method: Any) -> Any:
@@ -121,7 +123,13 @@ class SciPy(HostSolver):
                 raise ValueError(
                     f"{self} cannot honour the {feature} in {where}; use one of {methods_with(feature)}."
                 )
+        self._check_room(instance.model.size)
         super()._check(instance)
+
+    def _check_room(self, size: int) -> None:
+        if self.method not in _MATRIX_FREE:
+            what, advice = f"its matrices with {size:,} unknowns", "Use L-BFGS-B, which keeps no matrix."
+            require_bytes(2 * 8 * size**2, f"SciPy's {self.method}", what, advice)
 
     def _run(
         self, objective: HostObjective, reltol: float | None, iterated: Callable[[Vector], None]

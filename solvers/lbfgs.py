@@ -21,6 +21,8 @@ from optcompile.base.checks import check_count
 from optcompile.base.hints import computed_once
 from optcompile.base.trees import each
 from optcompile.core import Objective
+from optcompile.core.size_check import require_room
+from optcompile.problem import Instance
 from optcompile.solvers.parts.quasi_newton import Pair, QuasiNewton
 
 _SMALL = 1 << 16  # elements in a leaf's history up to which memory traffic does not matter
@@ -61,6 +63,11 @@ class LBFGS(QuasiNewton):
 
     def __post_init__(self) -> None:
         self.__dict__["memory"] = check_count("memory", self.memory, 1)
+
+    def _check(self, instance: Instance) -> None:
+        super()._check(instance)
+        numbers = 2 * self.memory * (instance.model.size + self.memory)
+        require_room(instance, "LBFGS", f"memory={self.memory:,} steps", numbers, "Use a smaller memory.")
 
     def _empty(self, objective: Objective, u: PyTree) -> _Memory:
         rows = each(lambda x: jnp.zeros((self.memory, *x.shape), x.dtype), u)

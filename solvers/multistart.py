@@ -22,6 +22,7 @@ from optcompile.base.arrays import (
 from optcompile.base.checks import check_count
 from optcompile.base.context import is_tracer
 from optcompile.base.hints import when
+from optcompile.base.memory import require_bytes
 from optcompile.base.trees import select
 from optcompile.core import Objective, Outcome, ReturnCode, Solver, SolverState, Wrapper, first_code, traced
 from optcompile.core.wrapper import check_inner
@@ -30,6 +31,8 @@ from optcompile.problem.inputs import any_visible
 
 _BITS = 30  # in each coordinate of a point: SciPy's default
 _MOST_UNKNOWNS = 21_201  # for which SciPy has direction numbers
+_MOST_COORDINATES = 10**8  # of all starts: with their count doubled, still under the 2 GB of an XLA module
+_BYTES_EACH = 40  # at most, while a coordinate is drawn and converted
 
 
 class _Result(NamedTuple):
@@ -54,7 +57,7 @@ class MultiStart(Wrapper):
 
     Attributes:
         solver: Any compiled solver.
-        starts: How many solves to run, the one from `u0` included.
+        starts: How many solves to run, the one from `u0` included. Times the unknowns, at most 10^8.
         seed: Decides the starts.
 
     Example:
@@ -111,6 +114,14 @@ class MultiStart(Wrapper):
                 f"u0 has {size:,} unknowns, but Sobol points have at most {_MOST_UNKNOWNS:,}; "
                 "give starts of your own to solve_batch as u0."
             )
+        if self.starts * size > _MOST_COORDINATES:
+            raise ValueError(
+                f"starts={self.starts:,} is too many: the program holds every start, so starts times the "
+                f"{size:,} unknowns in u0 may be at most {_MOST_COORDINATES:,}. Use fewer, and repeat the "
+                "solve with another seed."
+            )
+        needed = _BYTES_EACH * self.starts * size
+        require_bytes(needed, "MultiStart", f"starts={self.starts:,} points", "Use fewer starts.")
 
     def _view(self, objective: Objective) -> Objective:
         return self.solver._view(objective)

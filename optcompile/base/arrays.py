@@ -1,6 +1,6 @@
 """Arrays of NumPy and of JAX, and lists of them as one real vector."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -47,9 +47,9 @@ def cast(array: Array, dtype: Any) -> Array:
     return array if array.dtype == dtype else array.astype(dtype)
 
 
-def leaf_names(tree: PyTree) -> list[str]:
+def leaf_names(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> list[str]:
     """A dotted path for each leaf, such as `layer.weight`; empty for a bare array."""
-    paths = [path for path, _ in jax.tree.leaves_with_path(tree)]
+    paths = [path for path, _ in jax.tree.leaves_with_path(tree, is_leaf)]
     return [jax.tree_util.keystr(path, simple=True, separator=".") for path in paths]
 
 

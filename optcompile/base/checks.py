@@ -2,6 +2,8 @@
 
 import difflib
 import numbers
+import os
+import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -9,6 +11,8 @@ import jax
 import numpy as np
 
 from optcompile.base.context import is_tracer
+
+_URL = re.compile(r"[a-zA-Z][\w+.-]+:/")  # `Path` leaves one slash of the two; one letter is a drive
 
 
 def check_number(
@@ -53,6 +57,16 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
 def check_callable(name: str, value: Any) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function, not {value!r:.60}.")
+
+
+def check_folder(name: str, value: Any) -> None:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be the path of a folder, not {value!r:.60}.")
+    if _URL.match(os.fsdecode(value)):
+        raise ValueError(
+            f"{name}={os.fspath(value)!r} is a URL, but must be a folder in the file system; mount the "
+            "bucket, or use a local folder and copy it."
+        )
 
 
 def check_names(given: Iterable[str], known: Collection[str], what: str) -> None:

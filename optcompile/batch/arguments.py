@@ -1,15 +1,20 @@
 """Read the arguments of a batch into the problem's inputs that vary, and those that are shared."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, leaf_names, namespace, zeros_like
-from optcompile.problem import Instance, Minibatches, Model, OptimizationProblem, bounds, instance_of
-from optcompile.problem.inputs import is_operand, owned, read_data
+from optcompile.problem import Instance, Minibatches, OptimizationProblem, bounds, instance_of
+from optcompile.problem.conversion import column_names, is_list_of_numbers, read_array, read_columns
+from optcompile.problem.labels import Axes, aligned, axes_of, warn_if_crossed
+from optcompile.problem.operands import is_operand
+from optcompile.problem.problem import axes_of_unknowns
+from optcompile.problem.template import Raveling
 
 Stacks = dict[int, Array]  # arrays with a row for each fit, by their place in a list of leaves
 Named = dict[str, Array]  # the arrays that vary, by the names that errors give them
@@ -49,19 +54,26 @@ def read_batch(
     if mask is not None and instance_of(problem).model.loss is None:
         raise ValueError("mask needs a LeastSquaresProblem; for another objective, put the weights in p.")
     if u0 is not None:
-        changes["u0"], starts = _split(u0, problem.u0, "u0", named)
+        changes["u0"], starts = _split(u0, problem.u0, "u0", named, axes_of_unknowns(problem))
     if p is not None:
         changes["p"], data = _split(p, problem.p, "p", named)
     problem = problem.remake(**changes) if changes else problem
     model, changes = instance_of(problem).model, {}
+    model.check_data(data, stacked=True)
     if mask is not None:
         changes["mask"], masks = _read_mask(mask, model.traces.output.residual, named)
     if lb is not None or ub is not None:
         lb, ub = problem.lb if lb is None else lb, problem.ub if ub is None else ub
-        changes["lb"], changes["ub"], box = _read_box(lb, ub, model, named)
+        changes["lb"], changes["ub"], box = _read_box(
+            lb, ub, model.unknowns, axes_of_unknowns(problem), named
+        )
     instance = instance_of(problem.remake(**changes) if changes else problem)
 
     leaves, places = instance.arrays, instance.inputs.places()
+    size, unknowns = _size(named, size), model.unknowns
+    if starts and unknowns.joined:
+        shared = unknowns.split(instance.inputs.u0)
+        starts = dict(enumerate(unknowns.join(starts.get(place, x) for place, x in enumerate(shared))))
     stacks = {places.u0[index]: x for index, x in starts.items()}
     stacks |= {places.data.p[index]: x for index, x in data.items()}
     stacks |= {places.data.masks[index]: x for index, x in masks.items()}
@@ -69,7 +81,7 @@ def read_batch(
         if x.ndim > leaves[place].ndim:
             stacks[place] = x
     on_device = instance.on_device or any(isinstance(x, jax.Array) for x in starts.values())
-    return Batch(instance.replace(on_device=on_device), stacks, _size(named, size))
+    return Batch(instance.replace(on_device=on_device), stacks, size)
 
 
 def _size(named: Named, size: int | None = None) -> int:
@@ -86,18 +98,6 @@ def _size(named: Named, size: int | None = None) -> int:
     return next(iter(lengths.values()))
 
 
-def _as_array(value: Any, name: str) -> Array:
-    """A NumPy array is not copied: it may fill most of the memory, and it is read before the call returns."""
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and not np.ma.is_masked(value):
-        return np.asarray(value)
-    try:
-        return owned(value, name)
-    except ValueError as error:
-        if isinstance(value, jax.Array):
-            raise
-        raise ValueError(f"{name} has rows of different lengths; pad them, and give a `mask`.") from error
-
-
 def _varies(array: Array, shape: tuple[int, ...], name: str) -> bool:
     if array.shape != shape and (array.shape[1:] != shape or not array.ndim):
         stacked = f"({', '.join(['fits', *map(str, shape)])}{'' if shape else ','})"
@@ -108,26 +108,35 @@ def _varies(array: Array, shape: tuple[int, ...], name: str) -> bool:
     return array.shape != shape
 
 
-def _split(given: PyTree, own: PyTree, name: str, named: Named) -> tuple[PyTree, Stacks]:
-    """`u0` or `p` for one fit, and the stacks by their place among its arrays."""
+def _split(
+    given: PyTree, own: PyTree, name: str, named: Named, axes: Sequence[Axes] = ()
+) -> tuple[PyTree, Stacks]:
+    """`u0` or `p` for one fit, and the stacks by their place among its arrays.
+
+    A NumPy array is not copied: it may fill most of the memory, and it is read before the call returns.
+    """
     tree: Any
     owns, tree = jax.tree.flatten(own)
+    if column_names(given) and isinstance(own, Mapping):
+        given = read_columns(given, name)
     try:
-        nodes = tree.flatten_up_to(read_data(given, name) if _is_table(given, own) else given)
+        nodes = tree.flatten_up_to(given)
     except (ValueError, TypeError) as error:
         raise ValueError(
             f"{name} must have the structure of the problem's own {name}, {tree}, but is {given!r:.60}. "
             f"Build the problem with one fit's {name}, and give every entry of it here."
         ) from error
-    stacks, place = {}, 0
+    stacks, place, varying = {}, 0, []
     counts = is_inexact if name == "u0" else is_operand
     for index, (node, like, path) in enumerate(zip(nodes, owns, leaf_names(own), strict=True)):
         label = f"{name}.{path}" if path else name
         if counts(like) or (name == "p" and isinstance(like, bool) and not isinstance(node, bool)):
-            array = _as_array(node, label)
+            array = read_array(node, label, copy=False)
+            array = aligned(array, axes_of(node), axes[place], None, label) if axes else array
             if _varies(array, np.shape(like), label):
                 named[label] = stacks[place] = array
-                untyped = name == "u0" and not is_inexact(node)
+                varying.append(node)
+                untyped = name == "u0" and not (is_inexact(array) and hasattr(node, "__array__"))
                 nodes[index] = zeros_like(
                     like if untyped else jax.ShapeDtypeStruct(array.shape[1:], array.dtype)
                 )
@@ -141,56 +150,51 @@ def _split(given: PyTree, own: PyTree, name: str, named: Named) -> tuple[PyTree,
                 f"{label} is {like!r:.60} in the problem, which is compiled in and so cannot vary or become "
                 f"{node!r:.60}; solve one batch for each value."
             )
+        elif node is not like and _hides_stack(node, like):
+            raise ValueError(
+                f"{label} is a {type(node).__name__}, which is no pytree, so the arrays in it cannot vary "
+                "from fit to fit. Use a dict or a named tuple, or `jax.tree_util.register_dataclass`."
+            )
+    warn_if_crossed(varying, name)
     return jax.tree.unflatten(tree, nodes), stacks
 
 
-def _is_table(given: Any, own: PyTree) -> bool:
-    return hasattr(given, "columns") and isinstance(own, Mapping)
+def _hides_stack(node: Any, like: Any, depth: int = 4) -> bool:
+    """Whether an object holds an array with one more axis than its counterpart in an object `like` it."""
+    if hasattr(node, "shape") or is_list_of_numbers(node):
+        return np.ndim(node) > np.ndim(like)
+    parts, others = _parts(node), _parts(like)
+    return depth > 0 and any(
+        _hides_stack(parts[x], others[x], depth - 1) for x in parts.keys() & others.keys()
+    )
 
 
-def _spread(prefix: PyTree, tree: PyTree, default: Any, name: str, target: str, named: Named) -> Leaves:
-    """As `bounds.spread`, but an entry may have a row, or just one number, for each fit."""
-    likes = jax.tree.leaves(tree)
+def _parts(node: Any) -> Mapping[Any, Any]:
+    if isinstance(node, Mapping | list | tuple):
+        return node if isinstance(node, Mapping) else dict(enumerate(node))
+    if dataclasses.is_dataclass(node):
+        return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
+    return getattr(node, "__dict__", {})
 
-    def is_entry(node: Any) -> bool:
-        listed = type(node) in (list, tuple) and not any(map(np.ndim, jax.tree.leaves(node)))
-        return listed or hasattr(node, "__array__")
 
-    try:
-        return bounds.spread(prefix, tree, default, name, target)
-    except ValueError:
-        entries, structure = jax.tree.flatten(prefix, is_leaf=is_entry)
-    # Spreading the entries' numbers in their place tells which entry each leaf gets.
-    scalars = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), tree)
-    numbers = bounds.spread(jax.tree.unflatten(structure, range(len(entries))), scalars, -1, name, target)
-    arrays = []
-    for number, like, path in zip(numbers, likes, leaf_names(tree), strict=True):
-        label = f"{name}.{path}" if path else name
-        entry = default if number < 0 else bounds.without_none(entries[number], default)
-        array, shape = _as_array(entry, label), like.shape
-        if array.ndim == 1 and array.shape != shape:
-            array = named[label] = array.reshape(-1, *[1] * len(shape))
-            shape = (len(array), *shape)
-        elif array.ndim and _varies(array, shape, label):
-            named[label], shape = array, array.shape
-        arrays.append(array if array.shape == shape else namespace(array).broadcast_to(array, shape))
-    return arrays
+def _stacking(named: Named, array: Array, shape: tuple[int, ...], name: str) -> Array:
+    """A bound or a mask that has a row, or just one number, for each fit."""
+    if array.ndim == 1:
+        array = namespace(array).broadcast_to(array.reshape(-1, *[1] * len(shape)), (len(array), *shape))
+    _varies(array, shape, name)
+    named[name] = array
+    _size(named)
+    return array
 
 
 def _read_box(
-    lb: PyTree, ub: PyTree, model: Model, named: Named
-) -> tuple[PyTree, PyTree, tuple[Leaves, Leaves]]:
+    lb: PyTree, ub: PyTree, unknowns: Raveling, axes: Sequence[Axes], named: Named
+) -> tuple[PyTree, PyTree, list[Leaves]]:
     """The widest `lb` and `ub` of any fit, for a solver to check, and the box of each."""
-    tree = model.unknowns.only(model.u)
-    lows = _spread(lb, tree, -np.inf, "lb", "u0", named)
-    highs = _spread(ub, tree, np.inf, "ub", "u0", named)
-    if named:
-        _size(named)
+    lows, highs = bounds.spread_box(lb, ub, unknowns.tree, axes, functools.partial(_stacking, named))
     pairs = [namespace(*pair).broadcast_arrays(*pair) for pair in zip(lows, highs, strict=True)]
-    likes, only = model.u, model.unknowns.only
-    stacked = only(jax.ShapeDtypeStruct(low.shape, x.dtype) for (low, _), x in zip(pairs, likes, strict=True))
-    lower, upper = map(only, zip(*pairs, strict=True))
-    box = bounds.read_limits(lower, upper, stacked, ("lb", "ub"), "u0")
+    lower, upper = map(list, zip(*pairs, strict=True))
+    box = bounds.checked_limits(lower, upper, unknowns.tree, ("lb", "ub"))
 
     def widest(limits: Leaves, reduction: str, endless: float) -> PyTree:
         def of(x: Array, like: Array) -> Array:
@@ -198,16 +202,15 @@ def _read_box(
                 return x
             return getattr(x, reduction)(0) if len(x) else np.full(like.shape, endless)
 
-        return only(map(of, (namespace(x).asarray(x) for x in limits), likes))
+        return unknowns.template.only(map(of, (namespace(x).asarray(x) for x in limits), unknowns.likes))
 
-    return widest(lows, "min", -np.inf), widest(highs, "max", np.inf), box
+    return widest(lows, "min", -np.inf), widest(highs, "max", np.inf), list(map(unknowns.join, box))
 
 
 def _read_mask(mask: PyTree, residual: PyTree, named: Named) -> tuple[PyTree, Stacks]:
     """The mask of one fit, and the stacks by their place among its leaves."""
     likes, tree = jax.tree.flatten(residual)
-    flags = _spread(mask, residual, True, "mask", "the residual", named)
-    if any(x.dtype != bool for x in flags):
-        raise TypeError(f"mask must hold booleans, not {mask!r:.60}; write True or False for each entry.")
+    stacking = functools.partial(_stacking, named)
+    flags = bounds.read_flags(mask, residual, True, "mask", "the residual", (), stacking)
     stacks = {index: x for index, x in enumerate(flags) if x.ndim > likes[index].ndim}
     return jax.tree.unflatten(tree, (True if i in stacks else x for i, x in enumerate(flags))), stacks

@@ -1,5 +1,6 @@
 """The results of a batch, gathered on the host as they come."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, is_inexact, raw, typed
+from optcompile.base.memory import require_bytes
 from optcompile.core.report import Report
 from optcompile.xla.builder import Layout
 
@@ -18,6 +20,8 @@ class Results:
         self.layout = layout
         places, self.tree = jax.tree.flatten(layout.places.reports)
         self.likes = [layout.results.specs[place] for place in places]
+        needed = size * sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in map(raw, self.likes))
+        require_bytes(needed, "solve_batch", f"the results of {size:,} fits", "Solve them in several calls.")
         self.leaves = [np.empty((size, *x.shape[1:]), x.dtype) for x in map(raw, self.likes)]
         self.report: Report = jax.tree.unflatten(self.tree, self.leaves)
         self.started = np.zeros(size, bool)

@@ -7,21 +7,18 @@ import jax
 import jax.numpy as jnp
 
 from optcompile.base.arrays import Leaves, PyTree, cast, flatten_real, real_size, unflatten_real
-from optcompile.problem.inputs import Template
+from optcompile.problem.template import FLATTEN_UP_TO, Raveling
 
 # "tree": shaped like u0. "arrays": any list of arrays. "real": any list of real arrays of one type.
-# "vector": one real vector. "leaves": the list of u0's arrays.
+# "vector": one real vector. "leaves": the arrays that a program takes for u0.
 Form = Literal["tree", "arrays", "real", "vector", "leaves"]
-
-# Up to this many unknowns, one operation on a vector beats one for each leaf, despite the copying.
-_FLATTEN_UP_TO = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Coordinates:
-    """Converts between the leaves of `u0` and a solver's form."""
+    """Converts between the arrays of `u0` and a solver's form."""
 
-    template: Template
+    unknowns: Raveling
     like: Leaves
     real: Any
     sharded: bool  # if so, joining the leaves would gather them
@@ -38,21 +35,28 @@ class Coordinates:
             return self.form == "vector"
         if any(leaf.dtype != self.real for leaf in self.like):
             return self.form == "real"
-        return self.size <= _FLATTEN_UP_TO and not self.sharded
+        return self.size <= FLATTEN_UP_TO and not self.sharded
 
     def encode(self, leaves: Leaves) -> PyTree:
         if self.flat:
             return flatten_real(leaves, self.real)
-        return self.template.only(leaves) if self.form == "tree" else list(leaves)
+        if self.form == "tree":
+            return self.unknowns.unflatten(leaves)
+        return list(leaves) if self.form == "leaves" else self.unknowns.split(leaves)
 
     def decode(self, u: PyTree) -> Leaves:
-        return unflatten_real(u, self.like) if self.flat else jax.tree.leaves(u)
+        if self.flat:
+            return unflatten_real(u, self.like)
+        return jax.tree.leaves(u) if self.form == "leaves" else self.unknowns.join(jax.tree.leaves(u))
 
     def conform(self, u: PyTree) -> PyTree:
         """What a solver proposes, checked and in the right types."""
-        like = [jax.ShapeDtypeStruct((self.size,), self.real)] if self.flat else self.like
+        like = self.like if self.form == "leaves" else self.unknowns.likes
+        like = [jax.ShapeDtypeStruct((self.size,), self.real)] if self.flat else like
         leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(u)]
         if (found := [x.shape for x in leaves]) != (wanted := [x.shape for x in like]):
             raise ValueError(f"u must be shaped like point.u, with leaves {wanted}, but has {found}.")
         leaves = [cast(x, spec.dtype) for x, spec in zip(leaves, like, strict=True)]
-        return leaves[0] if self.flat else self.encode(leaves)
+        if self.flat:
+            return leaves[0]
+        return self.unknowns.template.only(leaves) if self.form == "tree" else leaves

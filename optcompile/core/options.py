@@ -89,8 +89,7 @@ def read_options(given: Mapping[str, Any], model: Model) -> Options:
         given["progress"] = checks.check_flag("progress", given["progress"])
     if "callback" in given:
         checks.check_callable("callback", given["callback"])
-    if not isinstance(given.get("checkpoint", ""), str | os.PathLike):
-        raise TypeError(f"checkpoint must be the path of a folder, not {given['checkpoint']!r:.60}.")
+    checks.check_folder("checkpoint", given.get("checkpoint", ""))
     for name in ("callback", "checkpoint"):
         if f"{name}_every" in given and name not in given:
             raise ValueError(f"{name}_every={given[f'{name}_every']} has no effect alone; give {name} too.")

@@ -9,6 +9,7 @@ import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, PyTree, cast, spec
 from optcompile.base.context import is_tracer, tracing
+from optcompile.base.memory import require_bytes
 from optcompile.base.trees import settle
 from optcompile.core.counting import VARIABLE_COST
 from optcompile.core.fields import as_argument, structure
@@ -63,6 +64,8 @@ class Plan:
         limit = options.limit(model, solver)
         if is_tracer(limit) or (options.maxiters is None and options.epochs is None):
             raise ValueError(f"history=True needs a fixed length {where}; give maxiters as a plain integer.")
+        needed, advice = 2 * (limit + 1) * model.real.itemsize, "Give a smaller maxiters."
+        require_bytes(needed, "history=True", f"{limit:,} iterations", advice, jax.local_devices()[:1])
         return cls(model, solver, options, limit + 1)
 
     def leaner(self) -> "Plan":

@@ -9,6 +9,7 @@ import numpy as np
 from optcompile.base.arrays import PyTree, is_array, leaf_names
 from optcompile.base.context import is_tracer
 from optcompile.core.codes import ReturnCode
+from optcompile.problem.names import element_names
 
 _MOST_LEAVES = 8  # that are listed one by one
 _MOST_ELEMENTS = 10  # that are printed in full
@@ -54,10 +55,7 @@ def undetermined(solution: Any) -> list[str]:
         return []
     if notes.rootless is not None and notes.rootless:  # the Jacobian is singular at any such minimum
         return []
-    u, names = solution._statics.strip("u", solution.u), []
-    for path, leaf in zip(leaf_names(u), jax.tree.leaves(u), strict=True):
-        places = [f"{path or 'u'}{list(index) if index else ''}" for index in np.ndindex(np.shape(leaf))]
-        names += places * (1 + np.iscomplexobj(leaf))
+    names = element_names(solution._statics.strip("u", solution.u), parts=("", ""))
     return list(dict.fromkeys(itertools.compress(names, np.asarray(notes.undetermined))))
 
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from optcompile.base.arrays import Array, PyTree, indexable
 from optcompile.base.context import is_tracer, precision, transforming, x64_enabled
+from optcompile.base.ordering import order_like
 from optcompile.core.codes import MESSAGES, MISSED_ENTRY, NO_ROOT, ROOT, ReturnCode
 from optcompile.core.printing import batch_remarks, describe, remarks
 from optcompile.core.solver import Solver
 from optcompile.problem import Model
-from optcompile.problem.inputs import Template
+from optcompile.problem.template import Template
 
 
 class Stats(NamedTuple):
@@ -65,7 +66,7 @@ class Statics(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, solver: Solver) -> "Statics":
-        templates = (None if x is None or x.plain else x for x in (model.unknowns, model.state))
+        templates = (None if x is None or x.plain else x for x in (model.unknowns.template, model.state))
         messages = {**solver._messages, **({ReturnCode.Success: ROOT} if model.seeks_root else {})}
         return cls(type(solver).__name__, tuple(messages.items()), *templates)
 
@@ -143,6 +144,7 @@ class Solution:
             raise IndexError(f"There is no fit {index} in a batch of {size}.")
         with precision(x64_enabled() or not transforming()):
             part = jax.tree.map(lambda x: indexable(x)[index] if np.ndim(x) else x, self)
+        order_like((part.u, part.grad), (self.u, self.grad))
         if np.ndim(part.retcode) or is_tracer(part.retcode):
             return part
         return dataclasses.replace(part, retcode=ReturnCode(int(part.retcode)))

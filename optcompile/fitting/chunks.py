@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree
+from optcompile.base.arrays import Array, Leaves, PyTree, nbytes
 from optcompile.base.context import transforming
+from optcompile.base.memory import require_bytes
 from optcompile.batch.arguments import Batch
 from optcompile.core import Objective
 from optcompile.problem.model import WHOLE, Model
@@ -46,10 +47,17 @@ def each_fit(
     fits, results = jax.tree.map(np.asarray, fits), None
     for first in range(0, max(batch.size, 1), chunk):
         part = run(*jax.tree.map(lambda x, first=first: _padded(x[first:], chunk), fits))
-        results = results or jax.tree.map(lambda x: np.empty((batch.size, *x.shape[1:]), x.dtype), part)
+        results = results or _allocated(part, batch.size)
         for whole, piece in zip(*map(jax.tree.leaves, (results, part)), strict=True):
             whole[first : first + chunk] = np.asarray(piece)[: batch.size - first]
     return results
+
+
+def _allocated(chunk: PyTree, size: int) -> PyTree:
+    """Room for the results of this many fits."""
+    needed = size * sum(nbytes(x) // len(x) for x in jax.tree.leaves(chunk))
+    require_bytes(needed, "uncertainty", f"the results of {size:,} fits", "Pass them in several calls.")
+    return jax.tree.map(lambda x: np.empty((size, *x.shape[1:]), x.dtype), chunk)
 
 
 def each_fit_in_stages(

@@ -13,7 +13,6 @@ from optcompile.base.arrays import (
     Array,
     Leaves,
     PyTree,
-    leaf_names,
     make_complex,
     namespace,
     real_dtype,
@@ -21,6 +20,7 @@ from optcompile.base.arrays import (
     unflatten_real,
 )
 from optcompile.base.context import is_tracer, precision, tracing, transforming, x64_enabled
+from optcompile.base.memory import require_bytes
 from optcompile.batch.arguments import Batch
 from optcompile.core import Objective
 from optcompile.fitting import printing
@@ -28,8 +28,9 @@ from optcompile.fitting.chunks import each_fit
 from optcompile.fitting.curvature import Measured, Spread
 from optcompile.fitting.sparse_curvature import dense_correlation
 from optcompile.problem import instance_of
-from optcompile.problem.inputs import Template
 from optcompile.problem.least_squares import DerivedQuantity
+from optcompile.problem.names import element_names
+from optcompile.problem.template import Template
 
 
 class Estimate(NamedTuple):
@@ -72,13 +73,7 @@ class Uncertainty:
     @property
     def names(self) -> list[str]:
         """A name for each real unknown, such as `peak.width`, `u[2]` or `z.imag`."""
-        likes = self._unknowns.likes
-        return [
-            f"{path if path[:1].isidentifier() else f'u.{path}' if path else 'u'}{list(index) or ''}{part}"
-            for path, like in zip(leaf_names(self._unknowns.template.only(likes)), likes, strict=True)
-            for part in ((".real", ".imag") if like.dtype.kind == "c" else ("",))
-            for index in np.ndindex(like.shape)
-        ]
+        return element_names(self._unknowns.template.only(self._unknowns.likes))
 
     @functools.cached_property
     def stderr(self) -> PyTree:
@@ -104,6 +99,12 @@ class Uncertainty:
         spread, stderr, _, correlation, *_ = self._measured
         if correlation is not None:
             return correlation
+        needed = 3 * stderr.size * stderr.shape[-1] * stderr.dtype.itemsize  # with two for its making
+        what, advice = (
+            f"{stderr.shape[-1]:,} unknowns",
+            "Use stderr, or propagate for the ones that you need.",
+        )
+        require_bytes(needed, "A dense covariance or correlation", what, advice)
         with precision(x64_enabled() or not transforming()), tracing():
             correlation = dense_correlation(spread, stderr)
         return correlation if transforming() else np.array(correlation)
@@ -137,7 +138,8 @@ class Uncertainty:
         zeros = [np.zeros(like.shape, like.dtype) for like in self._unknowns.likes]
         derived = instance_of(DerivedQuantity(fn, self._unknowns.template.fill(zeros)))
         batch = Batch(derived, {}, np.size(self._success))
-        parts = each_fit(_propagate, ["jacobian"], batch, self._u, self._measured.spread)
+        u = derived.model.unknowns.join(self._u)
+        parts = each_fit(_propagate, ["jacobian"], batch, u, self._measured.spread)
         return self._out(Estimate(*map(derived.model.trees["residual"].unflatten, parts)))
 
     def __getitem__(self, index: Any) -> Self:

@@ -80,7 +80,8 @@ def uncertainty(
         problem = problem.remake(state=sol.state)
     batch = read_batch(problem, **given, size=fits[0]) if fits else Batch(instance_of(problem), {}, 1)
     model = batch.instance.model
-    u = _read_unknowns(model, sol, fits)
+    leaves = _read_unknowns(model, sol, fits)
+    u = model.unknowns.join(leaves)
     if model.loss is not None:
         measured = _of_squares(batch, sol, u, np.full(fits, absolute_sigma))
     else:
@@ -93,8 +94,8 @@ def uncertainty(
     if fits and not model.changing:
         measured = _reproducing(measured, model.signed(namespace(sol.objective).asarray(sol.objective)))
     on_device = not transforming() and any(isinstance(x, jax.Array) for x in u)
-    unknowns = Unknowns(model.unknowns, tuple(model.u), absolute_sigma, on_device)
-    return Uncertainty(u, measured, namespace(sol.success).asarray(sol.success), unknowns)
+    unknowns = Unknowns(model.unknowns.template, model.unknowns.likes, absolute_sigma, on_device)
+    return Uncertainty(leaves, measured, namespace(sol.success).asarray(sol.success), unknowns)
 
 
 def _of_squares(batch: Batch, sol: Solution, u: Leaves, absolute_sigma: np.ndarray) -> Measured:
@@ -166,9 +167,9 @@ def _check(problem: Any, sol: Any, errordef: Any, given: dict[str, PyTree]) -> N
 
 def _read_unknowns(model: Model, sol: Solution, fits: tuple[int, ...]) -> Leaves:
     """A copy of the leaves of `sol.u`, which must be shaped like the problem's."""
-    likes = model.u
+    likes = model.unknowns.likes
     try:
-        u = model.unknowns.arrays(sol.u)
+        u = model.unknowns.template.arrays(sol.u)
         fitting = [np.shape(x) for x in u] == [fits + like.shape for like in likes]
     except (ValueError, TypeError):
         fitting = False

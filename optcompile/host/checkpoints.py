@@ -1,5 +1,6 @@
 """Save a solve between slices, and resume it."""
 
+import itertools
 import re
 import time
 from pathlib import Path
@@ -10,10 +11,11 @@ import numpy as np
 
 from optcompile.base.arrays import UNLIMITED, Array, Leaves, PyTree, leaf_names, raw, typed, zeros_like
 from optcompile.base.context import precision
-from optcompile.core import SolverState
+from optcompile.core import SolverState, Wrapper
 from optcompile.host.archive import Archive
+from optcompile.host.checkpoint_check import CheckpointCheck
 from optcompile.host.hooks import Hook
-from optcompile.host.identity import CheckpointCheck, difference, identify, outline
+from optcompile.host.identity import difference, identify, outline
 from optcompile.host.interrupts import deferring_interrupts
 from optcompile.host.job import Job
 from optcompile.host.migration import renamed
@@ -32,11 +34,13 @@ class Checkpointing(Hook):
         began, model, options = time.perf_counter(), session.instance.model, session.options
         self.session, self.every, self.streaming = session, options.checkpoint_every, streaming
         self.archive = Archive(options.checkpoint or "", session.placement)
-        self.identity, self.check = identify(session), CheckpointCheck(session.instance)
+        differentiates = session.binding.loop.layout.places.report.grad is not None
+        self.identity, self.check = identify(session), CheckpointCheck(session.instance, differentiates)
         with precision(model.x64):
             state = Slices(session.instance, session.solver, options).state(session.binding.loop)
-        u = [x.update(sharding=sharding) for x, sharding in zip(model.u, self.check.shardings, strict=True)]
-        self.state, self.u = _by_name("state", state), _by_name("u", model.unknowns.only(u))  # their types
+        self.unknowns, shardings = model.unknowns, itertools.cycle(self.check.shardings)  # one, if joined
+        u = self.unknowns.template.only(x.update(sharding=next(shardings)) for x in self.unknowns.likes)
+        self.state, self.u = _by_name("state", state), _by_name("u", u)  # their types
         self.stepped = _stepped(state)
         self.saved = 0  # the iteration of the newest checkpoint
         for path in self.archive.checkpoints()[-1:]:
@@ -64,7 +68,7 @@ class Checkpointing(Hook):
 
     def _save(self) -> None:
         session = self.session
-        u = session.instance.model.unknowns.arrays(session.snapshot().u)
+        u = self.unknowns.template.arrays(session.snapshot().u)
         state = session.binding.loop.state_leaves(session.state)
         arrays = dict(zip([*self.state, *self.u], state + u, strict=True))
         if session.history is not None:
@@ -73,7 +77,7 @@ class Checkpointing(Hook):
             "iteration": session.iteration,
             "identity": self.identity,
             "state": {name: outline(like) for name, like in self.state.items()},
-            "values": {"at u0": self.check.at_start, "at u": self.check.at(u)},
+            **self.check.record(self.unknowns.join(u)),
             "stream": self.streaming and self.streaming.digest(session.iteration),
         }
         with precision(session.instance.model.x64):
@@ -89,7 +93,7 @@ class Checkpointing(Hook):
                 )
 
         session, manifest = self.session, self.archive.manifest(path)
-        iteration, values, saved = manifest["iteration"], manifest["values"], manifest["state"]
+        iteration, saved = manifest["iteration"], manifest["state"]
         refuse_if(what := difference(manifest["identity"], self.identity), what)
         found = renamed(saved, self.state)
         names = {
@@ -104,11 +108,9 @@ class Checkpointing(Hook):
         arrays = self._load(
             path, manifest["arrays"], {old: self.state[x] for x, old in names.items()} | self.u
         )
-        u = [arrays[name] for name in self.u]
-        refuse_if(
-            not self.check.agrees(values["at u0"], u, values["at u"]),
-            "another problem: its objective or constraints had other values",
-        )
+        u = self.unknowns.join(arrays[name] for name in self.u)
+        grad = [arrays[old] for x, old in names.items() if f"{x}.".startswith("state.solver.point.grad.")]
+        refuse_if(what := self.check.difference(manifest, u, grad if self._holds_gradient else []), what)
         refuse_if(
             self.streaming and self.streaming.seek(iteration) != manifest["stream"],
             "more epochs, or a Stream of other batches; a loader that shuffles needs a fixed seed",
@@ -117,6 +119,13 @@ class Checkpointing(Hook):
         state |= {name: arrays[old] for name, old in names.items()}
         session.resume([state[name] for name in self.state], iteration, arrays.get("history"))
         self.saved = iteration
+
+    @property
+    def _holds_gradient(self) -> bool:
+        """Whether the state's point has the gradient of the problem's first batch at the saved unknowns."""
+        session, model = self.session, self.session.instance.model
+        indirect = model.changing or model.constrained or session.placement.sharded
+        return not (indirect or session.options.save_best or isinstance(session.solver, Wrapper))
 
     def _load(self, path: Path, stored: list[str], likes: dict[str, Any]) -> dict[str, Array]:
         spread = {name: x.sharding for name, x in likes.items() if not x.sharding.is_fully_replicated}

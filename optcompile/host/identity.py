@@ -6,7 +6,6 @@ No jaxpr enters it. Arrays count by their digests, and the user's functions by t
 import functools
 import hashlib
 import importlib.metadata
-import math
 import platform
 import types
 from collections.abc import Iterator
@@ -17,15 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from optcompile.base.arrays import Array, Leaves, is_array, is_key, leaf_names, raw
+from optcompile.base.arrays import Array, is_array, is_key, leaf_names, raw
 from optcompile.base.context import precision
 from optcompile.base.hashing import mix
-from optcompile.core import Objective, Solver
+from optcompile.core import Solver
 from optcompile.core.fields import cell_contents
 from optcompile.host.session import Session
-from optcompile.problem import Inputs, Instance, Model, Stream
+from optcompile.problem import Inputs, Model, Stream
 from optcompile.problem.fingerprint import equations
-from optcompile.xla.functions import Compiled
 
 _DEPTH = 16  # of closures within closures that are searched for hyperparameters
 
@@ -38,28 +36,29 @@ def identify(session: Session) -> dict[str, Any]:
     for feed, source in zip(model.feeds, sources, strict=True):
         if isinstance(source, Stream):  # the rest of it is digested as it is read
             p[feed.start : feed.stop] = [x[0] for x in p[feed.start : feed.stop]]
-    names = leaf_names(model.unknowns.only(model.u))
+    names, split = leaf_names(model.unknowns.tree), model.unknowns.split
+    limits = [split(arrays) for arrays in (*(inputs.box or ()), inputs.fixed) if arrays]
     tolerances = float(options.tolerance(model)), float(options.abstol)
     return {
         "exact": {
             "solver": _describe(solver),
             "kind of problem": ["f" if model.loss is None else "residual", model.sense, model.loss or ""],
             "structure of u0": [
-                f"{name} {outline(x)}".strip() for name, x in zip(names, model.u, strict=True)
+                f"{name} {outline(x)}".strip() for name, x in zip(names, model.unknowns.likes, strict=True)
             ],
             "data in p": _digests(inputs.data._replace(p=p)),
             "batching": [
                 [feed.length, feed.batch_size, feed.shuffle, int(seed)]
                 for feed, seed in zip(model.feeds, inputs.seeds, strict=True)
             ],
-            "bounds or limits": _digests((inputs.box, inputs.fixed, inputs.constraint_bounds)),
+            "bounds or limits": _digests((limits, inputs.constraint_bounds)),
             "multipliers": _digests(inputs.multipliers) if model.constrained and _warm(inputs) else None,
             "initial state": _digests(inputs.state),
             "reltol, abstol or save_best": [*tolerances, options.save_best],
         },
         # An upgrade alone may change these: it rounds random starts anew, and rearranges Optax's closures.
         "while versions hold": {
-            "u0": _digests(inputs.u0),
+            "u0": _digests(split(inputs.u0)),
             "schedule or transformation": sorted(set(_hyperparameters(solver, _DEPTH))),
         },
         "versions": [
@@ -170,32 +169,3 @@ def _hyperparameters(value: Any, depth: int, within: str = "") -> Iterator[str]:
             inner += [(x, y) for x in code.co_names if isinstance(y := value.__globals__.get(x), float)]
     for name, item in inner if depth else ():
         yield from _hyperparameters(item, depth - 1, name)
-
-
-def _values(objective: Objective, u: Leaves) -> Array:
-    point = objective.replace(differentiable=False).evaluate(u)
-    if objective.constraint_bounds is None:
-        return point.value[None]
-    return jnp.stack([point.value, jnp.abs(objective.call("constraints", point.u)).sum()])
-
-
-class CheckpointCheck:
-    """Evaluates the problem's functions on its first batch, to tell them from others with the same data."""
-
-    def __init__(self, instance: Instance) -> None:
-        self.program, self.model = Compiled(instance, _values, ("value", "constraints")), instance.model
-        self.shardings = [self.program.placement.sharding(x) for x in instance.inputs.u0]
-        self.at_start = self.at(instance.inputs.u0)
-
-    def at(self, u: Leaves) -> list[float]:
-        with precision(self.model.x64):
-            return np.asarray(self.program(list(map(self.program.placement.put, u, self.shardings)))).tolist()
-
-    def agrees(self, at_start: list[float], u: Leaves, at_u: list[float]) -> bool:
-        """Whether values that were saved differ from today's by no more than rounding could explain."""
-        tolerance = self.model.eps ** (1 / 3)
-        return len(at_start) == len(self.at_start) and all(
-            math.isclose(old, new, rel_tol=tolerance, abs_tol=tolerance**2 * abs(np.nan_to_num(scale)))
-            or (math.isnan(old) and math.isnan(new))
-            for old, new, scale in zip(at_start + at_u, self.at_start + self.at(u), at_start * 2, strict=True)
-        )

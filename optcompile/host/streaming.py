@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from optcompile.base.arrays import Leaves, PyTree
+from optcompile.base.ordering import order_like
 from optcompile.core import ReturnCode
 from optcompile.host.hooks import Hook
 from optcompile.host.interrupts import allowing_interrupts
@@ -18,6 +19,7 @@ from optcompile.host.job import Job
 from optcompile.host.session import Session
 from optcompile.problem import Instance, OptimizationProblem, Stream, instance_of
 from optcompile.problem.data import CANNOT_RESTART, StreamReader, block_length, read_batch
+from optcompile.problem.operands import is_narrowed
 from optcompile.xla.binding import Binding
 from optcompile.xla.builder import Arguments
 from optcompile.xla.cache import Cache
@@ -72,7 +74,7 @@ class Reader:
         if (batch := next(self.source, _END)) is _END:
             return None
         leaves, tree = jax.tree.flatten(batch)
-        if all(type(x) is np.ndarray for x in leaves):
+        if all(type(x) is np.ndarray and x.dtype.kind in "biufc" and x.dtype.isnative for x in leaves):
             leaves = [x.copy() for x in leaves]  # loaders reuse their buffers
         else:
             leaves, tree = jax.tree.flatten(jax.tree.map(np.asarray, read_batch(batch)))
@@ -191,6 +193,8 @@ class Streaming(Hook):
         seeds = list(instance.inputs.seeds)
         p, seeds[self.index] = list(data.p), np.uint32(block.start)
         for place, column in enumerate(zip(*block.batches, strict=True), feed.start):
+            if is_narrowed(column[0], p[place].dtype):
+                instance.model.check_data({place: np.stack(column)}, stacked=True)
             p[place] = np.zeros(p[place].shape, p[place].dtype)
             p[place][: len(column)] = column
         return self.session.prepare(instance.with_inputs(data=data._replace(p=p), seeds=seeds), binding)
@@ -203,6 +207,7 @@ class Streaming(Hook):
                 f"Stream batches must share one structure, but batch {block.start + 1} is "
                 f"{jax.tree.structure(batch)} and the first was {jax.tree.structure(first)}."
             )
+        order_like(batch, first)
         pairs = zip(block.batches[0], jax.tree.leaves(first), strict=True)
         if all((x.shape, x.dtype) == (y.shape, y.dtype) for x, y in pairs):
             return self.usual

@@ -1,83 +1,41 @@
-"""Spread bounds, masks and `fixed` over the leaves they apply to, and check them."""
+"""Read and check bounds, masks, `fixed` and multipliers."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
 import numpy as np
 
 from optcompile.base.arrays import (
     Array,
+    Leaves,
     PyTree,
     flatten_real,
-    is_array,
     leaf_names,
     make_complex,
     namespace,
     real_dtype,
 )
-from optcompile.problem.inputs import any_visible, is_number, numeric_shape, owned
+from optcompile.problem.conversion import numeric_shape
+from optcompile.problem.inputs import any_visible
+from optcompile.problem.labels import Axes, warn_if_crossed
+from optcompile.problem.names import Names
+from optcompile.problem.spreading import Stacking, spread
 
 
-def children_of(node: PyTree) -> dict[Any, PyTree]:
-    pairs = jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node)
-    return {next(getattr(k, a) for a in ("key", "name", "idx") if hasattr(k, a)): x for (k,), x in pairs}
+def spread_box(
+    lb: PyTree, ub: PyTree, tree: PyTree, axes: Sequence[Axes], stacking: Stacking | None = None
+) -> tuple[Leaves, Leaves]:
+    """`lb` and `ub` for each leaf of the unknowns, as `spread` gives them."""
+    if not any(axes):
+        warn_if_crossed((lb, ub), "lb and ub")
+    lows = spread(lb, tree, -np.inf, "lb", "u0", axes, stacking)
+    return lows, spread(ub, tree, np.inf, "ub", "u0", axes, stacking)
 
 
-def without_none(value: Any, default: Any) -> Any:
-    if isinstance(value, np.ndarray) and value.dtype == object:
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return [without_none(item, default) for item in value]
-    return default if value is None else value
-
-
-def spread(prefix: PyTree, tree: PyTree, default: Any, name: str, target: str = "u0") -> list[Array]:
-    """One array for each leaf of `tree`, of that leaf's shape, from a prefix of its structure."""
-    leaves = jax.tree.leaves(tree)
-    if not leaves:
-        return []
-    scalar = prefix is None or is_number(prefix) or isinstance(prefix, bool | np.bool_)
-    if scalar or (is_array(prefix) and prefix.ndim == 0):
-        value = owned(default if prefix is None else prefix, name)
-        return [namespace(value).broadcast_to(value, leaf.shape) for leaf in leaves]
-    if leaves[0] is tree:
-        if isinstance(prefix, Mapping):
-            raise ValueError(f"{name} is a dict, but {target} is an array; give a scalar or an array.")
-        value = owned(without_none(prefix, default), name)
-        if value.shape != tree.shape:
-            raise ValueError(
-                f"{name} has shape {value.shape}, but {target} has shape {tree.shape}; "
-                "give a scalar or an array of that shape."
-            )
-        return [value]
-    children = children_of(tree)
-    if isinstance(prefix, Mapping):
-        given = dict(prefix)
-    elif isinstance(tree, list | tuple) and type(prefix) in (list, tuple) and len(prefix) == len(tree):
-        given = dict(zip(children, prefix, strict=True))
-    elif type(prefix) is type(tree) and type(tree) not in (list, tuple):
-        given = children_of(prefix)
-    else:
-        raise ValueError(
-            f"{name} = {prefix!r:.60} does not match the structure of {target}, which has the entries "
-            f"{list(children)}; give a scalar, or a dict with some of those keys."
-        )
-    if unknown := [key for key in given if key not in children]:
-        raise ValueError(f"{name} has the unknown key {unknown[0]!r}; {target} has {list(children)}.")
-    return [
-        array
-        for key, child in children.items()
-        for array in spread(given.get(key), child, default, f"{name}[{key!r}]", f"{target}[{key!r}]")
-    ]
-
-
-def read_limits(
-    lower: PyTree, upper: PyTree, tree: PyTree, names: tuple[str, str], target: str
-) -> tuple[list[Array], list[Array]]:
-    """Lower and upper limits for each leaf of `tree`, in that leaf's type."""
-    lows = spread(lower, tree, -np.inf, names[0], target)
-    highs = spread(upper, tree, np.inf, names[1], target)
+def checked_limits(
+    lows: Leaves, highs: Leaves, tree: PyTree, names: tuple[str, str]
+) -> tuple[Leaves, Leaves]:
+    """The lower and upper limits of each leaf of `tree`, in that leaf's type."""
     pairs = []
     for low, high, leaf, path in zip(lows, highs, jax.tree.leaves(tree), leaf_names(tree), strict=True):
         where = f" for {path}" if path else ""
@@ -127,32 +85,33 @@ def round_inwards(low: Array, high: Array, dtype: np.dtype) -> tuple[Array, Arra
     return near_low, near_high
 
 
-def read_flags(flags: PyTree, tree: PyTree, default: bool, name: str, target: str) -> list[Array]:
+def read_flags(
+    flags: PyTree,
+    tree: PyTree,
+    default: bool,
+    name: str,
+    target: str,
+    axes: Sequence[Axes] = (),
+    stacking: Stacking | None = None,
+) -> Leaves:
     """A boolean array for each leaf of `tree`."""
-    arrays = spread(flags, tree, default, name, target)
+    arrays = spread(flags, tree, default, name, target, axes, stacking)
     if any(array.dtype != bool for array in arrays):
         raise TypeError(f"{name} must hold booleans, not {flags!r:.60}; write True or False for each entry.")
     return arrays
 
 
-def read_fixed(fixed: PyTree, tree: PyTree) -> list[Array]:
+def read_fixed(fixed: PyTree, tree: PyTree, axes: Sequence[Axes]) -> Leaves:
     """Which unknowns are held, from names or from a boolean prefix."""
-    fixed = [fixed] if isinstance(fixed, str) else fixed
-    if not (isinstance(fixed, list | tuple | set | frozenset) and all(isinstance(x, str) for x in fixed)):
-        return read_flags(fixed, tree, False, "fixed", "u0")
-    paths = leaf_names(tree)
-
-    def covers(name: str, path: str) -> bool:
-        return path == name or path.startswith(name + ".")
-
-    for name in fixed:
-        if not any(covers(name, path) for path in paths):
-            known = f"its names are {paths}" if any(paths) else "it is a plain array, so pass booleans"
-            raise ValueError(f"fixed names {name!r}, which is not in u0; {known}.")
-    return [
-        np.broadcast_to(any(covers(name, path) for name in fixed), leaf.shape)
-        for path, leaf in zip(paths, jax.tree.leaves(tree), strict=True)
-    ]
+    listed = [fixed] if isinstance(fixed, str) else fixed
+    is_list = isinstance(listed, Collection) and not isinstance(listed, Mapping | jax.Array)
+    if is_list and getattr(listed, "ndim", 1) == 1 and all(isinstance(x, str) for x in listed):
+        names = Names(tree, axes)
+        selections = {names.find(name): name for name in map(str, listed)}  # one name for each
+        if (name := selections.get(None)) is not None:
+            raise ValueError(f"fixed names {name!r}, which is not in u0; {names.hint(name)}.")
+        fixed = dict.fromkeys(selections.values(), True)
+    return read_flags(fixed, tree, False, "fixed", "u0", axes)
 
 
 def read_constraint_bounds(lower: PyTree, upper: PyTree, like: PyTree, real: np.dtype) -> tuple[Array, Array]:
@@ -162,7 +121,9 @@ def read_constraint_bounds(lower: PyTree, upper: PyTree, like: PyTree, real: np.
         lower, upper = (
             x[0] if numeric_shape(x) == (1,) or getattr(x, "shape", ()) == (1,) else x for x in (lower, upper)
         )
-    lows, highs = read_limits(lower, upper, tree, ("lcons", "ucons"), "cons(u, p)")
+    lows = spread(lower, tree, -np.inf, "lcons", "cons(u, p)")
+    highs = spread(upper, tree, np.inf, "ucons", "cons(u, p)")
+    lows, highs = checked_limits(lows, highs, tree, ("lcons", "ucons"))
     xp = namespace(*lows, *highs)
     return flatten_real(lows, real, xp), flatten_real(highs, real, xp)
 

@@ -1,7 +1,9 @@
 """Trace the user's own functions, on the pytrees that they expect, and check what they return."""
 
+import contextlib
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,9 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, is_inexact
+from optcompile.base.arrays import Array, Leaves, PyTree, cast, is_inexact, is_key
 from optcompile.problem import jacobian
-from optcompile.problem.inputs import Template, as_array, as_arrays, is_operand, numeric_shape
+from optcompile.problem.conversion import numeric_shape
+from optcompile.problem.dataflow import crosses_column, uses
+from optcompile.problem.inputs import as_array, as_arrays
+from optcompile.problem.operands import is_operand
+from optcompile.problem.template import Raveling, Template
 from optcompile.problem.tracing import Evaluation, Function, call_user
 
 
@@ -21,13 +27,51 @@ class Caller:
 
     given: Mapping[str, Any]
     name: str  # of the objective or the residual among them
-    unknowns: Template
+    unknowns: Raveling
     p: Template
     state: Template | None
     real: np.dtype
+    wider: Mapping[int, np.dtype] = dataclasses.field(default_factory=dict)  # types for some arrays of `p`
 
     def roots(self, u: Leaves, p: Leaves, state: Leaves) -> dict[str, Function]:
         """The traces for arguments of these shapes and types."""
+        roots = self._roots(u, p, state)
+        if wider := self._wider_types(roots, p):
+            with contextlib.suppress(TypeError, ValueError):  # it needs the narrow type, as a random key does
+                roots = dataclasses.replace(self, wider=wider)._roots(u, p, state)
+        if n := crosses_column(roots["f"]):
+            warnings.warn(
+                f"In {self.name}, a column of shape ({n}, 1) meets a vector of shape ({n},), which pairs "
+                f"each element with each: {n * n:,} terms. Flatten the column with `.ravel()`; or, if that "
+                f"is meant, make it with `[:, None]` within {self.name}.",
+                stacklevel=2,
+            )
+        return roots
+
+    def _wider_types(self, roots: dict[str, Function], p: Leaves) -> dict[int, np.dtype]:
+        """For the arrays of `p` whose own type would wrap or round what the functions compute from them.
+
+        Others stay as they are, since a function may go by the type of an image or of a set of bits.
+        """
+        integer, width = np.dtype(f"int{8 * self.real.itemsize}"), self.real.itemsize
+        narrow = {
+            place: self.real if x.dtype.kind == "f" else integer
+            for place, x in enumerate(p)
+            if not is_key(x)
+            and (
+                (x.dtype.kind == "i" and x.dtype.itemsize < width)
+                or (x.dtype.kind == "u" and x.dtype.itemsize <= width)
+                or (x.dtype == np.float16 and width == 8)
+            )
+        }
+        found = uses(list(roots.values())) if narrow else []
+        return {
+            place: dtype
+            for place, dtype in narrow.items()
+            if found[place].in_own_type or (found[place].as_float32 and 4 <= p[place].dtype.itemsize < width)
+        }
+
+    def _roots(self, u: Leaves, p: Leaves, state: Leaves) -> dict[str, Function]:
         args = u, p, state
         roots = {"f": Function(self._residual if "loss" in self.given else self._objective, args)}
         if self.given["grad"] is not None:
@@ -35,13 +79,16 @@ class Caller:
         if self.given["cons"] is not None:
             roots["cons"] = Function(self._cons, args)
         if self.given.get("jac") is not None:
-            residuals = jax.tree.leaves(roots["f"].output.residual)
+            likes = jax.tree.leaves(roots["f"].output.residual), list(self.unknowns.likes)
             roots["jac"] = Function(
-                lambda *args: jacobian.read_columns(self._call("jac", *args), residuals, u, self.real), args
+                lambda *args: jacobian.read_columns(self._call("jac", *args), *likes, self.real), args
             )
         if "hessp" in self.given:
             roots["hessp"] = Function(self._hessp, (*args, u))
         return roots
+
+    def _data(self, p: Leaves) -> PyTree:
+        return self.p.fill(cast(x, self.wider.get(place, x.dtype)) for place, x in enumerate(p))
 
     def _call(self, name: str, u: Leaves, p: Leaves, state: Leaves) -> Any:
         fn, first = self.given[name], self.unknowns.fill(u)
@@ -51,7 +98,7 @@ class Caller:
             if self.given["p"] is None and _accepts(fn, 1 + len(rest)):
                 return call_user(name, fn, first, *rest)
             if _accepts(fn, 2 + len(rest), unknown=rest is forms[-1]):
-                return call_user(name, fn, first, self.p.fill(p), *rest)
+                return call_user(name, fn, first, self._data(p), *rest)
         raise TypeError(
             f"{name} must take ({'u, p, state' if forms[-1] else 'u, p'}); put further data in p."
         )
@@ -89,12 +136,12 @@ class Caller:
         return out._replace(value=None, residual=residual)
 
     def _grad(self, u: Leaves, *rest: Leaves) -> Leaves:
-        result = self._call("grad", u, *rest)
+        result, likes = self._call("grad", u, *rest), self.unknowns.likes
         leaves = jax.tree.leaves(result, is_leaf=lambda node: numeric_shape(node) is not None)
         leaves = [jnp.asarray(x) for x in leaves if is_operand(x) or isinstance(x, list | tuple)]
-        if (found := [x.shape for x in leaves]) != (wanted := [x.shape for x in u]):
+        if (found := [x.shape for x in leaves]) != (wanted := [x.shape for x in likes]):
             raise ValueError(f"grad must return arrays shaped like u0, {wanted}, but returned {found}.")
-        return [cast(g, x.dtype) for g, x in zip(leaves, u, strict=True)]
+        return self.unknowns.join(cast(g, x.dtype) for g, x in zip(leaves, likes, strict=True))
 
     def _cons(self, *args: Leaves) -> PyTree:
         result = as_arrays(self._call("cons", *args))
@@ -106,7 +153,7 @@ class Caller:
         return result
 
     def _hessp(self, u: Leaves, p: Leaves, state: Leaves, v: Leaves) -> Leaves:
-        product = self.given["hessp"](u[0], self.p.fill(p), v[0])
+        product = self.given["hessp"](u[0], self._data(p), v[0])
         return [jnp.asarray(product, self.real).reshape(v[0].shape)]
 
 

@@ -12,7 +12,10 @@ from optcompile.base.arrays import Array, Leaves, PyTree, is_array, leaf_names
 from optcompile.base.checks import check_count, check_flag
 from optcompile.base.context import is_tracer
 from optcompile.base.hints import computed_once
-from optcompile.problem.inputs import Pickled, is_operand, owned, read_data
+from optcompile.base.ordering import map_in_order
+from optcompile.problem.conversion import read_array
+from optcompile.problem.inputs import Pickled, read_data
+from optcompile.problem.operands import is_operand
 from optcompile.problem.shuffle import shuffled
 
 # A block of a stream is long enough to spread the cost of a call, and short enough to stay in the cache.
@@ -59,7 +62,7 @@ class Minibatches:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"data": jax.tree.map(Pickled.wrap, self.data)}
+        return self.__dict__ | {"data": map_in_order(Pickled.wrap, self.data)}
 
     def __repr__(self) -> str:
         return f"Minibatches({self.length} samples, batch_size={self.batch_size}, shuffle={self.shuffle})"
@@ -129,7 +132,9 @@ class StreamReader:
 
 def read_batch(batch: PyTree) -> PyTree:
     """A copy that holds only arrays. Loaders reuse their buffers."""
-    batch = jax.tree.map(lambda x: x if is_array(x) else owned(x, "batches"), read_data(batch, "batches"))
+    batch = map_in_order(
+        lambda x: x if is_array(x) else read_array(x, "batches"), read_data(batch, "batches")
+    )
     if not jax.tree.leaves(batch):
         raise TypeError(f"Each of a Stream's batches must hold arrays, but one is {batch!r:.60}.")
     return batch
@@ -143,7 +148,7 @@ def block_length(batch: PyTree) -> int:
 
 def _block_of(batch: PyTree) -> PyTree:
     length = block_length(batch)
-    return jax.tree.map(lambda x: np.broadcast_to(np.asarray(x), (length, *x.shape)), batch)
+    return map_in_order(lambda x: np.broadcast_to(np.asarray(x), (length, *x.shape)), batch)
 
 
 class Feed(NamedTuple):
@@ -205,4 +210,5 @@ def expand_sources(p: PyTree) -> tuple[PyTree, tuple[Feed, ...], tuple[Any, ...]
         sources.append(node)
     if sum(isinstance(source, Stream) for source in sources) > 1:
         raise ValueError("p holds more than one Stream; zip the iterables into a single Stream.")
-    return jax.tree.unflatten(jax.tree.structure(p), nodes) if sources else p, tuple(feeds), tuple(sources)
+    supply = iter(nodes)
+    return map_in_order(lambda _: next(supply), p) if sources else p, tuple(feeds), tuple(sources)

@@ -1,84 +1,24 @@
-"""Turn inputs as people type them into lists of arrays, and back."""
+"""Read `u0` and data as pytrees of arrays that are the problem's own."""
 
-import numbers
-import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import (
-    Array,
-    Leaves,
-    PyTree,
-    cast,
-    is_array,
-    is_inexact,
-    is_key,
-    namespace,
-    real_dtype,
-)
+from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, is_key, leaf_names, real_dtype
 from optcompile.base.context import is_tracer, precision
-
-_ARRAY = ...  # stands for an array among a template's leaves
-_IMMUTABLE = (str, bytes, bool, np.bool_, types.FunctionType, jax.custom_jvp, jax.custom_vjp, type(jnp.tanh))
-
-
-class Template(NamedTuple):
-    """A pytree with its arrays taken out."""
-
-    treedef: Any
-    statics: tuple[Any, ...]
-
-    @classmethod
-    def split(cls, tree: PyTree, wanted: Callable[[Any], bool]) -> tuple["Template", list[Array]]:
-        leaves, treedef = jax.tree.flatten(tree)
-        statics = tuple(_ARRAY if wanted(leaf) else leaf for leaf in leaves)
-        return cls(treedef, statics), [x for x, slot in zip(leaves, statics, strict=True) if slot is _ARRAY]
-
-    def fill(self, arrays: Iterable[Array]) -> PyTree:
-        """The pytree with `arrays` in their places."""
-        supply = iter(arrays)
-        return self.treedef.unflatten([next(supply) if slot is _ARRAY else slot for slot in self.statics])
-
-    def only(self, arrays: Iterable[Array]) -> PyTree:
-        """The pytree with `arrays` in their places and `None` for every other leaf."""
-        supply = iter(arrays)
-        return self.treedef.unflatten([next(supply) if slot is _ARRAY else None for slot in self.statics])
-
-    def arrays(self, tree: PyTree) -> list[Array]:
-        """What stands in the arrays' places in a filled pytree."""
-        return [
-            x
-            for x, slot in zip(self.treedef.flatten_up_to(tree), self.statics, strict=True)
-            if slot is _ARRAY
-        ]
-
-    @property
-    def plain(self) -> bool:
-        """Whether every leaf is an array."""
-        return all(slot is _ARRAY for slot in self.statics)
-
-    def same_as(self, other: "Template") -> bool:
-        """Whether a function traced with one is valid for the other. What can mutate counts as new."""
-        return self is other or (
-            self.treedef == other.treedef
-            and all(
-                a is b is _ARRAY or (isinstance(a, _IMMUTABLE) and type(a) is type(b) and a == b)
-                for a, b in zip(self.statics, other.statics, strict=True)
-            )
-        )
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Number) and not isinstance(value, bool)
-
-
-def is_operand(value: Any) -> bool:
-    """Whether a leaf of data is an argument of the program. All others are static."""
-    return is_array(value) or is_number(value)
+from optcompile.base.ordering import map_in_order, order_like
+from optcompile.problem.conversion import (
+    column_names,
+    is_list_of_numbers,
+    numeric_shape,
+    read_array,
+    read_columns,
+)
+from optcompile.problem.labels import Axes, axes_of, warn_if_crossed
+from optcompile.problem.template import Template
 
 
 def any_visible(test: Callable[[np.ndarray], Any], array: Array) -> bool:
@@ -89,62 +29,46 @@ def any_visible(test: Callable[[np.ndarray], Any], array: Array) -> bool:
     return any(np.any(test(np.asarray(part))) for part in parts)
 
 
-def owned(value: Any, name: str) -> Array:
-    """An array that later writes to `value` cannot reach."""
-    if isinstance(value, jax.Array):
-        if not is_tracer(value) and value.is_deleted():
-            raise ValueError(f"{name} holds a JAX array that was donated or deleted; pass a live array.")
-        return value
-    if isinstance(value, list | tuple) and any(isinstance(x, jax.Array) for x in jax.tree.leaves(value)):
-        return jnp.asarray(value) if namespace(*jax.tree.leaves(value)) is jnp else np.array(value)
-    if type(value) is not np.ndarray and np.ma.is_masked(value):
-        raise TypeError(f"{name} holds a masked array, whose mask JAX would ignore; fill it, and use `mask`.")
-    array = np.array(value)
-    if array.dtype.kind in "OSUMm":
-        raise TypeError(f"{name} must hold numbers, but has {value!r:.60}; convert it to a float array.")
-    array.flags.writeable = False
-    return array
+def _map_named(
+    fn: Callable[[Any, str], Any], tree: PyTree, name: str, is_leaf: Callable[[Any], bool]
+) -> PyTree:
+    """`fn(leaf, name)` for each leaf. Paths take time, so they join the name only if it raises an error."""
+    try:
+        return map_in_order(lambda leaf: fn(leaf, name), tree, is_leaf)
+    except (TypeError, ValueError) as error:
+        failure = error
+    for path, leaf in zip(leaf_names(tree, is_leaf), jax.tree.leaves(tree, is_leaf), strict=True):
+        fn(leaf, f"{name}.{path}" if path else name)
+    raise failure
 
 
-def numeric_shape(value: Any) -> tuple[int, ...] | None:
-    """The shape of a number or of nested, equally long lists of numbers; otherwise `None`."""
-    if is_number(value) or (is_array(value) and value.ndim == 0 and not is_key(value)):
-        return ()
-    if type(value) not in (list, tuple) or not value:
-        return None
-    shapes = {numeric_shape(item) for item in value}
-    shape = shapes.pop()
-    return None if shapes or shape is None else (len(value), *shape)
+def read_unknowns(u0: PyTree, dtype: Any, like: PyTree = None) -> tuple[PyTree, list[np.dtype], list[Axes]]:
+    """A copy of `u0`, whose floating-point arrays are the unknowns; the type to solve each in; their labels.
 
-
-def is_list_of_numbers(node: Any) -> bool:
-    return type(node) is list and numeric_shape(node) is not None
-
-
-def _is_foreign_array(value: Any) -> bool:
-    return hasattr(value, "__array__") and jax.tree_util.all_leaves([value])
-
-
-def read_unknowns(u0: PyTree, dtype: Any) -> tuple[PyTree, list[np.dtype]]:
-    """A copy of `u0`, whose floating-point arrays are the unknowns, and the type in which to solve each."""
+    Its dicts take the order of those in an earlier `u0` that it is `like`.
+    """
     if type(u0) is np.ndarray and u0.dtype == float and dtype is None and u0.size and np.isfinite(u0).all():
-        return owned(u0, "u0"), [u0.dtype]  # the usual case, in a tenth of the time
+        return read_array(u0, "u0"), [u0.dtype], [()]  # the usual case, in a tenth of the time
     untyped: set[int] = set()  # Python numbers and integers have no precision of their own
+    axes: dict[int, Axes] = {}
 
     def is_leaf(node: Any) -> bool:
         return not isinstance(node, Mapping | list | tuple) or numeric_shape(node) is not None
 
-    def convert(node: Any) -> Any:
+    def convert(node: Any, name: str) -> Any:
         if node is None or not (numeric_shape(node) is not None or jax.tree_util.all_leaves([node])):
-            return node  # a module
-        array = owned(node, "u0")
-        if not is_inexact(array) or not any(hasattr(x, "dtype") for x in jax.tree.leaves(node)):
-            array = array if is_inexact(array) else array.astype(float)
+            return _map_named(lambda x, name: read_array(x, name) if is_inexact(x) else x, node, name, _never)
+        array = read_array(node, name)
+        if not is_inexact(array) or not any(hasattr(x, "__array__") for x in jax.tree.leaves(node)):
+            array = array if is_inexact(array) else read_array(array.astype(float), name)
             untyped.add(id(array))
+        axes[id(array)] = axes_of(node)
         return array
 
     _refuse_nnx_variables(u0)
-    template, leaves = Template.split(jax.tree.map(convert, u0, is_leaf=is_leaf), is_inexact)
+    start = _map_named(convert, u0, "u0", is_leaf)
+    order_like(start, like)
+    leaves = list(filter(is_inexact, jax.tree.leaves(start)))
     if sum(leaf.size for leaf in leaves) == 0:
         raise ValueError(
             f"u0 is empty: {u0!r:.60} holds no unknowns. Give at least one number; "
@@ -159,9 +83,14 @@ def read_unknowns(u0: PyTree, dtype: Any) -> tuple[PyTree, list[np.dtype]]:
 
     def solved_in(leaf: Array) -> np.dtype:
         wanted = np.dtype(dtype if dtype is not None else default if id(leaf) in untyped else leaf.dtype)
+        wanted = wanted if wanted.isnative else wanted.newbyteorder("=")
         return np.promote_types(wanted, np.complex64) if leaf.dtype.kind == "c" else wanted
 
-    return template.fill(owned(leaf, "u0") for leaf in leaves), [solved_in(leaf) for leaf in leaves]
+    return start, [solved_in(leaf) for leaf in leaves], [axes.get(id(leaf), ()) for leaf in leaves]
+
+
+def _never(_: Any) -> bool:
+    return False
 
 
 def _refuse_nnx_variables(u0: PyTree) -> None:
@@ -177,26 +106,34 @@ def _refuse_nnx_variables(u0: PyTree) -> None:
             )
 
 
-def read_data(tree: PyTree, name: str) -> PyTree:
-    """Copy `p` or `state`: lists of numbers and pandas columns become arrays, and tables become dicts."""
+def read_data(tree: PyTree, name: str, like: PyTree = None) -> PyTree:
+    """Copy `p` or `state`: lists of numbers and columns become arrays, and tables become dicts.
 
-    def convert(node: Any) -> Any:
-        if type(node) is np.ndarray:
-            return owned(node, name)
-        if hasattr(node, "columns") and hasattr(node, "to_numpy"):
-            return {column: owned(node[column], f"{name}[{column!r}]") for column in node.columns}
-        if is_list_of_numbers(node) or (_is_foreign_array(node) and not isinstance(node, np.bool_ | str)):
-            return owned(node, name)
-        return node
+    A table keeps the order of its columns. A dict keeps its order too, unless it is `like` an earlier one
+    and takes that one's: it may have been through JAX, which sorts it.
+    """
+    tables, foreign = set(), []
 
-    return jax.tree.map(convert, tree, is_leaf=is_list_of_numbers)
+    def convert(node: Any, name: str) -> Any:
+        if type(node) is not np.ndarray or node.dtype.names:
+            foreign.append(node)
+            if column_names(node) is not None:
+                table = {
+                    key: read_array(x, f"{name}[{key!r}]") for key, x in read_columns(node, name).items()
+                }
+                tables.add(id(table))
+                return table
+            if type(node) is not list and (
+                isinstance(node, np.bool_ | str) or not hasattr(node, "__array__")
+            ):
+                return node
+        return read_array(node, name)
 
-
-def read_operands(tree: PyTree, real: np.dtype, types: Sequence[Any]) -> tuple[Template, Leaves]:
-    """The structure of `p` or `state`, and its arrays as a program takes them. `types` are those they had."""
-    template, leaves = Template.split(tree, is_operand)
-    types = types if len(types) == len(leaves) else [None] * len(leaves)
-    return template, [as_operand(x, real, before) for x, before in zip(leaves, types, strict=True)]
+    data = _map_named(convert, tree, name, is_list_of_numbers)
+    warn_if_crossed(foreign, name)
+    if like is not None:
+        order_like(data, like, tables)
+    return data
 
 
 def copy_if_alike(tree: PyTree, template: Template, likes: Leaves) -> tuple[PyTree, Leaves] | None:
@@ -213,24 +150,7 @@ def copy_if_alike(tree: PyTree, template: Template, likes: Leaves) -> tuple[PyTr
         array.setflags(write=False)
         arrays.append(array)
         leaves[index] = leaf if type(leaf) is float else array
-    return template.treedef.unflatten(leaves), arrays
-
-
-def as_operand(value: Any, real: np.dtype, before: Any = None) -> Array:
-    """A leaf of data as a program takes it. Whole numbers do not change the type that it had `before`."""
-    if not is_array(value):
-        if isinstance(value, complex) or (before is not None and jnp.issubdtype(before, jnp.complexfloating)):
-            return np.asarray(value, np.promote_types(real, np.complex64))
-        if isinstance(value, int) and not (before is not None and jnp.issubdtype(before, jnp.inexact)):
-            integer = jax.dtypes.canonicalize_dtype(int)
-            if abs(value) <= np.iinfo(integer).max:
-                return np.asarray(value, integer)
-        return np.asarray(value, real)
-    if is_key(value):
-        return value
-    if before is not None and isinstance(value, np.ndarray) and value.dtype.kind == "i" and before == real:
-        return value.astype(real)
-    return cast(value, jax.dtypes.canonicalize_dtype(value.dtype))
+    return template.unflatten(leaves), arrays
 
 
 class Pickled:

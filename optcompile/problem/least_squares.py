@@ -9,9 +9,9 @@ from optcompile.base import checks
 from optcompile.base.arrays import Array, Leaves, PyTree, cast
 from optcompile.problem import bounds
 from optcompile.problem.derivatives import Traces
-from optcompile.problem.inputs import as_operand
 from optcompile.problem.losses import LOSSES, LeastSquaresTraces, RootTraces
 from optcompile.problem.model import Model
+from optcompile.problem.operands import as_operand
 from optcompile.problem.problem import OptimizationProblem
 from optcompile.problem.tracing import Function
 

@@ -2,19 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, real_size
+from optcompile.base.arrays import Array, Leaves, PyTree, cast, leaf_names, real_size
 from optcompile.base.context import is_tracer, precision, tracing
 from optcompile.problem.data import Feed
+from optcompile.problem.dataflow import Use, uses
 from optcompile.problem.derivatives import Traces
 from optcompile.problem.fingerprint import Key
-from optcompile.problem.inputs import Template
+from optcompile.problem.operands import check_narrowing, is_narrowed
 from optcompile.problem.sparsity import KKT, MATRICES, RESIDUAL_MATRIX, Sparsity
+from optcompile.problem.template import Raveling, Template
 from optcompile.problem.tracing import Data, Function
 
 WHOLE = "whole."  # before a function's name: that function on all of the minibatch data at once
@@ -66,7 +68,7 @@ class Model:
         constrained: Whether the constraints in `traces` are to be honoured.
     """
 
-    unknowns: Template
+    unknowns: Raveling
     p: Template
     state: Template | None
     feeds: tuple[Feed, ...]
@@ -80,7 +82,7 @@ class Model:
 
     @property
     def u(self) -> Leaves:
-        """The shapes and types of the unknowns."""
+        """The shapes and types of the unknowns' arrays."""
         return self.traces.args[0]
 
     @property
@@ -139,12 +141,31 @@ class Model:
     @functools.cached_property
     def trees(self) -> dict[str, Any]:
         """The user's structure for each field of a solution, which a program returns as a list."""
-        u, out = self.unknowns.only(self.u), self.traces.output
+        out = self.traces.output
         state = self.state and self.state.only(out.state)
-        fields = {"aux": out.aux, "residual": out.residual, "multipliers": self.constraints}
-        return {
-            name: jax.tree.structure(x) for name, x in {"u": u, "grad": u, "state": state, **fields}.items()
-        }
+        fields = {"state": state, "aux": out.aux, "residual": out.residual, "multipliers": self.constraints}
+        trees = {name: jax.tree.structure(x) for name, x in fields.items()}
+        return trees | {"u": self.unknowns, "grad": self.unknowns}
+
+    def check_data(self, given: Mapping[int, Any], stacked: bool = False) -> None:
+        """Refuse arrays that lose their meaning in the types that this model takes them in.
+
+        Args:
+            given: As the user has them, by their places among the arrays of `p` and then of the state.
+            stacked: Whether their first axis runs over separate fits or batches.
+        """
+        _, data, state = self.traces.args
+        likes = [*data.p, *state]
+        for place, array in given.items():
+            if is_narrowed(array, likes[place].dtype):
+                check_narrowing(array, likes[place].dtype, *self._uses[place], stacked)
+
+    @functools.cached_property
+    def _uses(self) -> list[tuple[Use, str]]:
+        """Of each array of `p` and of the state, with its name."""
+        _, data, state = self.traces.args
+        trees = {"p": self.p.only(data.p), "state": self.state and self.state.only(state)}
+        return list(zip(uses(list(self.traces.roots.values())), leaf_names(trees), strict=True))
 
     def functions(self, names: Collection[str]) -> "Functions":
         names = frozenset(names)
@@ -269,7 +290,8 @@ class Functions:
             tuple((function.key, *(places[id(x)] for x in function.consts)) for function in known),
         )
         self.key = Key(key)
-        self.signature = Key((self.key, str(model.unknowns.treedef), *_shardings(self.consts)))
+        structure = str(model.unknowns.template.treedef), model.unknowns.template.orders, model.unknowns.likes
+        self.signature = Key((self.key, structure, *_shardings(self.consts)))
 
     def bound(self, consts: Leaves) -> dict[str, Callable[..., Any]]:
         """The functions, with these arrays in the place of `self.consts`. A matrix's gives its structure."""

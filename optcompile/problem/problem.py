@@ -13,20 +13,17 @@ from jax.dtypes import canonicalize_dtype
 from optcompile.base import checks
 from optcompile.base.arrays import Array, Leaves, PyTree, cast, is_inexact, real_dtype, spec
 from optcompile.base.context import precision, transforming, x64_enabled
+from optcompile.base.ordering import map_in_order
 from optcompile.problem import bounds
 from optcompile.problem.calls import Caller
 from optcompile.problem.data import Feed, Stream, batch_specs, expand_sources
 from optcompile.problem.derivatives import Traces
-from optcompile.problem.inputs import (
-    Pickled,
-    Template,
-    copy_if_alike,
-    read_data,
-    read_operands,
-    read_unknowns,
-)
+from optcompile.problem.inputs import Pickled, copy_if_alike, read_data, read_unknowns
+from optcompile.problem.labels import Axes
 from optcompile.problem.model import Inputs, Instance, Model
+from optcompile.problem.operands import read_operands
 from optcompile.problem.sparsity import Sparsity, check_shape, read_sparsity
+from optcompile.problem.template import Raveling, Template
 from optcompile.problem.tracing import Data, Function
 
 _DATA = frozenset({"u0", "p", "multipliers"})
@@ -75,6 +72,7 @@ class OptimizationProblem:
 
     _given: dict[str, Any]  # the constructor's arguments, copied
     _dtypes: list[np.dtype]  # in which each leaf of `u0` is to be solved
+    _axes: list[Axes]  # the labels of each
     _instance: Instance
 
     def __init__(
@@ -104,7 +102,7 @@ class OptimizationProblem:
             "has_aux": has_aux, "state": state, "dtype": dtype, "multipliers": multipliers,
             "sparsity": sparsity, **self.__dict__.get("_given", {}),
         }  # fmt: skip
-        self._read(self._given.keys(), None)
+        self._read(self._given.keys(), None, {})
 
     def remake(self, **changes: Any) -> Self:
         """A copy with other constructor arguments. New values of the same shapes compile nothing."""
@@ -112,14 +110,14 @@ class OptimizationProblem:
         given = new.__dict__["_given"] = self._given | changes
         if not (changes and changes.keys() <= _DATA and new._take_alike(given, changes)):
             checks.check_names(changes, self._given, "argument")
-            new._read(changes.keys(), self._instance)
+            new._read(changes.keys(), self._instance, self._given)
         return new
 
     def _take_alike(self, given: dict[str, Any], changed: Collection[str]) -> bool:
         """Do what `_read` would, in a fraction of the time, if the new `u0` and `p` need no conversion."""
         old = self._instance
         model, u0, p = old.model, old.inputs.u0, old.inputs.data.p
-        if model.feeds or self._dtypes != [x.dtype for x in u0]:
+        if model.feeds or self._dtypes != model.unknowns.dtypes:
             return False
         if model.real.itemsize < 8 and model.x64 != x64_enabled():  # a new precision
             return False
@@ -128,10 +126,10 @@ class OptimizationProblem:
                 return False
             given["p"], p = copied
         if "u0" in changed:
-            copied = copy_if_alike(given["u0"], model.unknowns, u0)
+            copied = copy_if_alike(given["u0"], model.unknowns.template, model.unknowns.split(u0))
             if not (copied and all(np.isfinite(x).all() for x in copied[1])):
                 return False
-            given["u0"] = model.unknowns.fill(u0 := copied[1])
+            given["u0"], u0 = model.unknowns.template.fill(copied[1]), model.unknowns.join(copied[1])
         if "multipliers" in changed:
             given["multipliers"] = _snapshot(given["multipliers"])
             multipliers = self._read_multipliers(model)
@@ -173,7 +171,7 @@ class OptimizationProblem:
 
     def __getstate__(self) -> dict[str, Any]:
         """A trace does not pickle, so this is what it takes to make one."""
-        given = {x: jax.tree.map(Pickled.wrap, y) if x in _VALUES else y for x, y in self._given.items()}
+        given = {x: map_in_order(Pickled.wrap, y) if x in _VALUES else y for x, y in self._given.items()}
         types = [x.dtype for x in self._instance.inputs.data.p]
         return self.__dict__ | {"_given": given, "_instance": (self._instance.model.x64, types)}
 
@@ -183,19 +181,22 @@ class OptimizationProblem:
         with precision(x64):
             self._instance = self._instantiate(self._given.keys(), None, x64, types)
 
-    def _read(self, changed: Set[str], old: Instance | None) -> None:
-        """Check and copy the arguments that have `changed` since `old`."""
+    def _read(self, changed: Set[str], old: Instance | None, before: dict[str, Any]) -> None:
+        """Check and copy the arguments that have `changed` since `old`, which had those `before`."""
         given = self._given
         if not changed <= _DATA:
             self._check_options()
         if "u0" in changed or "dtype" in changed:
             with precision(x64_enabled() or not transforming()):
-                given["u0"], self._dtypes = read_unknowns(given["u0"], given["dtype"])
-        for name in changed & _VALUES:
-            if name != "u0" and given[name] is not None:
-                given[name] = (
-                    read_data(given[name], name) if name in ("p", "state") else _snapshot(given[name])
-                )
+                given["u0"], self._dtypes, axes = read_unknowns(given["u0"], given["dtype"], before.get("u0"))
+            # A start without labels, such as `sol.u`, is for the same unknowns as the one that it is like.
+            if any(axes) or old is None or _shapes(given["u0"]) != _shapes(before["u0"]):
+                self._axes, changed = axes, changed | ({"lb", "ub", "fixed"} if any(axes) else set())
+        for name in changed & _VALUES - {"u0"}:
+            if name in ("p", "state") and given[name] is not None:
+                given[name] = read_data(given[name], name, before.get(name))
+            elif given[name] is not None:
+                given[name] = _snapshot(given[name])
         if "sparsity" in changed:
             given["sparsity"] = read_sparsity(given["sparsity"])
         x64 = self._choose_precision()
@@ -238,19 +239,21 @@ class OptimizationProblem:
         """
         given = self._given
         if old is None or "u0" in changed or "dtype" in changed:
-            unknowns, start = Template.split(given["u0"], is_inexact)
-            u0 = [cast(x, canonicalize_dtype(dtype)) for x, dtype in zip(start, self._dtypes, strict=True)]
-            on_device = any(isinstance(leaf, jax.Array) for leaf in u0)
-            old = old if old and unknowns.same_as(old.model.unknowns) and _alike(u0, old.model.u) else None
+            template, u0 = Template.split(given["u0"], is_inexact)
+            u0 = [cast(x, canonicalize_dtype(dtype)) for x, dtype in zip(u0, self._dtypes, strict=True)]
+            unknowns, on_device = Raveling.of(template, u0), any(isinstance(leaf, jax.Array) for leaf in u0)
+            u0, old = unknowns.join(u0), old if old and unknowns.same_as(old.model.unknowns) else None
         else:
             unknowns, u0, on_device = old.model.unknowns, old.inputs.u0, old.on_device
         real = max([np.dtype("float32"), *(real_dtype(x.dtype) for x in u0)], key=lambda t: t.itemsize)
 
+        unchecked: dict[int, Any] = {}
         if old is None or "p" in changed:
             expanded, feeds, sources = expand_sources(given["p"])
             structure, p = read_operands(
                 expanded, real, [x.dtype for x in old.inputs.data.p] if old else types
             )
+            unchecked.update(enumerate(structure.arrays(expanded)))
         else:
             structure, p, feeds, sources = old.model.p, old.inputs.data.p, old.model.feeds, old.sources
         held, state = (old.model.state, old.inputs.state) if old and "state" not in changed else (None, [])
@@ -258,12 +261,14 @@ class OptimizationProblem:
             held, state = read_operands(
                 given["state"], real, [x.dtype for x in old.inputs.state] if old else ()
             )
+            unchecked.update(enumerate(held.arrays(given["state"]), len(p)))
 
         caller = Caller(given, self._FUNCTION, unknowns, structure, held, real)
         if old and changed <= _VALUES and _fits(old, caller, feeds, p, state):
             model = old.model if changed <= _DATA else self._remasked(old.model)
         else:
             model = self._trace(caller, feeds, x64, *jax.tree.map(spec, (u0, p, state)))
+        model.check_data(unchecked)
         seeds = [np.uint32(0) if isinstance(source, Stream) else source.seed for source in sources]
         if old and model is old.model:
             _, box, fixed, (_, scale, masks), _, _, constraint_bounds, _ = old.inputs
@@ -276,13 +281,16 @@ class OptimizationProblem:
 
     def _read_bounds(self, model: Model, changed: Set[str], old: Instance | None) -> tuple[Any, Any, Any]:
         """The box, which unknowns are fixed, and the bounds of the constraints."""
-        tree = model.unknowns.only(model.u)
+        tree, join = model.unknowns.tree, model.unknowns.join
         box, fixed = (old.inputs.box, old.inputs.fixed) if old else (None, None)
         if old is None or "lb" in changed or "ub" in changed:
-            bounded = self.lb is not None or self.ub is not None
-            box = bounds.read_limits(self.lb, self.ub, tree, ("lb", "ub"), "u0") if bounded else None
+            box = None
+            if self.lb is not None or self.ub is not None:
+                sides = bounds.spread_box(self.lb, self.ub, tree, self._axes)
+                lows, highs = bounds.checked_limits(*sides, tree, ("lb", "ub"))
+                box = join(lows), join(highs)
         if old is None or "fixed" in changed:
-            fixed = None if self.fixed is None else bounds.read_fixed(self.fixed, tree)
+            fixed = None if self.fixed is None else join(bounds.read_fixed(self.fixed, tree, self._axes))
         if not model.constrained:
             return box, fixed, None
         limits = bounds.read_constraint_bounds(self.lcons, self.ucons, model.constraints, model.real)
@@ -361,6 +369,16 @@ def instance_of(problem: OptimizationProblem, transformed: bool = True) -> Insta
     if transformed and problem._instance.model.x64 != x64_enabled() and transforming():
         return problem.remake()._instance
     return problem._instance
+
+
+def axes_of_unknowns(problem: OptimizationProblem) -> list[Axes]:
+    """The labels that came with each leaf of `u0`."""
+    return problem._axes
+
+
+def _shapes(u0: PyTree) -> tuple[Any, list[Any]]:
+    leaves, treedef = jax.tree.flatten(u0)
+    return treedef, [getattr(x, "shape", None) for x in leaves]
 
 
 def _snapshot(tree: PyTree) -> PyTree:

@@ -13,6 +13,7 @@ import numpy as np
 from optcompile.base.arrays import Array, Leaves, PyTree, spec
 from optcompile.problem.fingerprint import Key, equations, fingerprint
 from optcompile.problem.jaxprs import closed_jaxpr, detached, rewritten
+from optcompile.problem.special import on_floats
 
 
 class UntraceableError(TypeError):
@@ -49,7 +50,7 @@ class Function:
             outputs.append(structure)
             return results
 
-        self.closed = rewritten(closed_jaxpr(flat, leaves), detached)
+        self.closed = rewritten(closed_jaxpr(flat, leaves), lambda node: on_floats(detached(node)))
         (self._output_tree,) = outputs
         self.output = self._output_tree.unflatten(map(spec, self.closed.out_avals))
         pairs = zip(self.closed.consts, self.closed.jaxpr.constvars, strict=True)
@@ -88,6 +89,7 @@ _CURES: tuple[tuple[type[Exception], str], ...] = (
 )
 _CURES_BY_TEXT = {  # JAX raises these as plain TypeError, ValueError or IndexError
     "JAX arrays are immutable": "Use `x = x.at[i].set(y)` in place of `x[i] = y`.",
+    "does not support string indexing": "A Series becomes an array; to use its labels, pass `.to_dict()`.",
     "Shapes must be 1D sequences of concrete values": _CURES[2][1],
     "Array slice indices must have static": _CURES[2][1],
     "Slice entries must be static": _CURES[2][1],

@@ -8,14 +8,12 @@ import numpy as np
 from scipy.optimize import OptimizeResult
 
 from optcompile.core import ReturnCode, Solver
-from optcompile.host.evaluator import Evaluator
 from optcompile.problem import OptimizationProblem, instance_of
 from optcompile.request import default_solver
 from optcompile.scipy import fields
 from optcompile.scipy.lifting import NOT_DIFFERENTIABLE, Untraced, wants_result
 from optcompile.solvers import BFGS, LBFGS, NelderMead, TrustRegionNewton
 from optcompile.solvers.host_scipy import METHODS
-from optcompile.solvers.parts.host_audit import Audit
 from optcompile.solving import solve
 
 EPS = float(np.finfo(float).eps)
@@ -73,6 +71,7 @@ def run(
     tol: float | None,
     callback: Any,
     options: dict[str, Any],
+    with_hessian: bool,
 ) -> OptimizeResult | None:
     """The compiled solve, or None where it outruns a limit that has a meaning only for SciPy's algorithm."""
     solver = _counterpart(method, problem, options)
@@ -96,19 +95,12 @@ def run(
     if solution.retcode == ReturnCode.InitialFailure and np.isfinite(solution.objective):
         raise Untraced(NOT_DIFFERENTIABLE)
 
-    result = fields.as_result(method, problem, solution)
+    result = fields.as_result(method, problem, solution, solver, with_hessian)
     result.solver = f"optcompile.{type(solver).__name__}"
-    if solution.retcode == ReturnCode.MaxIters and not unlike and settings["abstol"] is None:
-        audit = Audit(
-            Evaluator(instance_of(problem)).objective(), solution.u, np.abs(problem.u0), _USUAL_ACCURACY
-        )
-        if audit.stationary():
-            message = "Converged to four digits, as SciPy would; more iterations would give more."
-            result.update(success=True, status=fields.status(method, ReturnCode.Success), message=message)
     if visited:
         result.allvecs = visited
     if options.get("disp", 0) > 0 or options.get("verbose", 0) > 0:
-        print(solution)
+        fields.display(method, solution)
     return result
 
 

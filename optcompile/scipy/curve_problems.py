@@ -35,7 +35,7 @@ def curve_problem(
         return closed_jaxpr(flat, [*x, *fit.x0])
 
     with precision(True):
-        x = list(map(_operand, x))
+        x = [_widened(_operand(leaf)) for leaf in x]
         traces = list(map(traced, functions))
     p = y, weights, *([*map(_operand, trace.consts), *x] for trace in traces)
 
@@ -63,6 +63,12 @@ def curve_problem(
 
 def _operand(leaf: Any) -> Array:
     return leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+
+
+def _widened(array: Array) -> Array:
+    """SciPy makes `xdata` float64 only if it is an array or a list. A narrow column would wrap or round."""
+    narrow = array.dtype.kind == "u" or (array.dtype.kind in "if" and array.dtype.itemsize < 8)
+    return array.astype(float if array.dtype.kind == "f" else int) if narrow else array
 
 
 def _whitened(weights: Array, rows: Array, matrix: bool = False) -> Array:

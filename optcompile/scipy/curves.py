@@ -15,6 +15,8 @@ from optcompile.core import ReturnCode
 from optcompile.core.printing import undetermined
 from optcompile.core.solution import Solution
 from optcompile.problem import LeastSquaresProblem
+from optcompile.problem.conversion import is_masked
+from optcompile.problem.labels import warn_if_crossed
 from optcompile.scipy.counterparts import EPS
 from optcompile.scipy.curve_problems import curve_problem
 from optcompile.scipy.lifting import (
@@ -25,6 +27,7 @@ from optcompile.scipy.lifting import (
     Untraced,
     by_scipy,
     check_context,
+    read_start_and_bounds,
     trace,
     varying,
     vetted,
@@ -54,8 +57,8 @@ def curve_fit(
     """`scipy.optimize.curve_fit` for a model written in `jax.numpy`, in `float64`.
 
     It runs as `optcompile.scipy.least_squares` does, and with `full_output`, `infodict["solver"]` says how.
-    New data of the same length compile nothing. A fit that is not shown to be stationary, as at a kink, or
-    that leaves a parameter undetermined, comes with an `OptimizeWarning`.
+    New data of the same length compile nothing. Masked points are left out. A fit that is not shown to be
+    stationary, as at a kink, or that leaves a parameter undetermined, comes with an `OptimizeWarning`.
 
     Example:
         >>> from optcompile.scipy import curve_fit
@@ -64,6 +67,10 @@ def curve_fit(
         array([2., 1.])
     """
     check_context("curve_fit", kwargs.pop("workers", None))
+    warn_if_crossed((xdata, ydata, sigma), "xdata, ydata and sigma")
+    xdata, ydata, sigma = _without_masked(xdata, ydata, sigma)
+    if p0 is not None:
+        p0, bounds = read_start_and_bounds(p0, bounds, "p0")
     common = {"absolute_sigma": absolute_sigma, "method": method, "full_output": True}
     if isinstance(bounds, optimize.Bounds) and p0 is None:  # SciPy would take its length for the model's
         bounds = (bounds.lb.squeeze(), bounds.ub.squeeze())
@@ -119,6 +126,26 @@ def _signed_like(f: Callable[..., Any], stand_in: Any) -> Any:
 def _labelled(output: tuple[Any, ...], solver: str) -> tuple[Any, ...]:
     output[2]["solver"] = solver
     return output
+
+
+def _without_masked(xdata: Any, ydata: Any, sigma: Any) -> tuple[Any, Any, Any]:
+    """The points that no mask hides. SciPy would ignore the masks."""
+    if not any(map(is_masked, (xdata, ydata, sigma))):
+        return xdata, ydata, sigma
+    arrays: list[Any] = [np.ma.array(data) for data in (xdata, ydata, 1 if sigma is None else sigma)]
+    x, y, errors = arrays
+    if y.ndim != 1 or x.shape[-1:] != y.shape or errors.shape != y.shape * errors.ndim:
+        raise ValueError(
+            f"Masked points cannot be left out of xdata of shape {x.shape}, ydata of shape {y.shape} and "
+            f"sigma of shape {errors.shape}; give each one entry for each point, along its last axis."
+        )
+    hidden = [np.ma.getmaskarray(data) for data in (y, x, errors.diagonal() if errors.ndim == 2 else errors)]
+    kept = ~(hidden[0] | hidden[1].reshape(-1, y.size).any(axis=0) | hidden[2])
+    return (
+        x.data[..., kept],
+        y.data[kept],
+        errors.data[np.ix_(*[kept] * errors.ndim)] if errors.ndim else sigma,
+    )
 
 
 def _observations(xdata: Any, ydata: Any, sigma: Any, omitting: bool) -> tuple[np.ndarray, np.ndarray]:

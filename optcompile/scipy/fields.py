@@ -1,17 +1,21 @@
 """A `Solution` as the `OptimizeResult` that SciPy's `minimize` gives for each method."""
 
 import functools
-from collections.abc import Callable
+import typing
+import warnings
 from typing import Any
 
 import numpy as np
-from scipy.optimize import OptimizeResult
-from scipy.sparse.linalg import LinearOperator
+from scipy import sparse
+from scipy.optimize import OptimizeResult, OptimizeWarning
 
-from optcompile.core import ReturnCode
+from optcompile.core import ReturnCode, Solver
+from optcompile.core.host_solver import HostObjective
 from optcompile.core.solution import Solution
 from optcompile.host.evaluator import Evaluator
 from optcompile.problem import OptimizationProblem, instance_of
+from optcompile.scipy.inverse_hessian import InverseHessian, inverse  # pickles look for the class here
+from optcompile.solvers import LBFGS
 
 STOPPED = 99  # SciPy's status for a callback that raised `StopIteration`
 CONTRADICTED = 98  # ours, for a claim of success by SciPy's loop that fails our check
@@ -32,32 +36,50 @@ _STATUSES = {
         ReturnCode.Stalled: 8,
         ReturnCode.Unstable: 8,
     },
-    "trust-constr": {ReturnCode.Success: 1, ReturnCode.MaxIters: 0}
+    "COBYQA": {ReturnCode.Terminated: 3},
+    "trust-constr": {ReturnCode.Success: 1, ReturnCode.MaxIters: 0, ReturnCode.Terminated: 3}
     | dict.fromkeys(
         (ReturnCode.Infeasible, ReturnCode.Stalled, ReturnCode.Unstable, ReturnCode.InitialFailure), 4
     ),
 }
 _SIMPLEX_EDGE = 1e-8  # relative; about the size at which `NelderMead` stops
+_DENSE_IDENTITY = 2_000  # unknowns, up to which the Jacobian of the bounds is a dense matrix
+_STOP_MESSAGE = "`callback` raised `StopIteration`."  # as in SciPy, for scripts that look for it
+_WARNINGS = {  # that SciPy's methods give under `disp` when they fail
+    **dict.fromkeys(("BFGS", "Newton-CG"), OptimizeWarning),
+    **dict.fromkeys(("Nelder-Mead", "trust-ncg", "trust-krylov", "trust-exact", "dogleg"), RuntimeWarning),
+}
 
 
 def status(method: str, code: ReturnCode) -> int:
     return (_USUAL | _STATUSES.get(method, {})).get(code, _NO_PROGRESS)
 
 
-def as_result(method: str, problem: OptimizationProblem, solution: Solution) -> OptimizeResult:
+def display(method: str, solution: Solution) -> None:
+    """What `disp` asks for."""
+    print(solution)
+    if method in _WARNINGS and solution.retcode not in (ReturnCode.Success, ReturnCode.Terminated):
+        start = "Maximum number of iterations has been exceeded. " * (solution.retcode == ReturnCode.MaxIters)
+        warnings.warn(start + solution.message, _WARNINGS[method], stacklevel=5)
+
+
+def as_result(
+    method: str, problem: OptimizationProblem, solution: Solution, solver: Solver, with_hessian: bool
+) -> OptimizeResult:
     x, stats = solution.u, solution.stats
     result = OptimizeResult(
         x=x, fun=solution.objective, success=bool(solution.success), status=status(method, solution.retcode),
         message=solution.message, nit=stats.iterations, nfev=stats.fevals,
     )  # fmt: skip
+    if solution.retcode == ReturnCode.Terminated:
+        result.message = _STOP_MESSAGE
     if solution.grad is not None:
         result.update(jac=solution.grad, njev=stats.fevals)
     evaluator = functools.cache(lambda: Evaluator(instance_of(problem)).objective())
     if method == "BFGS":
-        result.hess_inv = _inverse(evaluator().hessian(x))
+        result.hess_inv = inverse(evaluator().hessian(x))
     elif method == "L-BFGS-B":
-        at = x.copy()
-        result.hess_inv = InverseHessian(x.size, lambda: _inverse(evaluator().hessian(at)))
+        result.hess_inv = InverseHessian.at(evaluator, x.copy(), typing.cast(LBFGS, solver).memory)
     elif method == "Nelder-Mead":
         vertices = evaluator().project(x + np.eye(x.size + 1, x.size, -1) * _SIMPLEX_EDGE * np.where(x, x, 1))
         values = np.array([solution.objective, *map(evaluator().value, vertices[1:])])
@@ -66,45 +88,12 @@ def as_result(method: str, problem: OptimizationProblem, solution: Solution) -> 
     elif method == "SLSQP":
         result.multipliers = _stacked_multipliers(problem, solution)
     elif method == "trust-constr":
-        result.update(_constrained_fields(solution, evaluator))
+        result.update(_constrained_fields(solution, evaluator()))
     else:
         result.nhev = stats.gevals - stats.fevals
-        if method in ("dogleg", "trust-exact"):
+        if method in ("dogleg", "trust-exact") or (with_hessian and method != "Newton-CG"):
             result.hess = evaluator().hessian(x)
     return result
-
-
-def _inverse(hessian: np.ndarray) -> np.ndarray:
-    """The inverse, made positive definite as a quasi-Newton one is: flat directions get a huge value."""
-    if not np.isfinite(hessian).all():
-        return np.full_like(hessian, np.nan)
-    scale = np.sqrt(np.abs(np.diag(hessian)))
-    scale = np.outer(*[np.where(scale > 0, scale, 1)] * 2)
-    values, vectors = np.linalg.eigh(hessian / scale)
-    return vectors / np.maximum(np.abs(values), np.finfo(float).eps) @ vectors.T / scale
-
-
-class InverseHessian(LinearOperator):
-    """The `hess_inv` of L-BFGS-B. It is formed when first used, since the problem may be large."""
-
-    def __init__(self, size: int, form: Callable[[], np.ndarray] | np.ndarray) -> None:
-        super().__init__(np.dtype(float), (size, size))
-        self._form = form
-
-    def todense(self) -> np.ndarray:
-        """The matrix."""
-        if callable(self._form):
-            self._form = self._form()
-        return self._form.copy()
-
-    def _matmat(self, vectors: np.ndarray) -> np.ndarray:
-        return self.todense() @ vectors
-
-    def _adjoint(self) -> "InverseHessian":
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return InverseHessian, (self.shape[0], self.todense())
 
 
 def _stacked_multipliers(problem: OptimizationProblem, solution: Solution) -> np.ndarray:
@@ -122,27 +111,33 @@ def _stacked_multipliers(problem: OptimizationProblem, solution: Solution) -> np
     return np.concatenate(equalities + inequalities)
 
 
-def _constrained_fields(solution: Solution, evaluator: Callable[[], Any]) -> dict[str, Any]:
+def _constrained_fields(solution: Solution, objective: HostObjective) -> dict[str, Any]:
     """Those of trust-constr, in which `jac` is the constraints' and bounds come as one more constraint."""
-    x, objective, grad = solution.u, evaluator(), solution.grad
+    x, grad, stats = solution.u, solution.grad, solution.stats
     multipliers, values, jacobians = [-part for part in solution.multipliers or ()], [], []
+    counts, (low, high) = [stats.fevals] * len(multipliers), objective.constraint_bounds
     if multipliers:
-        ends = np.cumsum([part.size for part in multipliers])[:-1]
-        values, jacobians = (
-            np.split(objective.constraints(x), ends),
-            np.split(objective.constraint_jacobian(x), ends),
-        )
-        grad = grad + np.concatenate(multipliers) @ objective.constraint_jacobian(x)
+        ends, jacobian = np.cumsum([part.size for part in multipliers])[:-1], objective.constraint_jacobian(x)
+        values, jacobians = np.split(objective.constraints(x), ends), np.split(jacobian, ends)
+        grad = grad + np.concatenate(multipliers) @ jacobian
     if objective.bounded:
         held = np.where(np.where(grad > 0, x <= objective.lower, x >= objective.upper), -grad, 0)
-        multipliers, values, jacobians, grad = (
-            [*multipliers, held],
-            [*values, x.copy()],
-            [*jacobians, np.eye(x.size)],
-            grad + held,
-        )
-    return {
+        identity = np.eye(x.size) if x.size <= _DENSE_IDENTITY else sparse.eye_array(x.size, format="csr")
+        multipliers, values, jacobians = [*multipliers, held], [*values, x.copy()], [*jacobians, identity]
+        grad, counts = grad + held, [*counts, 0]
+        low, high = np.append(low, objective.lower), np.append(high, objective.upper)
+    weights, levels = (np.concatenate([np.zeros(0), *parts]) for parts in (multipliers, values))
+    fields = {
         "grad": solution.grad, "lagrangian_grad": grad, "jac": jacobians, "constr": values, "v": multipliers,
         "optimality": solution.optimality, "constr_violation": solution.violation or 0.0,
-        "niter": solution.stats.iterations, "nhev": 0, "execution_time": solution.stats.time,
+        "niter": stats.iterations, "nhev": 0, "execution_time": stats.time,
+        "constr_nfev": counts, "constr_njev": list(counts), "constr_nhev": [0] * len(counts),
+        "tr_radius": np.inf, "cg_niter": 0, "cg_stop_cond": 0,  # our solvers search along a line
+        "constr_penalty": float(np.linalg.norm(weights)),  # the least for an exact merit function
+        "method": "equality_constrained_sqp",
     }  # fmt: skip
+    if (unequal := (low < high) & (np.isfinite(low) | np.isfinite(high))).any():
+        slacks = np.minimum(levels - low, high - levels)[unequal]
+        barrier = float(np.mean(np.abs(weights[unequal] * slacks)))
+        fields.update(method="tr_interior_point", barrier_parameter=barrier, barrier_tolerance=barrier)
+    return fields

@@ -15,8 +15,9 @@ import jax
 import numpy as np
 
 from optcompile.base.context import is_tracer, precision, transforming
+from optcompile.problem.conversion import is_masked, is_number, numeric_shape, read_array
 from optcompile.problem.derivatives import NotDifferentiableError
-from optcompile.problem.inputs import numeric_shape
+from optcompile.problem.labels import aligned, axes_of, crossed
 from optcompile.problem.tracing import UntraceableError, user_line
 
 T = TypeVar("T")
@@ -56,9 +57,23 @@ def _mapped(fn: Callable[[Any], Any], node: Any) -> Any:
     return fn(node)
 
 
-def _is_column(leaf: Any) -> bool:
-    """Whether a leaf is a list of numbers or a pandas column."""
-    return type(leaf) is list or (hasattr(leaf, "iloc") and leaf.ndim == 1)
+def _is_foreign(leaf: Any) -> bool:
+    """Whether a leaf is an array in a form that JAX does not take.
+
+    Not one with arithmetic of its own, as a table, a `numpy.matrix` or a masked array has.
+    """
+    if isinstance(leaf, np.ndarray) and type(leaf) in (np.ndarray, np.memmap, np.ma.MaskedArray):
+        plain = type(leaf) is np.ndarray and leaf.dtype.isnative and leaf.dtype.char not in "gGO"
+        numeric = leaf.dtype.kind in "iufc" or (leaf.dtype == object and all(map(is_number, leaf.flat)))
+        return numeric and not (plain or is_masked(leaf))
+    return type(leaf) is list or len(axes_of(leaf)) == 1
+
+
+def _converted(leaf: Any) -> Any:
+    try:
+        return read_array(leaf, "args", copy=False) if _is_foreign(leaf) else leaf
+    except TypeError:  # strings or dates, which SciPy passes on as they are
+        return leaf
 
 
 def _is_integer(leaf: Any) -> bool:
@@ -83,11 +98,12 @@ def _restored(tree: Any, lifted: Callable[[Any], bool], p: Any) -> Any:
 
 def trace(build: Callable[[Any, Restore], T], arguments: Any) -> T:
     """`build(p, restore)`, with the most of `arguments` in `p` that works: all, all but integers, or none."""
-    arrays = _mapped(lambda leaf: np.asarray(leaf) if _is_column(leaf) else leaf, arguments)
+    foreign = _leaves(arguments, _is_foreign)
+    arrays = arguments if crossed(foreign) else _mapped(_converted, arguments)  # pandas would align those
     choices = [lambda leaf: _is_data(leaf) or _is_integer(leaf), _is_data, lambda _: False]
     distinct = {len(_leaves(arrays, lifted)): lifted for lifted in choices}.values()
     attempts = [(arrays, lifted) for lifted in distinct]
-    attempts += [(arguments, choices[-1])] * bool(_leaves(arguments, _is_column))
+    attempts += [(arguments, choices[-1])] * bool(foreign)
     errors = []
     for tree, lifted in attempts:
         # A traced integer would silently make `10 ** -n` zero. As a float it is right, or else it is refused.
@@ -115,6 +131,28 @@ def by_scipy(reason: BaseException | str | None, call: Callable[[], T]) -> T:
     if isinstance(reason, BaseException):  # only now is it known not to be a plain mistake
         warn(f"JAX cannot trace the model{user_line(reason)}\n{type(reason).__name__}: {reason!s:.400}")
     return result
+
+
+def read_start_and_bounds(start: Any, bounds: Any, name: str) -> tuple[np.ndarray, Any]:
+    """The start as an array, and a pair of bounds in the order of its labels. SciPy would go by position."""
+    if (axes := axes_of(start)) and isinstance(bounds, tuple | list) and len(bounds) == 2:
+        sides = zip(bounds, (-np.inf, np.inf), strict=True)
+        bounds = [aligned(read_array(x, "bounds"), axes_of(x), axes, end, "bounds", name) for x, end in sides]
+    return np.array(read_array(start, name)), bounds
+
+
+def unmasked(fun: Callable[..., T]) -> Callable[..., T]:
+    """Residuals for SciPy, which would ignore a mask on them."""
+
+    def checked(*args: Any, **kwargs: Any) -> T:
+        if is_masked(result := fun(*args, **kwargs)):
+            raise TypeError(
+                "fun returned a masked array, whose mask SciPy would ignore. Return `residuals.filled(0)`, "
+                "or leave the masked points out of the data in args, as with `x[~y.mask]`."
+            )
+        return result
+
+    return checked
 
 
 def varying(result: T) -> T:

@@ -115,7 +115,11 @@ def _minimize(
         _require(method, "bounds")
     differenced = bool(options.keys() & _DIFFERENCES) and not statement.sloped
     problem = statement.problem(differentiated=derivative is not None and not differenced)
-    result = counterparts.run(method, problem, tol, callback, options) if served else None
+    result = (
+        counterparts.run(method, problem, tol, callback, options, callable(statement.hess))
+        if served
+        else None
+    )
     return result or _run_on_host(method, problem, differenced, tol=tol, callback=callback, options=options)
 
 
@@ -123,11 +127,14 @@ def _run_on_host(
     method: str, problem: OptimizationProblem, differenced: bool, **arguments: Any
 ) -> OptimizeResult:
     solver, objective = SciPy(method), Evaluator(instance_of(problem)).objective()
+    solver._check_room(problem.u0.size)
     groups, start = [], 0
     for part in instance_of(problem).model.constraints or ():
         groups.append(slice(start, start := start + part.size))
     result = solver._minimize(objective, groups, differenced, **arguments)
     result.update(x=objective.project(result.x), solver=BY_SCIPY_COMPILED)
+    if result.get("status") == fields.status(method, ReturnCode.Terminated):  # COBYQA calls that a success
+        result.success = False
     if result.success and not differenced:
         stated = [arguments["tol"], *(y for x, y in arguments["options"].items() if x.endswith("tol"))]
         reltol = max([_GROSS_ERROR, *(math.sqrt(value) for value in stated if value and value > 0)])

@@ -29,7 +29,9 @@ from optcompile.scipy.lifting import (
     Restore,
     by_scipy,
     check_context,
+    read_start_and_bounds,
     trace,
+    unmasked,
     varying,
     vetted,
     wants_result,
@@ -256,6 +258,7 @@ def least_squares(
         >>> least_squares(lambda x: [10 * (x[1] - x[0] ** 2), 1 - x[0]], [2, 2]).x.round(6)
         array([1., 1.])
     """
+    x0, bounds = read_start_and_bounds(x0, bounds, "x0")
     given = locals().copy()
     check_context("least_squares", given.pop("workers"))
     keywords = _given({x: y for x, y in given.items() if x not in ("fun", "x0", "jac", "args", "kwargs")})
@@ -289,4 +292,4 @@ def least_squares(
         reason: Any = NOT_DIFFERENTIABLE if np.isfinite(solution.residual).all() else None
     except NOT_COMPILED as error:
         reason = why(error)
-    return OptimizeResult(by_scipy(reason, lambda: call(fun)), solver=BY_SCIPY)
+    return OptimizeResult(by_scipy(reason, lambda: call(unmasked(fun))), solver=BY_SCIPY)

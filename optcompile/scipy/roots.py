@@ -17,6 +17,7 @@ from optcompile.core.codes import NO_ROOT
 from optcompile.differentiating import derivatives
 from optcompile.host.hosted import tested_root
 from optcompile.problem import NonlinearProblem, instance_of
+from optcompile.problem.conversion import read_array
 from optcompile.problem.inputs import as_array
 from optcompile.problem.sparsity import RESIDUAL_MATRIX
 from optcompile.scipy.counterparts import EPS, usable_reltol
@@ -30,6 +31,7 @@ from optcompile.scipy.lifting import (
     by_scipy,
     check_context,
     trace,
+    unmasked,
     varying,
     vetted,
     why,
@@ -67,6 +69,7 @@ def root(
         array([1., 2.])
     """
     check_context("root", None)
+    x0 = np.array(read_array(x0, "x0"))
     args, options = args if isinstance(args, tuple) else (args,), dict(options or {})
     call = functools.partial(
         optimize.root, x0=x0, args=args, method=method, jac=jac, tol=tol, callback=callback, options=options
@@ -75,10 +78,15 @@ def root(
     with warnings.catch_warnings():  # SciPy has given those for its arguments already
         warnings.filterwarnings("ignore", "Unknown solver options|Method .* does not (accept|use)")
         try:
-            return _root(_Equations(fun, jac, np.asarray(x0), method.lower(), options), args, tol, call)
+            return _root(
+                _Equations(fun, jac, x0, method.lower(), options),
+                args,
+                tol,
+                call,
+            )
         except NOT_COMPILED as error:
             reason = why(error)
-        return OptimizeResult(by_scipy(reason, lambda: call(fun)), solver=BY_SCIPY)
+        return OptimizeResult(by_scipy(reason, lambda: call(unmasked(fun))), solver=BY_SCIPY)
 
 
 class _Equations:

@@ -12,6 +12,7 @@ from scipy import optimize, sparse
 
 from optcompile.base.arrays import Array
 from optcompile.problem import OptimizationProblem
+from optcompile.problem.conversion import read_array
 from optcompile.problem.inputs import as_array
 from optcompile.problem.problem import ProblemWithHessian
 from optcompile.problem.tracing import call_user
@@ -29,7 +30,7 @@ class Constraint(NamedTuple):
 
 
 def read_start(x0: Any) -> np.ndarray:
-    start = np.atleast_1d(np.asarray(x0))
+    start = np.atleast_1d(read_array(x0, "x0"))
     if start.ndim != 1 or start.dtype.kind == "c":
         raise ValueError(f"x0 must be real and have one dimension, but is {start.dtype}{list(start.shape)}.")
     return start.astype(float)

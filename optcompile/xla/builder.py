@@ -11,6 +11,7 @@ import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, PyTree, nbytes, spec, zeros_like
 from optcompile.base.context import precision, tracing
+from optcompile.base.memory import require_bytes
 from optcompile.problem.fingerprint import Key
 from optcompile.xla import cache, disk
 from optcompile.xla.kernel import Kernel
@@ -205,9 +206,19 @@ def build(computation: Computation) -> tuple[Executable, float]:
 
     def load_or_compile() -> Executable:
         compiled, (layout, fused, spent) = disk.cached(key, placement.devices, compile_now)
+        _check_room(compiled, placement)
         return Executable(compiled, layout, fused, spent, placement)
 
     return cache.programs.fetch(key, load_or_compile), seconds
+
+
+def _check_room(compiled: Any, placement: Placement) -> None:
+    """Where an array cannot be allocated, XLA may abort the process."""
+    if (memory := compiled.memory_analysis()) is not None:
+        needed = memory.temp_size_in_bytes + memory.output_size_in_bytes
+        advice = "Use fewer unknowns or data, and look in its functions for arrays that broadcast by mistake."
+        device = [x for x in placement.devices if x.process_index == jax.process_index()][:1]
+        require_bytes(needed, "The problem", "its intermediate arrays and results", advice, device)
 
 
 def is_small(state: PyTree, placement: Placement) -> bool:

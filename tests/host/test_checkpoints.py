@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import pathlib
 import shutil
 
 import jax
@@ -13,6 +14,7 @@ import pytest
 
 import optcompile as oc
 from optcompile.host.archive import Archive
+from optcompile.host.checkpoint_check import CheckpointCheck
 from optcompile.xla.placement import Placement
 
 pytest.importorskip("orbax.checkpoint")
@@ -229,3 +231,30 @@ def test_a_users_solver_whose_state_has_changed_is_refused(tmp_path):
     size = 2
     with pytest.raises(ValueError, match="another structure"):
         oc.solve(problem, Counting(), checkpoint=tmp_path)
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["today's", "an earlier release's"])
+def test_a_mended_gradient_does_not_resume_the_wrong_one(recorded, tmp_path, monkeypatch):
+    def solve(grad):
+        problem = oc.OptimizationProblem(lambda u: jnp.sum((u - 1) ** 2), np.zeros(2), grad=grad)
+        return oc.solve(problem, oc.GradientDescent(0.25), maxiters=3, checkpoint=tmp_path)
+
+    def wrong(u):
+        return 2 * (u - np.array([1, 0.5]))
+
+    if not recorded:
+        record = CheckpointCheck.record
+        monkeypatch.setattr(CheckpointCheck, "record", lambda *args: {"values": record(*args)["values"]})
+    first = solve(wrong)
+    for mended in [lambda u: 2 * (u - 1), None][: 1 + recorded]:
+        with pytest.raises(ValueError, match="its grad or jac had other values"):
+            solve(mended)
+    assert solve(wrong).u.tolist() == first.u.tolist()
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/run", pathlib.Path("s3://bucket/run")], ids=str)
+def test_a_url_is_refused(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=r"checkpoint=.* is a URL"):
+        train(checkpoint=url)
+    assert not list(tmp_path.iterdir())

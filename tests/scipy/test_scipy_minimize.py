@@ -5,6 +5,7 @@ SciPy is the reference for the interface only. Whether its differenced gradients
 
 import math
 import pickle
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -170,6 +171,51 @@ def test_limits_and_callbacks(method):
     assert both_cut_short(method=method, callback=stop)[0].status == 99
 
 
+@pytest.mark.parametrize("method", ["BFGS", "Newton-CG", "trust-ncg", "trust-constr", "COBYQA"])
+def test_a_limit_under_disp_and_a_stop_end_as_in_scipy(method):
+    call = {"method": method}
+    if method in ("Newton-CG", "trust-ncg"):
+        call |= {"jac": jax.grad(rosen), "hess": jax.hessian(rosen)}
+
+    def stop(intermediate_result):
+        raise StopIteration
+
+    ours, theirs = both(rosen, START, callback=stop, **call)
+    assert (ours.success, ours.status, ours.message) == (False, theirs.status, theirs.message)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ours, theirs = both_cut_short(options={"maxiter": 2, "disp": True}, **call)
+    kinds = [x.category for x in caught if "Maximum number of iterations" in str(x.message)]
+    assert kinds == kinds[-1:] * 2 and bool(kinds) == (method not in ("trust-constr", "COBYQA"))
+    assert ours.keys() >= theirs.keys()
+
+
+def test_the_pairs_of_hess_inv_give_its_matrix():
+    curvature = np.diag([1.0, 4, 9, 30]) + 0.5
+
+    def hess_inv(**options):
+        result = minimize(lambda x: x @ curvature @ x / 2, np.ones(4), method="L-BFGS-B", options=options)
+        return result.hess_inv
+
+    for whole in (hess_inv(), pickle.loads(pickle.dumps(hess_inv()))):
+        rebuilt = optimize.LbfgsInvHessProduct(whole.sk, whole.yk)
+        assert isinstance(whole, optimize.LbfgsInvHessProduct) and whole.n_corrs == 4
+        assert_allclose([rebuilt.todense(), whole @ np.eye(4)], [np.linalg.inv(curvature)] * 2, atol=1e-10)
+        assert_allclose(whole.rho, rebuilt.rho)
+    short = hess_inv(maxcor=2)
+    assert short.sk.shape == (2, 4)
+    assert_allclose(short.yk, short.sk @ curvature, atol=1e-12)
+
+
+@pytest.mark.parametrize("upper", [1.0, np.inf])
+def test_trust_constr_has_every_field(upper):
+    call = {"method": "trust-constr", "constraints": NonlinearConstraint(lambda x: x[0] - x[1], 1, upper)}
+    ours, theirs = both(bowl, [2, 0], **call)
+    assert ours.keys() >= theirs.keys() and ours.method == theirs.method
+    assert ours.constr_nfev == [ours.nfev] and ours.get("barrier_parameter", 0) < 1e-6
+    assert ours.constr_penalty == pytest.approx(2.5, rel=1e-5)  # the multiplier
+
+
 def test_options(capsys):
     usual = minimize(rosen, START, options={"disp": True, "return_all": True})
     assert "Success" in capsys.readouterr().out
@@ -178,7 +224,8 @@ def test_options(capsys):
     assert np.abs(minimize(rosen, START, options={"gtol": 1e-11}).jac).max() < 1e-11
     assert both_cut_short(method="Nelder-Mead", options={"maxfev": 30})[0].nfev <= 30
     assert both_cut_short(method="L-BFGS-B", options={"maxfun": 10})[0].nfev <= 12
-    assert minimize(rosen, START, options={"maxiter": usual.nit - 1}).success  # it only had yet to prove it
+    nearly = minimize(rosen, START, options={"maxiter": usual.nit - 1})
+    assert (nearly.success, nearly.status, nearly.fun < 1e-10) == (False, 1, True)
     exact, differenced = (minimize(rosen, START, options=option) for option in ({"c2": 0.5}, {"eps": 1e-9}))
     assert exact.solver == differenced.solver == ON_COMPILED
     assert_solved(exact, ROSEN_MINIMUM)

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import scipy.optimize
 from hypothesis import given
@@ -297,3 +298,15 @@ def test_matrices_that_could_not_fit_are_refused(solver, compiles):
 def test_cmaes_refuses_bad_fields(field):
     with pytest.raises((TypeError, ValueError), match=next(iter(field))):
         oc.CMAES(**field)
+
+
+@pytest.mark.parametrize(
+    "search",
+    [optax.scale_by_backtracking_linesearch(20), optax.scale_by_zoom_linesearch(20)],
+    ids=["back", "zoom"],
+)
+def test_a_line_search_of_optax_on_complex_unknowns(search):
+    target = np.array([2j, 1 - 3j])
+    problem = oc.OptimizationProblem(lambda z: 3 * jnp.sum(jnp.abs(z - target) ** 2), np.zeros(2, complex))
+    sol = oc.solve(problem, oc.Optax(optax.chain(optax.sgd(1.0), search)), maxiters=300)
+    assert sol.success and np.abs(sol.u - target).max() < 1e-6

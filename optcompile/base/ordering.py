@@ -1,0 +1,68 @@
+"""Keep the order of the keys in a pytree's dicts, which JAX sorts whenever it rebuilds one."""
+
+import collections
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import jax
+
+from optcompile.base.arrays import PyTree
+
+Orders = tuple[tuple[Any, ...], ...]  # the keys of each dict, in the order in which JAX meets the dicts
+
+_SORTED_BY_JAX = (dict, collections.defaultdict)
+
+
+def _flatten(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Any, list[Any]]:
+    """The leaves, the structure and the dicts."""
+    dicts = []
+
+    def visit(node: Any) -> bool:
+        if is_leaf is not None and is_leaf(node):
+            return True
+        if type(node) in _SORTED_BY_JAX:
+            dicts.append(node)
+        return False
+
+    return *jax.tree_util.tree_flatten(tree, visit), dicts
+
+
+def _reorder(dicts: Iterable[Any], orders: Iterable[Collection[Any]]) -> None:
+    for node, keys in zip(dicts, orders, strict=True):
+        for key in list(keys):
+            node[key] = node.pop(key)
+
+
+def flatten_with_orders(tree: PyTree) -> tuple[list[Any], Any, Orders]:
+    """As `jax.tree.flatten`. The orders are empty if JAX's are the same."""
+    leaves, treedef, dicts = _flatten(tree)
+    return leaves, treedef, () if all(list(x) == sorted(x) for x in dicts) else tuple(map(tuple, dicts))
+
+
+def in_order(tree: PyTree, orders: Orders) -> PyTree:
+    """A pytree that JAX has just built, with its dicts put in these orders."""
+    if orders:
+        _reorder(_flatten(tree)[2], orders)
+    return tree
+
+
+def map_in_order(
+    fn: Callable[[Any], Any], tree: PyTree, is_leaf: Callable[[Any], bool] | None = None
+) -> PyTree:
+    """As `jax.tree.map`."""
+    leaves, treedef, dicts = _flatten(tree, is_leaf)
+    mapped = treedef.unflatten(leaves := list(map(fn, leaves)))
+    if dicts:
+        new = set(map(id, leaves))
+        _reorder(_flatten(mapped, lambda node: id(node) in new)[2], dicts)
+    return mapped
+
+
+def order_like(tree: PyTree, like: PyTree, exempt: Collection[int] = ()) -> None:
+    """If two pytrees have one structure, give the dicts of the first the orders of the second.
+
+    Those whose identities are `exempt` keep their own.
+    """
+    (_, treedef, dicts), (_, other, orders) = _flatten(tree), _flatten(like)
+    if dicts and treedef == other:
+        _reorder(dicts, (() if id(x) in exempt else keys for x, keys in zip(dicts, orders, strict=True)))

@@ -1,0 +1,84 @@
+"""Evaluate a problem's functions, to tell them from others that have the same data."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from optcompile.base.arrays import Array, Leaves, flatten_real
+from optcompile.base.context import precision
+from optcompile.core import Objective
+from optcompile.problem import Instance
+from optcompile.xla.functions import Compiled
+
+
+def _values(objective: Objective, u: Leaves) -> Array:
+    point = objective.replace(differentiable=False).evaluate(u)
+    if objective.constraint_bounds is None:
+        return point.value[None]
+    return jnp.stack([point.value, jnp.abs(objective.call("constraints", point.u)).sum()])
+
+
+def _slopes(objective: Objective, u: Leaves) -> Array:
+    """The gradient's 1-norm, and a weighted one that changes with the signs and the order of its entries."""
+    grad = flatten_real(objective.evaluate(u).grad, objective.dtype)
+    weights = jnp.linspace(1, 2, grad.size, dtype=grad.dtype) * jnp.where(grad > 0, 2, 1)
+    return jnp.stack([jnp.abs(grad).sum(), (weights * jnp.abs(grad)).sum()])
+
+
+class CheckpointCheck:
+    """On the problem's first batch. A derivative counts only where the user wrote it, and may have mended it.
+
+    Attributes:
+        shardings: Of the arrays of `u0`.
+    """
+
+    def __init__(self, instance: Instance, differentiates: bool) -> None:
+        self._model, self._u0 = instance.model, instance.inputs.u0
+        self._programs = {
+            "values": Compiled(instance, _values, ("value", "constraints")),
+            "slopes": Compiled(instance, _slopes, ("gradient",)),
+        }
+        self.shardings = [self._programs["values"].placement.sharding(x) for x in self._u0]
+        self._given = differentiates and any(map(self._model.given, ("grad", "jac")))
+        self._at_start = functools.cache(lambda name: self._at(name, self._u0))
+
+    def record(self, u: Leaves) -> dict[str, Any]:
+        """Entries for the manifest of a checkpoint at `u`."""
+        wanted = {"values": True, "slopes": self._given}
+        return {
+            name: {"at u0": self._at_start(name), "at u": self._at(name, u)} if wanted[name] else None
+            for name in self._programs
+        }
+
+    def difference(self, manifest: Mapping[str, Any], u: Leaves, grad: Leaves) -> str | None:
+        """In words, what differs by more than rounding could explain.
+
+        Where an earlier release recorded no slopes, any `grad` that its state holds for `u` stands in.
+        """
+        if not self._agrees("values", manifest["values"], u):
+            return "another problem: its objective or constraints had other values"
+        slopes = manifest.get("slopes")
+        if "slopes" not in manifest and self._given and grad:
+            norm = float(np.abs(flatten_real(list(map(np.asarray, grad)), float, np)).sum())
+            slopes = {"at u0": self._at_start("slopes"), "at u": [norm]} if math.isfinite(norm) else None
+        if slopes and not self._agrees("slopes", slopes, u):
+            return "other derivatives: its grad or jac had other values"
+        return None
+
+    def _at(self, name: str, u: Leaves) -> list[float]:
+        program = self._programs[name]
+        with precision(self._model.x64):
+            return np.asarray(program(list(map(program.placement.put, u, self.shardings)))).tolist()
+
+    def _agrees(self, name: str, saved: Mapping[str, Sequence[float]], u: Leaves) -> bool:
+        tolerance, scales = self._model.eps ** (1 / 3), np.abs(np.nan_to_num(saved["at u0"]))
+        return len(scales) == len(self._at_start(name)) and all(
+            math.isclose(old, new, rel_tol=tolerance, abs_tol=tolerance**2 * scale)
+            or (math.isnan(old) and math.isnan(new))
+            for where, now in (("at u0", self._at_start(name)), ("at u", self._at(name, u)))
+            for old, new, scale in zip(saved[where], now, scales, strict=False)
+        )

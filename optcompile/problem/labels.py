@@ -1,0 +1,79 @@
+"""The labels that pandas and xarray give to the axes of an array. A program goes by position alone."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Axis(NamedTuple):
+    dimension: Any  # xarray's name for it, or None
+    labels: Any  # a pandas `Index`, or None
+
+
+Axes = tuple[Axis, ...]  # empty for an array without labels
+
+
+def axes_of(value: Any) -> Axes:
+    if hasattr(value, "iloc"):
+        return tuple(Axis(None, labels) for labels in value.axes)
+    if hasattr(value, "indexes") and hasattr(value, "dims"):
+        return tuple(Axis(dimension, value.indexes.get(dimension)) for dimension in value.dims)
+    return ()
+
+
+def aligned(
+    array: np.ndarray, own: Axes, wanted: Axes, missing: Any, name: str, target: str = "u0"
+) -> np.ndarray:
+    """An array with its last axes in the order `wanted`. Those that share no label go by position.
+
+    Labels that it lacks get the value `missing`, or are refused if that is None.
+    """
+    if not wanted or len(own) < len(wanted):
+        return array
+    dimensions, last = [x.dimension for x in own], [x.dimension for x in wanted]
+    if None not in last and set(last) <= set(dimensions):
+        order = [dimensions.index(x) for x in [*(x for x in dimensions if x not in last), *last]]
+        array, own = array.transpose(order), tuple(own[axis] for axis in order)
+    for axis in range(-len(wanted), 0):
+        given, labels = own[axis].labels, wanted[axis].labels
+        if given is None or labels is None or given.equals(labels) or all(map(_counts, (given, labels))):
+            continue
+        if not (known := given.isin(labels)).any():
+            continue
+        if not (known.all() and given.is_unique and (missing is not None or labels.isin(given).all())):
+            raise ValueError(
+                f"{name} has the labels {given.tolist()!r:.60}, but {target} has {labels.tolist()!r:.60}. "
+                f"Use the labels of {target}, each once, or pass a NumPy array to go by position."
+            )
+        places = given.get_indexer(labels)
+        array = np.take(array, places, axis)
+        if (places < 0).any():
+            array = np.where((places < 0).reshape(-1, *[1] * (-1 - axis)), missing, array)
+    return array
+
+
+def _counts(labels: Any) -> bool:
+    """Whether these are what pandas gives an array that came with none."""
+    return labels.dtype.kind == "i" and np.array_equal(labels, np.arange(len(labels)))
+
+
+def crossed(values: Iterable[Any]) -> bool:
+    """Whether two of these have the same rows in different orders, which pandas or xarray would align."""
+    first: dict[Any, Any] = {}
+    for dimension, labels in (axis for value in values for axis in axes_of(value)[:1]):
+        if labels is not None:
+            other = first.setdefault((dimension, len(labels)), labels)
+            if not labels.equals(other) and labels.is_unique and labels.isin(other).all():
+                return True
+    return False
+
+
+def warn_if_crossed(values: Iterable[Any], name: str) -> None:
+    if crossed(values):
+        warnings.warn(
+            f"Two arrays in {name} have the same labels in different orders, but are paired by position. "
+            "Align them, as with `y.reindex_like(x)`; or, if that is meant, pass NumPy arrays.",
+            stacklevel=2,
+        )

@@ -1,0 +1,177 @@
+"""Data of other types and shapes than a function expects give the clean answer, or a word."""
+
+import dataclasses
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy import special
+from numpy.testing import assert_allclose
+
+import optcompile as oc
+from optcompile import scipy as ours
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+STEPS, NARROW = np.arange(40), np.zeros(2, np.float32)
+Y = 2.0 + 0.5 * STEPS
+
+
+def line(u, p):
+    return u[0] + u[1] * p["t"] - p["y"]
+
+
+def mean_square(u, p):
+    return jnp.mean(line(u, p) ** 2)
+
+
+def value(f, u0, p=None):
+    return oc.derivatives(oc.OptimizationProblem(f, u0, p)).value(u0)
+
+
+CLEAN = {"t": 1.0 * STEPS, "y": Y}
+WAYS = {
+    "p": lambda t: oc.LeastSquaresProblem(line, NARROW, {"t": t, "y": Y}),
+    "remake": lambda t: oc.LeastSquaresProblem(line, NARROW, CLEAN).remake(p={"t": t, "y": Y}),
+    "jitted": lambda t: oc.LeastSquaresProblem(jax.jit(line), NARROW, {"t": t, "y": Y}),
+    "batch": lambda t: oc.solve_batch(
+        oc.LeastSquaresProblem(line, NARROW, CLEAN), p={"t": np.stack([STEPS, t]), "y": Y}
+    ),
+    "Minibatches": lambda t: oc.OptimizationProblem(mean_square, NARROW, oc.Minibatches({"t": t, "y": Y}, 4)),
+    "later in a Stream": lambda t: oc.solve(
+        oc.OptimizationProblem(
+            mean_square, NARROW, oc.Stream([{"t": STEPS.astype(t.dtype), "y": Y}, {"t": t, "y": Y}])
+        ),
+        oc.GradientDescent(0.0),
+        epochs=1,
+    ),
+}
+TIMES = {
+    "milliseconds": 1_700_000_000_000 + 1000 * STEPS,
+    "seconds": 1.7e9 + 60 * STEPS,
+    "whole seconds": 1_700_000_000 + STEPS,
+    "Julian days": 2.46e6 + STEPS / 7,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("times", TIMES)
+def test_times_are_not_narrowed(way, times):
+    with pytest.raises(ValueError, match=r"^p\.t .*Subtract an offset.*float64"):
+        WAYS[way](TIMES[times])
+
+
+def test_a_column_of_times_in_a_matrix_and_a_small_offset():
+    for stack in (np.column_stack, np.stack):
+        with pytest.raises(ValueError, match=r"^p has float64 values near 1.7e\+09"):
+            oc.OptimizationProblem(lambda u, p: jnp.sum(u[0] * p), NARROW, stack([Y, TIMES["seconds"]]))
+    with pytest.warns(UserWarning, match=r"p\.t has float64 values near 6.56e\+03"):
+        WAYS["p"](6563 + 1e-3 * STEPS)
+
+
+def test_wide_data_pass_where_nothing_is_lost():
+    def elapsed(u, p):
+        return jnp.sum(u * (p["t"] - p["t"][0]))
+
+    p = {"t": TIMES["whole seconds"], "unused": TIMES["milliseconds"]}
+    assert value(jax.jit(elapsed), np.float32(1), p) == STEPS.sum()
+    assert value(elapsed, 1.0, {"t": TIMES["milliseconds"]}) == 1000 * STEPS.sum()
+    for harmless in (np.diff(np.linspace(0, 1, 41)), 2.0**30 + 128 * STEPS, np.full(40, np.nan), 1e9 * Y):
+        assert WAYS["p"](harmless).p["t"].shape == (40,)
+
+
+@pytest.mark.parametrize("code", ["i1", "u1", "i2", "u2", "u4"])
+@pytest.mark.parametrize("real", [np.float32, np.float64])
+def test_arithmetic_on_narrow_integers_does_not_wrap(code, real):
+    x = np.array([100, 120])
+    assert value(lambda u, x: jnp.sum(u * (-(x[::-1] ** 3) + x)), real(1), x.astype(code)) == (x - x**3).sum()
+
+
+def test_whole_seconds_of_32_bits_keep_their_digits_in_float64():
+    times = TIMES["whole seconds"].astype(np.int32)
+    assert value(lambda u, t: jnp.sum(u * (t / 2 - 8.5e8)), 1.0, times) == STEPS.sum() / 2
+
+
+def test_integers_that_are_not_computed_with_keep_their_type():
+    seen = []
+
+    def f(u, p):
+        seen.append({name: x.dtype for name, x in p.items()})
+        noise = jax.random.uniform(p["key"])
+        return noise * jnp.sum(u[p["index"]] * p["image"] / 255 * (~p["bits"] > 0))
+
+    p = {"image": np.ones(2, "u1"), "index": np.ones(2, "i4"), "bits": np.ones(2, "u2")}
+    p["key"] = np.array([0, 1], "u4")
+    oc.OptimizationProblem(f, np.ones(2), p)
+    assert seen == [{name: x.dtype for name, x in p.items()}]
+
+
+COUNTS = np.array([0, 3, 5, 4])
+
+
+@pytest.mark.parametrize(
+    ("f", "best"),
+    [
+        (lambda u, k: jnp.sum(u - special.xlogy(k, u)), 3),
+        (lambda u, _: jnp.sum(u - jax.jit(special.xlogy)(COUNTS, u)), 3),
+        (lambda u, k: -jnp.sum(special.xlogy(k, u / 9) + special.xlog1py(6 - k, -u / 9)), 4.5),
+    ],
+    ids=["poisson", "closed over", "binomial"],
+)
+def test_likelihoods_of_integer_counts(f, best):
+    derivatives = oc.derivatives(oc.OptimizationProblem(f, 1.0, COUNTS))
+    assert abs(derivatives.grad(best)) < 1e-12 and derivatives.grad(1.0) < -1
+    assert derivatives.hessian(best) == pytest.approx(4 / 3 if best == 3 else 24 / 4.5**2)
+
+
+def test_a_fit_of_integer_counts():
+    problem = oc.OptimizationProblem(lambda u, k: jnp.sum(u - special.xlogy(k, u)), 1.0, COUNTS, lb=0.01)
+    sol = oc.solve(problem)
+    assert sol.success and sol.u == pytest.approx(3)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda p: oc.LeastSquaresProblem(line, [0, 0], p),
+        lambda p: oc.LeastSquaresProblem(lambda u: line(u, p).ravel(), [0, 0]),
+        lambda p: oc.OptimizationProblem(jax.jit(mean_square), [0, 0], p),
+        lambda p: oc.OptimizationProblem(mean_square, [0, 0], oc.Minibatches(p, 40)),
+    ],
+)
+@pytest.mark.parametrize("column", ["t", "y"])
+def test_a_column_for_a_vector_is_reported(build, column):
+    with pytest.warns(UserWarning, match=r"column of shape \(40, 1\) meets a vector.*1,600 terms.*ravel"):
+        build(CLEAN | {column: CLEAN[column][:, None]})
+
+
+def test_pairs_that_are_meant_are_not_reported():
+    x = np.arange(3.0)
+    assert value(lambda u: jnp.sum((u[:, None] - u) ** 2), x) == 12
+    assert value(lambda u, p: jnp.sum(u[0] * (p - p.T) ** 2), x + 1, x[:, None]) == 12
+    assert value(lambda u, p: jnp.sum((p - u) ** 2 @ u), x, x[:, None]) == 12
+
+
+@dataclasses.dataclass(slots=True)
+class Data:
+    y: object
+
+
+@pytest.mark.parametrize("kind", [Data, types.SimpleNamespace])
+def test_a_stack_inside_an_object_that_is_no_pytree_is_refused(kind):
+    problem = oc.OptimizationProblem(lambda u, p: jnp.mean((u - p.y) ** 2), 0.0, kind(y=Y))
+    call = {"solver": oc.GradientDescent(0.5), "u0": np.zeros(3), "maxiters": 1}
+    with pytest.raises(ValueError, match=r"^p is a .*no pytree.*register_dataclass"):
+        oc.solve_batch(problem, p=kind(y=np.stack([Y] * 3)), **call)
+    assert_allclose(oc.solve_batch(problem, p=kind(y=2 * Y), **call).u, [2 * Y.mean()] * 3)
+
+
+def test_masked_points_are_left_out_of_curve_fit_and_refused_in_residuals():
+    spoilt = np.ma.masked_greater(np.where(STEPS % 9 == 4, 1e3, Y), 100)
+    calls = [(STEPS, spoilt, None), (np.ma.array(STEPS, mask=spoilt.mask), spoilt.data, np.eye(40))]
+    for x, y, sigma in [*calls, (STEPS, spoilt.data, 1 + 0 * spoilt)]:
+        assert_allclose(ours.curve_fit(lambda x, a, b: a + b * x, x, y, sigma=sigma)[0], [2, 0.5])
+    with pytest.raises(TypeError, match=r"masked array.*x\[~y\.mask\]"):
+        ours.least_squares(lambda u, x, y: u[0] + u[1] * x - y, [0, 0], args=(STEPS, spoilt))
