@@ -50,7 +50,7 @@ def rewritten(jaxpr: Any, change: Callable[[Any], Any]) -> Any:
 
     What it leaves alone stays the same object, and a jaxpr that is used twice stays one, for JAX's caches.
     """
-    done: dict[int, Any] = {}
+    done: dict[int, tuple[Any, Any]] = {}  # with the old one, so that its identity cannot pass to another
 
     def with_fields(node: Any, *names: str) -> Any:
         old = {name: getattr(node, name) for name in names if hasattr(node, name)}
@@ -67,8 +67,8 @@ def rewritten(jaxpr: Any, change: Callable[[Any], Any]) -> Any:
         if isinstance(node, (core.Jaxpr, core.ClosedJaxpr)):
             if id(node) not in done:
                 inner = ("eqns", "outvars") if isinstance(node, core.Jaxpr) else ("jaxpr",)
-                done[id(node)] = with_fields(node, *inner, "consts")
-            return done[id(node)]
+                done[id(node)] = node, with_fields(node, *inner, "consts")
+            return done[id(node)][1]
         node = change(node)
         return with_fields(node, "invars", "params") if isinstance(node, core.JaxprEqn) else node
 
