@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-slow lint bench docs
+.PHONY: demo test test-slow test-lowest lint bench docs
 
 demo: $(VENV)/.plot
 	mkdir -p output && cd output && "$(abspath $(BIN))/python" ../examples/lynx_and_hare.py
@@ -15,6 +15,20 @@ test: $(VENV)/.dev
 # The tests that compile the most, kept apart so that `make test` stays under ten minutes on two cores.
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow --dist load
+
+# Tests that reach each dependency, with every lower bound in pyproject.toml as the exact version.
+LOWEST = .venv-lowest
+test-lowest: $(LOWEST)/.installed
+	$(subst $(BIN),$(LOWEST)/bin,$(PYTEST)) -m "not slow" tests/core/test_solve.py tests/host/test_checkpoints.py \
+	    tests/problem/test_data_types.py tests/scipy tests/solvers/test_jaxopt.py tests/test_export.py \
+	    tests/fitting/test_uncertainty.py tests/solvers/test_toolbox.py::test_a_line_search_of_optax_on_complex_unknowns
+
+$(LOWEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	grep -o '[a-z-]*>=[0-9.]*' pyproject.toml | sed -n 's/^\([a-z].*\)>=/\1==/p' > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/python -m pip install --quiet --no-compile --constraint $(LOWEST)/pins.txt \
+	    --editable ".[jaxopt,checkpoint,plot,export]" hypothesis pandas pytest pytest-xdist
+	touch $@
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,9 +1,13 @@
 """Checks on scalar arguments, with errors that give the name, the value and the rule."""
 
 import difflib
+import inspect
+import itertools
 import numbers
 import os
 import re
+import traceback
+import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -67,6 +71,13 @@ def check_folder(name: str, value: Any) -> None:
             f"{name}={os.fspath(value)!r} is a URL, but must be a folder in the file system; mount the "
             "bucket, or use a local folder and copy it."
         )
+
+
+def warn(message: str) -> None:
+    """A warning that shows the caller's own line, however deep within this package it arises."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    inside = itertools.takewhile(lambda x: x.f_globals.get("__name__", "").startswith("optcompile."), frames)
+    warnings.warn(message, stacklevel=1 + len(list(inside)))
 
 
 def check_names(given: Iterable[str], known: Collection[str], what: str) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, leaf_names, namespace, zeros_like
 from optcompile.problem import Instance, Minibatches, OptimizationProblem, bounds, instance_of
-from optcompile.problem.conversion import column_names, is_list_of_numbers, read_array, read_columns
-from optcompile.problem.labels import Axes, aligned, axes_of, warn_if_crossed
+from optcompile.problem.conversion import column_names, is_list_of_numbers, read_columns
+from optcompile.problem.labels import Axes, read_aligned, warn_if_crossed
 from optcompile.problem.operands import is_operand
 from optcompile.problem.problem import axes_of_unknowns
 from optcompile.problem.template import Raveling
@@ -131,8 +131,7 @@ def _split(
     for index, (node, like, path) in enumerate(zip(nodes, owns, leaf_names(own), strict=True)):
         label = f"{name}.{path}" if path else name
         if counts(like) or (name == "p" and isinstance(like, bool) and not isinstance(node, bool)):
-            array = read_array(node, label, copy=False)
-            array = aligned(array, axes_of(node), axes[place], None, label) if axes else array
+            array = read_aligned(node, label, axes[place] if axes else ())
             if _varies(array, np.shape(like), label):
                 named[label] = stacks[place] = array
                 varying.append(node)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from optcompile.base.arrays import Array, cast, is_array, is_inexact, is_key
+from optcompile.base.closures import cell_contents
 from optcompile.problem.fingerprint import freeze
 
 
@@ -133,13 +134,6 @@ def is_constant(value: Any, depth: int = 16) -> bool:
     else:
         return _is_plain(value)
     return depth > 0 and all(is_constant(part, depth - 1) for part in parts)
-
-
-def cell_contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not assigned yet
-        return None
 
 
 def as_argument(leaf: Any, real: np.dtype) -> Array:

@@ -17,10 +17,10 @@ import numpy as np
 from jax.extend import core
 
 from optcompile.base.arrays import Array, is_array, is_key, leaf_names, raw
+from optcompile.base.closures import cell_contents
 from optcompile.base.context import precision
 from optcompile.base.hashing import mix
 from optcompile.core import Solver
-from optcompile.core.fields import cell_contents
 from optcompile.host.session import Session
 from optcompile.problem import Inputs, Model, Stream
 from optcompile.problem.fingerprint import equations

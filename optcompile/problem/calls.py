@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, PyTree, cast, is_inexact, is_key
+from optcompile.base.checks import warn
 from optcompile.problem import jacobian
 from optcompile.problem.conversion import numeric_shape
 from optcompile.problem.dataflow import crosses_column, uses
 from optcompile.problem.inputs import as_array, as_arrays
-from optcompile.problem.operands import is_operand
+from optcompile.problem.operands import check_closure, is_operand
 from optcompile.problem.template import Raveling, Template
 from optcompile.problem.tracing import Evaluation, Function, call_user
 
@@ -39,12 +39,13 @@ class Caller:
         if wider := self._wider_types(roots, p):
             with contextlib.suppress(TypeError, ValueError):  # it needs the narrow type, as a random key does
                 roots = dataclasses.replace(self, wider=wider)._roots(u, p, state)
+        for name, root in roots.items():
+            check_closure(self.given[self.name if name == "f" else name], root)
         if n := crosses_column(roots["f"]):
-            warnings.warn(
+            warn(
                 f"In {self.name}, a column of shape ({n}, 1) meets a vector of shape ({n},), which pairs "
                 f"each element with each: {n * n:,} terms. Flatten the column with `.ravel()`; or, if that "
-                f"is meant, make it with `[:, None]` within {self.name}.",
-                stacklevel=2,
+                f"is meant, make it with `[:, None]` within {self.name}."
             )
         return roots
 

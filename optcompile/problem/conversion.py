@@ -79,7 +79,9 @@ def read_array(value: Any, name: str, copy: bool = True) -> Array:
         array = _from_objects(value, array) if array.dtype == object else array
     except (TypeError, ValueError) as error:
         if isinstance(value, list | tuple) and "inhomogeneous" in str(error):
-            raise ValueError(f"{name} has rows of different lengths; pad them, and give a `mask`.") from None
+            raise ValueError(
+                f"{name} has rows of different lengths; pad them, and for data give a `mask`."
+            ) from None
         raise TypeError(_no_numbers(value, name, "")) from error
     if (kind := array.dtype.kind) in "OSUTMm" or array.dtype.names:
         raise TypeError(_no_numbers(value, name, kind))

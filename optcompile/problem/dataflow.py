@@ -1,6 +1,7 @@
 """What a traced function does with its data."""
 
 import collections
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ class _Step(NamedTuple):
     primitive: str
     inputs: Sequence[Any]
     outputs: Sequence[Any]
+    params: Any = None
 
 
 class Use(NamedTuple):
@@ -35,6 +37,7 @@ class Use(NamedTuple):
     read: bool = False
     in_own_type: bool = False  # whether they enter arithmetic in the type that they came in
     as_float32: bool = False  # whether they are converted to that
+    power: int = 1  # the highest to which they are raised in their own type
 
 
 def _steps(jaxpr: Any) -> Iterator[_Step]:
@@ -42,7 +45,7 @@ def _steps(jaxpr: Any) -> Iterator[_Step]:
     for equation in jaxpr.eqns:
         inner = [x for x in core.jaxprs_in_params(equation.params) if len(x.invars) <= len(equation.invars)]
         if not inner or "update_jaxpr" in equation.params:  # a scatter's jaxpr takes single elements
-            yield _Step(equation.primitive.name, equation.invars, equation.outvars)
+            yield _Step(equation.primitive.name, equation.invars, equation.outvars, equation.params)
             continue
         for body in inner:
             yield from _passed(equation.invars, body.invars)
@@ -65,13 +68,23 @@ def _variables(atoms: Sequence[Any]) -> list[Any]:
 def uses(functions: Sequence[Function]) -> list[Use]:
     """For each array of `p` and then of the state, in functions of `(u, p, state, ...)`."""
     unknowns, *data = (len(jax.tree.leaves(x)) for x in functions[0].args[:3])
-    readers, arguments = collections.defaultdict(list), []
-    for jaxpr in (function.closed.jaxpr for function in functions):
-        arguments.append(jaxpr.invars[unknowns : unknowns + sum(data)])
+    jaxprs = [function.closed.jaxpr for function in functions]
+    readers, arguments = _readers(jaxprs), (x.invars[unknowns : unknowns + sum(data)] for x in jaxprs)
+    return [_use(list(variables), readers) for variables in zip(*arguments, strict=True)]
+
+
+def use_of_constant(function: Function, place: int) -> Use:
+    jaxpr = function.closed.jaxpr
+    return _use([jaxpr.constvars[place]], _readers([jaxpr]))
+
+
+def _readers(jaxprs: Sequence[Any]) -> dict[Any, list[_Step]]:
+    readers = collections.defaultdict(list)
+    for jaxpr in jaxprs:
         for step in (*_steps(jaxpr), _Step("return", jaxpr.outvars, [])):
             for variable in _variables(step.inputs):
                 readers[variable].append(step)
-    return [_use(list(variables), readers) for variables in zip(*arguments, strict=True)]
+    return readers
 
 
 def _use(holders: list[Any], readers: dict[Any, list[_Step]]) -> Use:
@@ -86,8 +99,14 @@ def _use(holders: list[Any], readers: dict[Any, list[_Step]]) -> Use:
                 holders, seen = holders + list(kept), seen | kept
                 use = use._replace(as_float32=use.as_float32 or (converts and types[0] == np.float32))
             elif dtype in types and (name in _ARITHMETIC or dtype.kind == "f") and not _wraps_index(step):
-                use = use._replace(in_own_type=True)
+                use = use._replace(in_own_type=True, power=max(use.power, _power(step)))
     return use
+
+
+def _power(step: _Step) -> int:
+    if step.primitive == "integer_pow":
+        return step.params["y"]
+    return 2 if step.primitive == "square" or (step.primitive == "mul" and operator.is_(*step.inputs)) else 1
 
 
 def _wraps_index(step: _Step) -> bool:
@@ -103,7 +122,7 @@ def crosses_column(function: Function) -> int | None:
     """
     meant, rows = set[Any](), set[Any]()  # such columns, and vectors that broadcasting has made into rows
     pairs: dict[Any, int] = {}
-    for name, inputs, outputs in _steps(function.closed.jaxpr):
+    for name, inputs, outputs, _ in _steps(function.closed.jaxpr):
         if not outputs or not (inputs := _variables(inputs)) or not hasattr(outputs[0].aval, "shape"):
             continue
         result, shapes = outputs[0], [getattr(x.aval, "shape", ()) for x in inputs]

@@ -1,10 +1,13 @@
 """The labels that pandas and xarray give to the axes of an array. A program goes by position alone."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from optcompile.base.arrays import Array
+from optcompile.base.checks import warn
+from optcompile.problem.conversion import read_array
 
 
 class Axis(NamedTuple):
@@ -16,20 +19,26 @@ Axes = tuple[Axis, ...]  # empty for an array without labels
 
 
 def axes_of(value: Any) -> Axes:
-    if hasattr(value, "iloc"):
+    if hasattr(value, "iloc") and hasattr(value, "axes"):
         return tuple(Axis(None, labels) for labels in value.axes)
     if hasattr(value, "indexes") and hasattr(value, "dims"):
         return tuple(Axis(dimension, value.indexes.get(dimension)) for dimension in value.dims)
     return ()
 
 
-def aligned(
-    array: np.ndarray, own: Axes, wanted: Axes, missing: Any, name: str, target: str = "u0"
-) -> np.ndarray:
-    """An array with its last axes in the order `wanted`. Those that share no label go by position.
+def read_aligned(
+    value: Any, name: str, wanted: Axes, missing: Any = None, target: str = "u0", copy: bool = False
+) -> Array:
+    """As `read_array`, with the last axes in the order of those of `target`, which are `wanted`.
 
-    Labels that it lacks get the value `missing`, or are refused if that is None.
+    Axes that share no label go by position. Labels that the value lacks get `missing`, or are refused if that
+    is None.
     """
+    if isinstance(value, list | tuple) and value and axes_of(value[0]):  # a row for each fit
+        if not wanted:
+            warn_if_crossed(value, name)
+        value = [read_aligned(row, name, wanted, missing, target) for row in value]
+    array, own = read_array(value, name, copy), axes_of(value) if wanted else ()
     if not wanted or len(own) < len(wanted):
         return array
     dimensions, last = [x.dimension for x in own], [x.dimension for x in wanted]
@@ -72,8 +81,7 @@ def crossed(values: Iterable[Any]) -> bool:
 
 def warn_if_crossed(values: Iterable[Any], name: str) -> None:
     if crossed(values):
-        warnings.warn(
+        warn(
             f"Two arrays in {name} have the same labels in different orders, but are paired by position. "
-            "Align them, as with `y.reindex_like(x)`; or, if that is meant, pass NumPy arrays.",
-            stacklevel=2,
+            "Align them, as with `y.reindex_like(x)`; or, if that is meant, pass NumPy arrays."
         )

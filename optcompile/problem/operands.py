@@ -1,7 +1,8 @@
 """Data in the types that a program takes them in, and a check that a narrower type keeps what they say."""
 
-import warnings
-from collections.abc import Sequence
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,11 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, PyTree, cast, is_array, is_key, namespace
+from optcompile.base.checks import warn
+from optcompile.base.closures import cell_contents
+from optcompile.base.context import x64_enabled
 from optcompile.problem.conversion import is_number
-from optcompile.problem.dataflow import Use
+from optcompile.problem.dataflow import Use, use_of_constant
 from optcompile.problem.template import Template
+from optcompile.problem.tracing import Function
 
 _ROUNDING = float(np.finfo(np.float32).eps) / 2  # relative
+_TINY = float(np.finfo(np.float32).tiny)
 _LOST = 1e-4  # the fraction of their range by which values may be rounded in silence
 _NOISE = 1e-13  # a relative range below which `float64` values differ only by their own rounding
 # From this size, values that vary so little are times or frequencies, whose differences are the data. Smaller
@@ -85,8 +91,18 @@ def check_narrowing(given: Array, dtype: np.dtype, use: Use, name: str, stacked:
         worst, limits = max(int(array.min()), int(array.max()), key=abs), np.iinfo(dtype)
         if not limits.min <= int(array.min()) <= int(array.max()) <= limits.max:
             raise ValueError(f"{name} holds {worst}, which does not fit the {dtype} of this solve. {_REMEDY}")
+        if use.power > 1 and abs(worst) ** use.power > limits.max:
+            raise ValueError(
+                f"{name} holds {worst}, whose power {use.power} does not fit the {dtype} of this solve. "
+                "Convert it with `astype(float)`."
+            )
         if not use.as_float32:
             return
+    elif array.size >= _FEWEST and abs(array.flat[-1]) < _TINY and 0 < max(array.max(), -array.min()) < _TINY:
+        raise ValueError(
+            f"{name} has only values below {_TINY:.0e}, which are zero in the float32 of this solve. "
+            "Scale it, or give a float64 u0."
+        )
     for axis in range(stacked, array.ndim):
         if array.shape[axis] >= _FEWEST and (lost := _most_rounded(np.moveaxis(array, axis, -1))):
             size, error, extent = lost
@@ -96,8 +112,23 @@ def check_narrowing(given: Array, dtype: np.dtype, use: Use, name: str, stacked:
             )
             if size >= _OFFSET:
                 raise ValueError(message)
-            warnings.warn(message, stacklevel=2)
+            warn(message)
             return
+
+
+def check_closure(fn: Callable[..., Any], function: Function) -> None:
+    """The same for the arrays that `fn` names among its globals or closure, which JAX narrows in silence."""
+    consts = enumerate(function.closed.consts)
+    narrow = [(place, x) for place, x in consts if not is_key(x) and x.dtype.itemsize == 4 and x.size > 1]
+    if x64_enabled() or not narrow or not inspect.isfunction(fn):
+        return
+    variables = {name: fn.__globals__.get(name) for name in fn.__code__.co_names}
+    variables.update(zip(fn.__code__.co_freevars, map(cell_contents, fn.__closure__ or ()), strict=True))
+    for (name, given), (place, const) in itertools.product(variables.items(), narrow):
+        alike = type(given) is np.ndarray and given.shape == const.shape and not isinstance(const, jax.Array)
+        if alike and is_narrowed(given, const.dtype) and np.array_equal(given.astype(const.dtype), const):
+            name = f"`{name}`, which {fn.__name__} closes over,"
+            check_narrowing(given, const.dtype, use_of_constant(function, place), name)
 
 
 def _most_rounded(lines: np.ndarray) -> tuple[float, float, float] | None:

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import warnings
-from collections.abc import Callable, Collection, Sequence, Set
+from collections.abc import Callable, Collection, KeysView, Sequence, Set
 from typing import Any, ClassVar, Self
 
 import jax
@@ -383,6 +383,7 @@ def _shapes(u0: PyTree) -> tuple[Any, list[Any]]:
 
 def _snapshot(tree: PyTree) -> PyTree:
     """A copy of a bound or a mask that later writes cannot reach."""
+    tree = list(tree) if isinstance(tree, KeysView) else tree
     return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else copy.deepcopy(x), tree)
 
 

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, PyTree, namespace
-from optcompile.problem.conversion import column_names, is_number, read_array, read_columns
-from optcompile.problem.labels import Axes, aligned, axes_of
+from optcompile.problem.conversion import column_names, is_number, read_columns
+from optcompile.problem.labels import Axes, axes_of, read_aligned
 from optcompile.problem.names import Names
 
 # From an array, the shape for one fit and the array's name, to that array with a leading axis of fits.
@@ -69,9 +69,8 @@ def spread(
         leaf, index, shape = entry.leaf, entry.index, likes[entry.leaf].shape
         if (other := seen.setdefault((leaf, index, entry.breadth), entry)) is not entry:
             raise ValueError(f"{other.name} and {entry.name} name the same part of {target}; give only one.")
-        value = read_array(_without_none(entry.value, default), entry.name, copy=stacking is None)
-        if axes and not index:
-            value = aligned(value, axes_of(entry.value), axes[leaf], default, entry.name)
+        value, wanted = _without_none(entry.value, default), axes[leaf] if axes and not index else ()
+        value = read_aligned(value, entry.name, wanted, default, copy=stacking is None)
         value = _shaped(value, shape[len(index) :], entry, stacking)
         if index:
             whole = np.broadcast_to(default, shape) if arrays[leaf] is None else arrays[leaf]
@@ -130,8 +129,10 @@ def _keyed(prefix: PyTree, place: _Place, names: Callable[[], Names]) -> Mapping
 
 
 def _without_none(value: Any, default: Any) -> Any:
-    if getattr(value, "dtype", None) == np.dtype(object):
-        value = np.asarray(value).tolist()
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        value = value.tolist()
+    elif hasattr(value, "fillna") and getattr(value, "dtype", None) == np.dtype(object):
+        return value.where(np.not_equal(np.asarray(value), np.array(None)), default)
     if isinstance(value, list | tuple):
         return [_without_none(item, default) for item in value]
     return default if value is None else value

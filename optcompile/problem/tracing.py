@@ -90,6 +90,9 @@ _CURES: tuple[tuple[type[Exception], str], ...] = (
 _CURES_BY_TEXT = {  # JAX raises these as plain TypeError, ValueError or IndexError
     "JAX arrays are immutable": "Use `x = x.at[i].set(y)` in place of `x[i] = y`.",
     "does not support string indexing": "A Series becomes an array; to use its labels, pass `.to_dict()`.",
+    "problematic value is of type <class 'numpy.ndarray'>": (
+        "JAX takes only numbers in this machine's byte order; put the array itself in `p`, which converts it."
+    ),
     "Shapes must be 1D sequences of concrete values": _CURES[2][1],
     "Array slice indices must have static": _CURES[2][1],
     "Slice entries must be static": _CURES[2][1],

@@ -17,7 +17,7 @@ import numpy as np
 from optcompile.base.context import is_tracer, precision, transforming
 from optcompile.problem.conversion import is_masked, is_number, numeric_shape, read_array
 from optcompile.problem.derivatives import NotDifferentiableError
-from optcompile.problem.labels import aligned, axes_of, crossed
+from optcompile.problem.labels import axes_of, crossed, read_aligned
 from optcompile.problem.tracing import UntraceableError, user_line
 
 T = TypeVar("T")
@@ -137,7 +137,7 @@ def read_start_and_bounds(start: Any, bounds: Any, name: str) -> tuple[np.ndarra
     """The start as an array, and a pair of bounds in the order of its labels. SciPy would go by position."""
     if (axes := axes_of(start)) and isinstance(bounds, tuple | list) and len(bounds) == 2:
         sides = zip(bounds, (-np.inf, np.inf), strict=True)
-        bounds = [aligned(read_array(x, "bounds"), axes_of(x), axes, end, "bounds", name) for x, end in sides]
+        bounds = [read_aligned(x, "bounds", axes, end, name) for x, end in sides]
     return np.array(read_array(start, name)), bounds
 
 

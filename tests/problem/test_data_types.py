@@ -36,6 +36,7 @@ WAYS = {
     "p": lambda t: oc.LeastSquaresProblem(line, NARROW, {"t": t, "y": Y}),
     "remake": lambda t: oc.LeastSquaresProblem(line, NARROW, CLEAN).remake(p={"t": t, "y": Y}),
     "jitted": lambda t: oc.LeastSquaresProblem(jax.jit(line), NARROW, {"t": t, "y": Y}),
+    "closed over": lambda t: oc.LeastSquaresProblem(lambda u: u[0] + u[1] * t - Y, NARROW),
     "batch": lambda t: oc.solve_batch(
         oc.LeastSquaresProblem(line, NARROW, CLEAN), p={"t": np.stack([STEPS, t]), "y": Y}
     ),
@@ -59,7 +60,7 @@ TIMES = {
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("times", TIMES)
 def test_times_are_not_narrowed(way, times):
-    with pytest.raises(ValueError, match=r"^p\.t .*Subtract an offset.*float64"):
+    with pytest.raises(ValueError, match=r"^(p\.t|`t`, which) .*Subtract an offset.*float64"):
         WAYS[way](TIMES[times])
 
 
@@ -69,6 +70,15 @@ def test_a_column_of_times_in_a_matrix_and_a_small_offset():
             oc.OptimizationProblem(lambda u, p: jnp.sum(u[0] * p), NARROW, stack([Y, TIMES["seconds"]]))
     with pytest.warns(UserWarning, match=r"p\.t has float64 values near 6.56e\+03"):
         WAYS["p"](6563 + 1e-3 * STEPS)
+
+
+def test_values_and_powers_beyond_the_narrow_type_are_refused():
+    with pytest.raises(ValueError, match=r"^p\.t has only values below 1e-38"):
+        WAYS["p"](1e-50 * STEPS)
+    for square in (jnp.square, lambda x: x**2, lambda x: x * x):
+        assert value(lambda u, x, f=square: u * f(x).sum(), np.float32(1), np.array([2**15])) == 2**30
+        with pytest.raises(ValueError, match=r"^p holds 65536, whose power 2 does not fit the int32"):
+            value(lambda u, x, f=square: u * f(x).sum(), np.float32(1), np.array([2**16]))
 
 
 def test_wide_data_pass_where_nothing_is_lost():
@@ -143,8 +153,11 @@ def test_a_fit_of_integer_counts():
 )
 @pytest.mark.parametrize("column", ["t", "y"])
 def test_a_column_for_a_vector_is_reported(build, column):
-    with pytest.warns(UserWarning, match=r"column of shape \(40, 1\) meets a vector.*1,600 terms.*ravel"):
+    with pytest.warns(
+        UserWarning, match=r"column of shape \(40, 1\) meets a vector.*1,600 terms.*ravel"
+    ) as seen:
         build(CLEAN | {column: CLEAN[column][:, None]})
+    assert seen[0].filename == __file__
 
 
 def test_pairs_that_are_meant_are_not_reported():

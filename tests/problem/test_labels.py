@@ -43,6 +43,7 @@ def test_columns_keep_their_order(form, source):
     assert_array_equal(oc.solve(problem, EXACT, maxiters=1).u, [1, 2, 3])
 
 
+@pytest.mark.slow
 def test_the_order_outlasts_jax_a_pickle_and_a_short_batch(x64):
     problem = oc.OptimizationProblem(means, np.zeros(3), FRAME)
 
@@ -77,6 +78,7 @@ def test_bounds_go_by_label():
         assert_array_equal(pressed(START, lb=lb), [2, 3, 1])
         assert pressed(START.to_dict(), lb=lb) == LOW.to_dict()
     assert_array_equal(pressed(START, lb=LOW[["c"]], fixed="a"), [-FAR, 3, 9])
+    assert_array_equal(pressed(START, lb=pd.Series({"a": None, "b": 2}, dtype=object)), [2, -FAR, -FAR])
     assert_array_equal(pressed(START, fixed=LOW > 2), [-FAR, 9, -FAR])
     assert_array_equal(pressed(START, lb=pd.Series([1.0, 2, 3])), [1, 2, 3])  # no label in common
 
@@ -87,6 +89,8 @@ def test_labels_outlast_a_warm_start_and_follow_a_new_one():
         assert_array_equal(oc.solve(problem.remake(**changes), EXACT, maxiters=1).u, expected)
     rows = pd.DataFrame([LOW + 1, LOW + 2])
     assert_array_equal(oc.solve_batch(problem, EXACT, u0=rows, maxiters=0).u, [[3, 4, 2], [4, 5, 3]])
+    listed = [LOW + 1, LOW[::-1] + 2]
+    assert_array_equal(oc.solve_batch(problem, EXACT, u0=listed, maxiters=0).u, [[3, 4, 2], [4, 5, 3]])
     assert_array_equal(oc.solve_batch(problem, EXACT, lb=rows, maxiters=1).u, [[3, 4, 2], [4, 5, 3]])
 
 
@@ -145,6 +149,7 @@ def test_the_narrower_of_two_names_counts():
     assert jax.tree.map(np.ndarray.tolist, u["peaks"]) == [([-3, -3], -3), ([-2, -1], -2)]
 
 
+@pytest.mark.slow
 def test_named_bounds_vary_in_a_batch_and_under_vmap(x64):
     problem = oc.OptimizationProblem(bowl, {"centre": np.zeros(2)})
     lows, expected = np.array([-1.0, -2.0]), [[-7, -1], [-7, -2]]

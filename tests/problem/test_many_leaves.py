@@ -28,6 +28,7 @@ def residual(u, p):
 PROBLEM = oc.LeastSquaresProblem(residual, START, TARGET)
 
 
+@pytest.mark.slow
 def test_what_bounds_add_to_a_program_does_not_grow_with_the_leaves():
     def lines(count, **box):
         u0 = {f"k{place}": 0.0 for place in range(count)}
@@ -53,6 +54,7 @@ def test_bounds_errors_and_derivatives():
     assert_allclose(vector(oc.derivatives(problem).grad(START)), -TARGET)
 
 
+@pytest.mark.slow
 def test_the_users_own_derivatives_and_transformation_see_the_leaves():
     def grad(u, p):
         return jax.grad(lambda u: jnp.sum(residual(u, p) ** 2) / 2)(u)
@@ -72,6 +74,7 @@ def test_a_batch_in_which_some_leaves_vary():
     assert_allclose([*vector(sol.u), vector(sol[1].u)], [*expected, expected[1]])
 
 
+@pytest.mark.slow
 def test_jax_arrays_and_transformations(x64):
     problem = PROBLEM.remake(u0=jax.tree.map(jnp.asarray, START))
     u = oc.solve(problem, EXACT, maxiters=1).u
@@ -81,6 +84,7 @@ def test_jax_arrays_and_transformations(x64):
     assert_allclose(slopes, TARGET == 11, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_an_export_and_a_checkpoint(x64, tmp_path):
     pytest.importorskip("orbax.checkpoint")
     assert_allclose(vector(oc.compile(PROBLEM, EXACT).export().call(START, TARGET)["u"]), TARGET)
