@@ -7,6 +7,7 @@ validation:
   omitted_files: warn
 nav:
   - index.md
+  - inputs.md
   - solvers.md
   - migrating.md
   - fitting.md

@@ -17,6 +17,7 @@ WORKLOADS = (
     "sparse",
     "cold",
     "rerun",
+    "leaves",
     "nist",
     "verdicts",
     "toolbox",

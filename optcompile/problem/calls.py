@@ -17,6 +17,7 @@ from optcompile.problem.conversion import numeric_shape
 from optcompile.problem.dataflow import crosses_column, uses
 from optcompile.problem.inputs import as_array, as_arrays
 from optcompile.problem.operands import check_closure, is_operand
+from optcompile.problem.restacking import restacked
 from optcompile.problem.template import Raveling, Template
 from optcompile.problem.tracing import Evaluation, Function, call_user
 
@@ -40,6 +41,8 @@ class Caller:
             with contextlib.suppress(TypeError, ValueError):  # it needs the narrow type, as a random key does
                 roots = dataclasses.replace(self, wider=wider)._roots(u, p, state)
         for name, root in roots.items():
+            if self.unknowns.joined:
+                root.closed = restacked(root.closed, gathers="loss" in self.given)
             check_closure(self.given[self.name if name == "f" else name], root)
         if n := crosses_column(roots["f"]):
             warn(

@@ -45,6 +45,11 @@ def bare(closed: Any) -> Any:
     return core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info)
 
 
+def calling(equation: Any, closed: Any) -> Any:
+    """An equation that calls this jaxpr in place of what it did."""
+    return equation.replace(primitive=core.primitives.closed_call_p, params={"call_jaxpr": closed})
+
+
 def rewritten(jaxpr: Any, change: Callable[[Any], Any]) -> Any:
     """With `change` applied to each equation, literal and constant, at any depth.
 

@@ -43,7 +43,8 @@ class OptimizationProblem:
         u0: The start. A list or tuple of numbers is one array; dicts, named tuples and modules keep their
             structure. Its precision is the solve's, and NumPy in gives NumPy out.
         p: Data for `f`. Numbers and arrays are traced; strings, booleans and functions are static.
-        lb: Lower bounds: a scalar, an array or a prefix of `u0`'s structure. `None` means none.
+        lb: Lower bounds: a scalar, an array, a prefix of `u0`'s structure, or a dict of names as reports
+            print them, such as `peak.width` or `centre[0]`. `None` means none.
         ub: Upper bounds, in the same form. The objective is never evaluated outside the bounds.
         fixed: Names of unknowns, or a boolean prefix of `u0`, to hold at their start.
         cons: Constraint functions `cons(u, p)`, returning an array or a pytree of arrays.

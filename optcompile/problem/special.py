@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from optcompile.base.arrays import Array, Leaves, spec
+from optcompile.problem.jaxprs import calling
 
 _NAMES = ("hyp1f1", "hyp2f1", "poch", "xlog1py", "xlogy")  # each converts its arguments, but not in its rule
 _JAX = os.path.dirname(jax.__file__) + os.sep
@@ -27,5 +28,4 @@ def on_floats(node: Any) -> Any:
     def call(*args: Array) -> Leaves:
         return [getattr(jax.scipy.special, name)(*(x.astype(result.dtype) for x in args))]
 
-    jaxpr = jax.make_jaxpr(call)(*likes)
-    return node.replace(primitive=core.primitives.closed_call_p, params={"call_jaxpr": jaxpr})
+    return calling(node, jax.make_jaxpr(call)(*likes))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -106,6 +107,11 @@ class Raveling:
     def dtypes(self) -> list[np.dtype]:
         return [x.dtype for x in self.likes]
 
+    @functools.cached_property
+    def _runs(self) -> list[tuple[tuple[int, ...], int]]:
+        """The shapes of the leaves, with how many in a row have each. JAX unstacks those in one operation."""
+        return [(shape, len(list(run))) for shape, run in itertools.groupby(x.shape for x in self.likes)]
+
     @property
     def tree(self) -> PyTree:
         """`u0`, with the shape and type of each array in its place."""
@@ -136,14 +142,13 @@ class Raveling:
             return list(arrays)
 
         def split(xp: Any, arrays: Leaves) -> Leaves:
-            (vector,), sizes = arrays, [like.size for like in self.likes]
-            if xp is np:
-                ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-                pieces = [vector[..., start:stop] for start, stop in ends]
-            else:
-                pieces = list(jax.lax.split(jnp.asarray(vector), sizes, vector.ndim - 1))
-            pairs = zip(pieces, self.likes, strict=True)
-            return [x.reshape(vector.shape[:-1] + like.shape) for x, like in pairs]
+            (vector,), leaves = arrays, list[Array]()
+            leading, sizes = vector.shape[:-1], [count * math.prod(shape) for shape, count in self._runs]
+            pieces = xp.split(vector, list(itertools.accumulate(sizes[:-1])), axis=-1)
+            for piece, (shape, count) in zip(pieces, self._runs, strict=True):
+                rows = xp.moveaxis(piece.reshape(*leading, count, *shape), len(leading), 0)
+                leaves += [rows[row, ...] for row in range(count)] if xp is np else jnp.unstack(rows)
+            return leaves
 
         return _without_compiling(split, list(arrays))
 

@@ -38,10 +38,12 @@ _SAFE = frozenset(
     rem reshape rev round rsqrt scan select_n shift_left shift_right_arithmetic shift_right_logical sign
     sin sinh slice split sqrt square squeeze stack stop_gradient sub tan tanh threefry2x32 tile transpose
     unstack while xor
-    empty empty2
+    empty empty2 eval_jaxpr
     """.split()  # noqa: SIM905
 )
-_PLUMBING = frozenset({"while", "scan", "cond", "jit", "closed_call", "dynamic_update_slice", "concatenate"})
+_PLUMBING = frozenset(
+    {"while", "scan", "cond", "jit", "closed_call", "eval_jaxpr", "dynamic_update_slice", "concatenate"}
+)
 _LARGEST_ARRAY = 1 << 16  # elements; beyond it dispatch is cheap beside the work, which threads can share
 _LARGEST_PRODUCT = 1 << 12  # multiplications in a matrix product; beyond it the library's kernels win
 

@@ -5,9 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import optcompile as oc
+from optcompile.problem import instance_of
 
 COUNT = 20
 NAMES = [f"k{place}" for place in range(COUNT)]  # which JAX sorts in another order
@@ -59,8 +62,8 @@ def test_the_users_own_derivatives_and_transformation_see_the_leaves():
     def grad(u, p):
         return jax.grad(lambda u: jnp.sum(residual(u, p) ** 2) / 2)(u)
 
-    for given in ({"grad": grad}, {"jac": jax.jacobian(residual)}):
-        assert_allclose(vector(oc.derivatives(PROBLEM.remake(**given)).grad(START)), -TARGET)
+    for own in ({"grad": grad}, {"jac": jax.jacobian(residual)}):
+        assert_allclose(vector(oc.derivatives(PROBLEM.remake(**own)).grad(START)), -TARGET)
     frozen = optax.chain(optax.sgd(1.0), optax.masked(optax.set_to_zero(), {x: x == "k3" for x in START}))
     assert_allclose(vector(oc.solve(PROBLEM, oc.Optax(frozen), maxiters=1).u), TARGET * (TARGET != 4))
 
@@ -92,6 +95,29 @@ def test_an_export_and_a_checkpoint(x64, tmp_path):
         sol = oc.solve(PROBLEM, oc.GradientDescent(0.5), maxiters=steps, checkpoint=tmp_path)
     assert_allclose(vector(sol.u), 0.75 * TARGET)
     assert sol.stats.iterations == 2
+
+
+@settings(max_examples=6)
+@given(
+    order=st.just(range(150)) | st.permutations(range(150)) | st.just([7, 3] * 70),
+    shape=st.sampled_from([(), (2,)]),
+    stack=st.sampled_from(["array", "hstack", "last axis"]),
+)
+def test_a_large_stack_of_leaves_is_read_at_once(order, shape, stack):
+    values = np.random.default_rng(0).normal(size=(150, *shape))
+    u0 = {f"k{place:03}": x for place, x in enumerate(values)}
+
+    def stacked(u, xp=jnp):
+        leaves = [u[f"k{place:03}"] for place in order]
+        return xp.stack(leaves, -1) if stack == "last axis" else getattr(xp, stack)(leaves)
+
+    expected = stacked(u0, np)
+    weights = np.arange(expected.size).reshape(expected.shape)
+    problem = oc.LeastSquaresProblem(lambda u: weights * stacked(u) + u["k000"].sum(), u0)
+    value, grad = oc.derivatives(problem).value_and_grad(u0)
+    assert value == pytest.approx(np.sum((weights * expected + values[0].sum()) ** 2) / 2)
+    assert sum(np.sum(grad[name] * x) for name, x in u0.items()) == pytest.approx(2 * value)  # by Euler
+    assert instance_of(problem).model.traces.roots["f"].primitives & {"closed_call", "eval_jaxpr"}
 
 
 def test_a_solver_on_the_host():
