@@ -194,7 +194,8 @@ class Streaming(Hook):
         p, seeds[self.index] = list(data.p), np.uint32(block.start)
         for place, column in enumerate(zip(*block.batches, strict=True), feed.start):
             if is_narrowed(column[0], p[place].dtype):
-                instance.model.check_data({place: np.stack(column)}, stacked=True)
+                column = np.array(column)  # type: ignore[assignment]
+                instance.model.check_data({place: column}, stacked=True)
             p[place] = np.zeros(p[place].shape, p[place].dtype)
             p[place][: len(column)] = column
         return self.session.prepare(instance.with_inputs(data=data._replace(p=p), seeds=seeds), binding)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, is_inexact, is_key
+from optcompile.base.arrays import Array, Leaves, PyTree, cast, is_inexact
 from optcompile.base.checks import warn
 from optcompile.problem import jacobian
 from optcompile.problem.conversion import numeric_shape
-from optcompile.problem.dataflow import crosses_column, uses
+from optcompile.problem.dataflow import crosses_column
 from optcompile.problem.inputs import as_array, as_arrays
-from optcompile.problem.operands import check_closure, is_operand
+from optcompile.problem.operands import check_closure, is_operand, wider_types
 from optcompile.problem.restacking import restacked
 from optcompile.problem.template import Raveling, Template
 from optcompile.problem.tracing import Evaluation, Function, call_user
@@ -37,12 +38,12 @@ class Caller:
     def roots(self, u: Leaves, p: Leaves, state: Leaves) -> dict[str, Function]:
         """The traces for arguments of these shapes and types."""
         roots = self._roots(u, p, state)
-        if wider := self._wider_types(roots, p):
-            with contextlib.suppress(TypeError, ValueError):  # it needs the narrow type, as a random key does
+        if wider := wider_types(list(roots.values()), p, self.real):
+            with contextlib.suppress(Exception):  # it needs the narrow type, as a random key does
                 roots = dataclasses.replace(self, wider=wider)._roots(u, p, state)
         for name, root in roots.items():
             if self.unknowns.joined:
-                root.closed = restacked(root.closed, gathers="loss" in self.given)
+                root.rewrite(functools.partial(restacked, gathers="loss" in self.given))
             check_closure(self.given[self.name if name == "f" else name], root)
         if n := crosses_column(roots["f"]):
             warn(
@@ -51,29 +52,6 @@ class Caller:
                 f"is meant, make it with `[:, None]` within {self.name}."
             )
         return roots
-
-    def _wider_types(self, roots: dict[str, Function], p: Leaves) -> dict[int, np.dtype]:
-        """For the arrays of `p` whose own type would wrap or round what the functions compute from them.
-
-        Others stay as they are, since a function may go by the type of an image or of a set of bits.
-        """
-        integer, width = np.dtype(f"int{8 * self.real.itemsize}"), self.real.itemsize
-        narrow = {
-            place: self.real if x.dtype.kind == "f" else integer
-            for place, x in enumerate(p)
-            if not is_key(x)
-            and (
-                (x.dtype.kind == "i" and x.dtype.itemsize < width)
-                or (x.dtype.kind == "u" and x.dtype.itemsize <= width)
-                or (x.dtype == np.float16 and width == 8)
-            )
-        }
-        found = uses(list(roots.values())) if narrow else []
-        return {
-            place: dtype
-            for place, dtype in narrow.items()
-            if found[place].in_own_type or (found[place].as_float32 and 4 <= p[place].dtype.itemsize < width)
-        }
 
     def _roots(self, u: Leaves, p: Leaves, state: Leaves) -> dict[str, Function]:
         args = u, p, state

@@ -14,7 +14,7 @@ from optcompile.base.checks import warn
 from optcompile.base.closures import cell_contents
 from optcompile.base.context import x64_enabled
 from optcompile.problem.conversion import is_number
-from optcompile.problem.dataflow import Use, use_of_constant
+from optcompile.problem.dataflow import Use, use_of_constant, uses
 from optcompile.problem.template import Template
 from optcompile.problem.tracing import Function
 
@@ -26,6 +26,8 @@ _NOISE = 1e-13  # a relative range below which `float64` values differ only by t
 # ones are as often a constant with some scatter, so they get only a warning.
 _OFFSET = 1e6
 _FEWEST = 3  # values along an axis; any two may be close by chance
+
+_BIT_MIXING = frozenset({"shift_left", "shift_right_logical", "xor"})
 
 _REMEDY = (
     "Subtract an offset from it in NumPy first, or solve in float64: give a float64 u0, and under jit turn "
@@ -60,6 +62,28 @@ def as_operand(value: Any, real: np.dtype, before: Any = None) -> Array:
     if before is not None and isinstance(value, np.ndarray) and value.dtype.kind == "i" and before == real:
         return value.astype(real)
     return cast(value, jax.dtypes.canonicalize_dtype(value.dtype))
+
+
+def wider_types(functions: Sequence[Function], p: Leaves, real: np.dtype) -> dict[int, np.dtype]:
+    """By place, for the arrays of `p` whose own type would wrap or round what the functions compute.
+
+    Others stay as they are, since a function may go by the type of an image or of a set of bits.
+    """
+
+    def is_narrow(dtype: np.dtype) -> bool:
+        if dtype.kind == "u" and dtype.itemsize >= 4 and any(x.primitives & _BIT_MIXING for x in functions):
+            return False  # a hash, which is meant to wrap
+        if dtype.kind in "iu":
+            return dtype.itemsize < real.itemsize or (dtype.kind == "u" and dtype.itemsize == real.itemsize)
+        return (dtype, real) == (np.float16, np.float64)
+
+    narrow = {place: x.dtype for place, x in enumerate(p) if not is_key(x) and is_narrow(x.dtype)}
+    found = uses(functions) if narrow else []
+    return {
+        place: real if dtype.kind == "f" else np.dtype(f"int{8 * real.itemsize}")
+        for place, dtype in narrow.items()
+        if found[place].in_own_type or (found[place].as_float32 and 4 <= dtype.itemsize < real.itemsize)
+    }
 
 
 def is_narrowed(given: Any, dtype: Any) -> bool:
@@ -104,7 +128,7 @@ def check_narrowing(given: Array, dtype: np.dtype, use: Use, name: str, stacked:
             "Scale it, or give a float64 u0."
         )
     for axis in range(stacked, array.ndim):
-        if array.shape[axis] >= _FEWEST and (lost := _most_rounded(np.moveaxis(array, axis, -1))):
+        if array.shape[axis] >= _FEWEST and (lost := _most_rounded(array.swapaxes(axis, -1))):
             size, error, extent = lost
             message = (
                 f"{name} has {array.dtype} values near {size:.3g} that span {extent:.3g}, but this solve is "
@@ -134,10 +158,13 @@ def check_closure(fn: Callable[..., Any], function: Function) -> None:
 def _most_rounded(lines: np.ndarray) -> tuple[float, float, float] | None:
     """The size, rounding error and range of the largest line along the last axis that loses too much."""
     with np.errstate(all="ignore"):
-        first, middle, last = (lines[..., at].astype(float) for at in (0, lines.shape[-1] // 2, -1))
-        change = np.fmax(np.abs(middle - first), np.abs(last - first))
-        # Three values clear most lines, and the rest of those is not read.
-        lines = lines[~(_LOST * change > _ROUNDING * np.abs(first)) & (first != 0)].astype(float)
+        # A few values clear most lines, and the rest of those is not read.
+        first, suspect = 1.0 * lines[..., 0], np.True_
+        for at in (-1, lines.shape[-1] // 2):
+            suspect = suspect & ~(abs(lines[..., at] - first) >= _ROUNDING / _LOST * abs(first))
+            if not suspect.any():
+                return None
+        lines = lines[suspect].astype(float)
         low, high = np.fmin.reduce(lines, axis=-1), np.fmax.reduce(lines, axis=-1)
         size, extent = np.fmax(-low, high), high - low
         error = np.fmax.reduce(np.abs(lines.astype(np.float32) - lines), axis=-1)

@@ -64,6 +64,12 @@ class Function:
             self._output_tree, jax.core.eval_jaxpr(self.closed.jaxpr, consts[: self._own], *operands)
         )
 
+    def rewrite(self, change: Callable[[Any], Any]) -> None:
+        """Put in a closed jaxpr that computes the same from the same constants."""
+        self.closed = change(self.closed)
+        for name in ("key", "primitives"):
+            self.__dict__.pop(name, None)
+
     @functools.cached_property
     def key(self) -> Hashable:
         return Key(fingerprint(self.closed))

@@ -118,6 +118,11 @@ def test_integers_that_are_not_computed_with_keep_their_type():
     assert seen == [{name: x.dtype for name, x in p.items()}]
 
 
+def test_a_hash_still_wraps():
+    seeds = np.array([3, 4_000_000_000], np.uint32)
+    assert value(lambda u, x: u * ((x * 77) >> 20).sum(), 1.0, seeds) == ((seeds * 77) >> 20).sum()
+
+
 COUNTS = np.array([0, 3, 5, 4])
 
 
