@@ -26,6 +26,9 @@ TOO_LARGE = {
     "starts=1,000,000,000 is too many": lambda: oc.solve(
         problem(0.0, lb=-1, ub=2), oc.MultiStart(oc.LBFGS(), starts=10**9)
     ),
+    "solve_batch needs.*several calls": lambda: oc.solve_batch(
+        problem(np.zeros(2)), u0=np.broadcast_to(0.0, (10**12, 2))
+    ),
     "LBFGS needs.*smaller memory": lambda: oc.solve(problem(), oc.LBFGS(10**6)),
     "SciPy's BFGS needs.*L-BFGS-B": lambda: oc.solve(problem(), oc.SciPy("BFGS")),
 }

@@ -10,7 +10,19 @@ import numpy as np
 from optcompile.base.arrays import Array, Leaves, is_inexact, raw, typed
 from optcompile.base.memory import require_bytes
 from optcompile.core.report import Report
+from optcompile.problem import Model
 from optcompile.xla.builder import Layout
+
+_SCALARS = 4  # the objective, the optimality, and the code and counts at half the width
+
+
+def check_room(model: Model, size: int) -> None:
+    """Before compiling, by the least that a report holds. What else it holds is known only then."""
+    _require(size, (model.size + model.residual_count + _SCALARS) * model.real.itemsize)
+
+
+def _require(size: int, each: int) -> None:
+    require_bytes(size * each, "solve_batch", f"the results of {size:,} fits", "Solve them in several calls.")
 
 
 class Results:
@@ -20,8 +32,7 @@ class Results:
         self.layout = layout
         places, self.tree = jax.tree.flatten(layout.places.reports)
         self.likes = [layout.results.specs[place] for place in places]
-        needed = size * sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in map(raw, self.likes))
-        require_bytes(needed, "solve_batch", f"the results of {size:,} fits", "Solve them in several calls.")
+        _require(size, sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in map(raw, self.likes)))
         self.leaves = [np.empty((size, *x.shape[1:]), x.dtype) for x in map(raw, self.likes)]
         self.report: Report = jax.tree.unflatten(self.tree, self.leaves)
         self.started = np.zeros(size, bool)

@@ -15,7 +15,7 @@ from optcompile.batch.arguments import Batch
 from optcompile.batch.backlog import Backlog
 from optcompile.batch.devices import DeviceGroup, usable_cores
 from optcompile.batch.programs import Chunks, lanes_for
-from optcompile.batch.results import Results
+from optcompile.batch.results import Results, check_room
 from optcompile.batch.schedules import Worker
 from optcompile.core import ReturnCode
 from optcompile.core.codes import NEEDS_FULL
@@ -56,6 +56,7 @@ class BatchJob(Job):
         group = self.group = DeviceGroup(
             batch, jax.tree.leaves(plan.operands(batch.instance.inputs)), devices
         )
+        check_room(plan.model, batch.size)
         self.vectorized = is_vectorized(schedule, group.home.platform)
         self.compile_time, self.total = 0.0, len(group.rows)
         self.first = self.current = self._prepare(plan.leaner(), np.arange(self.total), group.stacks)

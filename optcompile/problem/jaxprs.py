@@ -77,7 +77,12 @@ def rewritten(jaxpr: Any, change: Callable[[Any], Any]) -> Any:
         node = change(node)
         return with_fields(node, "invars", "params") if isinstance(node, core.JaxprEqn) else node
 
-    return visit(jaxpr)
+    try:
+        return visit(jaxpr)
+    finally:
+        # `visit` is in a cycle. While an old constant lives, JAX 0.10 takes it for the user's array in any
+        # later trace, even one of another precision.
+        done.clear()
 
 
 def detached(node: Any) -> Any:

@@ -76,6 +76,18 @@ def test_later_writes_to_what_a_function_closes_over_reach_no_program(wrap):
         assert oc.solve(one, oc.GradientDescent(0.5), maxiters=1).u.tolist() == [1, 2]
 
 
+def test_a_closed_over_array_serves_one_precision_after_another():
+    def f(u):
+        return jnp.sum(u * X)
+
+    gc.disable()  # so that nothing rests on when a cycle is collected
+    try:
+        wide, narrow = (value(oc.OptimizationProblem(f, real(1))) for real in (np.float64, np.float32))
+    finally:
+        gc.enable()
+    assert (wide, narrow, narrow.dtype) == (6, 6, np.float32)
+
+
 @pytest.mark.slow
 def test_problems_go_to_other_processes():
     problems = [oc.OptimizationProblem(lambda u, p: (u - p) ** 2, 0.0, p) for p in (1.0, 2.0)]
