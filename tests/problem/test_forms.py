@@ -114,7 +114,7 @@ WAYS = {
     ),
     "root": ("x0", True, lambda f, x, y: ours.root(stationarity, f(START), args=(f(x), f(y))).x),
 }  # fmt: skip
-QUICK = ("u0", "bounds", "mask", "curve_fit")  # the others compile a program for each type
+QUICK = ("u0", "curve_fit")  # most of the others compile a program for each type
 COLUMN = st.lists(st.integers(1, 250), min_size=POINTS, max_size=POINTS, unique=True).map(
     lambda values: np.array(values, float)
 )

@@ -99,6 +99,7 @@ def test_bounds_go_by_label_in_the_scipy_interface():
     assert_array_equal(fit.x, [2, 3, 1])
 
 
+@pytest.mark.slow
 def test_each_axis_is_aligned():
     low = xr.DataArray([[1.0, 2.0], [3.0, 4.0]], {"row": ["r", "s"], "column": ["x", "y"]})
     assert_array_equal(pressed(low + 9, lb=low.T[::-1]), low)
@@ -132,6 +133,7 @@ def by_name(u0, u):
     return dict(zip(names, np.concatenate([np.ravel(x) for x in jax.tree.leaves(u)]), strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("u0", [NAMED, np.zeros(3), (np.zeros(2), np.zeros(1)), 0.0], ids=type)
 def test_every_name_that_a_report_prints_is_accepted(u0):
     names = list(by_name(u0, u0))

@@ -68,6 +68,7 @@ def test_the_users_own_derivatives_and_transformation_see_the_leaves():
     assert_allclose(vector(oc.solve(PROBLEM, oc.Optax(frozen), maxiters=1).u), TARGET * (TARGET != 4))
 
 
+@pytest.mark.slow
 def test_a_batch_in_which_some_leaves_vary():
     column = np.array([1.0, 2.0, 3.0])
     call = {"u0": START | {"k5": -column}, "ub": {"k12": column}, "p": np.outer(column, TARGET)}
@@ -97,6 +98,7 @@ def test_an_export_and_a_checkpoint(x64, tmp_path):
     assert sol.stats.iterations == 2
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(
     order=st.just(range(150)) | st.permutations(range(150)) | st.just([7, 3] * 70),
@@ -120,5 +122,6 @@ def test_a_large_stack_of_leaves_is_read_at_once(order, shape, stack):
     assert instance_of(problem).model.traces.roots["f"].primitives & {"closed_call", "eval_jaxpr"}
 
 
+@pytest.mark.slow
 def test_a_solver_on_the_host():
     assert_allclose(vector(oc.solve(PROBLEM, oc.SciPy("CG")).u), TARGET, rtol=1e-6)
