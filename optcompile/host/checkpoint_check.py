@@ -45,14 +45,14 @@ class CheckpointCheck:
         self.shardings = [self._programs["values"].placement.sharding(x) for x in self._u0]
         self._given = differentiates and any(map(self._model.given, ("grad", "jac")))
         self._at_start = functools.cache(lambda name: self._at(name, self._u0))
+        self._recorded = ["values", *["slopes"] * self._given]
+        for name in self._recorded:  # now, since the solve may donate `u0`
+            self._at_start(name)
 
     def record(self, u: Leaves) -> dict[str, Any]:
         """Entries for the manifest of a checkpoint at `u`."""
-        wanted = {"values": True, "slopes": self._given}
-        return {
-            name: {"at u0": self._at_start(name), "at u": self._at(name, u)} if wanted[name] else None
-            for name in self._programs
-        }
+        found = {name: {"at u0": self._at_start(name), "at u": self._at(name, u)} for name in self._recorded}
+        return dict.fromkeys(self._programs) | found
 
     def difference(self, manifest: Mapping[str, Any], u: Leaves, grad: Leaves) -> str | None:
         """In words, what differs by more than rounding could explain.

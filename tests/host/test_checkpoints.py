@@ -258,3 +258,11 @@ def test_a_url_is_refused(url, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"checkpoint=.* is a URL"):
         train(checkpoint=url)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_donated_start_is_evaluated_before_it_goes(tmp_path):
+    for steps, expected in ((1, 0.5), (2, 0.75)):
+        u0 = jnp.zeros(2)
+        problem = oc.OptimizationProblem(lambda u: jnp.sum((u - 1) ** 2), u0, grad=lambda u: 2 * (u - 1))
+        sol = oc.solve(problem, oc.GradientDescent(0.25), maxiters=steps, checkpoint=tmp_path, donate=True)
+        assert sol.u.tolist() == [expected] * 2
