@@ -22,7 +22,7 @@ def _values(objective: Objective, u: Leaves) -> Array:
     return jnp.stack([point.value, jnp.abs(objective.call("constraints", point.u)).sum()])
 
 
-def _slopes(objective: Objective, u: Leaves) -> Array:
+def _gradient_norms(objective: Objective, u: Leaves) -> Array:
     """The gradient's 1-norm, and a weighted one that changes with the signs and the order of its entries."""
     grad = flatten_real(objective.evaluate(u).grad, objective.dtype)
     weights = jnp.linspace(1, 2, grad.size, dtype=grad.dtype) * jnp.where(grad > 0, 2, 1)
@@ -40,12 +40,12 @@ class CheckpointCheck:
         self._model, self._u0 = instance.model, instance.inputs.u0
         self._programs = {
             "values": Compiled(instance, _values, ("value", "constraints")),
-            "slopes": Compiled(instance, _slopes, ("gradient",)),
+            "gradient_norms": Compiled(instance, _gradient_norms, ("gradient",)),
         }
         self.shardings = [self._programs["values"].placement.sharding(x) for x in self._u0]
         self._given = differentiates and any(map(self._model.given, ("grad", "jac")))
         self._at_start = functools.cache(lambda name: self._at(name, self._u0))
-        self._recorded = ["values", *["slopes"] * self._given]
+        self._recorded = ["values", *["gradient_norms"] * self._given]
         for name in self._recorded:  # now, since the solve may donate `u0`
             self._at_start(name)
 
@@ -57,15 +57,17 @@ class CheckpointCheck:
     def difference(self, manifest: Mapping[str, Any], u: Leaves, grad: Leaves) -> str | None:
         """In words, what differs by more than rounding could explain.
 
-        Where an earlier release recorded no slopes, any `grad` that its state holds for `u` stands in.
+        Where an earlier release recorded no norms, any `grad` that its state holds for `u` stands in.
         """
         if not self._agrees("values", manifest["values"], u):
             return "another problem: its objective or constraints had other values"
-        slopes = manifest.get("slopes")
-        if "slopes" not in manifest and self._given and grad:
+        gradient_norms = manifest.get("gradient_norms")
+        if "gradient_norms" not in manifest and self._given and grad:
             norm = float(np.abs(flatten_real(list(map(np.asarray, grad)), float, np)).sum())
-            slopes = {"at u0": self._at_start("slopes"), "at u": [norm]} if math.isfinite(norm) else None
-        if slopes and not self._agrees("slopes", slopes, u):
+            gradient_norms = (
+                {"at u0": self._at_start("gradient_norms"), "at u": [norm]} if math.isfinite(norm) else None
+            )
+        if gradient_norms and not self._agrees("gradient_norms", gradient_norms, u):
             return "other derivatives: its grad or jac had other values"
         return None
 

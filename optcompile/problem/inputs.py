@@ -30,7 +30,7 @@ def any_visible(test: Callable[[np.ndarray], Any], array: Array) -> bool:
 
 
 def _map_named(
-    fn: Callable[[Any, str], Any], tree: PyTree, name: str, is_leaf: Callable[[Any], bool]
+    fn: Callable[[Any, str], Any], tree: PyTree, name: str, is_leaf: Callable[[Any], bool] | None = None
 ) -> PyTree:
     """`fn(leaf, name)` for each leaf. Paths take time, so they join the name only if it raises an error."""
     try:
@@ -57,7 +57,7 @@ def read_unknowns(u0: PyTree, dtype: Any, like: PyTree = None) -> tuple[PyTree, 
 
     def convert(node: Any, name: str) -> Any:
         if node is None or not (numeric_shape(node) is not None or jax.tree_util.all_leaves([node])):
-            return _map_named(lambda x, name: read_array(x, name) if is_inexact(x) else x, node, name, _never)
+            return _map_named(lambda x, name: read_array(x, name) if is_inexact(x) else x, node, name)
         array = read_array(node, name)
         if not is_inexact(array) or not any(hasattr(x, "__array__") for x in jax.tree.leaves(node)):
             array = array if is_inexact(array) else read_array(array.astype(float), name)
@@ -87,10 +87,6 @@ def read_unknowns(u0: PyTree, dtype: Any, like: PyTree = None) -> tuple[PyTree, 
         return np.promote_types(wanted, np.complex64) if leaf.dtype.kind == "c" else wanted
 
     return start, [solved_in(leaf) for leaf in leaves], [axes.get(id(leaf), ()) for leaf in leaves]
-
-
-def _never(_: Any) -> bool:
-    return False
 
 
 def _refuse_nnx_variables(u0: PyTree) -> None:

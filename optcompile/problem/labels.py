@@ -47,7 +47,7 @@ def read_aligned(
         array, own = array.transpose(order), tuple(own[axis] for axis in order)
     for axis in range(-len(wanted), 0):
         given, labels = own[axis].labels, wanted[axis].labels
-        if given is None or labels is None or given.equals(labels) or all(map(_counts, (given, labels))):
+        if given is None or labels is None or given.equals(labels) or all(map(_is_default, (given, labels))):
             continue
         if not (known := given.isin(labels)).any():
             continue
@@ -63,7 +63,7 @@ def read_aligned(
     return array
 
 
-def _counts(labels: Any) -> bool:
+def _is_default(labels: Any) -> bool:
     """Whether these are what pandas gives an array that came with none."""
     return labels.dtype.kind == "i" and np.array_equal(labels, np.arange(len(labels)))
 

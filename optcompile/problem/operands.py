@@ -112,8 +112,9 @@ def check_narrowing(given: Array, dtype: np.dtype, use: Use, name: str, stacked:
         return
     array = np.asarray(given)
     if dtype.kind in "iu":
-        worst, limits = max(int(array.min()), int(array.max()), key=abs), np.iinfo(dtype)
-        if not limits.min <= int(array.min()) <= int(array.max()) <= limits.max:
+        low, high, limits = int(array.min()), int(array.max()), np.iinfo(dtype)
+        worst = max(low, high, key=abs)
+        if low < limits.min or high > limits.max:
             raise ValueError(f"{name} holds {worst}, which does not fit the {dtype} of this solve. {_REMEDY}")
         if use.power > 1 and abs(worst) ** use.power > limits.max:
             raise ValueError(

@@ -126,18 +126,18 @@ def _constrained_fields(solution: Solution, objective: HostObjective) -> dict[st
         multipliers, values, jacobians = [*multipliers, held], [*values, x.copy()], [*jacobians, identity]
         grad, counts = grad + held, [*counts, 0]
         low, high = np.append(low, objective.lower), np.append(high, objective.upper)
-    weights, levels = (np.concatenate([np.zeros(0), *parts]) for parts in (multipliers, values))
+    all_multipliers, all_values = (np.concatenate([np.zeros(0), *parts]) for parts in (multipliers, values))
     fields = {
         "grad": solution.grad, "lagrangian_grad": grad, "jac": jacobians, "constr": values, "v": multipliers,
         "optimality": solution.optimality, "constr_violation": solution.violation or 0.0,
         "niter": stats.iterations, "nhev": 0, "execution_time": stats.time,
         "constr_nfev": counts, "constr_njev": list(counts), "constr_nhev": [0] * len(counts),
         "tr_radius": np.inf, "cg_niter": 0, "cg_stop_cond": 0,  # our solvers search along a line
-        "constr_penalty": float(np.linalg.norm(weights)),  # the least for an exact merit function
+        "constr_penalty": float(np.linalg.norm(all_multipliers)),  # the least exact penalty
         "method": "equality_constrained_sqp",
     }  # fmt: skip
     if (unequal := (low < high) & (np.isfinite(low) | np.isfinite(high))).any():
-        slacks = np.minimum(levels - low, high - levels)[unequal]
-        barrier = float(np.mean(np.abs(weights[unequal] * slacks)))
+        slacks = np.minimum(all_values - low, high - all_values)[unequal]
+        barrier = float(np.mean(np.abs(all_multipliers[unequal] * slacks)))
         fields.update(method="tr_interior_point", barrier_parameter=barrier, barrier_tolerance=barrier)
     return fields

@@ -78,12 +78,7 @@ def root(
     with warnings.catch_warnings():  # SciPy has given those for its arguments already
         warnings.filterwarnings("ignore", "Unknown solver options|Method .* does not (accept|use)")
         try:
-            return _root(
-                _Equations(fun, jac, x0, method.lower(), options),
-                args,
-                tol,
-                call,
-            )
+            return _root(_Equations(fun, jac, x0, method.lower(), options), args, tol, call)
         except NOT_COMPILED as error:
             reason = why(error)
         return OptimizeResult(by_scipy(reason, lambda: call(unmasked(fun))), solver=BY_SCIPY)

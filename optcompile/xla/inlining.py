@@ -10,7 +10,7 @@ from jax.extend import core
 from optcompile.base.arrays import Leaves, PyTree, spec
 from optcompile.base.context import tracing
 from optcompile.problem.fingerprint import CUSTOM_RULES, Key, fingerprint
-from optcompile.problem.jaxprs import bare, rewritten
+from optcompile.problem.jaxprs import bare, calling, rewritten
 from optcompile.xla import cache
 
 
@@ -57,5 +57,4 @@ def _without_rule(node: Any) -> Any:
     """A plain call in the place of one with a custom rule."""
     if not isinstance(node, core.JaxprEqn) or node.primitive.name not in CUSTOM_RULES:
         return node
-    params = {"call_jaxpr": node.params["call_jaxpr"]}
-    return node.replace(primitive=core.primitives.closed_call_p, params=params)
+    return calling(node, node.params["call_jaxpr"])
