@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 
@@ -30,6 +29,7 @@ from benchmarks.harness.timing import (
     selected,
     speedup,
 )
+from benchmarks.peak import START, X, peak, peak_jacobian, residual, simulate
 
 FITS = 20_000
 MILLION = 1_000_000
@@ -37,10 +37,6 @@ SCIPY_FITS = 1_000  # a loop's time is proportional to its length, so these two 
 MAP_FITS = 2_000
 SPOILED_EVERY = 100
 
-X = np.linspace(-5.0, 5.0, 64)
-START = np.array([2.0, 0.0, 1.0, 0.5])
-LOWEST, HIGHEST = np.array([1.0, -1.0, 0.5, 0.0]), np.array([5.0, 1.0, 1.5, 1.0])
-NOISE = 0.1
 ERROR_ALLOWED = 1e-4
 SHARE_REQUIRED = 0.999
 
@@ -53,35 +49,6 @@ FORMS = {
 SCIPY_DIFFERENCES = "SciPy loop, differences"
 # A peak fitted to an exponential runs off to infinity, in hundreds of iterations.
 SPOILED = {"NaN": np.full_like(X, np.nan), "very slow": np.exp(X / 2)}
-
-
-def peak(u: Any, x: Any, xp: Any = np) -> Any:
-    height, centre, width, baseline = u
-    return height * xp.exp(-((x - centre) ** 2) / (2 * width**2)) + baseline
-
-
-def residual(u: jax.Array, data: tuple[jax.Array, jax.Array]) -> jax.Array:
-    x, y = data
-    return peak(u, x, jnp) - y
-
-
-def peak_jacobian(u: np.ndarray) -> np.ndarray:
-    height, centre, width, _ = u
-    z = (X - centre) / width
-    shape = np.exp(-0.5 * z * z)
-    slope = height / width * shape * z
-    return np.array([shape, slope, slope * z, np.ones_like(z)])
-
-
-def simulate(fits: int) -> tuple[np.ndarray, np.ndarray]:
-    """True parameters and noisy curves, made in blocks so that they do not set the memory's peak."""
-    rng = np.random.default_rng(0)
-    truth, y = np.empty((fits, len(START))), np.empty((fits, len(X)))
-    for first in range(0, fits, MAP_FITS):
-        block = slice(first, first + MAP_FITS)
-        truth[block] = rng.uniform(LOWEST, HIGHEST, truth[block].shape)
-        y[block] = peak(truth[block].T[..., None], X) + rng.normal(0.0, NOISE, y[block].shape)
-    return truth, y
 
 
 def agreement_with_exact_fits(truth: np.ndarray, y: np.ndarray) -> Check:

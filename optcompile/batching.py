@@ -6,10 +6,9 @@ import jax
 
 from optcompile.base import checks
 from optcompile.base.arrays import Leaves, PyTree
-from optcompile.base.context import precision, transforming
+from optcompile.base.context import in_lanes, precision, transforming
 from optcompile.batch.arguments import read_batch
-from optcompile.batch.devices import read_devices
-from optcompile.batch.running import BatchJob, is_vectorized
+from optcompile.batch.running import BatchJob
 from optcompile.core import Solver
 from optcompile.core.options import Options
 from optcompile.core.plan import Plan
@@ -21,7 +20,6 @@ from optcompile.problem.problem import check_problem
 from optcompile.request import read_request
 from optcompile.xla.placement import default_device
 
-_SCHEDULES = ("auto", "sequential", "vectorized")
 _FOR_ONE_SOLVE = ("callback", "callback_every", "donate", "checkpoint", "checkpoint_every")
 
 
@@ -69,27 +67,23 @@ def solve_batch(
         array([1., 2., 3.])
     """
     check_problem(problem)
-    checks.check_choice("schedule", schedule, _SCHEDULES)
     checks.check_names(
         options, (*Options._fields, "u0", "p", "lb", "ub", "mask", "devices", "schedule"), "option"
     )
-    devices = None if devices is None else read_devices(devices)
-    batch = read_batch(problem, u0, p, lb, ub, mask)
+    batch = read_batch(problem, u0, p, lb, ub, mask, devices, schedule)
     solver, checked = read_request(batch.instance, solver, options)
     checked.refuse(_FOR_ONE_SOLVE, "in a batch; leave it out, or call solve for each fit.")
     plan = Plan.uninterrupted(batch.instance.model, solver, checked, "in a batch")
     if not transforming():
         with precision(plan.model.x64):
-            return Driver(BatchJob(plan, batch, devices, schedule), checked).solve()
-    if devices is not None:
-        raise ValueError(
-            "devices cannot be honoured under a JAX transformation; shard the arguments instead."
-        )
+            return Driver(BatchJob(plan, batch), checked).solve()
 
     def solve_one(rows: Leaves) -> Solution:
         inputs = batch.instance.inputs.with_leaves(batch.stacks, rows)
         return solve_inline(batch.instance.replace(inputs=inputs), solver, checked)
 
     stacks = list(batch.stacks.values())
-    vectorized = is_vectorized(schedule, default_device().platform)
-    return jax.vmap(solve_one)(stacks) if vectorized else jax.lax.map(solve_one, stacks)
+    if not batch.is_vectorized(default_device().platform):
+        return jax.lax.map(solve_one, stacks)
+    with in_lanes():
+        return jax.vmap(solve_one)(stacks)

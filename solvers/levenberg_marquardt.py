@@ -22,6 +22,7 @@ from optcompile.core.point import Course
 from optcompile.core.size_check import check_fits
 from optcompile.core.termination import Monitor, Prediction
 from optcompile.linalg.dense import Dense
+from optcompile.linalg.products import normal_equations
 from optcompile.linalg.triangular import (
     RFactor,
     by_normal_equations,
@@ -129,13 +130,17 @@ class LevenbergMarquardt(Descent):
     def _evaluate(self, objective: Objective, u: Array, state: FitState) -> tuple[Point, RFactor, Array]:
         u = objective.project(u)
         out, jacobian = objective.jacobian(u)
-        columns, residuals = computed_once(objective.weighted(out, jacobian, state.floor))
-        gradient = columns @ residuals
+        columns, residuals = objective.weighted(out, jacobian, state.floor)
+        if objective.lean:
+            gram, gradient = normal_equations(columns, residuals)
+        else:
+            columns, residuals = computed_once((columns, residuals))
+            gradient = columns @ residuals
         free = objective.free(u, gradient) if objective.bounded else None
         point = objective.point(u, self._kept(objective, out, jacobian), gradient)
         if not objective.lean:
             return point, triangularize(columns, residuals, gradient, free), np.False_
-        model, doubtful = by_normal_equations(columns, gradient, free)
+        model, doubtful = by_normal_equations(gram, gradient, free)
         return point, model, doubtful & lax.is_finite(point.value)
 
     def _kept(self, objective: Objective, out: Any, jacobian: Array) -> Any:

@@ -1,8 +1,9 @@
-"""The JAX context that a call runs in: its precision, and whether it is being transformed."""
+"""The JAX context that a call runs in: its precision, its device, and whether it is being transformed."""
 
 import contextlib
+import contextvars
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import get_opaque_trace_state
@@ -31,10 +32,21 @@ def precision(x64: bool) -> contextlib.AbstractContextManager[Any]:
     return _outside_mesh(x64)
 
 
+def own_precision() -> contextlib.AbstractContextManager[Any]:
+    """For work on results, which may be in 64 bits while the caller's mode is off. A trace keeps its own."""
+    return precision(x64_enabled() or not transforming())
+
+
 @contextlib.contextmanager
 def _outside_mesh(x64: bool) -> Iterator[None]:
     with jax.set_mesh(None), jax.enable_x64(x64):  # a program names its own devices, which may be others
         yield
+
+
+def exact_products(wanted: bool) -> contextlib.AbstractContextManager[Any]:
+    """For tracing the user's code: no rounding of `float32` operands, unless the user has chosen some."""
+    chosen = jax.default_matmul_precision.value
+    return jax.default_matmul_precision("highest") if wanted and chosen is None else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -47,3 +59,36 @@ def tracing() -> Iterator[None]:
         jax.numpy_dtype_promotion("standard"),
     ):
         yield
+
+
+class Target(NamedTuple):
+    """What the code that is being traced will run on. It chooses among forms that compute the same."""
+
+    platform: str | None = None  # None where the caller compiles, for any device
+    lanes: bool = False  # whether it is for one of many fits under `vmap`
+
+
+_target = contextvars.ContextVar("target", default=Target())  # noqa: B039
+target = _target.get
+
+
+def compiling_for(platform: str) -> contextlib.AbstractContextManager[None]:
+    return _targeting(Target(platform))
+
+
+def in_lanes(lanes: bool = True) -> contextlib.AbstractContextManager[None]:
+    return _targeting(target()._replace(lanes=lanes))
+
+
+@contextlib.contextmanager
+def _targeting(new: Target) -> Iterator[None]:
+    token = _target.set(new)
+    try:
+        yield
+    finally:
+        _target.reset(token)
+
+
+def launches_kernels() -> bool:
+    """Whether each operation is likely to be a kernel of its own, and each trip of a loop to cost several."""
+    return target().lanes or (target().platform or jax.default_backend()) != "cpu"

@@ -9,14 +9,21 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
+from optcompile.base.context import launches_kernels, target
 
 T = TypeVar("T")
 
+_LARGE = 1 << 12  # elements
 _COARSENED = 1 << 12  # elements, from which the memory saved is worth the conversions
 
 
 def computed_once(value: T) -> T:
-    """`value`, stored. XLA would otherwise compile and compute it again for each of its uses."""
+    """`value`, stored. On a CPU, XLA would otherwise compile and compute it again for each of its uses.
+
+    On a GPU it weighs that cost itself, so there only a large array is stored: each store splits a kernel.
+    """
+    if launches_kernels() and all(x.size < _LARGE for x in jax.tree.leaves(value)):
+        return value
     return lax.optimization_barrier(value)
 
 
@@ -28,12 +35,15 @@ def true_after(count: Array) -> Array:
     return count > np.iinfo(np.int32).min // 2
 
 
-def when(condition: Array, change: Callable[[T], T], value: T) -> T:
+def when(condition: Array, change: Callable[[T], T], value: T, cheap: bool = False) -> T:
     """`change(value)` if the condition holds, else `value`.
 
     Unlike `lax.cond`, a loop of at most one trip copies nothing when it is skipped, and under `vmap` it is
-    still skipped if no member needs it.
+    still skipped if no member needs it. Among a batch's many lanes one nearly always does, so there a
+    `cheap` change, which evaluates nothing, is made in all of them and then selected.
     """
+    if cheap and target().lanes:
+        return jax.tree.map(lambda new, old: jnp.where(condition, new, old), change(value), value)
     return lax.while_loop(lambda c: c[0], lambda c: (np.False_, change(c[1])), (condition, value))[1]
 
 
@@ -61,8 +71,11 @@ def decided(*flags: Array) -> list[Array]:
 def stacking_loop(going: Callable[[T], Array], change: Callable[[T], T], value: T) -> T:
     """`lax.while_loop`, with the scalars of each type carried as one vector.
 
-    XLA compiles an operation for each array that a loop carries, with its own copy of the logic behind it.
+    For a CPU, XLA compiles an operation for each array that a loop carries, with its own copy of the logic.
+    A GPU's compiler joins those itself, and would make kernels of the stacking.
     """
+    if launches_kernels():
+        return lax.while_loop(going, change, value)
     leaves, structure = jax.tree.flatten(value)
     groups: dict[Any, list[int]] = {}
     for index, like in enumerate(map(jax.typeof, leaves)):

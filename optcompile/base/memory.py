@@ -14,18 +14,18 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 def has_room(needed: float, devices: Iterable[Any] = ()) -> bool:
     """Whether these devices could hold so many bytes; without any, whether the host could."""
-    return needed <= _ALWAYS_FITS or needed <= _capacity(devices)
+    return needed <= _ALWAYS_FITS or needed <= capacity(devices)
 
 
 def require_bytes(needed: float, who: str, what: str, advice: str, devices: Iterable[Any] = ()) -> None:
     if not has_room(needed, devices):
         raise ValueError(
             f"{who} needs {needed / 1e9:,.1f} GB for {what}, but the memory holds "
-            f"{_capacity(devices) / 1e9:,.1f} GB. {advice}"
+            f"{capacity(devices) / 1e9:,.1f} GB. {advice}"
         )
 
 
-def _capacity(devices: Iterable[Any]) -> float:
+def capacity(devices: Iterable[Any]) -> float:
     """In bytes, in use or not."""
     return sum((device.memory_stats() or {}).get("bytes_limit", 0) for device in devices) or _host_capacity()
 

@@ -2,19 +2,24 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
+from optcompile.base import checks
 from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, leaf_names, namespace, zeros_like
+from optcompile.base.context import transforming
 from optcompile.problem import Instance, Minibatches, OptimizationProblem, bounds, instance_of
 from optcompile.problem.conversion import column_names, is_list_of_numbers, read_columns
 from optcompile.problem.labels import Axes, read_aligned, warn_if_crossed
 from optcompile.problem.operands import is_operand
 from optcompile.problem.problem import axes_of_unknowns
 from optcompile.problem.template import Raveling
+
+_SCHEDULES = ("auto", "sequential", "vectorized")
 
 Stacks = dict[int, Array]  # arrays with a row for each fit, by their place in a list of leaves
 Named = dict[str, Array]  # the arrays that vary, by the names that errors give them
@@ -28,11 +33,18 @@ class Batch:
         instance: Has the shared values, and the shapes and types of one fit. What varies is a placeholder.
         stacks: The caller's own arrays with a row for each fit, by their place among the inputs' leaves.
         size: The number of fits.
+        devices: Those that the caller chose, if any.
+        schedule: As the caller gave it.
     """
 
     instance: Instance
     stacks: Stacks
     size: int
+    devices: list[Any] | None = None
+    schedule: str = "auto"
+
+    def is_vectorized(self, platform: str) -> bool:
+        return platform != "cpu" if self.schedule == "auto" else self.schedule == "vectorized"
 
 
 def read_batch(
@@ -42,9 +54,13 @@ def read_batch(
     lb: PyTree = None,
     ub: PyTree = None,
     mask: PyTree = None,
+    devices: Any = None,
+    schedule: str = "auto",
     size: int | None = None,
 ) -> Batch:
     """The batch for the arguments of `solve_batch`. Without a `size`, something has to vary."""
+    checks.check_choice("schedule", schedule, _SCHEDULES)
+    devices = None if devices is None else _read_devices(devices)
     named: Named = {}
     changes: dict[str, Any] = {}
     starts: Stacks = {}
@@ -81,7 +97,21 @@ def read_batch(
         if x.ndim > leaves[place].ndim:
             stacks[place] = x
     on_device = instance.on_device or any(isinstance(x, jax.Array) for x in starts.values())
-    return Batch(instance.replace(on_device=on_device), stacks, size)
+    return Batch(instance.replace(on_device=on_device), stacks, size, devices, schedule)
+
+
+def _read_devices(devices: Any) -> list[Any]:
+    given = devices.devices.flat if isinstance(devices, Mesh) else devices
+    found = list(given) if isinstance(given, Iterable) else [given]
+    if not found or not all(isinstance(x, jax.Device) for x in found):
+        raise TypeError(f"devices must be a list of JAX devices, such as jax.devices(), not {devices!r:.60}.")
+    if len({x.platform for x in found}) > 1:
+        raise ValueError(f"devices mixes platforms, {devices!r:.80}; give devices of one kind.")
+    if transforming():
+        raise ValueError(
+            "devices cannot be honoured under a JAX transformation; shard the arguments instead."
+        )
+    return list(dict.fromkeys(found))
 
 
 def _size(named: Named, size: int | None = None) -> int:

@@ -22,17 +22,22 @@ class Parked(NamedTuple):
 
     priority: int
     rank: int  # in the order of first parking
-    row: int
+    turn: int  # its place in the pass
     iteration: int
     state: Array  # on the host, since any device may take the next turn
 
 
 class Backlog:
-    """Hands out work. Whoever takes some must `settle` it."""
+    """Hands out work. Whoever uses `take` must `settle` what it got.
+
+    Attributes:
+        finished: The fits that this pass is done with.
+        deferred: Those among them that need the full program.
+    """
 
     def __init__(self, size: int, workers: int) -> None:
         self.size, self.workers = size, workers
-        self.finished = 0
+        self.finished = self.deferred = 0
         self._waiting = size  # fits in `_fresh`
         self._fresh = collections.deque([range(size)] if size else [])
         self._parked: list[Parked] = []
@@ -60,8 +65,7 @@ class Backlog:
     def take_fresh(self, most: int) -> range:
         """Up to this many fits that have not started."""
         with self._changed:
-            self._busy += 1
-            rows = self._fresh.popleft() if self._fresh else range(0)
+            rows = self._fresh.popleft() if self._fresh and not self.halted else range(0)
             self._waiting -= len(rows)
             self._put_back(rows[most:])
             return rows[:most]
@@ -72,10 +76,10 @@ class Backlog:
             self._changed.wait_for(lambda: self.halted or self._fresh or self._parked or not self._busy)
             if self.halted or not (self._fresh or self._parked):
                 return None
+            self._busy += 1
             if self._fresh and not self._parked_turn():
                 share = max(self._waiting, self.size * _SMALLEST_SHARE) / self.workers
                 return self.take_fresh(min(most, max(int(share), 1)))
-            self._busy += 1
             return heapq.heappop(self._parked)
 
     def _parked_turn(self) -> bool:
@@ -86,11 +90,15 @@ class Backlog:
             or count * self._parked[0].state.nbytes >= _PARKED_BYTES
         )
 
-    def park(self, row: int, iteration: int, state: Array, before: Parked | None) -> None:
+    def park(self, turn: int, iteration: int, state: Array, before: Parked | None) -> None:
         with self._changed:
             self._ranks += before is None
             rank = self._ranks if before is None else before.rank
-            heapq.heappush(self._parked, Parked(iteration * rank, rank, row, iteration, state))
+            heapq.heappush(self._parked, Parked(iteration * rank, rank, turn, iteration, state))
+
+    def count(self, finished: int, deferred: int) -> None:
+        with self._changed:
+            self.finished, self.deferred = self.finished + finished, self.deferred + deferred
 
     def settle(
         self, finished: Array, unstarted: range = range(0), work: int = 0, parked: bool = False
@@ -98,7 +106,6 @@ class Backlog:
         """End a turn: the iterations of each fit that `finished`, those left over, and the work done."""
         ran, iterations = int((finished > 0).sum()), int(finished.sum())
         with self._changed:
-            self.finished += len(finished)
             self._ran, self._iterations = self._ran + ran, self._iterations + iterations
             self._work += work
             self._parked_work += work if parked else 0

@@ -2,29 +2,20 @@
 
 import functools
 import os
-from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from optcompile.base.arrays import Array, Leaves, is_key, raw, typed
+from optcompile.base.arrays import Array, Leaves, PyTree, is_key, raw, typed
 from optcompile.batch.arguments import Batch
-from optcompile.batch.results import Results
+from optcompile.batch.blocks import has_whole_rows
+from optcompile.batch.results import DeviceResults, Results
 from optcompile.xla.placement import Placement
+from optcompile.xla.routines import Routines
 
 _MESSAGE_BYTES = 1 << 20  # that each process sends at a time. One size, so that it compiles once.
-
-
-def read_devices(devices: Any) -> list[Any]:
-    given = devices.devices.flat if isinstance(devices, Mesh) else devices
-    found = list(given) if isinstance(given, Iterable) else [given]
-    if not found or not all(isinstance(x, jax.Device) for x in found):
-        raise TypeError(f"devices must be a list of JAX devices, such as jax.devices(), not {devices!r:.60}.")
-    if len({x.platform for x in found}) > 1:
-        raise ValueError(f"devices mixes platforms, {devices!r:.80}; give devices of one kind.")
-    return list(dict.fromkeys(found))
 
 
 def usable_cores() -> int:
@@ -35,11 +26,14 @@ class DeviceGroup:
     """The devices of a batch, and the share of its fits that this process solves.
 
     Fits are independent, so each process works alone. They only agree on when to stop, and pool results.
+
+    Args:
+        stacks: The arrays that have a row for each fit.
+        shared: The others.
     """
 
-    def __init__(self, batch: Batch, shared: Leaves, devices: list[Any] | None) -> None:
-        self.batch = batch
-        stacks = list(batch.stacks.values())
+    def __init__(self, batch: Batch, stacks: Leaves, shared: Leaves) -> None:
+        self.batch, self._given, devices = batch, stacks, batch.devices
         if devices is None:
             self.home = Placement.of([*stacks, *shared])
             devices = self.home.devices
@@ -51,6 +45,11 @@ class DeviceGroup:
             raise ValueError("devices holds no device of this process; give jax.devices() on every process.")
         self.shares = self._shares(stacks)
         self.rows = self.shares[jax.process_index()]
+        self.vectorized = batch.is_vectorized(self.home.platform)
+        self._resident = self.vectorized and len(self.shares) == 1  # whether arrays can stay on the devices
+
+    def threads_for(self, fits: int) -> int:
+        return max(min(max(len(self.places), usable_cores() if self.home.platform == "cpu" else 1), fits), 1)
 
     def _shares(self, stacks: Leaves) -> dict[int, Any]:
         """The rows of each process: those that its devices hold already, or else a part for each device."""
@@ -70,9 +69,11 @@ class DeviceGroup:
         return {int(process): np.flatnonzero(owner == process) for process in set(owners)}
 
     @functools.cached_property
-    def stacks(self) -> list[np.ndarray]:
-        """This process's rows of each stack, on the host. On a CPU that copies nothing."""
-        return [self._own_rows(raw(x)) for x in self.batch.stacks.values()]
+    def stacks(self) -> Leaves:
+        """This process's rows of each stack: where they lie, or on the host. On a CPU that copies nothing."""
+        return [
+            x if self._resident and has_whole_rows(x) else self._own_rows(x) for x in map(raw, self._given)
+        ]
 
     def _own_rows(self, stack: Array) -> np.ndarray:
         rows = self.rows
@@ -99,11 +100,18 @@ class DeviceGroup:
             array = typed(np.asarray(raw(array)), array)
         return array
 
-    def pooled(self, own: Results) -> Results:
+    def results(self, likes: PyTree, who: str, routines: Routines) -> Results | DeviceResults:
+        """Room for those of this process, given the shapes and types of one fit's."""
+        size = len(self.rows)
+        if not (self._resident and self.batch.instance.on_device and size):
+            return Results(likes, size, who)
+        return DeviceResults(likes, size, who, self._sharding or Placement.of([]).everywhere, routines)
+
+    def _pooled(self, own: Results) -> Results:
         """The results of every process, on each of them."""
         if len(self.shares) == 1:
             return own
-        whole = Results(own.layout, self.batch.size)
+        whole = Results(own.likes, self.batch.size, own.who)
         shares = [self.shares[process] for process in sorted(self.shares)]
         for mine, leaf in zip(own.leaves, whole.leaves, strict=True):
             sent, row_bytes = mine.reshape(-1).view(np.uint8), leaf[:1].nbytes
@@ -117,21 +125,28 @@ class DeviceGroup:
                 leaf[rows] = data.view(leaf.dtype).reshape(len(rows), *leaf.shape[1:])
         return whole
 
-    def deliver(self, leaf: np.ndarray) -> Array:
-        """A result as the inputs came: NumPy, or on their devices and sharded as their batch axis is."""
+    def delivered(self, own: Results | DeviceResults) -> PyTree:
+        """The results of all fits: NumPy arrays, or on the devices if the unknowns came there."""
+        return (self._pooled(own) if isinstance(own, Results) else own).delivered(self._put)
+
+    def _put(self, leaf: np.ndarray) -> Array:
         if not self.batch.instance.on_device or (
             len(self.shares) > 1 and leaf.ndim == 1 and leaf.dtype == np.int32
         ):
             return leaf  # every process can read all return codes and counts
-        for stack in self.batch.stacks.values():
+        return self.home.put(leaf, self._sharding) if self._sharding else jax.device_put(leaf)
+
+    @functools.cached_property
+    def _sharding(self) -> Sharding | None:
+        """For results: that of the inputs' batch axis, or their device. None if no input is bound to one."""
+        for stack in self._given:
             sharding = getattr(stack, "sharding", None)
             if isinstance(sharding, NamedSharding) and sharding.num_devices > 1 and not is_key(stack):
-                return self.home.put(leaf, NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[:1])))
-        given = [*self.batch.stacks.values(), *self.batch.instance.inputs.u0]
-        committed = [x for x in given if isinstance(x, jax.Array) and x.committed and _at_hand(x)]
-        return jax.device_put(
-            leaf, next(iter(committed[0].sharding.addressable_devices)) if committed else None
-        )
+                return NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[:1]))
+        for array in [*self._given, *self.batch.instance.inputs.u0]:
+            if isinstance(array, jax.Array) and array.committed and _at_hand(array):
+                return Placement(next(iter(array.sharding.addressable_devices))).everywhere
+        return None
 
 
 def _at_hand(array: Array) -> bool:

@@ -9,34 +9,31 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Leaves
+from optcompile.base.arrays import is_inexact
 from optcompile.base.context import precision
 from optcompile.batch.arguments import Batch
 from optcompile.batch.backlog import Backlog
-from optcompile.batch.devices import DeviceGroup, usable_cores
-from optcompile.batch.programs import Chunks, lanes_for
-from optcompile.batch.results import Results, check_room
-from optcompile.batch.schedules import Worker
+from optcompile.batch.devices import DeviceGroup
+from optcompile.batch.lanes import Lanes, Room
+from optcompile.batch.programs import Sequence
+from optcompile.batch.results import Results, one_row, require_results
+from optcompile.batch.schedules import LaneWorker, SequenceWorker, Work, Worker
 from optcompile.core import ReturnCode
 from optcompile.core.codes import NEEDS_FULL
 from optcompile.core.plan import Plan
 from optcompile.core.solution import Solution, Statics
 from optcompile.host.job import Job
 from optcompile.xla.builder import build
+from optcompile.xla.routines import Routines
 
 _TICK = 0.1  # seconds in a slice
-
-
-def is_vectorized(schedule: str, platform: str) -> bool:
-    return platform != "cpu" if schedule == "auto" else schedule == "vectorized"
+_SCALARS = 4  # in a report: the objective, the optimality, and the code and counts at half the width
 
 
 class _Pass(NamedTuple):
     """The work on some of the fits, by one program."""
 
-    rows: np.ndarray
     backlog: Backlog
-    results: Results
     workers: list[Worker]
     pool: concurrent.futures.ThreadPoolExecutor
     running: list[concurrent.futures.Future[None]]
@@ -51,76 +48,87 @@ class BatchJob(Job):
     total: int
     unit = "fit"
 
-    def __init__(self, plan: Plan, batch: Batch, devices: list[Any] | None, schedule: str) -> None:
-        self.plan, self.batch = plan, batch
-        group = self.group = DeviceGroup(
-            batch, jax.tree.leaves(plan.operands(batch.instance.inputs)), devices
-        )
-        check_room(plan.model, batch.size)
-        self.vectorized = is_vectorized(schedule, group.home.platform)
-        self.compile_time, self.total = 0.0, len(group.rows)
-        self.first = self.current = self._prepare(plan.leaner(), np.arange(self.total), group.stacks)
+    def __init__(self, plan: Plan, batch: Batch) -> None:
+        self.plan, self.batch, model = plan, batch, plan.model
+        shared = jax.tree.leaves(plan.operands(batch.instance.inputs))
+        self.group = group = DeviceGroup(batch, list(batch.stacks.values()), shared)
+        # Before compiling, by the least that a report holds. What else it holds is known only then.
+        least = (model.size + model.residual_count + _SCALARS) * model.real.itemsize
+        require_results("solve_batch", batch.size, least)
+        self.routines, self.total = Routines(), len(group.rows)
+        self.results: Any = None
+        self.first = self.current = self._prepare(plan.leaner(), None)
         super().__init__(type(plan.solver).__name__, group.home)
 
-    def _prepare(self, plan: Plan, rows: np.ndarray, stacks: list[np.ndarray]) -> _Pass:
-        group, size = self.group, len(rows)
-        places, platform = group.places, group.home.platform
-        width = lanes_for(math.ceil(size / len(places)), platform) if self.vectorized else None
-        chunks = Chunks(plan, self.batch, width)
-        computations = [chunks.computation(place) for place in places]
+    def _prepare(self, plan: Plan, order: np.ndarray | None) -> _Pass:
+        group, size = self.group, self.total if order is None else len(order)
+        room = Room.on(group.places[0], math.ceil(size / len(group.places)))
+        program = Lanes(plan, self.batch, room) if group.vectorized else Sequence(plan, self.batch)
+        computations = [program.computation(place) for place in group.places]
         executables, seconds = zip(*map(build, computations), strict=True)
-        self.compile_time += sum(seconds)
+        self.routines.compile_time += sum(seconds)
+        if self.results is None:
+            layout = executables[0].layout
+            likes = one_row(jax.tree.map(layout.results.specs.__getitem__, layout.places.reports))
+            self.results = group.results(likes, "solve_batch", self.routines)
 
-        threads = max(min(max(len(places), usable_cores() if platform == "cpu" else 1), size), 1)
-        backlog, results = Backlog(size, threads), Results(executables[0].layout, size)
+        threads = group.threads_for(size)
+        work = Work(plan, group.stacks, order, Backlog(size, threads), self.results, self.routines)
         shared = [group.whole(x) for x in jax.tree.leaves(computations[0].args)]
         ready = itertools.cycle([(x, x.prepare(shared)) for x in executables])
-        workers = [Worker(*next(ready), stacks, plan, backlog, results) for _ in range(threads)]
-        return _Pass(
-            rows, backlog, results, workers, concurrent.futures.ThreadPoolExecutor(threads, "optcompile"), []
-        )
+        workers: list[Worker] = [
+            (LaneWorker if group.vectorized else SequenceWorker)(*next(ready), work) for _ in range(threads)
+        ]
+        return _Pass(work.backlog, workers, concurrent.futures.ThreadPoolExecutor(threads, "optcompile"), [])
 
     def advance(self, pause: int, seconds: float, meanwhile: Callable[[], None] | None) -> None:
         now = self.current
         if seconds > 0 and not now.running:
             now.running.extend(now.pool.submit(self._work, worker) for worker in now.workers)
         ended, working = concurrent.futures.wait(now.running, min(max(seconds, 0), _TICK), "FIRST_EXCEPTION")
-        self.iteration = max(self.iteration, self.total - len(now.rows) + now.backlog.finished)
+        self.iteration = max(self.iteration, self.total - now.backlog.size + now.backlog.finished)
         for future in ended:
             future.result()
         done = bool(ended) and not working
-        if (
-            done
-            and now is self.first
-            and len(rows := np.flatnonzero(now.results.report.retcode == NEEDS_FULL))
-        ):
-            before, done = self.compile_time, False
-            self.current = self._prepare(self.plan, rows, [stack[rows] for stack in self.group.stacks])
-            self.paused += self.compile_time - before
+        if done and now is self.first and now.backlog.deferred:
+            before, done = self.routines.compile_time, False
+            now.workers.clear()  # which frees their lanes
+            self.current = self._prepare(
+                self.plan, np.flatnonzero(np.array(self.results.arrays.retcode) == NEEDS_FULL)
+            )
+            self.paused += self.routines.compile_time - before
         if self.placement.least(int(done)):
             self.code = ReturnCode.Success  # each fit has its own
 
     def _work(self, worker: Worker) -> None:
         with precision(self.plan.model.x64):  # each thread has its own setting
-            worker.run_in_lanes() if self.vectorized else worker.run_in_sequence()
+            worker.run()
 
     def solution(self, code: int = 0, final: bool = False) -> Solution:
         """It ends the work, and gives the fits that are unfinished this code."""
         self.current.backlog.halt()
         self.current.pool.shutdown()
         self.first.pool.shutdown()
-        if self.current is not self.first:
-            self.first.results.take_over(self.current.rows, self.current.results)
-        self.first.results.close(code, self._inputs)
-        model, results = self.plan.model, self.group.pooled(self.first.results)
-        times = (np.full(self.batch.size, x) for x in (self.seconds, self.compile_time))
-        return results.delivered(self.group.deliver).solution(
-            model, Statics.of(model, self.plan.solver), *times
-        )
+        model, results = self.plan.model, self.results
+        if not self.code:
+            results = results.on_host()
+            self._close(results, code)
+        times = (np.full(self.batch.size, x) for x in (self.seconds, self.routines.compile_time))
+        return self.group.delivered(results).solution(model, Statics.of(model, self.plan.solver), *times)
 
-    def _inputs(self, rows: np.ndarray) -> tuple[Leaves, Any]:
-        """The starts and the bounds of some fits, on the host."""
-        leaves, places = self.batch.instance.arrays, self.batch.instance.inputs.places()
-        stacks = dict(zip(self.batch.stacks, self.group.stacks, strict=True))
-        wanted = places.u0, places.box
-        return jax.tree.map(lambda at: stacks[at][rows] if at in stacks else np.asarray(leaves[at]), wanted)
+    def _close(self, results: Results, code: int) -> None:
+        """Give unfinished fits this code. One that never started has its `u0`, and NaN for the rest."""
+        report, rows = results.arrays, np.flatnonzero(~results.stored)
+        if len(rows):
+            for leaf in results.leaves:
+                leaf[rows] = np.nan if is_inexact(leaf) else 0
+            leaves, places = self.batch.instance.arrays, self.batch.instance.inputs.places()
+            stacks = dict(zip(self.batch.stacks, self.group.stacks, strict=True))
+            u0, box = jax.tree.map(
+                lambda at: np.asarray(stacks[at])[rows] if at in stacks else np.asarray(leaves[at]),
+                (places.u0, places.box),
+            )
+            for index, (leaf, start) in enumerate(zip(report.u, u0, strict=True)):
+                bounded = box and leaf.dtype.kind != "c"
+                leaf[rows] = np.clip(start, box[0][index], box[1][index]) if bounded else start
+        report.retcode[report.retcode <= 0] = code

@@ -2,118 +2,56 @@
 
 import math
 import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from optcompile.base.arrays import Leaves, raw
 from optcompile.batch.backlog import Backlog, Parked
-from optcompile.batch.programs import IDLE, RESUME, START, Controls
-from optcompile.batch.results import Results
+from optcompile.batch.blocks import Block, Blocks, rows_of
+from optcompile.batch.lanes import Limits, Moves, Occupancy, exchange
+from optcompile.batch.programs import RESUME, START, Controls, plain
 from optcompile.core import ReturnCode
+from optcompile.core.codes import NEEDS_FULL
 from optcompile.core.plan import Plan
 from optcompile.host.job import Pace
-from optcompile.xla.builder import Arguments, Buffers, Executable, Outputs
-from optcompile.xla.placement import ALIGNMENT, copied
+from optcompile.xla.builder import Arguments, Executable
+from optcompile.xla.placement import aligned, copied
+from optcompile.xla.routines import Routines
 
 _CALL_SECONDS = 0.05  # short enough for Ctrl-C even if the next fits are ten times slower
 _SHORTEST_TURN = 0.002  # seconds; parking a fit any sooner would cost more than it saves
 _PATIENCE = 4  # times the typical iterations, after which a fit makes way for the others
 _SHORTEST_SLICE = 4  # iterations between changes of lanes, each of which costs about one
+_TURNOVER = (0.25, 0.75)  # the shares of the lanes that should finish in a slice, while fits wait for one
+
+
+class Work(NamedTuple):
+    """What the workers of one pass share."""
+
+    plan: Plan
+    stacks: Leaves
+    order: np.ndarray | None  # the rows of the pass, unless it takes them all
+    backlog: Backlog
+    results: Any  # `Results`; for lanes, also `DeviceResults`
+    routines: Routines
 
 
 class Worker:
-    """The work of a thread on one device. Results are stored after every call, so a halt loses nothing."""
+    """The work of a thread on one device. When it is halted, it stores what it has."""
 
-    def __init__(
-        self,
-        executable: Executable,
-        shared: Arguments,
-        stacks: list[np.ndarray],
-        plan: Plan,
-        backlog: Backlog,
-        results: Results,
-    ) -> None:
-        self.executable, self.shared, self.stacks = executable, shared, stacks
-        self.backlog, self.results = backlog, results
+    def __init__(self, executable: Executable, shared: Arguments, work: Work) -> None:
+        self.executable, self.shared, self.work = executable, shared, work
+        plan = work.plan
         self.limit = int(plan.options.limit(plan.model, plan.solver))
-        self.timed = plan.options.maxtime is not None  # which makes the order of the fits matter
-        self.variable_cost = plan.variable_cost
         self.pace: Pace | None = None if plan.variable_cost else executable.pace
-        self.capacity = results.likes[0].shape[0]
+        self.later = executable.layout.arguments.specs[shared.filled :]
+        self.capacity = self.later[0].shape[0]
 
-    def run_in_sequence(self) -> None:
-        """Solve one fit after another. One that takes unusually long is parked, and goes on in turns."""
-        backlog, (state, data, arguments) = self.backlog, self._buffers()
-        while (job := backlog.take(self.capacity)) is not None:
-            parked = job if isinstance(job, Parked) else None
-            rows = range(job.row, job.row + 1) if isinstance(job, Parked) else job
-            if parked:  # it takes the place of the last fit's state
-                state[1][-1] = copied(self.executable.placement.put(parked.state))
-            before, pace = parked.iteration if parked else 0, self.pace
-            budget = self._iterations_in(_CALL_SECONDS)
-            turn = self._iterations_in(_SHORTEST_TURN) if self.timed else budget
-            turn = min(max(turn, before, int(_PATIENCE * backlog.typical)), budget)
-            controls = Controls(
-                self.limit, budget, len(rows), RESUME if parked else START, min(before + turn, self.limit),
-                pace.work_in(_CALL_SECONDS) if pace else 0,
-            )  # fmt: skip
-            for chunk, stack in zip(data, self.stacks, strict=False):
-                chunk[: len(rows)] = stack[rows.start : rows.stop]
-
-            began = time.perf_counter()
-            state, outputs = self._run(state, arguments, controls)
-            reports, count, work, last = outputs.with_borrowed(state, copy=False).all()
-            count = int(count)
-            codes, iterations = self.results.store(
-                slice(rows.start, rows.start + count), reports, slice(count)
-            )
-            made = int(iterations.sum()) + count - before
-            self._note_pace(began, made, float(work))
-            if codes[-1] == ReturnCode.Default:
-                backlog.park(rows[count - 1], int(iterations[-1]), np.array(last), parked)
-            backlog.settle(iterations[codes != ReturnCode.Default], rows[count:], made, parked is not None)
-
-    def run_in_lanes(self) -> None:
-        """Advance many fits together. Between slices, waiting fits take the lanes of finished ones."""
-        backlog, (state, (*data, entries), arguments) = self.backlog, self._buffers()
-        width = min(self.capacity, math.ceil(backlog.size / backlog.workers))
-        rows = np.zeros(self.capacity, int)
-        while not backlog.halted:
-            free = np.flatnonzero(entries[:width] == IDLE)
-            fresh = backlog.take_fresh(len(free))
-            free = free[: len(fresh)]
-            rows[free], entries[free] = np.arange(fresh.start, fresh.stop), START
-            busy, idle = np.flatnonzero(entries != IDLE), entries == IDLE
-            if not len(busy):
-                return backlog.settle(busy)
-            for chunk, stack in zip(data, self.stacks, strict=True):
-                chunk[free] = stack[fresh.start : fresh.stop]
-                chunk[idle] = chunk[busy[0]]  # an idle lane computes too, and NaN could make it slow
-            length = self._iterations_in(_CALL_SECONDS)
-            if backlog.waiting:
-                length = min(length, max(int(backlog.typical / 2) or length, _SHORTEST_SLICE))
-            if fresh and self.variable_cost:  # all lanes wait for the slowest, which may be a new one
-                length, self.pace = 1, None
-
-            began = time.perf_counter()
-            state, outputs = self._run(state, arguments, Controls(self.limit, length))
-            reports, made, *_ = outputs.all()
-            self._note_pace(began, int(made) + 1, 0.0)
-            codes, iterations = self.results.store(rows[busy], reports, busy)
-            entries[busy] = np.where(codes == ReturnCode.Default, RESUME, IDLE)
-            backlog.settle(iterations[codes != ReturnCode.Default])
-
-    def _run(self, state: Buffers, arguments: Arguments, controls: Controls) -> tuple[Buffers, Outputs]:
-        return self.executable.run(state, self.executable.controlled(arguments, controls))
-
-    def _buffers(self) -> tuple[Buffers, list[np.ndarray], Arguments]:
-        """A state, and the arguments with the arrays that a thread fills for each call.
-
-        Every call reuses them. Fresh memory would cost as much in page faults as a small fit does.
-        """
-        likes = self.executable.layout.arguments.specs[self.shared.filled :]
-        arrays = [_aligned(like.shape, like.dtype) for like in likes]
-        arguments = self.executable.prepare(arrays, self.shared, lasting=False)
-        return self.executable.blank_state(), arrays, arguments
+    def run(self) -> None:
+        raise NotImplementedError
 
     def _iterations_in(self, seconds: float) -> int:
         pace = self.pace
@@ -125,8 +63,133 @@ class Worker:
         )
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Zeros that a CPU device reads in place."""
-    size = math.prod(shape) * dtype.itemsize
-    spare = np.zeros(size + ALIGNMENT, np.uint8)
-    return spare[-spare.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
+class SequenceWorker(Worker):
+    """Solves one fit after another. One that takes unusually long is parked, and goes on in turns."""
+
+    def run(self) -> None:
+        executable, (plan, stacks, order, backlog, results, _) = self.executable, self.work
+        # Every call reuses these. Fresh memory would cost as much in page faults as a small fit does.
+        state, data = executable.blank_state(), [aligned(like) for like in self.later]
+        arguments = executable.prepare(data, self.shared, lasting=False)
+        timed, report = plan.options.maxtime is not None, results.arrays  # a limit makes the order matter
+        while (job := backlog.take(self.capacity)) is not None:
+            parked = job if isinstance(job, Parked) else None
+            turns = range(job.turn, job.turn + 1) if isinstance(job, Parked) else job
+            if parked:  # it takes the place of the last fit's state
+                state[1][-1] = copied(executable.placement.put(parked.state))
+            before, pace = parked.iteration if parked else 0, self.pace
+            budget = self._iterations_in(_CALL_SECONDS)
+            turn = self._iterations_in(_SHORTEST_TURN) if timed else budget
+            turn = min(max(turn, before, int(_PATIENCE * backlog.typical)), budget)
+            controls = Controls(
+                self.limit, budget, len(turns), RESUME if parked else START, min(before + turn, self.limit),
+                pace.work_in(_CALL_SECONDS) if pace else 0,
+            )  # fmt: skip
+            for chunk, stack in zip(data, stacks, strict=True):
+                chunk[: len(turns)] = stack[rows_of(turns, order)]
+
+            began = time.perf_counter()
+            state, outputs = executable.run(state, executable.controlled(arguments, controls))
+            reports, count, work, last = outputs.with_borrowed(state, copy=False).all()
+            count = int(count)
+            results.store(rows := rows_of(turns[:count], order), count, plain(reports))
+            codes, iterations = report.retcode[rows], report.iterations[rows]
+            made = int(iterations.sum()) + count - before
+            self._note_pace(began, made, float(work))
+            if codes[-1] == ReturnCode.Default:
+                backlog.park(turns[count - 1], int(iterations[-1]), np.array(last), parked)
+            backlog.count(int((codes != ReturnCode.Default).sum()), int((codes == NEEDS_FULL).sum()))
+            backlog.settle(iterations[codes != ReturnCode.Default], turns[count:], made, parked is not None)
+
+
+class LaneWorker(Worker):
+    """Advances many fits together. Between slices, waiting fits take the lanes of finished ones.
+
+    It fills its lanes when it is made, so that each worker has its first block before any asks for a second.
+    """
+
+    def __init__(self, executable: Executable, shared: Arguments, work: Work) -> None:
+        super().__init__(executable, shared, work)
+        layout, placement = executable.layout, executable.placement
+        numbers, *data = self.later
+        reports = [raw(layout.results.specs[place]) for place in jax.tree.leaves(layout.places.reports)]
+        likes = layout.state.specs, reports, Occupancy(numbers, numbers, data, numbers, reports)
+        self._states, self._reports, self._lanes = work.routines.zeros(likes, placement)
+        self._blocks = Blocks(work.stacks, data, placement, work.routines)
+        self._block, self._taken = self._next_block(), 0
+        self._ahead: Block | None = None
+        self._occupied = self._logged = 0
+        self._downloads: list[Callable[[], None]] = []
+        self._exchange(0)
+
+    def run(self) -> None:
+        executable, backlog, turnover = self.executable, self.work.backlog, _SHORTEST_SLICE
+        while self._occupied:
+            length = self._iterations_in(_CALL_SECONDS)
+            if self._block and (self._waiting or self._ahead or backlog.waiting):
+                length = turnover = min(length, turnover)
+            lanes, began = self._lanes, time.perf_counter()
+            arguments = executable.prepare([lanes.entries, *lanes.data], self.shared, lasting=False)
+            state, outputs = executable.run(
+                (None, self._states), executable.controlled(arguments, Limits(self.limit, length))
+            )
+            # While the device works, the next inputs go up and the last results come down.
+            self._ahead = self._ahead or self._next_block()
+            self._finish_downloads()
+            reports, entries, counters = outputs.with_borrowed(state, copy=False).all()
+            self._states, self._reports, self._lanes = (
+                state[1],
+                plain(reports),
+                lanes._replace(entries=entries),
+            )
+            self._note_pace(began, int(counters.iterations) + 1, 0.0)
+            backlog.count(done := int(counters.done), int(counters.deferred))
+
+            share = done / self._occupied
+            turnover = max(
+                int(turnover * (2 if share < _TURNOVER[0] else 0.5 if share > _TURNOVER[1] else 1)),
+                _SHORTEST_SLICE,
+            )
+            self._exchange(self._occupied if (halted := backlog.halted) else done, halted)
+        self._send_log()
+        self._finish_downloads()
+
+    @property
+    def _waiting(self) -> int:
+        """The fits in the present block that have no lane yet."""
+        return int(self._block.count) - self._taken if self._block else 0
+
+    def _next_block(self) -> Block | None:
+        backlog = self.work.backlog
+        turns = backlog.take_fresh(min(self.capacity, math.ceil(backlog.size / backlog.workers)))
+        return self._blocks.of(rows_of(turns, self.work.order)) if turns else None
+
+    def _exchange(self, leaving: int, halting: bool = False) -> None:
+        """Empty so many lanes and fill the idle ones: in two steps at the end of a block or of the log."""
+        while self._block:
+            if self._ahead and not self._waiting:
+                self._block, self._taken, self._ahead = self._ahead, 0, None
+            retired = min(leaving, self.capacity - self._logged)
+            started = 0 if halting else min(self._waiting, self.capacity - self._occupied + retired)
+            if not (retired or started):
+                return
+            moves = Moves(*map(np.int32, (retired, self._logged, started, self._taken, halting)))
+            self._lanes = self.work.routines.update(
+                exchange, self.executable.placement, self._lanes, moves, self._reports, self._block
+            )
+            leaving, self._occupied = leaving - retired, self._occupied - retired + started
+            self._logged, self._taken = self._logged + retired, self._taken + started
+            if self._logged == self.capacity:
+                self._send_log()
+            if started and self.work.plan.variable_cost:  # all lanes wait for the slowest, which may be new
+                self.pace = None
+
+    def _send_log(self) -> None:
+        if self._logged:
+            numbers, reports = copied((self._lanes.logged_numbers, self._lanes.logged))
+            self._downloads.append(self.work.results.receive(numbers, self._logged, reports))
+            self._logged = 0
+
+    def _finish_downloads(self) -> None:
+        while self._downloads:
+            self._downloads.pop()()

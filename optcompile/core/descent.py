@@ -129,7 +129,7 @@ class Descent(FlatSolver):
         found = Finding(test.search, length, monitor.rounds, np.False_, current.phase, first_code())
         if tests:
             args = objective, monitor, test, course, point, trial, usable
-            found = when(phase == CHECKING, lambda _: termination.checked(*args), found)
+            found = when(phase == CHECKING, lambda _: termination.checked(*args), found, cheap=True)
         own, starting, size = _is_own(phase), phase == STARTING, monitor.size(objective, point.u)
         relative_step, imposed = relative(each(lax.sub, trial.u, point.u), size), starting | found.taken
         restart = imposed | ((phase == CHECKING) & (found.phase == IDLE))

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from optcompile.base.arrays import Array, PyTree, indexable
-from optcompile.base.context import is_tracer, precision, transforming, x64_enabled
+from optcompile.base.context import is_tracer, own_precision
 from optcompile.base.ordering import order_like
 from optcompile.core.codes import MESSAGES, MISSED_ENTRY, NO_ROOT, ROOT, ReturnCode
 from optcompile.core.printing import batch_remarks, describe, remarks
@@ -142,7 +142,7 @@ class Solution:
             raise TypeError("This is the solution of one solve, not a batch; its unknowns are `sol.u`.")
         if isinstance(index, int) and not -(size := len(self.retcode)) <= index < size:  # JAX would clamp it
             raise IndexError(f"There is no fit {index} in a batch of {size}.")
-        with precision(x64_enabled() or not transforming()):
+        with own_precision():
             part = jax.tree.map(lambda x: indexable(x)[index] if np.ndim(x) else x, self)
         order_like((part.u, part.grad), (self.u, self.grad))
         if np.ndim(part.retcode) or is_tracer(part.retcode):

@@ -1,5 +1,6 @@
-"""Run a function of one fit on every fit of a batch, in bounded memory and with one compilation."""
+"""Run a function of one fit on that fit, or on every fit of a batch."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
 
@@ -7,57 +8,54 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, nbytes
-from optcompile.base.context import transforming
-from optcompile.base.memory import require_bytes
+from optcompile.base.arrays import Leaves, PyTree, spec
+from optcompile.base.context import precision, tracing, transforming
 from optcompile.batch.arguments import Batch
+from optcompile.batch.devices import DeviceGroup
+from optcompile.batch.mapping import RowFunction, map_rows
+from optcompile.batch.results import one_row
 from optcompile.core import Objective
+from optcompile.problem import Inputs
 from optcompile.problem.model import WHOLE, Model
 from optcompile.xla.functions import Compiled
+from optcompile.xla.placement import Placement
 
-_MOST_FITS = 256  # in a chunk; enough to hide the cost of a call
-_MOST_ENTRIES = 1 << 21  # in a chunk's Jacobians or Hessians
-_MOST_ON_HOST = 1 << 16  # such entries; NumPy then adds under 0.5 ms to a call, but 5 ms at 1 << 18
+_MOST_ON_HOST = 1 << 16  # entries in a Jacobian; NumPy then adds under 0.5 ms to a call, but 5 ms at 1 << 18
 
 
 def each_fit(
     fn: Callable[..., PyTree], names: Sequence[str], batch: Batch, u: Leaves, *args: PyTree
 ) -> PyTree:
-    """`fn(objective, u, *args)` for each fit, as NumPy arrays unless it is being traced.
+    """`fn(objective, u, *args)` for each fit: NumPy arrays, unless traced or kept on a device by lanes.
 
     The objective has the functions `names`. `u` and `args` have a row for each fit, or no such axis for a
     single fit. `fn` is as `Compiled` takes it.
     """
-    model = batch.instance.model
-    stacked, starts = _stacked(model, u), batch.instance.inputs.places().u0
-    stacks = {place: stack for place, stack in batch.stacks.items() if place not in starts}
-    program = Compiled(
-        batch.instance, fn, [WHOLE + name for name in names], list(stacks) if stacked else None
-    )
-    fits = u, args, list(stacks.values())
+    instance = batch.instance
+    program = Compiled(instance, fn, [WHOLE + name for name in names])
+    if not _stacked(instance.model, u):
+        return program(u, *args) if transforming() else jax.tree.map(np.array, program(u, *args))
+    data = {at: stack for at, stack in batch.stacks.items() if at not in instance.inputs.places().u0}
+    stacks, tree = jax.tree.flatten((list(data.values()), u, args))
 
-    def run(u: Leaves, args: PyTree, rows: Leaves) -> PyTree:
-        return program(u, *args, rows=rows)
+    def one_fit(shared: tuple[Leaves, Inputs], rows: Leaves) -> PyTree:
+        own, u, args = jax.tree.unflatten(tree, rows)
+        return program.apply(shared[0], shared[1]._replace(u0=u).with_leaves(data, own), u, args)
 
     if transforming():
-        return run(*fits)
-    if not stacked:
-        return jax.tree.map(np.array, run(*fits))
-    chunk = max(1, min(_MOST_FITS, _MOST_ENTRIES // _entries(model)))
-    fits, results = jax.tree.map(np.asarray, fits), None
-    for first in range(0, max(batch.size, 1), chunk):
-        part = run(*jax.tree.map(lambda x, first=first: _padded(x[first:], chunk), fits))
-        results = results or _allocated(part, batch.size)
-        for whole, piece in zip(*map(jax.tree.leaves, (results, part)), strict=True):
-            whole[first : first + chunk] = np.asarray(piece)[: batch.size - first]
-    return results
-
-
-def _allocated(chunk: PyTree, size: int) -> PyTree:
-    """Room for the results of this many fits."""
-    needed = size * sum(nbytes(x) // len(x) for x in jax.tree.leaves(chunk))
-    require_bytes(needed, "uncertainty", f"the results of {size:,} fits", "Pass them in several calls.")
-    return jax.tree.map(lambda x: np.empty((size, *x.shape[1:]), x.dtype), chunk)
+        with tracing():
+            return jax.vmap(one_fit, (None, 0))(program.operands, stacks)
+    # The data decide where it runs. The solution can follow them.
+    given = [x for x in jax.tree.leaves((data, program.operands)) if isinstance(x, jax.Array)]
+    batch = dataclasses.replace(
+        batch,
+        instance=instance.replace(on_device=any(isinstance(x, jax.Array) for x in u)),
+        devices=batch.devices or Placement.of(given or u).devices,
+    )
+    rows = [spec(instance.arrays[at]) for at in data] + one_row(stacks[len(data) :])
+    function = RowFunction((program.key, tuple(data), tree), one_fit, program.operands, rows, program.sparse)
+    with precision(instance.model.x64):
+        return map_rows(function, DeviceGroup(batch, stacks, []), "uncertainty")
 
 
 def each_fit_in_stages(
@@ -101,8 +99,3 @@ def _stacked(model: Model, u: Leaves) -> bool:
 def _entries(model: Model) -> int:
     """In one fit's Jacobian and covariance."""
     return model.size * (model.residual_count + model.size)
-
-
-def _padded(rows: Array, count: int) -> Array:
-    """The first `count` rows. Too few are repeated, since made-up data could upset the model."""
-    return rows[:count] if len(rows) >= count else np.resize(rows, (count, *rows.shape[1:]))

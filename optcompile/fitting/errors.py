@@ -19,7 +19,7 @@ from optcompile.base.arrays import (
     real_size,
     unflatten_real,
 )
-from optcompile.base.context import is_tracer, precision, tracing, transforming, x64_enabled
+from optcompile.base.context import is_tracer, own_precision, precision, tracing, transforming
 from optcompile.base.memory import require_bytes
 from optcompile.batch.arguments import Batch
 from optcompile.core import Objective
@@ -78,14 +78,17 @@ class Uncertainty:
     @functools.cached_property
     def stderr(self) -> PyTree:
         """The standard errors, shaped like `u`. A complex one holds those of the two parts."""
-        return self._out(self._unknowns.template.only(_split(self._measured.stderr, self._unknowns.likes)))
+        with own_precision():
+            return self._out(
+                self._unknowns.template.only(_split(self._measured.stderr, self._unknowns.likes))
+            )
 
     @property
     def covariance(self) -> Array:
         """The covariance matrix, in the order of `names`."""
         covariance, stderr = self._measured.covariance, self._measured.stderr
         if covariance is None:
-            with np.errstate(invalid="ignore"):
+            with own_precision(), np.errstate(invalid="ignore"):
                 covariance = self._correlation * stderr[..., None] * stderr[..., None, :]
         return self._out(covariance)
 
@@ -105,14 +108,15 @@ class Uncertainty:
             "Use stderr, or propagate for the ones that you need.",
         )
         require_bytes(needed, "A dense covariance or correlation", what, advice)
-        with precision(x64_enabled() or not transforming()), tracing():
+        with own_precision(), tracing():
             correlation = dense_correlation(spread, stderr)
         return correlation if transforming() else np.array(correlation)
 
     @property
     def chi2(self) -> Array | None:
         """The sum of the (robustified) squared residuals; `None` for a general objective."""
-        return None if self._measured.dof is None else self._out(2 * self._measured.value)
+        with own_precision():
+            return None if self._measured.dof is None else self._out(2 * self._measured.value)
 
     @property
     def dof(self) -> Array | None:
@@ -125,7 +129,8 @@ class Uncertainty:
         value, dof = self._measured.value, self._measured.dof
         if dof is None:
             return None
-        return self._out(2 * value / namespace(dof).where(dof > 0, dof.astype(value.dtype), np.nan))
+        with own_precision():
+            return self._out(2 * value / namespace(dof).where(dof > 0, dof.astype(value.dtype), np.nan))
 
     def propagate(self, fn: Callable[[PyTree], PyTree]) -> Estimate:
         """The value of `fn(u)` and its standard errors, to first order and with all correlations.
@@ -150,7 +155,7 @@ class Uncertainty:
             )
         if isinstance(index, int) and not -len(self._success) <= index < len(self._success):
             raise IndexError(f"There is no fit {index} in a batch of {len(self._success)}.")
-        with precision(x64_enabled() or not transforming()):
+        with own_precision():
             return jax.tree.map(lambda x: x[index], self)
 
     def __repr__(self) -> str:

@@ -5,13 +5,13 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base import checks
 from optcompile.base.arrays import Array, Leaves, PyTree, cast, namespace
-from optcompile.base.context import is_tracer, transforming
+from optcompile.base.context import is_tracer, own_precision, transforming
 from optcompile.batch.arguments import Batch, read_batch
+from optcompile.batch.blocks import where_rows
 from optcompile.core.size_check import require_room
 from optcompile.core.solution import Solution
 from optcompile.fitting.chunks import each_fit, each_fit_in_stages
@@ -47,6 +47,8 @@ def uncertainty(
     lb: PyTree = None,
     ub: PyTree = None,
     mask: PyTree = None,
+    devices: Any = None,
+    schedule: str = "auto",
 ) -> Uncertainty:
     """Standard errors, covariance and correlation of a solution. It also works under `jit` and `vmap`.
 
@@ -65,6 +67,8 @@ def uncertainty(
         lb: Likewise.
         ub: Likewise.
         mask: Likewise.
+        devices: For a batch, as in `solve_batch`.
+        schedule: Likewise.
 
     Example:
         >>> import numpy as np, optcompile as oc
@@ -72,13 +76,17 @@ def uncertainty(
         >>> round(float(oc.uncertainty(problem, oc.solve(problem)).stderr["mean"]), 4)
         1.0801
     """
-    given = {"u0": u0, "p": p, "lb": lb, "ub": ub, "mask": mask}
+    given = {"u0": u0, "p": p, "lb": lb, "ub": ub, "mask": mask, "devices": devices}
     absolute_sigma = checks.check_flag("absolute_sigma", absolute_sigma)
-    _check(problem, sol, errordef, given)
+    _check(problem, sol, errordef, given, schedule)
     fits = np.shape(sol.retcode)
     if problem.state is not None and not fits:
         problem = problem.remake(state=sol.state)
-    batch = read_batch(problem, **given, size=fits[0]) if fits else Batch(instance_of(problem), {}, 1)
+    batch = (
+        read_batch(problem, **given, schedule=schedule, size=fits[0])
+        if fits
+        else Batch(instance_of(problem), {}, 1)
+    )
     model = batch.instance.model
     leaves = _read_unknowns(model, sol, fits)
     u = model.unknowns.join(leaves)
@@ -141,7 +149,7 @@ def _check_room(instance: Instance) -> None:
     require_room(instance, "uncertainty", "dense matrices", numbers, _FEWER)
 
 
-def _check(problem: Any, sol: Any, errordef: Any, given: dict[str, PyTree]) -> None:
+def _check(problem: Any, sol: Any, errordef: Any, given: dict[str, PyTree], schedule: Any) -> None:
     if not isinstance(problem, OptimizationProblem):
         raise TypeError(f"problem must be the problem that was solved, not {problem!r:.60}.")
     if not isinstance(sol, Solution):
@@ -160,9 +168,10 @@ def _check(problem: Any, sol: Any, errordef: Any, given: dict[str, PyTree]) -> N
         raise ValueError(f"sol has the batch axes {np.shape(sol.retcode)}; call uncertainty inside the vmap.")
     if problem.state is not None and np.ndim(sol.retcode):
         raise ValueError("Each fit of sol has a state of its own; pass them one at a time, as sol[i].")
-    for name, value in given.items():
+    for name, value in (given | {"schedule": None if schedule == "auto" else schedule}).items():
         if value is not None and not np.ndim(sol.retcode):
-            raise ValueError(f"{name} is for a batch, but sol is one fit; pass problem.remake({name}=...).")
+            remedy = "leave it out" if name in ("devices", "schedule") else f"pass problem.remake({name}=...)"
+            raise ValueError(f"{name} is for a batch, but sol is one fit; {remedy}.")
 
 
 def _read_unknowns(model: Model, sol: Solution, fits: tuple[int, ...]) -> Leaves:
@@ -184,20 +193,24 @@ def _read_unknowns(model: Model, sol: Solution, fits: tuple[int, ...]) -> Leaves
 def _reproducing(measured: Measured, value: Array) -> Measured:
     """Refuse data other than those fitted; under `jit` they get NaN, as fits without a value always do."""
     xp = namespace(measured.value, value)
+    found, slack = xp.asarray(measured.value), xp.asarray(measured.slack)
     with np.errstate(invalid="ignore"):
-        same = xp.abs(measured.value - value) <= measured.slack
+        same = xp.abs(found - value) <= slack
+    if xp is np and same.all():
+        return measured
     if xp is np and len(wrong := np.flatnonzero(~same & np.isfinite(value))):
         raise ValueError(
             f"The data do not reproduce sol.objective in {len(wrong):,} of {len(same):,} fits: fit "
-            f"{wrong[0]} has {value[wrong[0]]:.8g}, but they give {measured.value[wrong[0]]:.8g}. Pass "
+            f"{wrong[0]} has {value[wrong[0]]:.8g}, but they give {found[wrong[0]]:.8g}. Pass "
             "uncertainty the same p and mask that solve_batch was given."
         )
 
     def blanked(x: Array) -> Array:
-        if xp is np:
+        if isinstance(x, np.ndarray):
             x[~same] = np.nan  # in place, as these can fill much of the memory
             return x
-        return jnp.where(same.reshape(-1, *[1] * (x.ndim - 1)), x, np.nan)
+        with own_precision():
+            return where_rows(~same, np.nan, x)
 
     names = [x for x in ("stderr", "covariance", "correlation") if getattr(measured, x) is not None]
     spread = measured.spread._replace(sigma=blanked(measured.spread.sigma))

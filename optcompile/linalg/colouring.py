@@ -17,7 +17,7 @@ def marked(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> Any
 def wide_rows(pattern: Any) -> np.ndarray:
     """Which rows are cheaper to find one by one, since a row needs a colour for each of its entries."""
     widths = np.diff(pattern.indptr)
-    widest_left = np.maximum(np.append(np.sort(widths)[::-1], 0), _NARROW)
+    widest_left = np.maximum(np.pad(np.sort(widths)[::-1], (0, 1)), _NARROW)
     return widths > widest_left[np.argmin(widest_left + _ROW_COST * np.arange(widest_left.size))]
 
 

@@ -116,7 +116,7 @@ def _least(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
 def _levels(indptr: np.ndarray, head: np.ndarray, roots: np.ndarray) -> np.ndarray:
     """Each node's distance from the root of its part."""
     source = indptr.size - 1
-    ends = np.append(indptr, head.size + roots.size).astype(np.int32)
+    ends = np.concatenate([indptr, [head.size + roots.size]]).astype(np.int32)
     before = breadth_first_order(_graph(ends, np.concatenate([head, roots.astype(np.int32)])), source)[1]
     before[source] = source
     distance = (before != source).astype(np.int64)

@@ -6,6 +6,8 @@ them, which is backward stable (Björck, 1967). For few unknowns it is all plain
 call to LAPACK would keep the loop out of one kernel.
 """
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,10 +19,10 @@ from jax.scipy.linalg import solve_triangular
 from optcompile.base.arrays import Array
 from optcompile.base.hints import computed_once, when
 from optcompile.base.trees import anywhere
+from optcompile.linalg import unrolled
+from optcompile.linalg.products import FEW, gram_of
 
-_FEW = 16  # unknowns; beyond this the libraries' factorisations win
 _UNROLLED = 6  # unknowns up to which the elimination is written out
-_SMALL = 1 << 16  # entries in a matrix whose products are left to plain loops
 _WELL_CONDITIONED = 1 / 3  # a squared pivot of unit columns must exceed the precision to this power
 _INDISTINCT = 2 / 3
 _DEPENDENT = 32  # roundings; a unit column that is this near to the span of the others lies in it
@@ -44,25 +46,48 @@ def triangularize(columns: Array, residuals: Array, gradient: Array, wanted: Arr
             columns if wanted is None else jnp.where(wanted[:, None], columns, 0), residuals
         )
 
-    model, doubtful = by_normal_equations(columns, gradient, wanted)
+    model, doubtful = by_normal_equations(gram_of(columns), gradient, wanted)
     return when(doubtful, carefully, model)
 
 
-def by_normal_equations(
-    columns: Array, gradient: Array, wanted: Array | None = None
-) -> tuple[RFactor, Array]:
-    """The same by the quick way alone, and whether the matrix is too ill-conditioned for that."""
-    info, gram = np.finfo(columns.dtype), _gram(columns)
+def by_normal_equations(gram: Array, gradient: Array, wanted: Array | None = None) -> tuple[RFactor, Array]:
+    """The same from the Gram matrix alone, and whether the matrix is too ill-conditioned for that."""
     if wanted is not None:
         gram = jnp.where(wanted & wanted[:, None], gram, np.eye(len(gram), dtype=gram.dtype))
         gradient = jnp.where(wanted, gradient, 0)
-    squares, norms = diagonal_of(gram), lax.sqrt(diagonal_of(gram))
-    factor, qtr, step, pivots = (_eliminate if len(gram) <= _FEW else _cholesky)(gram, gradient)
-    sound = (pivots > info.eps**_WELL_CONDITIONED * squares) & (squares > info.tiny / info.eps)
-    factor = factor / norms
+    model, doubtful = (_in_scalars if unrolled.suits(len(gram)) else _in_arrays)(gram, gradient)
     if wanted is not None:
-        factor, norms = jnp.where(wanted, factor, 0), jnp.where(wanted, norms, 0)
-    return RFactor(factor, qtr, norms, step * norms, np.True_), anywhere(~sound)
+        model = model._replace(
+            factor=jnp.where(wanted, model.factor, 0), norms=jnp.where(wanted, model.norms, 0)
+        )
+    return model, doubtful
+
+
+def _in_arrays(gram: Array, gradient: Array) -> tuple[RFactor, Array]:
+    squares, norms = diagonal_of(gram), lax.sqrt(diagonal_of(gram))
+    factor, qtr, step, pivots = (_eliminate if len(gram) <= FEW else _cholesky)(gram, gradient)
+    return RFactor(factor / norms, qtr, norms, step * norms, np.True_), anywhere(_doubtful(pivots, squares))
+
+
+def _in_scalars(gram: Array, gradient: Array) -> tuple[RFactor, Array]:
+    rows, zero = unrolled.entries(gram), gram.dtype.type(0)
+    lower, pivots, reciprocals = unrolled.cholesky(rows)
+    qtr = unrolled.forward(lower, reciprocals, jnp.unstack(gradient))
+    squares = [row[i] for i, row in enumerate(rows)]
+    norms = list(map(lax.sqrt, squares))
+    columns = [
+        [x * (1 / norm) for x in (*row, pivot * reciprocal)] + [zero] * (len(rows) - len(row) - 1)
+        for row, pivot, reciprocal, norm in zip(lower, pivots, reciprocals, norms, strict=True)
+    ]
+    newton = [-x * norm for x, norm in zip(unrolled.backward(lower, reciprocals, qtr), norms, strict=True)]
+    factor = unrolled.assembled(unrolled.transposed(columns))
+    model = RFactor(factor, jnp.stack(qtr), jnp.stack(norms), jnp.stack(newton), np.True_)
+    return model, functools.reduce(operator.or_, map(_doubtful, pivots, squares))
+
+
+def _doubtful(pivots: Array, squares: Array) -> Array:
+    info = np.finfo(squares.dtype)
+    return ~((pivots > info.eps**_WELL_CONDITIONED * squares) & (squares > info.tiny / info.eps))
 
 
 def dependent(model: RFactor) -> Array:
@@ -77,14 +102,20 @@ def dependent(model: RFactor) -> Array:
 
 def solve(factor: Array, vector: Array, transposed: bool = False) -> Array:
     """Solve with an upper triangular matrix or its transpose. The unknown of an empty row is zero."""
-    if len(vector) <= _FEW:
+    if len(vector) <= FEW:
         return substituted(factor, vector, transposed)
     empty = diagonal_of(factor) == 0
     return solve_triangular(factor + jnp.diag(empty), jnp.where(empty, 0, vector), trans=int(transposed))
 
 
 def substituted(factor: Array, vector: Array, transposed: bool = False) -> Array:
-    """The same in a plain loop."""
+    """The same without a library."""
+    if unrolled.suits(len(vector)):
+        lower = unrolled.transposed(unrolled.entries(factor))
+        reciprocals = [inverse_or_zero(row[i]) for i, row in enumerate(lower)]
+        return jnp.stack(
+            (unrolled.forward if transposed else unrolled.backward)(lower, reciprocals, jnp.unstack(vector))
+        )
     pivots, index = diagonal_of(factor), np.arange(len(vector), dtype=np.uint32)
 
     def substitute(rest: Array, j: Array) -> tuple[Array, None]:
@@ -103,12 +134,6 @@ def diagonal_of(matrix: Array) -> Array:
     """As a slice, where `jnp.diagonal` gathers."""
     size = matrix.shape[1]
     return lax.slice(matrix.reshape(-1), (0,), (size * size,), (size + 1,))
-
-
-def _gram(columns: Array) -> Array:
-    if len(columns) > _FEW or columns.size > _SMALL:
-        return columns @ columns.T
-    return lax.map(lambda column: (columns * column).sum(1), columns)
 
 
 def _eliminate(gram: Array, gradient: Array) -> tuple[Array, Array, Array, Array]:
@@ -145,7 +170,7 @@ def _orthogonalize(columns: Array, residuals: Array) -> RFactor:
     maxima = jnp.abs(columns).max(1)
     columns = columns * inverse_or_zero(maxima)[:, None]  # so that no square overflows or underflows
     lengths = lax.sqrt((columns * columns).sum(1))
-    orthogonal = gram_schmidt if len(columns) <= _FEW else _householder
+    orthogonal = gram_schmidt if len(columns) <= FEW else _householder
     factor, qtr = orthogonal(columns * inverse_or_zero(lengths)[:, None], residuals)
     regular = ~anywhere((diagonal_of(factor) == 0) & (maxima != 0))
     return RFactor(factor, qtr, maxima * lengths, -solve(factor, qtr), regular)

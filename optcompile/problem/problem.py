@@ -12,7 +12,7 @@ from jax.dtypes import canonicalize_dtype
 
 from optcompile.base import checks
 from optcompile.base.arrays import Array, Leaves, PyTree, cast, is_inexact, real_dtype, spec
-from optcompile.base.context import precision, transforming, x64_enabled
+from optcompile.base.context import exact_products, own_precision, precision, transforming, x64_enabled
 from optcompile.base.ordering import map_in_order
 from optcompile.problem import bounds
 from optcompile.problem.calls import Caller
@@ -188,7 +188,7 @@ class OptimizationProblem:
         if not changed <= _DATA:
             self._check_options()
         if "u0" in changed or "dtype" in changed:
-            with precision(x64_enabled() or not transforming()):
+            with own_precision():
                 given["u0"], self._dtypes, axes = read_unknowns(given["u0"], given["dtype"], before.get("u0"))
             # A start without labels, such as `sol.u`, is for the same unknowns as the one that it is like.
             if any(axes) or old is None or _shapes(given["u0"]) != _shapes(before["u0"]):
@@ -314,10 +314,11 @@ class OptimizationProblem:
     def _trace(
         self, caller: Caller, feeds: tuple[Feed, ...], x64: bool, u: Leaves, p: Leaves, state: Leaves
     ) -> Model:
-        def trace(p: Leaves) -> Traces:
-            return self._traces(caller.roots(u, p, state), caller.real)
+        def trace(p: Leaves, deterministic: bool = True) -> Traces:
+            with exact_products(deterministic):  # a minibatch's own noise is far above that rounding
+                return self._traces(caller.roots(u, p, state), caller.real)
 
-        traces = trace(batch_specs(p, feeds))
+        traces = trace(batch_specs(p, feeds), not feeds)
         whole: Traces | Exception = traces
         if any(feed.length is None for feed in feeds):
             whole = ValueError("p holds a Stream, whose data cannot be seen all at once; use Minibatches.")

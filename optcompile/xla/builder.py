@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, PyTree, nbytes, spec, zeros_like
-from optcompile.base.context import precision, tracing
+from optcompile.base.context import compiling_for, precision, tracing
 from optcompile.base.memory import require_bytes
 from optcompile.problem.fingerprint import Key
 from optcompile.xla import cache, disk
@@ -188,6 +188,11 @@ class Executable:
             return self.state_from([zeros_like(like) for like in self.layout.state.specs])
 
 
+def code_of(fn: Callable[..., Any]) -> Hashable:
+    """For a key: a function of ours without data, or a `functools.partial` of one with plain arguments."""
+    return (fn.func, *fn.args) if isinstance(fn, functools.partial) else fn
+
+
 def build(computation: Computation) -> tuple[Executable, float]:
     """The executable, from memory, from disk or compiled now; and the seconds spent on the last."""
     placement, seconds = computation.placement, 0.0
@@ -198,7 +203,7 @@ def build(computation: Computation) -> tuple[Executable, float]:
     def compile_now() -> tuple[Any, tuple[Layout, bool, float]]:
         nonlocal seconds
         began = time.perf_counter()
-        with tracing():
+        with tracing(), compiling_for(placement.platform):
             kernel, layout = trace(computation)
             compiled = kernel.compile()
         seconds = time.perf_counter() - began

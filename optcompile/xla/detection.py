@@ -101,9 +101,9 @@ def _products(objective: Objective, u: Leaves, multipliers: Array, directions: A
 
 class _Probe(Compiled):
     @property
-    def _operands(self) -> tuple[Leaves, Inputs]:
+    def operands(self) -> tuple[Leaves, Inputs]:
         """With nothing masked or fixed, so that the pattern holds for remakes too."""
-        consts, inputs = super()._operands
+        consts, inputs = super().operands
         data = inputs.data
         if data.masks:
             p = [np.where(np.isnan(x), np.ones_like(x), x) if is_inexact(x) else x for x in data.p]

@@ -8,7 +8,7 @@ import jax
 from jax.extend import core
 
 from optcompile.base.arrays import Leaves, PyTree, spec
-from optcompile.base.context import tracing
+from optcompile.base.context import target, tracing
 from optcompile.problem.fingerprint import CUSTOM_RULES, Key, fingerprint
 from optcompile.problem.jaxprs import bare, calling, rewritten
 from optcompile.xla import cache
@@ -43,7 +43,9 @@ def reusable(
         return jax.jit(_evaluator(rewritten(bare(closed), _without_rule), own, jax.tree.structure(shape)))
 
     traced, consts = (fingerprint(trace()[0]), list(trace()[0].consts)) if by_trace else (None, [])
-    return cache.programs.fetch(Key((key, tree, tuple(specs), traced, cache.settings())), build), consts
+    return cache.programs.fetch(
+        Key((key, tree, tuple(specs), traced, target(), cache.settings())), build
+    ), consts
 
 
 def _evaluator(jaxpr: Any, own: Leaves, tree: Any) -> Callable[..., PyTree]:

@@ -1,8 +1,10 @@
-"""Tune a program for a CPU, where a small one becomes one kernel. What XLA refuses is compiled plainly.
+"""Tune a program for its device. What XLA refuses is compiled plainly.
 
 XLA's CPU runtime dispatches each operation of a loop separately, which is most of a small problem's time.
-A call tagged as small is emitted whole instead. The tag can abort the process, so it is used only
-on versions that were tested, and where every primitive is known to be safe.
+A call tagged as small is emitted whole instead, as one kernel. The tag can abort the process, so it is used
+only on versions that were tested, and where every primitive is known to be safe.
+
+On a GPU the host drives a loop, and waits for each test of its condition, unless the loop is one CUDA graph.
 """
 
 import contextlib
@@ -50,6 +52,17 @@ _LARGEST_PRODUCT = 1 << 12  # multiplications in a matrix product; beyond it the
 _LONGEST_PLAIN_SUM = 1 << 12  # elements; a longer sum is made in blocks, to limit rounding
 _NO_LIBRARY = {"xla_cpu_experimental_ynn_fusion_type": ""}
 _FRUGAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}  # the default keeps more alive
+
+ONE_GRAPH = {
+    # XLA's own list lacks WHILE.
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
+    ),
+    # On jaxlib 0.11 a whole loop counts as one command.
+    "xla_gpu_graph_min_graph_size": 1,
+    # This pass has the host work out where a `scan` slices its inputs, which keeps all loops around it out.
+    "xla_disable_hlo_passes": "dynamic-slice-annotator",
+}
 
 
 def _fused_options(jaxpr: Any) -> dict[str, Any]:
@@ -136,7 +149,7 @@ class Kernel:
             arrays = None if loose else [x.sharding for x in args[0][1]]
             self._jit["out_shardings"] = (placement.everywhere, arrays), None, placement.everywhere
         self.fused = False
-        self._options: dict[str, Any] = {}
+        self.options: dict[str, Any] = ONE_GRAPH if placement.makes_graphs else {}
 
     def try_to_fuse(self) -> None:
         """Ask for one kernel, if there is a loop to gain from it and that is known to be safe."""
@@ -144,15 +157,17 @@ class Kernel:
         tested = set_xla_metadata is not None and is_tested()
         loops = any(x.primitive.name in ("while", "scan") for x in found)
         if self._on_cpu and tested and loops and all(map(_small_and_safe, found)):
-            self.fused, self._options = True, _fused_options(self._jaxpr)
+            self.fused, self.options = True, _fused_options(self._jaxpr)
 
     def save_memory(self) -> None:
         """Ask for what suits a large state."""
-        self._options = _large_options(self._jaxpr) if self._on_cpu else {}
+        if self._on_cpu:
+            self.options = _large_options(self._jaxpr)
 
     def run_serially(self) -> None:
         """Ask for what suits many short operations, which would spend their time waiting for threads."""
-        self._options = _fused_options(self._jaxpr) | _FRUGAL if self._on_cpu else {}
+        if self._on_cpu:
+            self.options = _fused_options(self._jaxpr) | _FRUGAL
 
     def lower(self) -> Any:
         def whole(like: Any, x: Array | None) -> Array:
@@ -175,11 +190,11 @@ class Kernel:
 
     def compile(self) -> Any:
         """With what was asked for, or without it if XLA refuses."""
-        if self._options:
+        if self.options:
             lowered = self.lower()
-            if _NO_LIBRARY.items() <= self._options.items():
+            if _NO_LIBRARY.items() <= self.options.items():
                 _drop_precisions(lowered.compiler_ir())
             with contextlib.suppress(jax.errors.JaxRuntimeError):
-                return lowered.compile(compiler_options=self._options)
+                return lowered.compile(compiler_options=self.options)
         self.fused = False
         return self.lower().compile()

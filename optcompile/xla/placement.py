@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
-from optcompile.base.arrays import Array, PyTree, is_key, with_automatic_axes
+from optcompile.base.arrays import Array, PyTree, is_key, nbytes, with_automatic_axes
 from optcompile.base.context import precision
 from optcompile.xla.versions import is_tested
 
@@ -69,6 +69,13 @@ class Placement:
     @functools.cached_property
     def platform(self) -> str:
         return self.devices[0].platform
+
+    @property
+    def makes_graphs(self) -> bool:
+        """Whether loops are to be CUDA graphs. Those on a mesh hold collectives, which would be left out."""
+        return (
+            self.platform == "gpu" and not self.sharded and "rocm" not in self.where.client.platform_version
+        )
 
     @functools.cached_property
     def everywhere(self) -> Sharding:
@@ -181,6 +188,12 @@ def copied(arrays: PyTree) -> PyTree:
 
     with precision(True):
         return jax.tree.map(copy, arrays)
+
+
+def aligned(like: Any) -> np.ndarray:
+    """Zeros that a CPU device reads in place."""
+    spare = np.zeros(nbytes(like) + ALIGNMENT, np.uint8)
+    return spare[-spare.ctypes.data % ALIGNMENT :][: nbytes(like)].view(like.dtype).reshape(like.shape)
 
 
 def default_device() -> Any:

@@ -11,6 +11,7 @@ from jax import lax
 from optcompile.base.arrays import Array
 from optcompile.base.hints import when
 from optcompile.base.trees import anywhere, dot, select
+from optcompile.linalg.products import gram_of, times
 from optcompile.linalg.triangular import RFactor, by_normal_equations, inverse_or_zero, solve, triangularize
 
 SLACK = 1.1  # by which a step may exceed the radius, as in Moré (1978)
@@ -24,7 +25,7 @@ def length(vector: Array) -> Array:
 
 def reduction(model: RFactor, step: Array) -> Array:
     """By how much a step lowers the model."""
-    change = model.factor @ step
+    change = times(model.factor, step)
     return -dot(change, model.qtr + change / 2)
 
 
@@ -40,7 +41,8 @@ def within_region(model: RFactor, weights: Array, radius: Array, lean: bool) -> 
 
     def unfinished(state: tuple[Array, Array, Array, Array]) -> Array:
         step, _, _, tries = state
-        fits = length(weights * step) <= SLACK * radius
+        # A failed fit has no radius. Under `vmap` it still computes, and the others would wait for it.
+        fits = (length(weights * step) <= SLACK * radius) | jnp.isnan(radius)
         return (tries == 0) | (~fits & (tries < MOST_DAMPINGS))
 
     def damp(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
@@ -53,13 +55,12 @@ def within_region(model: RFactor, weights: Array, radius: Array, lean: bool) -> 
         )
         damping = jnp.where(tries == 0, 0, jnp.where((damping > last) & (damping < enough), damping, enough))
         penalties = jnp.eye(size, dtype=real) * jnp.maximum(lax.sqrt(damping) * weights, ridge)
-        columns = jnp.concatenate([model.factor.T, penalties], axis=1)
-        gradient = model.qtr @ model.factor
-        damped = (
-            by_normal_equations(columns, gradient)[0]
-            if lean
-            else triangularize(columns, jnp.pad(model.qtr, (0, size)), gradient)
-        )
+        gradient = times(model.factor, model.qtr, transposed=True)
+        if lean:
+            damped = by_normal_equations(gram_of(model.factor.T) + penalties * penalties, gradient)[0]
+        else:
+            columns = jnp.concatenate([model.factor.T, penalties], axis=1)
+            damped = triangularize(columns, jnp.pad(model.qtr, (0, size)), gradient)
         return (
             damped.newton * inverse_or_zero(damped.norms),
             damped.factor * damped.norms,
@@ -81,7 +82,7 @@ def within_box(model: RFactor, weights: Array, radius: Array, low: Array, high: 
         step, pinned, _ = state
         rest = model._replace(
             factor=jnp.where(pinned, 0, model.factor),
-            qtr=model.qtr + model.factor @ jnp.where(pinned, step, 0),
+            qtr=model.qtr + times(model.factor, jnp.where(pinned, step, 0)),
             regular=model.regular & ~anywhere(pinned),
         )
         goal = jnp.where(pinned | (model.norms == 0), step, within_region(rest, weights, radius, lean))
@@ -95,7 +96,7 @@ def within_box(model: RFactor, weights: Array, radius: Array, low: Array, high: 
             leap = reduction(model, clipped) >= reduction(model, partway)  # which pins many at once
             return select(leap, (clipped, outside), (partway, first))
 
-        reached, stopped = when(anywhere(outside), stop, (goal, outside))
+        reached, stopped = when(anywhere(outside), stop, (goal, outside), cheap=True)
         return reached, pinned | stopped, anywhere(stopped)
 
     start = jnp.zeros_like(weights), np.zeros(len(weights), bool), np.True_

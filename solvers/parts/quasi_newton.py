@@ -78,6 +78,7 @@ class QuasiNewton(Descent):
             turning,
             lambda old: self._turn(objective, trip, old[0], course.scaling),
             (state.model, course.direction),
+            cheap=True,
         )
         overdue = model.age >= min(_PATIENCE + _PATIENCE_EACH * objective.size, UNLIMITED)
         course = Course(direction, length, course.scaling)
@@ -93,7 +94,7 @@ class QuasiNewton(Descent):
         one, scaling, old = objective.dtype.type(1), each(restored, scaling), trip.point
         u, new_grad = select(trip.own | trip.imposed, (trip.trial.u, trip.trial.grad), (old.u, old.grad))
         guess = select(trip.restart, (one, one), (model.gain, model.scale))
-        gain, scale = when(trip.starting, lambda _: _first_guess(objective, trip), guess)
+        gain, scale = when(trip.starting, lambda _: _first_guess(objective, trip), guess, cheap=True)
         step = each(lambda a, b, factor: (a - b) / factor, u, old.u, scaling)
         change = each(lambda a, b, factor: (a - b) * factor * gain, new_grad, old.grad, scaling)
         if objective.bounded:  # an unknown that rests on a bound is no part of the problem

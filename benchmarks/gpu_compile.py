@@ -1,0 +1,141 @@
+"""Compile the real programs for an H100 on a machine without one, and count what the card would have to do.
+
+Nothing runs, so this shows no time. It fails if a program misses a target.
+"""
+
+import argparse
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import optcompile as oc
+from benchmarks import peak
+from benchmarks.harness import h100, render
+from benchmarks.harness.report import Report, Table, Target
+from optcompile.base.context import compiling_for, precision, tracing
+from optcompile.batch.arguments import read_batch
+from optcompile.batch.lanes import Lanes, Room
+from optcompile.core.plan import Plan
+from optcompile.problem import instance_of
+from optcompile.problems import control, rosenbrock
+from optcompile.request import read_request
+from optcompile.xla.builder import Computation, trace
+from optcompile.xla.kernel import ONE_GRAPH
+from optcompile.xla.placement import Placement
+from optcompile.xla.slices import Slices
+
+CARD = Placement(h100.DEVICE)
+FITS = 20_000
+MOST_KERNELS = 30  # in a trip of the lanes
+
+Lowered = tuple[Any, dict[str, Any]]  # and the options that the library would compile it with
+
+
+def lowered(computation: Computation) -> Lowered:
+    with tracing():
+        kernel, _ = trace(dataclasses.replace(computation, placement=CARD))
+        return kernel.lower(), kernel.options
+
+
+def alone(problem: oc.OptimizationProblem, solver: oc.Solver, **options: Any) -> Lowered:
+    instance = instance_of(problem)
+    return lowered(Slices(instance, *read_request(instance, solver, options)).slice(None))
+
+
+def fit(dtype: type) -> oc.LeastSquaresProblem:
+    return oc.LeastSquaresProblem(peak.residual, peak.START, (peak.X, peak.X), dtype=dtype)
+
+
+def lanes(dtype: type, solver: oc.Solver) -> Lowered:
+    batch = read_batch(fit(dtype), p=(peak.X, np.zeros((FITS, len(peak.X)))))
+    plan = Plan(batch.instance.model, *read_request(batch.instance, solver, {}), history=0).leaner()
+    return lowered(Lanes(plan, batch, Room.of_accelerator(h100.MEMORY, FITS)).computation(CARD))
+
+
+def under_vmap(dtype: type) -> Lowered:
+    """The caller compiles this, so it takes the options that the manual gives for that."""
+    problem = fit(dtype)
+    solve = jax.jit(jax.vmap(lambda y: oc.solve(problem.remake(p=(peak.X, y))).u))
+    return solve.lower(jax.ShapeDtypeStruct((FITS, len(peak.X)), dtype, sharding=CARD.everywhere)), ONE_GRAPH
+
+
+def training(dtype: type) -> Lowered:
+    def loss(layers: list[jax.Array], batch: tuple[jax.Array, jax.Array]) -> jax.Array:
+        hidden = functools.reduce(lambda x, weights: jax.nn.gelu(x @ weights), layers[:-1], batch[0])
+        return jnp.mean((hidden @ layers[-1] - batch[1]) ** 2)
+
+    layers, x = [np.ones(shape) for shape in ((2, 32), (32, 32), (32, 2))], np.ones((1024, 2))
+    problem = oc.OptimizationProblem(loss, layers, oc.Minibatches((x, x), 32), dtype=dtype)
+    return alone(problem, oc.Adam(), epochs=1)
+
+
+def lbfgs(size: int, dtype: type) -> Lowered:
+    return alone(rosenbrock(size).problem().remake(dtype=dtype), oc.LBFGS())
+
+
+class Case(NamedTuple):
+    lower: Callable[[type], Lowered]
+    on_device: bool = True  # whether the host must drive none of its loops
+    most_kernels: int | None = None
+
+
+CASES = {
+    "LBFGS, 10 unknowns": Case(functools.partial(lbfgs, 10)),
+    "LBFGS, 10^6 unknowns": Case(functools.partial(lbfgs, 10**6)),
+    "LBFGS in lanes": Case(lambda dtype: lanes(dtype, oc.LBFGS())),
+    "LevenbergMarquardt": Case(lambda dtype: alone(fit(dtype), oc.LevenbergMarquardt())),
+    "LevenbergMarquardt under vmap": Case(under_vmap),
+    "LevenbergMarquardt in lanes": Case(
+        lambda dtype: lanes(dtype, oc.LevenbergMarquardt()), most_kernels=MOST_KERNELS
+    ),
+    "Adam on minibatches": Case(training),
+    "InteriorPoint, 200 unknowns": Case(
+        lambda dtype: alone(control.cart_pole(40).remake(dtype=dtype), oc.InteriorPoint()), False
+    ),
+}
+
+
+def measure(only: str) -> Report:
+    header = ["Program", "Type", "Kernels", "In a trip", "Copies", "Loops", "Driven by the host"]
+    report = Report(
+        f"What XLA makes of each program for an {h100.DEVICE.device_kind}, on JAX {jax.__version__}. A trip "
+        "is one pass through the main loop, with any loop inside it counted once.",
+        [Table("Programs", header, [])],
+    )
+    for name, case in CASES.items():
+        for dtype in (np.float32, np.float64) if only.lower() in name.lower() else ():
+            with precision(dtype is np.float64), compiling_for(CARD.platform):
+                program = h100.compile_for_card(*case.lower(dtype))
+            trip, what = max(loop.kernels for loop in program.loops), f"{name}, {dtype.__name__}"
+            counts = program.kernels, trip, program.copies, len(program.loops), program.host_driven
+            report.tables[0].rows.append([name, dtype.__name__, *map(str, counts)])
+            if case.on_device:
+                report.targets.append(
+                    Target(f"Loops the host drives: {what}", program.host_driven, "at most", 0)
+                )
+            if case.most_kernels:
+                report.targets.append(
+                    Target(f"Kernels in a trip: {what}", trip, "at most", case.most_kernels)
+                )
+    return report
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_compile", description=__doc__)
+    parser.add_argument(
+        "only", nargs="?", default="", help="compile only the programs whose name contains this"
+    )
+    report = measure(parser.parse_args().only)
+    print(render.as_text("gpu-compile", report))
+    if any(target.verdict != "met" for target in report.targets):
+        sys.exit("A target was missed.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""Linear algebra on a few unknowns, written out in scalars.
+
+On a GPU each operation on a small array tends to be a kernel, while a whole graph of scalars becomes one.
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import lax
+
+from optcompile.base.arrays import Array
+from optcompile.base.context import launches_kernels
+
+MOST = 8  # unknowns; the Gram matrix of more would not fit in a thread's registers
+
+Rows = list[list[Array]]
+
+
+def suits(size: int) -> bool:
+    return size <= MOST and launches_kernels()
+
+
+def entries(matrix: Array) -> Rows:
+    return [list(jnp.unstack(row)) for row in jnp.unstack(matrix)]
+
+
+def assembled(rows: Sequence[Sequence[Array]]) -> Array:
+    return jnp.stack([jnp.stack(row) for row in rows])
+
+
+def inner(a: Sequence[Array], b: Sequence[Array]) -> Array:
+    """Over the length of the shorter."""
+    return functools.reduce(operator.add, map(operator.mul, a, b), 0)
+
+
+def transposed(rows: Rows) -> Rows:
+    return [list(column) for column in zip(*rows, strict=True)]
+
+
+def cholesky(gram: Rows) -> tuple[Rows, list[Array], list[Array]]:
+    """The rows of `L` left of its diagonal, the squares of that diagonal, and its reciprocals."""
+    lower: Rows = []
+    pivots: list[Array] = []
+    reciprocals: list[Array] = []
+    for i, row in enumerate(gram):
+        lower.append(forward(lower, reciprocals, row[:i]))
+        pivots.append(row[i] - inner(lower[i], lower[i]))
+        reciprocals.append(lax.rsqrt(pivots[i]))
+    return lower, pivots, reciprocals
+
+
+def forward(lower: Rows, reciprocals: Sequence[Array], vector: Sequence[Array]) -> list[Array]:
+    """Solve with `L`, of which only the entries left of the diagonal are read."""
+    known: list[Array] = []
+    for row, reciprocal, entry in zip(lower, reciprocals, vector, strict=True):
+        known.append((entry - inner(row, known)) * reciprocal)
+    return known
+
+
+def backward(lower: Rows, reciprocals: Sequence[Array], vector: Sequence[Array]) -> list[Array]:
+    """Solve with its transpose."""
+    known: list[Array] = []
+    for i in reversed(range(len(vector))):
+        known.insert(0, (vector[i] - inner([row[i] for row in lower[i + 1 :]], known)) * reciprocals[i])
+    return known
