@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from optcompile.base.arrays import Array, PyTree, is_key, spec
+from optcompile.base.checks import warn
 from optcompile.base.context import precision, tracing
 from optcompile.core import Solver
 from optcompile.core.options import HOST_OPTIONS, Options
@@ -14,6 +15,7 @@ from optcompile.core.plan import Plan
 from optcompile.core.report import whole_solve
 from optcompile.problem import Instance
 from optcompile.problem.spreading import children_of
+from optcompile.xla.placement import lacking_precision
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -59,6 +61,8 @@ def export(instance: Instance, solver: Solver, options: Options, platforms: list
         return {"u": u, "objective": report.objective, "retcode": report.retcode}
 
     args = placed(u_places, list(unknowns.likes)), placed(p_places, inputs.data.p)
+    if warning := lacking_precision(platforms or [jax.default_backend()], model.u):
+        warn(warning)
     with precision(model.x64), tracing():
         return jax.export.export(jax.jit(optcompile_solve), platforms=platforms)(*jax.tree.map(spec, args))
 

@@ -9,7 +9,7 @@ import jax
 
 from optcompile import exporting
 from optcompile.base.arrays import nbytes
-from optcompile.base.context import precision, tracing, transforming
+from optcompile.base.context import compiling_for, precision, tracing, transforming
 from optcompile.core import Solver
 from optcompile.core.printing import seconds, size_in_bytes
 from optcompile.core.solution import Solution
@@ -97,7 +97,7 @@ class Program:
 
     def as_text(self) -> str:
         """The loop's StableHLO."""
-        with precision(self._instance.model.x64), tracing():
+        with precision(self._instance.model.x64), tracing(), compiling_for(self._binding.placement.platform):
             slices = Slices(self._instance, self._solver, self._options)
             return trace(slices.slice(self._binding.start))[0].lower().as_text()
 

@@ -98,12 +98,23 @@ def stacking_loop(going: Callable[[T], Array], change: Callable[[T], T], value: 
     return unstacked(end)
 
 
+def by_bits(fn: Callable[[Array], Array], x: Array, on_tpu: Callable[[Array], Array], wide: bool) -> Array:
+    """`fn(x)`, which casts bits between floats and integers. If those are `wide`, a TPU needs another way."""
+    if not wide or target().platform not in (None, "tpu"):
+        return fn(x)
+    return lax.platform_dependent(x, tpu=on_tpu, default=fn)
+
+
 def coarsened(x: Array) -> Array:
     """A large array of magnitudes in half the memory: the upper half of each one's bits."""
     if x.size < _COARSENED:
         return x
     half = 4 * x.dtype.itemsize
-    return (lax.bitcast_convert_type(x, np.dtype(f"int{2 * half}")) >> half).astype(f"int{half}")
+
+    def upper(x: Array) -> Array:
+        return (lax.bitcast_convert_type(x, np.dtype(f"int{2 * half}")) >> half).astype(f"int{half}")
+
+    return by_bits(upper, x, lambda x: lax.bitcast_convert_type(x.astype(np.float32), np.int32), half == 32)
 
 
 def restored(x: Array) -> Array:
@@ -111,4 +122,8 @@ def restored(x: Array) -> Array:
     if x.dtype.kind == "f":
         return x
     half = 8 * x.dtype.itemsize
-    return lax.bitcast_convert_type(x.astype(f"int{2 * half}") << half, np.dtype(f"float{2 * half}"))
+
+    def whole(x: Array) -> Array:
+        return lax.bitcast_convert_type(x.astype(f"int{2 * half}") << half, np.dtype(f"float{2 * half}"))
+
+    return by_bits(whole, x, lambda x: lax.bitcast_convert_type(x, np.float32).astype(np.float64), half == 32)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array, PyTree, cast
+from optcompile.base.hints import by_bits
 
 T = TypeVar("T")
 
@@ -64,7 +65,10 @@ def inf_norm(tree: PyTree) -> Array:
         tops = lax.reduce((bits, bits), (zero, zero), lambda a, b: tuple(map(lax.max, a, b)), axes)
         return lax.bitcast_convert_type(lax.max(*tops), magnitudes.dtype)
 
-    return _reduced(each(lax.abs, tree), jnp.maximum, of)
+    def largest(magnitudes: Array) -> Array:
+        return by_bits(of, magnitudes, lambda x: lax.stop_gradient(x).max(), magnitudes.dtype.itemsize == 8)
+
+    return _reduced(each(lax.abs, tree), jnp.maximum, largest)
 
 
 def anywhere(flags: PyTree) -> Array:

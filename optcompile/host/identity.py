@@ -20,6 +20,7 @@ from optcompile.base.arrays import Array, is_array, is_key, leaf_names, raw
 from optcompile.base.closures import cell_contents
 from optcompile.base.context import precision
 from optcompile.base.hashing import mix
+from optcompile.base.hints import by_bits
 from optcompile.core import Solver
 from optcompile.host.session import Session
 from optcompile.problem import Inputs, Model, Stream
@@ -105,11 +106,15 @@ def _digest(array: Array) -> str:
     return f"{outline(array)} {hashlib.sha256(content.data).hexdigest()[:32]}"
 
 
+def _words(array: Array) -> Array:
+    return jax.lax.bitcast_convert_type(array, np.uint32)
+
+
 @jax.jit
 def _scattered_digest(array: Array) -> Array:
     """For an array that no one process holds, without gathering it."""
     parts = jnp.stack([array.real, array.imag], axis=-1).astype(np.float64)
-    words = jax.lax.bitcast_convert_type(parts, np.uint32)
+    words = by_bits(_words, parts, lambda x: _words(jnp.stack([x, x], -1).astype(np.float32)), wide=True)
     for axis in range(words.ndim):
         words = mix(words + jax.lax.broadcasted_iota(np.uint32, words.shape, axis))
         words ^= words >> 16

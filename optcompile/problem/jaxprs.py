@@ -1,5 +1,6 @@
 """Make jaxprs, and change them."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,9 +9,12 @@ import jax
 import jax.extend.linear_util
 import jax.interpreters.partial_eval
 import numpy as np
+from jax import lax
 from jax.extend import core
 
 from optcompile.base.arrays import spec
+
+_LARGE_OPERAND = 1 << 10  # elements
 
 
 def _directly(fn: Callable[..., list[Any]], likes: Sequence[Any]) -> Any:
@@ -50,8 +54,8 @@ def calling(equation: Any, closed: Any) -> Any:
     return equation.replace(primitive=core.primitives.closed_call_p, params={"call_jaxpr": closed})
 
 
-def rewritten(jaxpr: Any, change: Callable[[Any], Any]) -> Any:
-    """With `change` applied to each equation, literal and constant, at any depth.
+def rewritten(jaxpr: Any, change: Callable[[Any], Any], again: bool = True) -> Any:
+    """With `change` applied to each equation, literal and constant, at any depth; `again` within its results.
 
     What it leaves alone stays the same object, and a jaxpr that is used twice stays one, for JAX's caches.
     """
@@ -74,8 +78,9 @@ def rewritten(jaxpr: Any, change: Callable[[Any], Any]) -> Any:
                 inner = ("eqns", "outvars") if isinstance(node, core.Jaxpr) else ("jaxpr",)
                 done[id(node)] = node, with_fields(node, *inner, "consts")
             return done[id(node)][1]
-        node = change(node)
-        return with_fields(node, "invars", "params") if isinstance(node, core.JaxprEqn) else node
+        new_node: Any = change(node)
+        deeper = isinstance(new_node, core.JaxprEqn) and (again or new_node is node)
+        return with_fields(new_node, "invars", "params") if deeper else new_node
 
     try:
         return visit(jaxpr)
@@ -83,6 +88,24 @@ def rewritten(jaxpr: Any, change: Callable[[Any], Any]) -> Any:
         # `visit` is in a cycle. While an old constant lives, JAX 0.10 takes it for the user's array in any
         # later trace, even one of another precision.
         done.clear()
+
+
+def exact_except_on_cpu(node: Any) -> Any:
+    """A `change` for code that the caller compiles, so that we cannot tune it for its device.
+
+    A CPU never rounds a product's operands, yet jaxlib 0.12 takes up to eight times as long over a product
+    of a matrix and a vector that forbids it.
+    """
+    if not (isinstance(node, core.JaxprEqn) and node.primitive.name == "dot_general"):
+        return node
+    likes: list[Any] = [x.aval for x in node.invars]
+    if node.params["precision"] is None or max(x.size for x in likes) < _LARGE_OPERAND:
+        return node
+    exact = functools.partial(node.primitive.bind, **node.params)
+    plain = functools.partial(exact, precision=None)
+    return calling(
+        node, closed_jaxpr(lambda *x: [lax.platform_dependent(*x, cpu=plain, default=exact)], likes)
+    )
 
 
 def detached(node: Any) -> Any:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, PyTree, cast, leaf_names, real_size
-from optcompile.base.context import is_tracer, precision, tracing
+from optcompile.base.context import is_tracer, precision, target, tracing
 from optcompile.problem.data import Feed
 from optcompile.problem.dataflow import Use, uses
 from optcompile.problem.derivatives import Traces
@@ -295,9 +295,11 @@ class Functions:
 
     def bound(self, consts: Leaves) -> dict[str, Callable[..., Any]]:
         """The functions, with these arrays in the place of `self.consts`. A matrix's gives its structure."""
-        given = dict(zip(map(id, self.consts), consts, strict=True))
+        given, known = dict(zip(map(id, self.consts), consts, strict=True)), target().platform is not None
         return {
-            name: functools.partial(function, [given.get(id(x), x) for x in function.consts])
+            name: functools.partial(
+                function if known else function.portable, [given.get(id(x), x) for x in function.consts]
+            )
             for name, function in self._traced().items()
         } | {name: lambda structure=structure: structure for name, structure in self.structures.items()}
 

@@ -1,5 +1,6 @@
 """Trace a function into a jaxpr whose closed-over arrays are arguments, or explain why it cannot be."""
 
+import copy
 import functools
 import os
 import sysconfig
@@ -12,7 +13,7 @@ import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, PyTree, spec
 from optcompile.problem.fingerprint import Key, equations, fingerprint
-from optcompile.problem.jaxprs import closed_jaxpr, detached, rewritten
+from optcompile.problem.jaxprs import closed_jaxpr, detached, exact_except_on_cpu, rewritten
 from optcompile.problem.special import on_floats
 
 
@@ -67,8 +68,15 @@ class Function:
     def rewrite(self, change: Callable[[Any], Any]) -> None:
         """Put in a closed jaxpr that computes the same from the same constants."""
         self.closed = change(self.closed)
-        for name in ("key", "primitives"):
+        for name in ("key", "primitives", "portable"):
             self.__dict__.pop(name, None)
+
+    @functools.cached_property
+    def portable(self) -> "Function":
+        """For a program whose device is not known yet."""
+        other = copy.copy(self)
+        other.rewrite(lambda closed: rewritten(closed, exact_except_on_cpu, again=False))
+        return other
 
     @functools.cached_property
     def key(self) -> Hashable:

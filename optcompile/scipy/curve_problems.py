@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, nbytes, zeros_like
-from optcompile.base.context import precision
+from optcompile.base.context import exact_products, precision
 from optcompile.problem import LeastSquaresProblem
 from optcompile.problem.fingerprint import CUSTOM_RULES, Key, equations, fingerprint
 from optcompile.problem.inputs import as_array
@@ -34,7 +34,7 @@ def curve_problem(
 
         return closed_jaxpr(flat, [*x, *fit.x0])
 
-    with precision(True):
+    with precision(True), exact_products(True):
         x = [_widened(_operand(leaf)) for leaf in x]
         traces = list(map(traced, functions))
     p = y, weights, *([*map(_operand, trace.consts), *x] for trace in traces)

@@ -16,7 +16,7 @@ from optcompile.problem.fingerprint import Key
 from optcompile.xla import cache, disk
 from optcompile.xla.kernel import Kernel
 from optcompile.xla.packing import Packing
-from optcompile.xla.placement import Placement, copied
+from optcompile.xla.placement import Placement, copied, lacking_precision
 
 SMALL_STATE = 256_000  # bytes, up to which a state is one vector of words
 _SMALL_LEAF = 4_096  # bytes; packing more than this costs as much as passing it
@@ -235,6 +235,8 @@ def trace(computation: Computation) -> tuple[Kernel, Layout]:
     """The computation as a function of buffers: `(state, words, loose) -> (state, loose, words)`."""
     placement, layouts = computation.placement, []
     leaves, tree = jax.tree.flatten(computation.args + computation.later())
+    if refusal := lacking_precision([placement.platform], leaves):
+        raise ValueError(refusal)
     arguments = Packing(leaves, [_travels_packed(x) for x in leaves])
     state = computation.state()
     old_leaves, old_tree, old = _packing(state, _largest_packed(state, placement))

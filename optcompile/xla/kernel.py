@@ -140,7 +140,7 @@ class Kernel:
         donate: bool,
         loose: bool,
     ) -> None:
-        self._args, self._loose = args, loose
+        self._args, self._loose, self._platform = args, loose, placement.platform
         self._on_cpu = placement.platform == "cpu" and not placement.sharded
         self._inner = jax.jit(fn)
         self._jaxpr = self._inner.trace(*args).jaxpr
@@ -191,10 +191,13 @@ class Kernel:
     def compile(self) -> Any:
         """With what was asked for, or without it if XLA refuses."""
         if self.options:
-            lowered = self.lower()
-            if _NO_LIBRARY.items() <= self.options.items():
-                _drop_precisions(lowered.compiler_ir())
             with contextlib.suppress(jax.errors.JaxRuntimeError):
-                return lowered.compile(compiler_options=self.options)
+                return self._compile(self.options)
         self.fused = False
-        return self.lower().compile()
+        return self._compile({})
+
+    def _compile(self, options: dict[str, Any]) -> Any:
+        lowered = self.lower()
+        if self._platform == "cpu":
+            _drop_precisions(lowered.compiler_ir())
+        return lowered.compile(compiler_options=options)

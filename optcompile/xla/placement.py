@@ -190,6 +190,16 @@ def copied(arrays: PyTree) -> PyTree:
         return jax.tree.map(copy, arrays)
 
 
+def lacking_precision(platforms: Sequence[str], arrays: Sequence[Any]) -> str | None:
+    """What to say if some of these arrays are more precise than a device can compute."""
+    if "tpu" not in platforms or not any(x.dtype in (np.float64, np.complex128) for x in arrays):
+        return None
+    return (
+        "The problem is in float64, which a TPU lacks: it emulates fewer digits and a smaller range, so no "
+        "verdict could be trusted. Build the problem with dtype=np.float32, or solve it on a CPU or a GPU."
+    )
+
+
 def aligned(like: Any) -> np.ndarray:
     """Zeros that a CPU device reads in place."""
     spare = np.zeros(nbytes(like) + ALIGNMENT, np.uint8)

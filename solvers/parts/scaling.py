@@ -12,6 +12,7 @@ from jax import lax
 
 from optcompile.base.arrays import Array
 from optcompile.base.hashing import jitter
+from optcompile.base.hints import by_bits
 from optcompile.base.trees import each, inf_norm
 from optcompile.core import Objective, Point
 
@@ -184,6 +185,12 @@ def _positive(x: Array, otherwise: Array = 1) -> Array:
 
 def _power_of_two(x: Array) -> Array:
     """The greatest that does not exceed `x`: its bits without the fraction."""
-    info = np.finfo(x.dtype)
-    bits = lax.bitcast_convert_type(lax.max(x, info.tiny), np.dtype(f"int{info.bits}"))
-    return lax.bitcast_convert_type(bits >> info.nmant << info.nmant, x.dtype)
+
+    def truncated(x: Array) -> Array:
+        info = np.finfo(x.dtype)
+        bits = lax.bitcast_convert_type(lax.max(x, info.tiny), np.dtype(f"int{info.bits}"))
+        return lax.bitcast_convert_type(bits >> info.nmant << info.nmant, x.dtype)
+
+    return by_bits(
+        truncated, x, lambda x: truncated(x.astype(np.float32)).astype(x.dtype), x.dtype.itemsize == 8
+    )
