@@ -85,19 +85,21 @@ class Program:
         shards = [
             specs[at].update(shape=specs[at].sharding.shard_shape(specs[at].shape)) for at in state.loose
         ]
+        scratch = sum(map(nbytes, loop.layout.scratch))
         return ProgramReport(
             solver=type(self._solver).__name__,
             device=f"{place.where.size} {place.platform} devices" if place.sharded else str(place.where),
             compile_seconds=loop.compile_seconds + (start.compile_seconds if start else 0),
             state_bytes=state.size * state.word.itemsize + sum(map(nbytes, shards)),
-            donated_bytes=memory.alias_size_in_bytes,
-            temp_bytes=memory.temp_size_in_bytes,
+            donated_bytes=memory.alias_size_in_bytes - scratch,
+            temp_bytes=memory.temp_size_in_bytes + scratch,
             one_kernel=loop.one_kernel,
         )
 
     def as_text(self) -> str:
         """The loop's StableHLO."""
-        with precision(self._instance.model.x64), tracing(), compiling_for(self._binding.placement.platform):
+        place = self._binding.placement
+        with precision(self._instance.model.x64), tracing(), compiling_for(place.platform, place.sharded):
             slices = Slices(self._instance, self._solver, self._options)
             return trace(slices.slice(self._binding.start))[0].lower().as_text()
 

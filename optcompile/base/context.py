@@ -65,6 +65,7 @@ class Target(NamedTuple):
     """What the code that is being traced will run on. It chooses among forms that compute the same."""
 
     platform: str | None = None  # None where the caller compiles, for any device
+    sharded: bool = False
     lanes: bool = False  # whether it is for one of many fits under `vmap`
 
 
@@ -72,8 +73,8 @@ _target = contextvars.ContextVar("target", default=Target())  # noqa: B039
 target = _target.get
 
 
-def compiling_for(platform: str) -> contextlib.AbstractContextManager[None]:
-    return _targeting(Target(platform))
+def compiling_for(platform: str, sharded: bool = False) -> contextlib.AbstractContextManager[None]:
+    return _targeting(Target(platform, sharded))
 
 
 def in_lanes(lanes: bool = True) -> contextlib.AbstractContextManager[None]:

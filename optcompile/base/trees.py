@@ -12,6 +12,7 @@ from jax import lax
 
 from optcompile.base.arrays import Array, PyTree, cast
 from optcompile.base.hints import by_bits
+from optcompile.base.reductions import joint_dots, largest_integer, sums_well
 
 T = TypeVar("T")
 
@@ -39,17 +40,19 @@ def dot(a: PyTree, b: PyTree) -> Array:
     return total(each(lambda x, y: (x.conj() * y).real if x.dtype.kind == "c" else x * y, a, b))
 
 
-def dot_and_square(a: PyTree, b: PyTree) -> tuple[Array, Array]:
-    """`dot(a, b)` and `dot(b, b)` for real arrays, in one pass over large ones."""
+def two_dots(a: PyTree, b: PyTree, c: PyTree, d: PyTree) -> tuple[Array, Array]:
+    """`dot(a, b)` and `dot(c, d)` for real arrays of the same shapes, in one pass over large ones."""
 
-    def of(x: Array, y: Array) -> tuple[Array, Array]:
-        if x.size < _STREAMED or x.dtype != np.float64:  # a joint sum runs in sequence, too rough for float32
-            return total(x * y), total(y * y)
-        zeros = (x.dtype.type(0),) * 2
-        return lax.reduce((x * y, y * y), zeros, lambda p, q: tuple(map(lax.add, p, q)), tuple(range(x.ndim)))
+    def of(w: Array, x: Array, y: Array, z: Array) -> list[Array]:
+        if x.size < _STREAMED or not sums_well(x.size, x.dtype):
+            return [total(w * x), total(y * z)]
+        return joint_dots([(w, x), (y, z)])
 
-    parts = [of(x, y) for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True) if x.size]
-    return functools.reduce(lambda p, q: (p[0] + q[0], p[1] + q[1]), parts)
+    parts = [
+        of(*leaves) for leaves in zip(*map(jax.tree.leaves, (a, b, c, d)), strict=True) if leaves[0].size
+    ]
+    first, second = (functools.reduce(operator.add, sums) for sums in zip(*parts, strict=True))
+    return first, second
 
 
 def inf_norm(tree: PyTree) -> Array:
@@ -58,12 +61,10 @@ def inf_norm(tree: PyTree) -> Array:
     def of(magnitudes: Array) -> Array:
         # Magnitudes are ordered as their bits are, and a maximum of integers vectorises.
         bits = lax.bitcast_convert_type(magnitudes, np.dtype(f"int{8 * magnitudes.dtype.itemsize}"))
-        axes, zero = tuple(range(bits.ndim)), bits.dtype.type(0)
-        if bits.size < _STREAMED:
-            return lax.bitcast_convert_type(lax.reduce_max(bits, axes), magnitudes.dtype)
-        # XLA's CPU backend stores the operand of a plain reduction first, but not those of a joint one.
-        tops = lax.reduce((bits, bits), (zero, zero), lambda a, b: tuple(map(lax.max, a, b)), axes)
-        return lax.bitcast_convert_type(lax.max(*tops), magnitudes.dtype)
+        top = (
+            lax.reduce_max(bits, tuple(range(bits.ndim))) if bits.size < _STREAMED else largest_integer(bits)
+        )
+        return lax.bitcast_convert_type(top, magnitudes.dtype)
 
     def largest(magnitudes: Array) -> Array:
         return by_bits(of, magnitudes, lambda x: lax.stop_gradient(x).max(), magnitudes.dtype.itemsize == 8)

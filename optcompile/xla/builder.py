@@ -16,13 +16,13 @@ from optcompile.problem.fingerprint import Key
 from optcompile.xla import cache, disk
 from optcompile.xla.kernel import Kernel
 from optcompile.xla.packing import Packing
-from optcompile.xla.placement import Placement, copied, lacking_precision
+from optcompile.xla.placement import Placement, aligned, copied, lacking_precision
 
 SMALL_STATE = 256_000  # bytes, up to which a state is one vector of words
 _SMALL_LEAF = 4_096  # bytes; packing more than this costs as much as passing it
 _POLLS = 300  # under 0.1 ms; to sleep and be woken would add a tenth to a small solve
 
-Buffers = tuple[Array | None, Leaves]  # words, and loose arrays
+Buffers = tuple[Any, ...]  # words and loose arrays; after a call that has scratch, that too
 
 
 class Loose(NamedTuple):
@@ -70,6 +70,7 @@ class Layout(NamedTuple):
     results: Packing
     places: PyTree  # the results, with each array's number in its place
     borrowed: dict[int, int]  # loose results that are the new state's own arrays
+    scratch: tuple[Any, ...] = ()  # the shapes of what the temporaries are kept in
 
 
 class Arguments(NamedTuple):
@@ -158,12 +159,28 @@ class Executable:
         if type(words) is bytearray:  # the call moves them faster than `placed` does
             words = self.layout.arguments.as_array(words)
         with jax.enable_x64(self.x64):
-            state, loose, results = self.compiled(state, words, arguments.loose)
-        return state, Outputs(self.layout, loose, results)
+            if not self.layout.scratch:
+                state, loose, results = self.compiled(state[:2], words, arguments.loose)
+                return state, Outputs(self.layout, loose, results)
+            scratch, (state, loose, results) = self.compiled(
+                self._scratch(state), state[:2], words, arguments.loose
+            )
+        return (*state, scratch), Outputs(self.layout, loose, results)
+
+    def _scratch(self, state: Buffers) -> Leaves:
+        """It goes with the state, so that the executable keeps nothing of a solve."""
+        if len(state) > 2 and tuple(map(spec, state[2])) == self.layout.scratch:
+            return state[2]
+        return [copied(self.placement.put(aligned(like))) for like in self.layout.scratch]
+
+    @property
+    def _state_shardings(self) -> Buffers:
+        shardings = self.compiled.output_shardings
+        return (shardings[1] if self.layout.scratch else shardings)[0]
 
     def state_specs(self) -> Leaves:
         """The shapes, types and shardings of the new state's leaves."""
-        packing, shardings = self.layout.state, self.compiled.output_shardings[0][1]
+        packing, shardings = self.layout.state, self._state_shardings[1]
         where = (shardings[at] if type(at) is int else self.placement.everywhere for at in packing.places)
         return [x.update(sharding=sharding) for x, sharding in zip(packing.specs, where, strict=True)]
 
@@ -171,7 +188,7 @@ class Executable:
         """Buffers of its own for the leaves of a state."""
         buffers = self.layout.state.pack_on_host(leaves)
         with precision(self.x64):
-            placed = jax.tree.map(self.placement.put, buffers, self.compiled.output_shardings[0])
+            placed = jax.tree.map(self.placement.put, buffers, self._state_shardings)
             return jax.block_until_ready(copied(placed))
 
     def state_leaves(self, buffers: Buffers) -> Leaves:
@@ -203,11 +220,11 @@ def build(computation: Computation) -> tuple[Executable, float]:
     def compile_now() -> tuple[Any, tuple[Layout, bool, float]]:
         nonlocal seconds
         began = time.perf_counter()
-        with tracing(), compiling_for(placement.platform):
+        with tracing(), compiling_for(placement.platform, placement.sharded):
             kernel, layout = trace(computation)
-            compiled = kernel.compile()
+            compiled = kernel.compile(layout.state.specs if layout.results.size else [])
         seconds = time.perf_counter() - began
-        return compiled, (layout, kernel.fused, seconds)
+        return compiled, (layout._replace(scratch=tuple(map(spec, kernel.scratch))), kernel.fused, seconds)
 
     def load_or_compile() -> Executable:
         compiled, (layout, fused, spent) = disk.cached(key, placement.devices, compile_now)

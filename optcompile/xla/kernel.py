@@ -17,10 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.mlir import ir
 
-from optcompile.base.arrays import Array, PyTree, raw
+from optcompile.base.arrays import Array, Leaves, PyTree, raw
 from optcompile.problem.fingerprint import equations
 from optcompile.xla.packing import word_type
 from optcompile.xla.placement import Placement
+from optcompile.xla.scratch import is_used, overwritten, scratch_for
 from optcompile.xla.versions import is_tested
 
 try:
@@ -148,7 +149,8 @@ class Kernel:
         if placement.sharded:
             arrays = None if loose else [x.sharding for x in args[0][1]]
             self._jit["out_shardings"] = (placement.everywhere, arrays), None, placement.everywhere
-        self.fused = False
+        self.fused, self._large, self._everywhere = False, False, placement.everywhere
+        self.scratch: Leaves = []  # the shapes of a further argument and result, if any
         self.options: dict[str, Any] = ONE_GRAPH if placement.makes_graphs else {}
 
     def try_to_fuse(self) -> None:
@@ -162,7 +164,7 @@ class Kernel:
     def save_memory(self) -> None:
         """Ask for what suits a large state."""
         if self._on_cpu:
-            self.options = _large_options(self._jaxpr)
+            self.options, self._large = _large_options(self._jaxpr), self._jit["donate_argnums"] != ()
 
     def run_serially(self) -> None:
         """Ask for what suits many short operations, which would spend their time waiting for threads."""
@@ -186,10 +188,26 @@ class Kernel:
             *results, words = jax.jit(kernel)(*filled)
             return *results, set_xla_metadata(words, xla_cpu_small_call="true", inlineable="false")
 
+        def optcompile_program_with_scratch(scratch: Leaves, *args: PyTree) -> PyTree:
+            results = self._inner(*args)
+            return overwritten(scratch, results[-1]), results
+
+        if self.scratch:
+            program = jax.jit(optcompile_program_with_scratch, donate_argnums=(0, 1), keep_unused=True)
+            return program.trace(self.scratch, *self._args).lower()
         return jax.jit(optcompile_program, **self._jit).trace(*self._args).lower()
 
-    def compile(self) -> Any:
-        """With what was asked for, or without it if XLA refuses."""
+    def compile(self, state: Sequence[Any]) -> Any:
+        """With what was asked for, and with `scratch` if the arrays of this new state are long enough."""
+        compiled = self._compile_or_fall_back()
+        if self._large and (scratch := scratch_for(compiled, state, word_type())):
+            self.scratch = [x.update(sharding=self._everywhere) for x in scratch]
+            if is_used(scratch, compiled, other := self._compile_or_fall_back()):
+                return other
+            self.scratch = []
+        return compiled
+
+    def _compile_or_fall_back(self) -> Any:
         if self.options:
             with contextlib.suppress(jax.errors.JaxRuntimeError):
                 return self._compile(self.options)

@@ -13,7 +13,7 @@ from jax import lax
 
 from optcompile.base.arrays import Array
 from optcompile.base.hints import computed_once, decided, stack_scalars
-from optcompile.base.trees import anywhere, dot, each, select
+from optcompile.base.trees import anywhere, dot, each, select, two_dots
 from optcompile.core import Objective
 from optcompile.core.descent import Acceptance, Trip
 from optcompile.core.measures import rounding
@@ -50,14 +50,15 @@ def judge(
 ) -> tuple[Bracket, Array, Acceptance]:
     """Judge a trial along the course. Returns the new bracket, the next length, and its acceptance."""
     real, point, trial, (direction, length, _) = objective.dtype.type, trip.point, trip.trial, course
-    value, slope = point.value, dot(point.grad, direction)
-    old = select(trip.first, Bracket.opened(value, slope), old)
-    heading, promised, bent = direction, length * slope, np.False_
+    value, heading, bent = point.value, direction, np.False_
     if objective.bounded:
         stopped = objective.blocked(trial.u, direction)
         heading, bent = each(lambda d, stop: jnp.where(stop, 0, d), direction, stopped), anywhere(stopped)
+    slope, there = two_dots(point.grad, direction, trial.grad, heading)
+    promised, here = length * slope, _Sample(length, trial.value, there)
+    if objective.bounded:
         promised = lax.min(dot(point.grad, each(lax.sub, trial.u, point.u)), real(0))
-    here = _Sample(length, trial.value, dot(trial.grad, heading))
+    old = select(trip.first, Bracket.opened(value, slope), old)
     # Over a very short step the gradient is a better witness than values, which a solver or a long sum
     # inside the objective makes noisy.
     tiny = trip.relative_step <= objective.eps**0.25

@@ -8,7 +8,7 @@ from jax import lax
 
 from optcompile.base.arrays import UNLIMITED, Array, PyTree
 from optcompile.base.hints import restored, true_after, when
-from optcompile.base.trees import dot, dot_and_square, each, inf_norm, select
+from optcompile.base.trees import dot, each, inf_norm, select, two_dots
 from optcompile.core import Objective
 from optcompile.core.coordinates import Form
 from optcompile.core.descent import Acceptance, Descent, Trip
@@ -100,7 +100,7 @@ class QuasiNewton(Descent):
         if objective.bounded:  # an unknown that rests on a bound is no part of the problem
             resting = objective.blocked(u, each(lax.neg, new_grad))
             change = each(lambda y, s, rests: jnp.where(rests & (s == 0), 0, y), change, step, resting)
-        curvature, square = dot_and_square(step, change)
+        curvature, square = two_dots(step, change, change, change)
         ratio = curvature / square
         valid = (ratio > 0) & lax.is_finite(ratio) & lax.is_finite(1 / curvature)
         scale = lax.select(valid & ~trip.restart, ratio, scale)
