@@ -12,6 +12,7 @@ WORKLOADS = (
     "ode",
     "batch",
     "refit",
+    "tall",
     "train",
     "control",
     "sparse",
@@ -68,7 +69,12 @@ def main() -> None:
     print(setting)
     for name in arguments.workloads or WORKLOADS:
         start = time.perf_counter()
-        report = importlib.import_module(f"benchmarks.{name}").run(arguments.only)
+        try:
+            workload = importlib.import_module(f"benchmarks.{name}")
+        except ModuleNotFoundError as error:
+            print(f"\nSkipped {name}, which needs the package {error.name}.", flush=True)
+            continue
+        report = workload.run(arguments.only)
         print(f"\n{render.as_text(name, report)}\n({time.perf_counter() - start:.0f} s)", flush=True)
         if not arguments.only:
             publish.save(name, report, setting)

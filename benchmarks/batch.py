@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 
 import optcompile as oc
-from benchmarks.harness import peers
+from benchmarks.harness import c_code, peers
 from benchmarks.harness.report import Report, Speedup, Table, Target, duration, figure, timing_table
 from benchmarks.harness.timing import (
     OURS,
@@ -46,7 +47,11 @@ FORMS = {
     "lax.map over vmaps of 16": (16, MAP_FITS, None),
     "vmap": (FITS, FITS, 1),
 }
-SCIPY_DIFFERENCES = "SciPy loop, differences"
+SCIPY, C_CODE, ON_DEVICE = (
+    "SciPy leastsq",
+    "C for this model, on each core",
+    "Inputs and results on the device, optcompile",
+)
 # A peak fitted to an exponential runs off to infinity, in hundreds of iterations.
 SPOILED = {"NaN": np.full_like(X, np.nan), "very slow": np.exp(X / 2)}
 
@@ -74,12 +79,20 @@ def ours(y: np.ndarray) -> Call:
     return lambda: oc.solve_batch(problem, oc.LevenbergMarquardt(), p=(X, y))
 
 
+def ours_on_device(y: np.ndarray) -> Call:
+    """As the JAX peers are timed: from data on the device, with only `u` brought to the host."""
+    problem, curves = oc.LeastSquaresProblem(residual, jnp.asarray(START), (X, y[-1])), jnp.asarray(y)
+    return lambda: np.asarray(oc.solve_batch(problem, p=(X, curves)).u)
+
+
 def scipy_loop(y: np.ndarray, **options: Any) -> Call:
+    """By `leastsq`, which is several times faster on such fits than `least_squares`."""
+
     def misfit(u: np.ndarray, curve: np.ndarray) -> np.ndarray:
         return peak(u, X) - curve
 
-    fit = functools.partial(scipy.optimize.least_squares, misfit, START, method="lm")
-    return lambda: np.array([fit(args=(curve,), **options).x for curve in y[:SCIPY_FITS]])
+    fit = functools.partial(scipy.optimize.leastsq, misfit, START, **options)
+    return lambda: np.array([fit(args=(curve,))[0] for curve in y[:SCIPY_FITS]])
 
 
 def jax_peer(solve: peers.Solve, block: int | None, y: np.ndarray, check: Check) -> Call:
@@ -98,17 +111,40 @@ def contenders(y: np.ndarray, check: Check) -> list[Contender]:
         call = ours(y)
         return lambda: call().u
 
-    analytic = functools.partial(scipy_loop, y, jac=lambda u, _: peak_jacobian(u).T)
+    analytic = functools.partial(scipy_loop, y, Dfun=lambda u, _: peak_jacobian(u), col_deriv=True)
     entries = [
         Contender(OURS, prepare_ours, units=FITS),
-        Contender(SCIPY_DIFFERENCES, functools.partial(scipy_loop, y), units=SCIPY_FITS, rounds=2),
-        Contender("SciPy loop, analytic Jacobian", analytic, units=SCIPY_FITS, rounds=2),
+        Contender(f"{SCIPY}, differences", functools.partial(scipy_loop, y), units=SCIPY_FITS, rounds=2),
+        Contender(f"{SCIPY}, analytic Jacobian", analytic, units=SCIPY_FITS, rounds=2),
     ]
-    for name in ("JAXopt", "Optimistix, Cholesky"):
+    if jax.default_backend() != "cpu":
+        entries.append(Contender(ON_DEVICE, functools.partial(ours_on_device, y), x64=True, units=FITS))
+    if c_code.is_at_hand():
+        entries.append(Contender(C_CODE, functools.partial(c_code.on_each_core, X, y, START), units=FITS))
+    for name in sorted(peers.LEVENBERG_MARQUARDT.keys() - {"Optimistix, QR"}):  # that one is slower here
         for form, (block, fits, rounds) in FORMS.items():
             prepare = functools.partial(jax_peer, peers.LEVENBERG_MARQUARDT[name], block, y[:fits], check)
             entries.append(Contender(f"{name}, {form}", prepare, x64=True, units=fits, rounds=rounds))
     return entries
+
+
+def measure_errors(y: np.ndarray, report: Report) -> None:
+    problem, sol = oc.LeastSquaresProblem(residual, START, (X, y[-1])), ours(y)()
+    columns = peak_jacobian(sol.u.T[..., None]).swapaxes(0, 1)
+    variances = np.linalg.inv(columns @ columns.mT).diagonal(0, 1, 2) * 2 * sol.objective[:, None]
+    exact = np.sqrt(variances / (len(X) - len(START)))
+
+    def check(answer: Any) -> tuple[bool, str]:
+        if isinstance(answer, oc.Solution):
+            return True, answer.message
+        error = np.abs(answer / exact - 1).max()
+        return bool(error < 1e-8), f"within {error:.1g} of NumPy's"
+
+    errors = Contender("Their `uncertainty`", lambda: lambda: oc.uncertainty(problem, sol, p=(X, y)).stderr)
+    timings = race([Contender(OURS, functools.partial(ours, y)), errors], check, "", rounds=7)
+    report.tables.append(timing_table("The fits and their error bars", timings))
+    share = ratio(fastest(timings, errors.name), fastest(timings, OURS))
+    report.targets.append(Target("Time of the error bars over that of the fits", share, "at most", 1))
 
 
 def measure_spoiled(y: np.ndarray, report: Report) -> None:
@@ -178,7 +214,7 @@ def run(only: str) -> Report:
     truth, y = simulate(FITS)
     check = agreement_with_exact_fits(truth, y)
     timings = race(contenders(y, check), check, only, rounds=5)
-    over_scipy, over_jax = speedup(timings, SCIPY_DIFFERENCES), speedup(timings, *peers.JAX_PEERS)
+    over_scipy, over_jax = speedup(timings, SCIPY), speedup(timings, *peers.JAX_PEERS)
     report = Report(
         f"{FITS:,} Levenberg-Marquardt fits of a Gaussian peak on a baseline to {len(X)} noisy points, from "
         f"one start. At least {SHARE_REQUIRED:.1%} must be right: every parameter within {ERROR_ALLOWED:g} "
@@ -186,17 +222,25 @@ def run(only: str) -> Report:
         "tolerance that is enough.",
         [timing_table(f"{FITS:,} fits", timings, "Time per fit")],
         [
-            Target("Speed over the SciPy loop with differences", over_scipy, "at least", 100),
+            Target("Speed over the faster loop of leastsq", over_scipy, "at least", 40),
+            Target(
+                "Time over the C code's",
+                ratio(fastest(timings, OURS), fastest(timings, C_CODE)),
+                "at most",
+                2.2,
+            ),
             Target("Speed over the fastest JAX peer", over_jax, "at least", 3),
         ],
-        [Speedup(f"batch: {FITS:,} peak fits", speedup(timings, "SciPy"), over_jax)],
+        [Speedup(f"batch: {FITS:,} peak fits", over_scipy, over_jax)],
         [
             f"The SciPy loops are timed on the first {SCIPY_FITS:,} fits and `lax.map` on the first "
             f"{MAP_FITS:,}, since both run one fit after another. On a CPU, `solve_batch` uses every core; "
-            "the peers use what their own call uses. The chart shows the faster SciPy loop."
+            "the peers use what their own call uses. The C code gives only the parameters, with no verdict, "
+            "and runs if `cc` and `../shared/tools/peak_fit.c` are there."
         ],
     )
     if selected(OURS, only):
+        measure_errors(y, report)
         measure_spoiled(y, report)
         measure_million(fastest(timings, OURS), report)
     return report

@@ -47,6 +47,7 @@ def lbfgs(scipy_tolerance: float) -> list[Entry]:
         *(
             _jax_peer(name, functools.partial(small.jax_peer, peers.LBFGS[name], N), small.check)
             for name in ("JAXopt, backtracking", "Optimistix")  # JAXopt's zoom search compiles twice as long
+            if name in peers.LBFGS
         ),
     ]
 

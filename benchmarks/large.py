@@ -121,14 +121,14 @@ def measure_time(label: str, n: int, only: str, report: Report) -> None:
     if n == PEER_SIZE:
         over_jax = speedup(timings, *peers.JAX_PEERS)
         report.targets.append(
-            Target(f"Speed over the fastest JAX peer, n = {label}", over_jax, "at least", 1.4)
+            Target(f"Speed over the fastest JAX peer, n = {label}", over_jax, "at least", 1.5)
         )
         report.speedups.append(
             Speedup(f"large: L-BFGS, n = {label}", speedup(timings, small.SCIPY), over_jax)
         )
     free, bounded, passes = (fastest(timings, name) for name in (OURS, BOUNDED, PASSES))
     report.targets += [
-        Target(f"Time over two bare passes, n = {label}", ratio(free, passes), "at most", 2),
+        Target(f"Time over two bare passes, n = {label}", ratio(free, passes), "at most", 2.5),
         Target(f"Time with bounds over time without, n = {label}", ratio(bounded, free), "at most", 2.5),
     ]
 

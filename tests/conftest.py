@@ -25,6 +25,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).resolve().parent.parent
+# So that a test's own processes find the package in a checkout where it is not installed.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 _compilations = []
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, seconds, **_: event.endswith("backend_compile_duration") and _compilations.append(seconds)

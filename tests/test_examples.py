@@ -21,6 +21,8 @@ def test_example(example, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [str(example)])
     source, checks = example.read_text(), Checks()
+    for package in re.findall(r"^(?:import|from) (diffrax|equinox|flax|mlxtend)\b", source, re.MULTILINE):
+        pytest.importorskip(package)
     checks.run(source, example, {})
     plt.close("all")
     assert checks.passed

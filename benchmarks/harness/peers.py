@@ -5,16 +5,15 @@ Implicit differentiation is off where it can be, since no workload differentiate
 """
 
 import functools
+import importlib.util
+import re
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import jaxopt
-import lineax
 import numpy as np
 import optax
-import optimistix
 
 from benchmarks.harness.timing import Call
 
@@ -30,6 +29,8 @@ MAX_FIT_STEPS = 30  # enough for every workload; under `vmap`, one stuck fit hol
 def jaxopt_lbfgs(
     f: Function, u0: jax.Array, p: Any, tolerance: Any, steps: int = MAX_STEPS, linesearch: str = "zoom"
 ) -> jax.Array:
+    import jaxopt
+
     solver = jaxopt.LBFGS(
         f, maxiter=steps, tol=tolerance, history_size=MEMORY, linesearch=linesearch, implicit_diff=False
     )
@@ -37,6 +38,8 @@ def jaxopt_lbfgs(
 
 
 def optimistix_lbfgs(f: Function, u0: jax.Array, p: Any, tolerance: Any, steps: int = MAX_STEPS) -> jax.Array:
+    import optimistix
+
     solver = optimistix.LBFGS(tolerance, tolerance, history_length=MEMORY)
     return optimistix.minimise(f, solver, u0, p, max_steps=steps, throw=False).value
 
@@ -62,6 +65,8 @@ def optax_lbfgs(f: Function, u0: jax.Array, p: Any, tolerance: Any, steps: int =
 
 
 def jaxopt_lm(residual: Function, u0: jax.Array, p: Any, tolerance: Any) -> jax.Array:
+    import jaxopt
+
     solver = jaxopt.LevenbergMarquardt(
         residual,
         maxiter=MAX_FIT_STEPS,
@@ -76,23 +81,40 @@ def jaxopt_lm(residual: Function, u0: jax.Array, p: Any, tolerance: Any) -> jax.
 def optimistix_lm(
     residual: Function, u0: jax.Array, p: Any, tolerance: Any, cholesky: bool = False
 ) -> jax.Array:
+    import lineax
+    import optimistix
+
     linear_solver = lineax.Normal(lineax.Cholesky()) if cholesky else lineax.QR()
     solver = optimistix.LevenbergMarquardt(tolerance, tolerance, linear_solver=linear_solver)
     return optimistix.least_squares(residual, solver, u0, p, max_steps=MAX_FIT_STEPS, throw=False).value
 
 
-LBFGS: dict[str, Solve] = {
-    "JAXopt, zoom": jaxopt_lbfgs,
-    "JAXopt, backtracking": functools.partial(jaxopt_lbfgs, linesearch="backtracking"),
-    "Optimistix": optimistix_lbfgs,
-    "Optax in a while_loop": optax_lbfgs,
-}
+def _installed(peers: dict[str, Solve]) -> dict[str, Solve]:
+    """Each name starts with its package's. That is imported now, so that no timing includes it."""
+    found = {name: re.split("[, ]", name)[0].lower() for name in peers}
+    return {
+        name: peers[name]
+        for name, package in found.items()
+        if importlib.util.find_spec(package) and importlib.import_module(package)
+    }
 
-LEVENBERG_MARQUARDT: dict[str, Solve] = {
-    "JAXopt": jaxopt_lm,
-    "Optimistix, QR": optimistix_lm,
-    "Optimistix, Cholesky": functools.partial(optimistix_lm, cholesky=True),
-}
+
+LBFGS = _installed(
+    {
+        "JAXopt, zoom": jaxopt_lbfgs,
+        "JAXopt, backtracking": functools.partial(jaxopt_lbfgs, linesearch="backtracking"),
+        "Optimistix": optimistix_lbfgs,
+        "Optax in a while_loop": optax_lbfgs,
+    }
+)
+
+LEVENBERG_MARQUARDT = _installed(
+    {
+        "JAXopt": jaxopt_lm,
+        "Optimistix, QR": optimistix_lm,
+        "Optimistix, Cholesky": functools.partial(optimistix_lm, cholesky=True),
+    }
+)
 
 
 def jitted(solve: Solve, f: Function, u0: Any, p: Any) -> Callable[[float], Call]:

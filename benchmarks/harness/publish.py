@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
@@ -48,12 +49,19 @@ def describe_hardware() -> str:
 
 
 def describe_setting() -> str:
-    versions = ", ".join(f"{title} {importlib.metadata.version(name)}" for name, title in PACKAGES.items())
+    installed = {name: title for name, title in PACKAGES.items() if importlib.util.find_spec(name)}
+    versions = ", ".join(f"{title} {importlib.metadata.version(name)}" for name, title in installed.items())
     return f"Hardware: {describe_hardware()}.\nVersions: Python {platform.python_version()}, {versions}."
 
 
+def _suffix() -> str:
+    """An accelerator's figures have files of their own."""
+    device = jax.devices()[0]
+    return "" if device.platform == "cpu" else "-" + re.sub(r"\W+", "-", device.device_kind.lower())
+
+
 def results_path() -> Path:
-    return ROOT / "output" / "benchmarks" / f"jax-{jax.__version__}.json"
+    return ROOT / "output" / "benchmarks" / f"jax-{jax.__version__}{_suffix()}.json"
 
 
 def _load() -> dict[str, Any]:
@@ -82,7 +90,7 @@ def record(order: Sequence[str]) -> tuple[Path, Path]:
     series = ".".join(jax.__version__.split(".")[:2])
     folder = ROOT / "docs" / "benchmarks"
     folder.mkdir(parents=True, exist_ok=True)
-    page, chart = folder / f"jax-{series}.md", folder / f"jax-{series}.png"
+    page, chart = (folder / f"jax-{series}{_suffix()}.{kind}" for kind in ("md", "png"))
     introduction = INTRODUCTION.format(series=series, setting=setting, chart=chart.name)
     sections = [render.as_markdown(name, report) for name, report in reports.items()]
     page.write_text("\n\n".join([introduction, *sections]) + "\n", encoding="utf-8")

@@ -150,7 +150,7 @@ def test_limits_tolerances_and_a_bad_start(compiles):
     assert full.stats.fevals == full.stats.gevals == full.stats.iterations + 1
     assert endless.retcode == oc.ReturnCode.MaxIters and endless.objective <= full.objective
     assert failed.retcode == oc.ReturnCode.InitialFailure and "mask" in failed.message
-    assert oc.compile(problem).report().one_kernel
+    assert oc.compile(problem).report().one_kernel == (jax.default_backend() == "cpu")
 
 
 def test_a_minimum_on_a_bound_is_exactly_on_it():
