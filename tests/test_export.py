@@ -48,6 +48,23 @@ def test_every_compiled_solver_lowers_for_cuda_and_tpu(solver):
     assert_portable(jax.export.export(solve, platforms=["cuda", "tpu"])(start))
 
 
+@pytest.mark.parametrize("solver", [oc.LBFGS(), oc.AugmentedLagrangian()], ids=lambda x: type(x).__name__)
+def test_no_wide_bits_are_cast_for_a_tpu(solver, x64):
+    limits = (
+        {"cons": lambda u, p: u.sum(), "ucons": 1.0} if isinstance(solver, oc.AugmentedLagrangian) else {}
+    )
+    start = np.zeros(5000)  # enough for magnitudes to be coarsened
+    problem = oc.OptimizationProblem(lambda u, p: jnp.sum(jnp.cosh(u - p)), start, start, **limits)
+    traced = jax.jit(lambda p: oc.solve(problem.remake(p=p), solver).u).trace(start)
+    casts = {
+        platform: re.findall(
+            r"bitcast_convert.*[fi]64", traced.lower(lowering_platforms=(platform,)).as_text()
+        )
+        for platform in ("cuda", "tpu")
+    }
+    assert casts["cuda"] and not casts["tpu"]
+
+
 def test_a_vectorized_batch_lowers_for_cuda_and_tpu():
     problem = oc.LeastSquaresProblem(lambda u, p: jnp.exp(u) - p, *np.zeros((2, 3), np.float32))
     solve = jax.jit(lambda p: oc.solve_batch(problem, p=p, schedule="vectorized").u)
@@ -73,8 +90,9 @@ DESCENT = oc.GradientDescent(0.5)
 @pytest.mark.slow
 def test_an_export_runs_without_this_library(python, tmp_path):
     program = oc.compile(FIT, DESCENT)
-    assert_portable(program.export(platforms=["cuda", "tpu"]))
-    (tmp_path / "fit.bin").write_bytes(program.export(platforms=["cpu", "cuda", "tpu"]).serialize())
+    with pytest.warns(UserWarning, match="float64, which a TPU lacks"):
+        assert_portable(program.export(platforms=["cuda", "tpu"]))
+        (tmp_path / "fit.bin").write_bytes(program.export(platforms=["cpu", "cuda", "tpu"]).serialize())
     printed = python(
         """
         import pathlib, sys

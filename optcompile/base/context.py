@@ -44,9 +44,12 @@ def _outside_mesh(x64: bool) -> Iterator[None]:
 
 
 def exact_products(wanted: bool) -> contextlib.AbstractContextManager[Any]:
-    """For tracing the user's code: no rounding of `float32` operands, unless the user has chosen some."""
+    """For tracing the user's code: whether `float32` operands keep all digits, unless the user has chosen.
+
+    Either choice is written into the trace, so that derivatives follow it and not our own setting.
+    """
     chosen = jax.default_matmul_precision.value
-    return jax.default_matmul_precision("highest") if wanted and chosen is None else contextlib.nullcontext()
+    return jax.default_matmul_precision(chosen or ("highest" if wanted else "default"))
 
 
 @contextlib.contextmanager

@@ -27,6 +27,11 @@ def computed_once(value: T) -> T:
     return lax.optimization_barrier(value)
 
 
+def kept_in_loop(constant: Array, varying: Array) -> Array:
+    """`constant`, unless `varying` is NaN. XLA would store all that follows from it before the loop."""
+    return jnp.where(jnp.isnan(varying), np.nan, constant)
+
+
 def true_after(count: Array) -> Array:
     """True, but only once `count` is known.
 

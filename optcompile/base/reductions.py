@@ -15,6 +15,8 @@ from jax import lax
 from optcompile.base.arrays import Array
 from optcompile.base.context import Target, launches_kernels, target
 
+_MOST_COLUMNS = 8  # the products of 13 took XLA longer than storing them
+_CACHED = 1 << 16  # entries
 _ROUGHEST = 1e-3  # bound on the rounding of a sum in sequence; its usual size is far less
 
 
@@ -23,6 +25,11 @@ def _blocks(size: int) -> int:
     if target() != Target("cpu"):
         return 1
     return next(count for count in range(math.isqrt(size), 0, -1) if size % count == 0)
+
+
+def is_tall(columns: int, rows: int) -> bool:
+    """Whether a matrix is better computed again within a reduction than stored."""
+    return columns <= _MOST_COLUMNS and columns * rows > _CACHED
 
 
 def sums_well(size: int, dtype: np.dtype) -> bool:

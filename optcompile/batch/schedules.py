@@ -186,9 +186,10 @@ class LaneWorker(Worker):
 
     def _send_log(self) -> None:
         if self._logged:
-            numbers, reports = copied((self._lanes.logged_numbers, self._lanes.logged))
+            numbers, reports = log = self._lanes.logged_numbers, self._lanes.logged
             self._downloads.append(self.work.results.receive(numbers, self._logged, reports))
-            self._logged = 0
+            numbers, reports = self.work.routines.zeros(log, self.executable.placement)
+            self._lanes, self._logged = self._lanes._replace(logged_numbers=numbers, logged=reports), 0
 
     def _finish_downloads(self) -> None:
         while self._downloads:

@@ -9,7 +9,7 @@ from jax import lax
 from optcompile.base.arrays import Array
 from optcompile.base.context import launches_kernels
 from optcompile.base.hints import computed_once
-from optcompile.base.reductions import joint_dots, sums_well
+from optcompile.base.reductions import is_tall, joint_dots, sums_well
 from optcompile.linalg import unrolled
 
 FEW = 16  # unknowns; beyond this the libraries' products and factorisations win
@@ -19,7 +19,7 @@ _SMALL = 1 << 16  # entries in a matrix whose products are left to plain loops
 def normal_equations(columns: Array, residuals: Array) -> tuple[Array, Array]:
     """`J'J` and `J'r`. For few unknowns all sums are one reduction, so that XLA need not store a tall `J`."""
     size, rows = columns.shape
-    tall = size <= unrolled.MOST and columns.size > _SMALL and sums_well(rows, columns.dtype)
+    tall = is_tall(size, rows) and sums_well(rows, columns.dtype)
     if not (tall or unrolled.suits(size)):
         columns, residuals = computed_once((columns, residuals))
         return gram_of(columns), columns @ residuals

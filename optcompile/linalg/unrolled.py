@@ -13,13 +13,13 @@ from jax import lax
 from optcompile.base.arrays import Array
 from optcompile.base.context import launches_kernels
 
-MOST = 8  # unknowns; the Gram matrix of more would not fit in a thread's registers
+_MOST = 8  # unknowns; the Gram matrix of more would not fit in a thread's registers
 
 Rows = list[list[Array]]
 
 
 def suits(size: int) -> bool:
-    return size <= MOST and launches_kernels()
+    return size <= _MOST and launches_kernels()
 
 
 def entries(matrix: Array) -> Rows:

@@ -35,6 +35,7 @@ from optcompile.base.arrays import (
     real_dtype,
     unflatten_real,
 )
+from optcompile.base.hints import kept_in_loop
 from optcompile.problem.fingerprint import CUSTOM_RULES
 from optcompile.problem.tracing import Data, Evaluation, Function
 
@@ -207,7 +208,7 @@ class Traces:
         ) from failures[0]
 
     def forward_jacobian(
-        self, fn: Callable[[Leaves], tuple[Array, PyTree]], u: Leaves
+        self, fn: Callable[[Leaves], tuple[Array, PyTree]], u: Leaves, tall: bool = False
     ) -> tuple[Array, PyTree]:
         """The derivatives of `fn`'s first result, one row for each real unknown, and its second result."""
         vector = flatten_real(u, self.real)
@@ -215,7 +216,8 @@ class Traces:
         def row(direction: Array) -> tuple[Array, PyTree]:
             return jax.jvp(fn, (u,), (unflatten_real(direction, u),), has_aux=True)[1:]
 
-        return jax.vmap(row, out_axes=(0, None))(jnp.eye(vector.size, dtype=self.real))
+        axes = jnp.eye(vector.size, dtype=self.real)
+        return jax.vmap(row, out_axes=(0, None))(kept_in_loop(axes, vector) if tall else axes)
 
     def vjp(
         self, fn: Callable[[Leaves], tuple[Array, PyTree]], u: Leaves

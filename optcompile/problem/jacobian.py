@@ -4,6 +4,7 @@ It is held as `columns`: one row for each real unknown, one entry for each real 
 of `flatten_real`. The entries of masked residuals are zero.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from optcompile.base.arrays import Array, Leaves, PyTree, cast, flatten_real, real_size
+from optcompile.base.reductions import is_tall
 from optcompile.problem.derivatives import Traces
 from optcompile.problem.inputs import as_arrays
 from optcompile.problem.tracing import Evaluation, Function
@@ -49,7 +51,10 @@ def automatic(traces: Traces) -> Function:
         return jacobian
 
     wide = _REVERSE_COST * rows < size and not (traces.masked and traces.modes[0] == "forward")
-    ways = {"forward": traces.forward_jacobian, "reverse": reverse}
+    ways: dict[str, Any] = {
+        "forward": functools.partial(traces.forward_jacobian, tall=is_tall(size, rows)),
+        "reverse": reverse,
+    }
     modes = sorted(traces.modes, reverse=wide)
     return traces.differentiate("value", [by(ways[mode]) for mode in modes], instead="jac")
 

@@ -64,6 +64,16 @@ def test_a_batch_on_four_devices(python):
     assert followed.u.sharding == data.sharding
     same_shards(followed.u, alone.u)
     same(followed[7].u, alone.u[7])
+
+    # In lanes, blocks are gathered from the shards, and results go back to them.
+    line = oc.LeastSquaresProblem(lambda u, y: u - y, jnp.zeros(()), np.zeros(3))
+    rows = np.tile(rng.normal(size=(250, 3)), (4, 1))
+    for data in (sharded(rows), sharded(rows, AxisType.Explicit)):
+        lanes = oc.solve_batch(line, p=data, schedule="vectorized")
+        assert lanes.u.sharding == data.sharding and lanes.success.all()
+        same_shards(lanes.u, rows.mean(1))
+        errors = oc.uncertainty(line, lanes, p=data, schedule="vectorized")
+        same_shards(errors.stderr, rows.std(1, ddof=1) / 3**0.5)
     """
     python(PREAMBLE + textwrap.dedent(script), **on_cpus(4))
 

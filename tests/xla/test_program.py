@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import optcompile as oc
 from optcompile.problems import rosenbrock
+from optcompile.xla import scratch
 
 
 def squares(u, p):
@@ -123,3 +124,32 @@ def test_donation(size):
     assert u0.is_deleted()
     with pytest.raises(ValueError, match="u0 was donated"):
         oc.solve(problem, solver)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's compiler decides that for itself")
+def test_a_tall_fit_does_not_store_its_jacobian():
+    x = np.linspace(0, 1, 100_000)
+    y = np.cos(3 * x)
+    problem = oc.LeastSquaresProblem(
+        lambda u, p: u[0] + p[0] * (u[1] + p[0] * u[2]) - p[1], np.ones(3), (x, y)
+    )
+    program = oc.compile(problem)
+    np.testing.assert_allclose(program().u, np.polyfit(x, y, 2)[::-1], rtol=1e-8)
+    assert program.report().temp_bytes < 2.5 * x.nbytes
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="scratch is for CPUs")
+@pytest.mark.slow
+def test_temporaries_last_from_slice_to_slice(monkeypatch, tmp_path):
+    monkeypatch.setattr(scratch, "_LONG", 1 << 19)
+    target = np.linspace(1, 2, 70_001)
+    problem = oc.OptimizationProblem(lambda u, p: jnp.sum(p * jnp.cosh(u - p)), np.zeros_like(target), target)
+    program = oc.compile(problem, oc.LBFGS(3))
+    loop, report = program._binding.loop, program.report()
+    assert loop.compiled.memory_analysis().temp_size_in_bytes < report.temp_bytes / 2
+    assert report.donated_bytes <= report.state_bytes
+    whole = program()
+    np.testing.assert_allclose(whole.u, target, rtol=1e-7)
+    oc.solve(problem, oc.LBFGS(3), maxiters=4, checkpoint=tmp_path)
+    resumed = oc.solve(problem, oc.LBFGS(3), checkpoint=tmp_path, callback=lambda _: None)
+    np.testing.assert_array_equal(resumed.u, whole.u)
