@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-slow test-lowest lint bench docs
+.PHONY: demo test test-slow test-lowest lint bench docs gpu-compile
 
 demo: $(VENV)/.plot
 	mkdir -p output && cd output && "$(abspath $(BIN))/python" ../examples/lynx_and_hare.py
@@ -28,6 +28,21 @@ $(LOWEST)/.installed: pyproject.toml
 	grep -o '[a-z-]*>=[0-9.]*' pyproject.toml | sed -n 's/^\([a-z].*\)>=/\1==/p' > $(LOWEST)/pins.txt
 	$(LOWEST)/bin/python -m pip install --quiet --no-compile --constraint $(LOWEST)/pins.txt \
 	    --editable ".[jaxopt,checkpoint,plot,export]" hypothesis pandas pytest pytest-xdist
+	touch $@
+
+# Compiles the real programs for an H100, with no GPU. It needs Python 3.12 or later, and 700 MB of NVIDIA's tools.
+# Counts of kernels depend on XLA's version, so that is fixed.
+CUDA = .venv-cuda
+CUDA_JAX ?= 0.12.1
+gpu-compile: $(CUDA)/.installed-$(CUDA_JAX)
+	JAX_PLATFORMS=cpu $(CUDA)/bin/python -m benchmarks.gpu_compile $(ARGS)
+
+$(CUDA)/.installed-$(CUDA_JAX): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12) and "gpu-compile needs Python 3.12 or later: pass PYTHON=<path> to make")'
+	$(PYTHON) -m venv --clear $(CUDA)
+	$(CUDA)/bin/python -m pip install --quiet --no-compile --editable . jax==$(CUDA_JAX) jaxlib==$(CUDA_JAX)
+	$(CUDA)/bin/python -m pip install --quiet --no-compile --no-deps jax-cuda13-pjrt==$(CUDA_JAX) \
+	    jax-cuda13-plugin==$(CUDA_JAX) "nvidia-cuda-nvcc==13.*" "nvidia-nvvm==13.*"
 	touch $@
 
 lint: $(VENV)/.dev

@@ -12,6 +12,7 @@ nav:
   - migrating.md
   - fitting.md
   - batches.md
+  - gpus.md
   - training.md
   - constraints.md
   - sparsity.md

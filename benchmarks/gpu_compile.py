@@ -48,6 +48,15 @@ def alone(problem: oc.OptimizationProblem, solver: oc.Solver, **options: Any) ->
     return lowered(Slices(instance, *read_request(instance, solver, options)).slice(None))
 
 
+def many_unknowns(dtype: type) -> Lowered:
+    """Too many for the algebra to be written out, and with bounds."""
+    sines = np.sin(np.outer(peak.X, np.arange(1, 13)))
+    problem = oc.LeastSquaresProblem(
+        lambda u, y: jnp.tanh(sines @ u) - y, np.zeros(12), peak.X, lb=-1, dtype=dtype
+    )
+    return alone(problem, oc.LevenbergMarquardt())
+
+
 def fit(dtype: type) -> oc.LeastSquaresProblem:
     return oc.LeastSquaresProblem(peak.residual, peak.START, (peak.X, peak.X), dtype=dtype)
 
@@ -90,6 +99,7 @@ CASES = {
     "LBFGS, 10^6 unknowns": Case(functools.partial(lbfgs, 10**6)),
     "LBFGS in lanes": Case(lambda dtype: lanes(dtype, oc.LBFGS())),
     "LevenbergMarquardt": Case(lambda dtype: alone(fit(dtype), oc.LevenbergMarquardt())),
+    "LevenbergMarquardt, 12 bounded unknowns": Case(many_unknowns),
     "LevenbergMarquardt under vmap": Case(under_vmap),
     "LevenbergMarquardt in lanes": Case(
         lambda dtype: lanes(dtype, oc.LevenbergMarquardt()), most_kernels=MOST_KERNELS

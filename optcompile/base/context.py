@@ -93,6 +93,11 @@ def _targeting(new: Target) -> Iterator[None]:
         _target.reset(token)
 
 
+def on_accelerator() -> bool:
+    """Where the caller compiles, this is a guess."""
+    return (target().platform or jax.default_backend()) != "cpu"
+
+
 def launches_kernels() -> bool:
     """Whether each operation is likely to be a kernel of its own, and each trip of a loop to cost several."""
-    return target().lanes or (target().platform or jax.default_backend()) != "cpu"
+    return target().lanes or on_accelerator()

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
-from optcompile.base.context import Target, launches_kernels, target
+from optcompile.base.context import Target, on_accelerator, target
 
 _MOST_COLUMNS = 8  # the products of 13 took XLA longer than storing them
 _CACHED = 1 << 16  # entries
@@ -33,8 +33,8 @@ def is_tall(columns: int, rows: int) -> bool:
 
 
 def sums_well(size: int, dtype: np.dtype) -> bool:
-    """Whether `joint_dots` is accurate for so many terms."""
-    return launches_kernels() or size / _blocks(size) * float(jnp.finfo(dtype).eps) <= _ROUGHEST
+    """Whether `joint_dots` is accurate for so many terms. An accelerator sums in a tree."""
+    return on_accelerator() or size / _blocks(size) * float(jnp.finfo(dtype).eps) <= _ROUGHEST
 
 
 def joint_dots(pairs: Sequence[tuple[Array, Array]]) -> list[Array]:

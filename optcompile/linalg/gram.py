@@ -41,7 +41,7 @@ class Blocks:
         rows[(np.cumsum(blocks) - blocks)[self._kind] + rank // self._height, rank % self._height] = (
             self._rows
         )
-        ends = np.append(self._marks.indptr, self._marks.nnz)
+        ends = np.concatenate([self._marks.indptr, [self._marks.nnz]])
         entries = ends[rows][..., None] + np.arange(self._width)
         return as_index(rows), as_index(
             np.where(entries < ends[rows + 1][..., None], entries, self._marks.nnz)

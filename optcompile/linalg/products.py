@@ -19,8 +19,7 @@ _SMALL = 1 << 16  # entries in a matrix whose products are left to plain loops
 def normal_equations(columns: Array, residuals: Array) -> tuple[Array, Array]:
     """`J'J` and `J'r`. For few unknowns all sums are one reduction, so that XLA need not store a tall `J`."""
     size, rows = columns.shape
-    tall = is_tall(size, rows) and sums_well(rows, columns.dtype)
-    if not (tall or unrolled.suits(size)):
+    if not ((is_tall(size, rows) or unrolled.suits(size)) and sums_well(rows, columns.dtype)):
         columns, residuals = computed_once((columns, residuals))
         return gram_of(columns), columns @ residuals
     vectors, pairs = (

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optcompile.base.context import compiling_for
+from optcompile.base.context import compiling_for, tracing
 from optcompile.base.trees import inf_norm, two_dots
 from optcompile.linalg.products import normal_equations, times
 from optcompile.linalg.triangular import by_normal_equations, solve
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 
 def traced_for(platform, fn, *args):
-    with compiling_for(platform):
+    with compiling_for(platform), tracing():
         return jax.jit(lambda *args: fn(*args)).lower(*args).compile()
 
 

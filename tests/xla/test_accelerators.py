@@ -1,6 +1,8 @@
 """What is done for a GPU or a TPU, as far as any machine can check it. `make gpu-compile` checks more."""
 
+import ast
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -62,3 +64,8 @@ def test_options_that_xla_refuses_are_dropped(monkeypatch):
     )
     sol = oc.solve(oc.OptimizationProblem(lambda u: (u - 2.75) ** 2, 0.0), oc.GradientDescent(0.5))
     assert sol.u == 2.75 and [x["compiler_options"] for x in attempts] == [kernel.ONE_GRAPH, {}]
+
+
+def test_the_manual_gives_the_options_that_we_use():
+    manual = (Path(__file__).parents[2] / "docs" / "gpus.md").read_text()
+    assert ast.literal_eval(re.search(r"compiler_options=({.*?})", manual, re.DOTALL)[1]) == kernel.ONE_GRAPH
