@@ -49,6 +49,7 @@ def test_every_compiled_solver_lowers_for_cuda_and_tpu(solver):
 
 
 @pytest.mark.parametrize("solver", [oc.LBFGS(), oc.AugmentedLagrangian()], ids=lambda x: type(x).__name__)
+@pytest.mark.slow
 def test_no_wide_bits_are_cast_for_a_tpu(solver, x64):
     limits = (
         {"cons": lambda u, p: u.sum(), "ucons": 1.0} if isinstance(solver, oc.AugmentedLagrangian) else {}

@@ -34,7 +34,8 @@ def is_tall(columns: int, rows: int) -> bool:
 
 def sums_well(size: int, dtype: np.dtype) -> bool:
     """Whether `joint_dots` is accurate for so many terms. An accelerator sums in a tree."""
-    return on_accelerator() or size / _blocks(size) * float(jnp.finfo(dtype).eps) <= _ROUGHEST
+    in_sequence = 1 if on_accelerator() else size / _blocks(size)
+    return dtype.itemsize >= 4 and in_sequence * float(jnp.finfo(dtype).eps) <= _ROUGHEST
 
 
 def joint_dots(pairs: Sequence[tuple[Array, Array]]) -> list[Array]:

@@ -107,9 +107,9 @@ class DeviceGroup:
             return Results(likes, size, who)
         return DeviceResults(likes, size, who, self._sharding or Placement.of([]).everywhere, routines)
 
-    def _pooled(self, own: Results) -> Results:
+    def pooled(self, own: Results | DeviceResults) -> Results | DeviceResults:
         """The results of every process, on each of them."""
-        if len(self.shares) == 1:
+        if len(self.shares) == 1 or isinstance(own, DeviceResults):
             return own
         whole = Results(own.likes, self.batch.size, own.who)
         shares = [self.shares[process] for process in sorted(self.shares)]
@@ -125,11 +125,8 @@ class DeviceGroup:
                 leaf[rows] = data.view(leaf.dtype).reshape(len(rows), *leaf.shape[1:])
         return whole
 
-    def delivered(self, own: Results | DeviceResults) -> PyTree:
-        """The results of all fits: NumPy arrays, or on the devices if the unknowns came there."""
-        return (self._pooled(own) if isinstance(own, Results) else own).delivered(self._put)
-
-    def _put(self, leaf: np.ndarray) -> Array:
+    def deliver(self, leaf: np.ndarray) -> Array:
+        """A result as the inputs came: NumPy, or on their devices and sharded as their batch axis is."""
         if not self.batch.instance.on_device or (
             len(self.shares) > 1 and leaf.ndim == 1 and leaf.dtype == np.int32
         ):

@@ -36,7 +36,8 @@ class RowFunction:
     def __init__(
         self, key: Hashable, fn: Callable[..., PyTree], shared: PyTree, rows: Leaves, sparse: bool
     ) -> None:
-        self.key, self.shared, self.rows, self.sparse = (key, tuple(rows)), shared, rows, sparse
+        self.key = key, tuple((x.shape, x.dtype) for x in rows)
+        self.shared, self.rows, self.sparse = shared, rows, sparse
         # Jitted so that it is traced once, both to learn its shapes and to run.
         self._fn = jax.jit(lambda shared, data: fn(shared, list(map(typed, data, rows))))
 
@@ -100,7 +101,7 @@ def map_rows(function: RowFunction, group: DeviceGroup, who: str) -> PyTree:
             list(pool.map(work, itertools.islice(itertools.cycle(executables), threads)))
         finally:
             backlog.halt()
-    return group.delivered(results)
+    return group.pooled(results).delivered(lambda leaf: leaf)
 
 
 def _run_blocks(executable: Executable, shared: Arguments, blocks: Blocks, chunks: Any, results: Any) -> None:

@@ -114,7 +114,8 @@ class BatchJob(Job):
             results = results.on_host()
             self._close(results, code)
         times = (np.full(self.batch.size, x) for x in (self.seconds, self.routines.compile_time))
-        return self.group.delivered(results).solution(model, Statics.of(model, self.plan.solver), *times)
+        report = self.group.pooled(results).delivered(self.group.deliver)
+        return report.solution(model, Statics.of(model, self.plan.solver), *times)
 
     def _close(self, results: Results, code: int) -> None:
         """Give unfinished fits this code. One that never started has its `u0`, and NaN for the rest."""

@@ -102,6 +102,13 @@ class SequenceWorker(Worker):
             backlog.settle(iterations[codes != ReturnCode.Default], turns[count:], made, parked is not None)
 
 
+def _adapted(length: int, share: float) -> int:
+    """The iterations in the next slice, given the share of the lanes that finished in one of this length."""
+    if share < _TURNOVER[0]:
+        return max(2 * length, _SHORTEST_SLICE)
+    return max(length // 2 if share > _TURNOVER[1] else length, _SHORTEST_SLICE)
+
+
 class LaneWorker(Worker):
     """Advances many fits together. Between slices, waiting fits take the lanes of finished ones.
 
@@ -126,7 +133,7 @@ class LaneWorker(Worker):
         executable, backlog, turnover = self.executable, self.work.backlog, _SHORTEST_SLICE
         while self._occupied:
             length = self._iterations_in(_CALL_SECONDS)
-            if self._block and (self._waiting or self._ahead or backlog.waiting):
+            if self._waiting or self._ahead or backlog.waiting:
                 length = turnover = min(length, turnover)
             lanes, began = self._lanes, time.perf_counter()
             arguments = executable.prepare([lanes.entries, *lanes.data], self.shared, lasting=False)
@@ -137,19 +144,12 @@ class LaneWorker(Worker):
             self._ahead = self._ahead or self._next_block()
             self._finish_downloads()
             reports, entries, counters = outputs.with_borrowed(state, copy=False).all()
-            self._states, self._reports, self._lanes = (
-                state[1],
-                plain(reports),
-                lanes._replace(entries=entries),
-            )
+            self._states, self._reports = state[1], plain(reports)
+            self._lanes = lanes._replace(entries=entries)
             self._note_pace(began, int(counters.iterations) + 1, 0.0)
             backlog.count(done := int(counters.done), int(counters.deferred))
 
-            share = done / self._occupied
-            turnover = max(
-                int(turnover * (2 if share < _TURNOVER[0] else 0.5 if share > _TURNOVER[1] else 1)),
-                _SHORTEST_SLICE,
-            )
+            turnover = _adapted(turnover, done / self._occupied)
             self._exchange(self._occupied if (halted := backlog.halted) else done, halted)
         self._send_log()
         self._finish_downloads()

@@ -99,7 +99,10 @@ def exact_except_on_cpu(node: Any) -> Any:
     if not (isinstance(node, core.JaxprEqn) and node.primitive.name == "dot_general"):
         return node
     likes: list[Any] = [x.aval for x in node.invars]
-    if node.params["precision"] is None or max(x.size for x in likes) < _LARGE_OPERAND:
+    if (
+        node.params["precision"] != (lax.Precision.HIGHEST,) * 2
+        or max(x.size for x in likes) < _LARGE_OPERAND
+    ):
         return node
     exact = functools.partial(node.primitive.bind, **node.params)
     plain = functools.partial(exact, precision=None)

@@ -195,8 +195,8 @@ def lacking_precision(platforms: Sequence[str], arrays: Sequence[Any]) -> str | 
     if "tpu" not in platforms or not any(x.dtype in (np.float64, np.complex128) for x in arrays):
         return None
     return (
-        "The problem is in float64, which a TPU lacks: it emulates fewer digits and a smaller range, so no "
-        "verdict could be trusted. Build the problem with dtype=np.float32, or solve it on a CPU or a GPU."
+        "The problem has arrays in float64, which a TPU lacks, so no verdict could be trusted. Build it with "
+        "dtype=np.float32 and close over no float64 array, or solve it on a CPU or a GPU."
     )
 
 

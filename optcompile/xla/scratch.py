@@ -14,6 +14,7 @@ import numpy as np
 from optcompile.base.arrays import Array, Leaves, nbytes
 
 _LONG = 1 << 25  # bytes in an array; the C library reuses shorter blocks by itself
+_MOST = 12  # arrays; more temporaries than that are not vectors, and would not repay a second compilation
 
 
 def scratch_for(compiled: Any, state: Sequence[Any], word: np.dtype) -> Leaves:
@@ -22,7 +23,7 @@ def scratch_for(compiled: Any, state: Sequence[Any], word: np.dtype) -> Leaves:
     if not sizes:
         return []
     count = compiled.memory_analysis().temp_size_in_bytes // min(sizes)
-    return [jax.ShapeDtypeStruct((-(-min(sizes) // word.itemsize),), word)] * count
+    return [jax.ShapeDtypeStruct((-(-min(sizes) // word.itemsize),), word)] * (count if count <= _MOST else 0)
 
 
 def overwritten(scratch: Leaves, words: Array) -> Leaves:

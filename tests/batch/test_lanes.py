@@ -65,6 +65,7 @@ def test_inputs_and_results_cross_once(traffic):
     assert results <= down <= results + numbers + calls * 3 * 8
 
 
+@pytest.mark.slow
 def test_arrays_on_the_device_stay_there_with_their_results_and_errors(traffic):
     curves, problem = CURVES[:1000].copy(), PEAKS.remake(u0=on_device([2, 0, 1, 0.5]))
     curves[7] = np.nan
@@ -98,6 +99,23 @@ def test_fits_of_mixed_lengths_end_in_their_own_rows(fits):
     np.testing.assert_array_equal(sol.retcode, expected.retcode)
     np.testing.assert_array_equal(sol.stats.iterations, expected.stats.iterations)
     np.testing.assert_allclose(sol.u, expected.u, rtol=1e-12)
+
+
+@pytest.mark.parametrize("schedule", ["sequential", "vectorized"])
+@pytest.mark.slow
+def test_a_second_process_compiles_nothing(schedule, python, tmp_path):
+    script = """
+    import sys, jax, numpy as np, optcompile as oc
+    events = []
+    jax.monitoring.register_event_duration_secs_listener(lambda event, _, **__: events.append(event))
+    mean, rows = oc.LeastSquaresProblem(lambda u, y: u - y, 0.0, np.zeros(3)), np.eye(3)
+    oc.uncertainty(mean, oc.solve_batch(mean, p=rows, schedule=sys.argv[1]), p=rows, schedule=sys.argv[1])
+    print(sum(event.endswith("backend_compile_duration") for event in events))
+    """
+    first, second = (
+        int(python(script, schedule, OPTCOMPILE_CACHE_DIR=str(tmp_path / "cache"))) for _ in "12"
+    )
+    assert first > 0 and second == 0
 
 
 def test_a_new_length_compiles_nothing(compiles):

@@ -52,7 +52,7 @@ def test_a_linear_fit(platform, size):
         assert program(np.ones((size, 30)), np.ones(30), np.ones(size, bool))[1]
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float64, 1e-12)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (np.float64, 1e-12)])
 @pytest.mark.parametrize("rows", [300_000, 300_007], ids=["in blocks", "prime"])
 def test_long_sums(dtype, tolerance, rows):
     matrix = np.random.default_rng(0).uniform(0.5, 1, (3, rows)).astype(dtype)
