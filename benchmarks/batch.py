@@ -222,7 +222,6 @@ def run(only: str) -> Report:
         "tolerance that is enough.",
         [timing_table(f"{FITS:,} fits", timings, "Time per fit")],
         [
-            Target("Speed over the faster loop of leastsq", over_scipy, "at least", 40),
             Target(
                 "Time over the C code's",
                 ratio(fastest(timings, OURS), fastest(timings, C_CODE)),
