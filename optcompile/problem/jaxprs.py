@@ -96,7 +96,10 @@ def exact_except_on_cpu(node: Any) -> Any:
     A CPU never rounds a product's operands, yet jaxlib 0.12 takes up to eight times as long over a product
     of a matrix and a vector that forbids it.
     """
-    if not (isinstance(node, core.JaxprEqn) and node.primitive.name == "dot_general"):
+    name = node.primitive.name if isinstance(node, core.JaxprEqn) else None
+    if name in ("shard_map", "pallas_call"):  # their insides have rules of their own; a copy is not entered
+        return node.replace()
+    if name != "dot_general":
         return node
     likes: list[Any] = [x.aval for x in node.invars]
     if (

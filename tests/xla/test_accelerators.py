@@ -46,6 +46,19 @@ def test_under_jit_a_cpu_is_spared_the_request():
     assert found == [{False}, {True}]
 
 
+def test_under_jit_a_product_within_shard_map_is_left_alone():
+    mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))
+    total = jax.shard_map(
+        lambda u, rows: jax.lax.psum(jnp.sum(rows @ u), "x"),
+        mesh=mesh,
+        in_specs=(jax.P(), jax.P("x")),
+        out_specs=jax.P(),
+    )
+    problem = oc.OptimizationProblem(total, MATRIX[0], MATRIX)
+    step = jax.jit(lambda p: oc.solve(problem.remake(p=p), oc.GradientDescent(1 / 64), maxiters=1).u)
+    np.testing.assert_allclose(step(MATRIX), 0, atol=1e-6)
+
+
 def test_a_tpu_refuses_float64(monkeypatch, compiles):
     problem = oc.OptimizationProblem(lambda u: (u - 1.25) ** 4, jnp.zeros(()), dtype=np.float64)
     monkeypatch.setattr(Placement, "platform", "tpu")
