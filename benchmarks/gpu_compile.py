@@ -26,7 +26,7 @@ from optcompile.problem import instance_of
 from optcompile.problems import control, rosenbrock
 from optcompile.request import read_request
 from optcompile.xla.builder import Computation, trace
-from optcompile.xla.kernel import ONE_GRAPH
+from optcompile.xla.graphs import ONE_GRAPH
 from optcompile.xla.placement import Placement
 from optcompile.xla.slices import Slices
 
@@ -34,13 +34,12 @@ CARD = Placement(h100.DEVICE)
 FITS = 20_000
 MOST_KERNELS = 30  # in a trip of the lanes
 
-Lowered = tuple[Any, dict[str, Any]]  # and the options that the library would compile it with
+Lowered = jax.stages.Lowered
 
 
 def lowered(computation: Computation) -> Lowered:
     with tracing():
-        kernel, _ = trace(dataclasses.replace(computation, placement=CARD))
-        return kernel.lower(), kernel.options
+        return trace(dataclasses.replace(computation, placement=CARD))[0].lower()
 
 
 def alone(problem: oc.OptimizationProblem, solver: oc.Solver, **options: Any) -> Lowered:
@@ -68,10 +67,9 @@ def lanes(dtype: type, solver: oc.Solver) -> Lowered:
 
 
 def under_vmap(dtype: type) -> Lowered:
-    """The caller compiles this, so it takes the options that the manual gives for that."""
     problem = fit(dtype)
     solve = jax.jit(jax.vmap(lambda y: oc.solve(problem.remake(p=(peak.X, y))).u))
-    return solve.lower(jax.ShapeDtypeStruct((FITS, len(peak.X)), dtype, sharding=CARD.everywhere)), ONE_GRAPH
+    return solve.lower(jax.ShapeDtypeStruct((FITS, len(peak.X)), dtype, sharding=CARD.everywhere))
 
 
 def training(dtype: type) -> Lowered:
@@ -114,14 +112,14 @@ CASES = {
 def measure(only: str) -> Report:
     header = ["Program", "Type", "Kernels", "In a trip", "Copies", "Loops", "Driven by the host"]
     report = Report(
-        f"What XLA makes of each program for an {h100.DEVICE.device_kind}, on JAX {jax.__version__}. A trip "
-        "is one pass through the main loop, with any loop inside it counted once.",
+        f"What XLA makes of each program for an {h100.DEVICE.device_kind}, on JAX {jax.__version__}, with "
+        "CUDA graphs on. A trip is one pass through the main loop, with any loop inside it counted once.",
         [Table("Programs", header, [])],
     )
     for name, case in CASES.items():
         for dtype in (np.float32, np.float64) if only.lower() in name.lower() else ():
             with precision(dtype is np.float64), compiling_for(CARD.platform):
-                program = h100.compile_for_card(*case.lower(dtype))
+                program = h100.compile_for_card(case.lower(dtype), ONE_GRAPH)
             trip, what = max(loop.kernels for loop in program.loops), f"{name}, {dtype.__name__}"
             counts = program.kernels, trip, program.copies, len(program.loops), program.host_driven
             report.tables[0].rows.append([name, dtype.__name__, *map(str, counts)])

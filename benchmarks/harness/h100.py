@@ -14,6 +14,8 @@ from typing import Any
 
 from jax.experimental import topologies
 
+from optcompile.xla.graphs import is_sound
+
 MEMORY = 80 << 30
 
 # The SXM5 card, from NVIDIA's data sheet and the limits of compute capability 9.0.
@@ -86,9 +88,11 @@ class Thunk:
 
 
 def compile_for_card(lowered: Any, options: Mapping[str, Any]) -> Thunk:
-    """The whole program."""
+    """The whole program. Like the library, it does without graphs where they would be unsound."""
     with tempfile.TemporaryDirectory() as folder:
-        lowered.compile(compiler_options={**options, "xla_dump_to": folder})
+        compiled = lowered.compile(compiler_options={**options, "xla_dump_to": folder})
+        if options and not is_sound(compiled):
+            return compile_for_card(lowered, {})
         # Some versions write it twice. The longer name is that after the graphs were formed.
         dump = max(Path(folder).glob("*.thunk_sequence*.txt"), key=lambda path: len(path.name))
         return _parsed(dump.read_text())

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
-from optcompile.base.context import launches_kernels, target
+from optcompile.base.context import launches_kernels, on_accelerator, target
 
 T = TypeVar("T")
 
@@ -49,7 +49,21 @@ def when(condition: Array, change: Callable[[T], T], value: T, cheap: bool = Fal
     """
     if cheap and target().lanes:
         return jax.tree.map(lambda new, old: jnp.where(condition, new, old), change(value), value)
-    return lax.while_loop(lambda c: c[0], lambda c: (np.False_, change(c[1])), (condition, value))[1]
+    return flagged_loop(lambda value: (np.False_, change(value)), condition, value)
+
+
+def flagged_loop(change: Callable[[T], tuple[Array, T]], going: Array, value: T) -> T:
+    """While `going`, which `change` returns anew with each value.
+
+    On a GPU the flag is a number, so that testing it is a kernel, as a loop in a CUDA graph needs.
+    """
+    if not on_accelerator():
+        return lax.while_loop(lambda c: c[0], lambda c: change(c[1]), (going, value))[1]
+
+    def numbered(going: Array, value: T) -> tuple[Array, T]:
+        return jnp.asarray(going, np.int32), value
+
+    return lax.while_loop(lambda c: c[0] > 0, lambda c: numbered(*change(c[1])), numbered(going, value))[1]
 
 
 def repeat(change: Callable[[T], T], going: Callable[[T], Array], value: T) -> T:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import jax
 
 from optcompile.base.context import x64_enabled
+from optcompile.xla import graphs
 
 T = TypeVar("T")
 
@@ -47,4 +48,4 @@ def ambient() -> tuple[Any, ...]:
 
 def settings() -> Hashable:
     """Those that a program is compiled for."""
-    return x64_enabled(), *ambient()[1:]
+    return x64_enabled(), graphs.WANTED, *ambient()[1:]

@@ -3,8 +3,6 @@
 XLA's CPU runtime dispatches each operation of a loop separately, which is most of a small problem's time.
 A call tagged as small is emitted whole instead, as one kernel. The tag can abort the process, so it is used
 only on versions that were tested, and where every primitive is known to be safe.
-
-On a GPU the host drives a loop, and waits for each test of its condition, unless the loop is one CUDA graph.
 """
 
 import contextlib
@@ -19,6 +17,7 @@ from jax.extend.mlir import ir
 
 from optcompile.base.arrays import Array, Leaves, PyTree, raw
 from optcompile.problem.fingerprint import equations
+from optcompile.xla.graphs import ONE_GRAPH, is_sound
 from optcompile.xla.packing import word_type
 from optcompile.xla.placement import Placement
 from optcompile.xla.scratch import is_used, overwritten, scratch_for
@@ -53,17 +52,6 @@ _LARGEST_PRODUCT = 1 << 12  # multiplications in a matrix product; beyond it the
 _LONGEST_PLAIN_SUM = 1 << 12  # elements; a longer sum is made in blocks, to limit rounding
 _NO_LIBRARY = {"xla_cpu_experimental_ynn_fusion_type": ""}
 _FRUGAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}  # the default keeps more alive
-
-ONE_GRAPH = {
-    # XLA's own list lacks WHILE.
-    "xla_gpu_enable_command_buffer": (
-        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
-    ),
-    # On jaxlib 0.11 a whole loop counts as one command.
-    "xla_gpu_graph_min_graph_size": 1,
-    # This pass has the host work out where a `scan` slices its inputs, which keeps all loops around it out.
-    "xla_disable_hlo_passes": "dynamic-slice-annotator",
-}
 
 
 def _fused_options(jaxpr: Any) -> dict[str, Any]:
@@ -210,7 +198,9 @@ class Kernel:
     def _compile_or_fall_back(self) -> Any:
         if self.options:
             with contextlib.suppress(jax.errors.JaxRuntimeError):
-                return self._compile(self.options)
+                compiled = self._compile(self.options)
+                if self.options is not ONE_GRAPH or is_sound(compiled):
+                    return compiled
         self.fused = False
         return self._compile({})
 

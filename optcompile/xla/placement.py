@@ -12,6 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding,
 
 from optcompile.base.arrays import Array, PyTree, is_key, nbytes, with_automatic_axes
 from optcompile.base.context import precision
+from optcompile.xla import graphs
 from optcompile.xla.versions import is_tested
 
 ALIGNMENT = 64  # bytes, at which a CPU device reads a NumPy array in place
@@ -73,9 +74,8 @@ class Placement:
     @property
     def makes_graphs(self) -> bool:
         """Whether loops are to be CUDA graphs. Those on a mesh hold collectives, which would be left out."""
-        return (
-            self.platform == "gpu" and not self.sharded and "rocm" not in self.where.client.platform_version
-        )
+        wanted = graphs.WANTED and self.platform == "gpu" and not self.sharded
+        return wanted and "rocm" not in self.where.client.platform_version
 
     @functools.cached_property
     def everywhere(self) -> Sharding:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
-from optcompile.base.hints import when
+from optcompile.base.hints import flagged_loop, when
 from optcompile.base.trees import anywhere, dot, select
 from optcompile.linalg.products import gram_of, times
 from optcompile.linalg.triangular import RFactor, by_normal_equations, inverse_or_zero, solve, triangularize
@@ -78,8 +78,8 @@ def within_box(model: RFactor, weights: Array, radius: Array, low: Array, high: 
     Each round walks towards the best step for the free unknowns, and pins those that meet a bound.
     """
 
-    def walk(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        step, pinned, _ = state
+    def walk(state: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        step, pinned = state
         rest = model._replace(
             factor=jnp.where(pinned, 0, model.factor),
             qtr=model.qtr + times(model.factor, jnp.where(pinned, step, 0)),
@@ -97,7 +97,7 @@ def within_box(model: RFactor, weights: Array, radius: Array, low: Array, high: 
             return select(leap, (clipped, outside), (partway, first))
 
         reached, stopped = when(anywhere(outside), stop, (goal, outside), cheap=True)
-        return reached, pinned | stopped, anywhere(stopped)
+        return anywhere(stopped), (reached, pinned | stopped)
 
-    start = jnp.zeros_like(weights), np.zeros(len(weights), bool), np.True_
-    return lax.while_loop(lambda state: state[2], walk, start)[0]
+    start = jnp.zeros_like(weights), np.zeros(len(weights), bool)
+    return flagged_loop(walk, np.True_, start)[0]

@@ -84,6 +84,7 @@ def test_new_lengths_and_values_compile_nothing(compiles):
             assert f"{count:,} solutions" in repr(part)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="60,000 fits in sequence are for a CPU")
 def test_memory_beyond_inputs_and_results_is_bounded():
     curves = np.tile(CURVES, (20, 1))
     oc.solve_batch(PEAKS, p=(X, CURVES[:2]), schedule="sequential")

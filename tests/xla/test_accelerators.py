@@ -1,8 +1,6 @@
 """What is done for a GPU or a TPU, as far as any machine can check it. `make gpu-compile` checks more."""
 
-import ast
 import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +8,9 @@ import numpy as np
 import pytest
 
 import optcompile as oc
-from optcompile.xla import kernel
+from optcompile.base.context import compiling_for
+from optcompile.base.hints import when
+from optcompile.xla import graphs, kernel
 from optcompile.xla.placement import Placement
 
 MATRIX = np.ones((64, 37), np.float32)
@@ -70,15 +70,29 @@ def test_a_tpu_refuses_float64(monkeypatch, compiles):
 def test_options_that_xla_refuses_are_dropped(monkeypatch):
     monkeypatch.setattr(Placement, "makes_graphs", True)
     monkeypatch.setattr(kernel, "is_tested", lambda: False)
-    monkeypatch.setitem(kernel.ONE_GRAPH, "xla_gpu_enable_command_buffer", "NO_SUCH_COMMAND")
+    monkeypatch.setitem(graphs.ONE_GRAPH, "xla_gpu_enable_command_buffer", "NO_SUCH_COMMAND")
     attempts, compile_ = [], jax.stages.Lowered.compile
     monkeypatch.setattr(
         jax.stages.Lowered, "compile", lambda self, **x: attempts.append(x) or compile_(self, **x)
     )
     sol = oc.solve(oc.OptimizationProblem(lambda u: (u - 2.75) ** 2, 0.0), oc.GradientDescent(0.5))
-    assert sol.u == 2.75 and [x["compiler_options"] for x in attempts] == [kernel.ONE_GRAPH, {}]
+    assert sol.u == 2.75 and [x["compiler_options"] for x in attempts] == [graphs.ONE_GRAPH, {}]
 
 
-def test_the_manual_gives_the_options_that_we_use():
-    manual = (Path(__file__).parents[2] / "docs" / "gpus.md").read_text()
-    assert ast.literal_eval(re.search(r"compiler_options=({.*?})", manual, re.DOTALL)[1]) == kernel.ONE_GRAPH
+def test_a_loop_that_only_reads_a_flag_is_kept_out_of_graphs():
+    def halving(going):
+        def loop(x):
+            return jax.lax.while_loop(going, lambda c: (c[1] > 2, c[1] / 2), (x > 1, x))[1]
+
+        return jax.jit(loop).lower(np.float32(9)).compile()
+
+    assert graphs.is_sound(halving(lambda c: c[0] & (c[1] > 3)))
+    assert not graphs.is_sound(halving(lambda c: c[0]))
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_a_branch_runs_once_or_not_at_all_in_the_form_for_each_device(platform):
+    with compiling_for(platform):
+        doubled = jax.jit(lambda x: when(x > 0, lambda y: 2 * y, x)).lower(np.float32(0)).compile()
+    assert [doubled(np.float32(x)) for x in (3, -3)] == [6, -3]
+    assert platform == "cpu" or graphs.is_sound(doubled)
