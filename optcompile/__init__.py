@@ -7,7 +7,15 @@ from optcompile.core import ReturnCode, Solver
 from optcompile.core.solution import Solution
 from optcompile.differentiating import derivatives
 from optcompile.fitting.uncertainty import uncertainty
-from optcompile.problem import LeastSquaresProblem, Minibatches, NonlinearProblem, OptimizationProblem, Stream
+from optcompile.problem import (
+    CurveFitProblem,
+    LeastSquaresProblem,
+    Minibatches,
+    NonlinearProblem,
+    OptimizationProblem,
+    Stream,
+)
+from optcompile.problem.blackbox import blackbox
 from optcompile.program import compile
 from optcompile.solvers import (
     BFGS,
@@ -39,6 +47,7 @@ __all__ = [
     "Adam",
     "AugmentedLagrangian",
     "Chain",
+    "CurveFitProblem",
     "GradientDescent",
     "InteriorPoint",
     "Jaxopt",
@@ -56,6 +65,7 @@ __all__ = [
     "Solver",
     "Stream",
     "TrustRegionNewton",
+    "blackbox",
     "compare",
     "compile",
     "derivatives",

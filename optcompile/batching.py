@@ -1,5 +1,6 @@
 """`solve_batch`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax
 from optcompile.base import checks
 from optcompile.base.arrays import Leaves, PyTree
 from optcompile.base.context import in_lanes, precision, transforming
-from optcompile.batch.arguments import read_batch
+from optcompile.batch.arguments import Batch, read_batch
 from optcompile.batch.running import BatchJob
 from optcompile.core import Solver
 from optcompile.core.options import Options
@@ -32,15 +33,19 @@ def solve_batch(
     lb: PyTree = None,
     ub: PyTree = None,
     mask: PyTree = None,
+    x: PyTree = None,
+    y: Any = None,
+    sigma: Any = None,
     devices: Any = None,
     schedule: str = "auto",
     **options: Any,
 ) -> Solution:
     """Solve many independent fits of one problem, on every core or on several devices.
 
-    In `u0`, `p`, `lb`, `ub` and `mask`, a leaf with one more leading axis than the problem's own varies from
-    fit to fit, and a leaf of the same shape is shared. Every field of the solution gets that axis, and
-    `sol[i]` is one fit. A fit with NaN in its data or its start ends as `InitialFailure`, and harms no other.
+    In `u0`, `p`, `lb`, `ub` and `mask`, a leaf with more leading axes than the problem's own varies from fit
+    to fit, and a leaf of the same shape is shared. Every field of the solution gets those axes, so a cube of
+    spectra gives maps, and `sol[i, j]` is one fit. A fit with NaN in its data or its start ends as
+    `InitialFailure`, and harms no other.
 
     `maxtime` and Ctrl-C keep the finished fits; the rest get `MaxTime` or `Terminated`. Ctrl-C raises
     `KeyboardInterrupt` with all of them as its `solution` attribute.
@@ -53,6 +58,9 @@ def solve_batch(
         lb: Lower bounds, in any form that a problem takes. An entry may also be one number for each fit.
         ub: Upper bounds, likewise.
         mask: For least squares, which residuals count.
+        x: For a `CurveFitProblem`, in the place of `p`.
+        y: Likewise. Each fit leaves out its own missing points.
+        sigma: Likewise. It may also be one number for each fit.
         devices: The JAX devices to spread the fits over; by default those that hold the arrays. If they
             belong to several processes, each must make the same call, and each gets all results.
         schedule: `"sequential"` solves one fit after another on each core. `"vectorized"` advances many
@@ -67,10 +75,14 @@ def solve_batch(
         array([1., 2., 3.])
     """
     check_problem(problem)
-    checks.check_names(
-        options, (*Options._fields, "u0", "p", "lb", "ub", "mask", "devices", "schedule"), "option"
+    own = "u0", "p", "lb", "ub", "mask", "x", "y", "sigma", "devices", "schedule"
+    checks.check_names(options, (*Options._fields, *own), "option")
+    return solve_all(
+        read_batch(problem, u0, p, lb, ub, mask, devices, schedule, x=x, y=y, sigma=sigma), solver, options
     )
-    batch = read_batch(problem, u0, p, lb, ub, mask, devices, schedule)
+
+
+def solve_all(batch: Batch, solver: Solver | None, options: Mapping[str, Any]) -> Solution:
     solver, checked = read_request(batch.instance, solver, options)
     checked.refuse(_FOR_ONE_SOLVE, "in a batch; leave it out, or call solve for each fit.")
     plan = Plan.uninterrupted(batch.instance.model, solver, checked, "in a batch")
@@ -84,6 +96,6 @@ def solve_batch(
 
     stacks = list(batch.stacks.values())
     if not batch.is_vectorized(default_device().platform):
-        return jax.lax.map(solve_one, stacks)
+        return jax.lax.map(solve_one, stacks)._reshaped(batch.shape)
     with in_lanes():
-        return jax.vmap(solve_one)(stacks)
+        return jax.vmap(solve_one)(stacks)._reshaped(batch.shape)

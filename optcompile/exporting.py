@@ -36,6 +36,8 @@ def export(instance: Instance, solver: Solver, options: Options, platforms: list
         (*HOST_OPTIONS, "history"), "in an export, which gives only the result; compile without it."
     )
     model, inputs = instance.model, instance.inputs
+    if model.blackboxes:
+        raise ValueError("A problem with a blackbox cannot be exported, since that calls back into Python.")
     plan = Plan.uninterrupted(model, solver, options, "in an export")
     # Each leaf's number in its place, since a dict orders its entries differently from what it stands for.
     unknowns = model.unknowns
@@ -57,7 +59,7 @@ def export(instance: Instance, solver: Solver, options: Options, platforms: list
         start = unknowns.join(in_order(u_places, u0))
         operands = operands._replace(inputs=operands.inputs._replace(u0=start, data=data))
         report = whole_solve(plan, operands, np.int32(options.limit(model, solver)))
-        u = placed(u_places, unknowns.split(report.u))
+        u = placed(u_places, unknowns.split(model.ties(report.u) if model.ties else report.u))
         return {"u": u, "objective": report.objective, "retcode": report.retcode}
 
     args = placed(u_places, list(unknowns.likes)), placed(p_places, inputs.data.p)

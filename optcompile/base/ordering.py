@@ -1,6 +1,7 @@
 """Keep the order of the keys in a pytree's dicts, which JAX sorts whenever it rebuilds one."""
 
 import collections
+import itertools
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -66,3 +67,19 @@ def order_like(tree: PyTree, like: PyTree, exempt: Collection[int] = ()) -> None
     (_, treedef, dicts), (_, other, orders) = _flatten(tree), _flatten(like)
     if dicts and treedef == other:
         _reorder(dicts, (() if id(x) in exempt else keys for x, keys in zip(dicts, orders, strict=True)))
+
+
+def _leaves_in_order(tree: PyTree) -> list[Any]:
+    """As `jax.tree.leaves`, but with each dict in its own order."""
+    nodes = jax.tree.leaves(tree, lambda node: type(node) in _SORTED_BY_JAX)
+    return [
+        leaf
+        for node in nodes
+        for leaf in (_leaves_in_order(list(node.values())) if type(node) in _SORTED_BY_JAX else [node])
+    ]
+
+
+def user_order(tree: PyTree) -> list[int]:
+    """The places of the leaves among JAX's, in the order in which the user wrote them."""
+    places = itertools.count()
+    return _leaves_in_order(map_in_order(lambda _: next(places), tree))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,8 +13,17 @@ from jax.sharding import Mesh
 from optcompile.base import checks
 from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, leaf_names, namespace, zeros_like
 from optcompile.base.context import transforming
-from optcompile.problem import Instance, Minibatches, OptimizationProblem, bounds, instance_of
+from optcompile.base.fits import with_leading
+from optcompile.problem import (
+    CurveFitProblem,
+    Instance,
+    Minibatches,
+    OptimizationProblem,
+    bounds,
+    instance_of,
+)
 from optcompile.problem.conversion import column_names, is_list_of_numbers, read_columns
+from optcompile.problem.curves import stacked_curves
 from optcompile.problem.labels import Axes, read_aligned, warn_if_crossed
 from optcompile.problem.operands import is_operand
 from optcompile.problem.problem import axes_of_unknowns
@@ -22,7 +32,7 @@ from optcompile.problem.template import Raveling
 _SCHEDULES = ("auto", "sequential", "vectorized")
 
 Stacks = dict[int, Array]  # arrays with a row for each fit, by their place in a list of leaves
-Named = dict[str, Array]  # the arrays that vary, by the names that errors give them
+Named = dict[str, tuple[int, ...]]  # the leading axes of what varies, by the names that errors give it
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,16 +42,20 @@ class Batch:
     Attributes:
         instance: Has the shared values, and the shapes and types of one fit. What varies is a placeholder.
         stacks: The caller's own arrays with a row for each fit, by their place among the inputs' leaves.
-        size: The number of fits.
+        shape: The axes along which the caller has the fits. The stacks have them as one.
         devices: Those that the caller chose, if any.
         schedule: As the caller gave it.
     """
 
     instance: Instance
     stacks: Stacks
-    size: int
+    shape: tuple[int, ...]
     devices: list[Any] | None = None
     schedule: str = "auto"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     def is_vectorized(self, platform: str) -> bool:
         return platform != "cpu" if self.schedule == "auto" else self.schedule == "vectorized"
@@ -56,12 +70,20 @@ def read_batch(
     mask: PyTree = None,
     devices: Any = None,
     schedule: str = "auto",
-    size: int | None = None,
+    fits: tuple[int, ...] | None = None,
+    **curves: Any,
 ) -> Batch:
-    """The batch for the arguments of `solve_batch`. Without a `size`, something has to vary."""
+    """The batch for the arguments of `solve_batch`. Without the solution's `fits`, something has to vary."""
     checks.check_choice("schedule", schedule, _SCHEDULES)
     devices = None if devices is None else _read_devices(devices)
-    named: Named = {}
+    named: Named = {} if fits is None else {"the solution": fits}
+    present = None
+    if isinstance(problem, CurveFitProblem):
+        if p is not None:
+            raise TypeError("A CurveFitProblem takes no p; give the fits' data as x, y and sigma.")
+        problem, p, present = stacked_curves(problem, curves)
+    elif name := next((name for name, x in curves.items() if x is not None), None):
+        raise TypeError(f"{name} is for a CurveFitProblem; give this problem's data as p.")
     changes: dict[str, Any] = {}
     starts: Stacks = {}
     data: Stacks = {}
@@ -76,6 +98,10 @@ def read_batch(
     problem = problem.remake(**changes) if changes else problem
     model, changes = instance_of(problem).model, {}
     model.check_data(data, stacked=True)
+    if isinstance(problem, CurveFitProblem):
+        own = problem.mask if mask is None else mask
+        (mask,) = _read_flags(True if own is None else own, model.traces.output.residual, named)
+        mask = mask if present is None else present & mask
     if mask is not None:
         changes["mask"], masks = _read_mask(mask, model.traces.output.residual, named)
     if lb is not None or ub is not None:
@@ -86,7 +112,7 @@ def read_batch(
     instance = instance_of(problem.remake(**changes) if changes else problem)
 
     leaves, places = instance.arrays, instance.inputs.places()
-    size, unknowns = _size(named, size), model.unknowns
+    fits, unknowns = _fits(named), model.unknowns
     if starts and unknowns.joined:
         shared = unknowns.split(instance.inputs.u0)
         starts = dict(enumerate(unknowns.join(starts.get(place, x) for place, x in enumerate(shared))))
@@ -97,7 +123,10 @@ def read_batch(
         if x.ndim > leaves[place].ndim:
             stacks[place] = x
     on_device = instance.on_device or any(isinstance(x, jax.Array) for x in starts.values())
-    return Batch(instance.replace(on_device=on_device), stacks, size, devices, schedule)
+    stacks = dict(
+        zip(stacks, with_leading(list(stacks.values()), len(fits), (math.prod(fits),)), strict=True)
+    )
+    return Batch(instance.replace(on_device=on_device), stacks, fits, devices, schedule)
 
 
 def _read_devices(devices: Any) -> list[Any]:
@@ -114,28 +143,30 @@ def _read_devices(devices: Any) -> list[Any]:
     return list(dict.fromkeys(found))
 
 
-def _size(named: Named, size: int | None = None) -> int:
-    lengths = {name: len(x) for name, x in named.items()} | ({} if size is None else {"the solution": size})
-    if not lengths:
+def _fits(named: Named) -> tuple[int, ...]:
+    if not named:
         raise ValueError(
             "Nothing varies from fit to fit. Build the problem for one fit, then give u0, p, lb, ub or mask "
-            "with one more leading axis on some leaf; for a single fit use solve."
+            "with more leading axes on some leaf; for a single fit use solve."
         )
-    if len(set(lengths.values())) > 1:
+    if len(set(named.values())) > 1:
+        lengths = {name: shape if len(shape) > 1 else shape[0] for name, shape in named.items()}
         raise ValueError(
             f"The batch axes have different lengths, {lengths}; give each array that varies one row per fit."
         )
-    return next(iter(lengths.values()))
+    return next(iter(named.values()))
 
 
-def _varies(array: Array, shape: tuple[int, ...], name: str) -> bool:
-    if array.shape != shape and (array.shape[1:] != shape or not array.ndim):
+def _leading(array: Array, shape: tuple[int, ...], name: str) -> tuple[int, ...]:
+    """The axes that an array has before those of one fit."""
+    extra = max(array.ndim - len(shape), 0)
+    if array.shape[extra:] != shape:
         stacked = f"({', '.join(['fits', *map(str, shape)])}{'' if shape else ','})"
         raise ValueError(
             f"{name} has shape {array.shape}, but one fit's has shape {shape}. Give that shape to share it "
-            f"among all fits, or {stacked} to vary it."
+            f"among all fits, or {stacked} to vary it, where the fits may have several axes."
         )
-    return array.shape != shape
+    return array.shape[:extra]
 
 
 def _split(
@@ -162,12 +193,12 @@ def _split(
         label = f"{name}.{path}" if path else name
         if counts(like) or (name == "p" and isinstance(like, bool) and not isinstance(node, bool)):
             array = read_aligned(node, label, axes[place] if axes else ())
-            if _varies(array, np.shape(like), label):
-                named[label] = stacks[place] = array
+            if fits := _leading(array, np.shape(like), label):
+                named[label], stacks[place] = fits, array
                 varying.append(node)
                 untyped = name == "u0" and not (is_inexact(array) and hasattr(node, "__array__"))
                 nodes[index] = zeros_like(
-                    like if untyped else jax.ShapeDtypeStruct(array.shape[1:], array.dtype)
+                    like if untyped else jax.ShapeDtypeStruct(np.shape(like), array.dtype)
                 )
             elif array.ndim:
                 nodes[index] = array
@@ -208,11 +239,11 @@ def _parts(node: Any) -> Mapping[Any, Any]:
 
 def _stacking(named: Named, array: Array, shape: tuple[int, ...], name: str) -> Array:
     """A bound or a mask that has a row, or just one number, for each fit."""
-    if array.ndim == 1:
-        array = namespace(array).broadcast_to(array.reshape(-1, *[1] * len(shape)), (len(array), *shape))
-    _varies(array, shape, name)
-    named[name] = array
-    _size(named)
+    if array.ndim == 1 or array.shape in named.values():
+        ones = array.reshape(array.shape + (1,) * len(shape))
+        array = namespace(array).broadcast_to(ones, array.shape + shape)
+    named[name] = _leading(array, shape, name)
+    _fits(named)
     return array
 
 
@@ -229,17 +260,23 @@ def _read_box(
         def of(x: Array, like: Array) -> Array:
             if x.ndim == like.ndim:
                 return x
-            return getattr(x, reduction)(0) if len(x) else np.full(like.shape, endless)
+            fits = tuple(range(x.ndim - like.ndim))
+            return getattr(x, reduction)(fits) if x.size else np.full(like.shape, endless)
 
         return unknowns.template.only(map(of, (namespace(x).asarray(x) for x in limits), unknowns.likes))
 
     return widest(lows, "min", -np.inf), widest(highs, "max", np.inf), list(map(unknowns.join, box))
 
 
+def _read_flags(mask: PyTree, residual: PyTree, named: Named) -> Leaves:
+    return bounds.read_flags(
+        mask, residual, True, "mask", "the residual", (), functools.partial(_stacking, named)
+    )
+
+
 def _read_mask(mask: PyTree, residual: PyTree, named: Named) -> tuple[PyTree, Stacks]:
     """The mask of one fit, and the stacks by their place among its leaves."""
     likes, tree = jax.tree.flatten(residual)
-    stacking = functools.partial(_stacking, named)
-    flags = bounds.read_flags(mask, residual, True, "mask", "the residual", (), stacking)
+    flags = _read_flags(mask, residual, named)
     stacks = {index: x for index, x in enumerate(flags) if x.ndim > likes[index].ndim}
     return jax.tree.unflatten(tree, (True if i in stacks else x for i, x in enumerate(flags))), stacks

@@ -47,6 +47,7 @@ class BatchJob(Job):
 
     total: int
     unit = "fit"
+    abandoned = False
 
     def __init__(self, plan: Plan, batch: Batch) -> None:
         self.plan, self.batch, model = plan, batch, plan.model
@@ -57,6 +58,7 @@ class BatchJob(Job):
         require_results("solve_batch", batch.size, least)
         self.routines, self.total = Routines(), len(group.rows)
         self.results: Any = None
+        self.blackboxes = model.blackboxes
         self.first = self.current = self._prepare(plan.leaner(), None)
         super().__init__(type(plan.solver).__name__, group.home)
 
@@ -104,18 +106,25 @@ class BatchJob(Job):
         with precision(self.plan.model.x64):  # each thread has its own setting
             worker.run()
 
-    def solution(self, code: int = 0, final: bool = False) -> Solution:
-        """It ends the work, and gives the fits that are unfinished this code."""
+    def abandon(self) -> None:
+        self._halt()
+        self.code, self.abandoned = 0, True
+
+    def _halt(self) -> None:
         self.current.backlog.halt()
         self.current.pool.shutdown()
         self.first.pool.shutdown()
+
+    def solution(self, code: int = 0, final: bool = False) -> Solution:
+        """It ends the work, and gives the fits that are unfinished this code."""
+        self._halt()
         model, results = self.plan.model, self.results
         if not self.code:
             results = results.on_host()
             self._close(results, code)
         times = (np.full(self.batch.size, x) for x in (self.seconds, self.routines.compile_time))
         report = self.group.pooled(results).delivered(self.group.deliver)
-        return report.solution(model, Statics.of(model, self.plan.solver), *times)
+        return report.solution(model, Statics.of(model, self.plan.solver), *times)._reshaped(self.batch.shape)
 
     def _close(self, results: Results, code: int) -> None:
         """Give unfinished fits this code. One that never started has its `u0`, and NaN for the rest."""
@@ -132,4 +141,4 @@ class BatchJob(Job):
             for index, (leaf, start) in enumerate(zip(report.u, u0, strict=True)):
                 bounded = box and leaf.dtype.kind != "c"
                 leaf[rows] = np.clip(start, box[0][index], box[1][index]) if bounded else start
-        report.retcode[report.retcode <= 0] = code
+        report.retcode[report.retcode != ReturnCode.Success if self.abandoned else report.retcode <= 0] = code

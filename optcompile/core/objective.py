@@ -81,7 +81,11 @@ class Objective:
             changing=model.changing, feeds=tuple(zip(model.feeds, inputs.seeds, strict=True)),
             loss=model.loss, multipliers=inputs.multipliers,
         )  # fmt: skip
-        return objective._holding(inputs.fixed, inputs.u0) if inputs.fixed else objective
+        objective = objective._holding(inputs.fixed, inputs.u0) if inputs.fixed else objective
+        if (room := inputs.data.room) and objective.bounded:  # in a batch, each fit has its own
+            room = room._replace(low=objective.lower, high=objective.upper)
+            return objective.replace(data=inputs.data._replace(room=room))
+        return objective
 
     def _holding(self, fixed: Leaves, u0: Leaves) -> Self:
         """Hold some unknowns at their start, by closing their bounds on it."""

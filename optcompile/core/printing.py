@@ -8,10 +8,12 @@ import numpy as np
 
 from optcompile.base.arrays import PyTree, is_array, leaf_names
 from optcompile.base.context import is_tracer
+from optcompile.base.ordering import user_order
 from optcompile.core.codes import ReturnCode
 from optcompile.problem.names import element_names
 
-_MOST_LEAVES = 8  # that are listed one by one
+_MOST_LEAVES = 8  # that are listed one by one, unless most are printed in full
+_MOST_ROWS = 40
 _MOST_ELEMENTS = 10  # that are printed in full
 _AT_REST = (ReturnCode.Success, ReturnCode.Stalled)
 
@@ -40,12 +42,12 @@ def _array(value: Any) -> str:
 
 
 def _tree(name: str, tree: PyTree) -> list[tuple[str, str]]:
-    leaves = [
-        (path, x) for path, x in zip(leaf_names(tree), jax.tree.leaves(tree), strict=True) if is_array(x)
-    ]
-    if len(leaves) > _MOST_LEAVES:
+    pairs = list(zip(leaf_names(tree), jax.tree.leaves(tree), strict=True))
+    leaves = [pairs[index] for index in user_order(tree) if is_array(pairs[index][1])]
+    if len(leaves) > _MOST_LEAVES and 2 * sum(x.size > _MOST_ELEMENTS for _, x in leaves) >= len(leaves):
         return [(name, f"{sum(x.size for _, x in leaves):,} numbers in {len(leaves)} arrays")]
-    return [(f"{name}.{path}" if path else name, _array(x)) for path, x in leaves]
+    rows = [(f"{name}.{path}" if path else name, _array(x)) for path, x in leaves[:_MOST_ROWS]]
+    return rows + [("", f"and {len(leaves) - len(rows):,} more")] * (len(leaves) > len(rows))
 
 
 def undetermined(solution: Any) -> list[str]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from optcompile.base.arrays import Array, PyTree, indexable
 from optcompile.base.context import is_tracer, own_precision
+from optcompile.base.fits import read_index, with_leading
 from optcompile.base.ordering import order_like
 from optcompile.core.codes import MESSAGES, MISSED_ENTRY, NO_ROOT, ROOT, ReturnCode
 from optcompile.core.printing import batch_remarks, describe, remarks
@@ -83,7 +84,7 @@ class Statics(NamedTuple):
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Solution:
-    """The result of a solve: a pytree with numeric leaves. Every field of a batch has a leading axis.
+    """The result of a solve: a pytree with numeric leaves. Every field of a batch has its leading axes.
 
     Attributes:
         u: The unknowns, shaped like `u0`.
@@ -140,14 +141,19 @@ class Solution:
         """One fit of a batch, or some of them."""
         if not np.ndim(self.retcode):
             raise TypeError("This is the solution of one solve, not a batch; its unknowns are `sol.u`.")
-        if isinstance(index, int) and not -(size := len(self.retcode)) <= index < size:  # JAX would clamp it
-            raise IndexError(f"There is no fit {index} in a batch of {size}.")
+        index = read_index(index, np.shape(self.retcode))
         with own_precision():
             part = jax.tree.map(lambda x: indexable(x)[index] if np.ndim(x) else x, self)
         order_like((part.u, part.grad), (self.u, self.grad))
         if np.ndim(part.retcode) or is_tracer(part.retcode):
             return part
         return dataclasses.replace(part, retcode=ReturnCode(int(part.retcode)))
+
+    def _reshaped(self, fits: tuple[int, ...]) -> Self:
+        """A batch with other leading axes."""
+        new = with_leading(self, np.ndim(self.retcode), fits)
+        order_like((new.u, new.grad), (self.u, self.grad))
+        return new
 
     def __repr__(self) -> str:
         return describe(self)

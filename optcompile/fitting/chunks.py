@@ -16,6 +16,7 @@ from optcompile.batch.mapping import RowFunction, map_rows
 from optcompile.batch.results import one_row
 from optcompile.core import Objective
 from optcompile.problem import Inputs
+from optcompile.problem.blackbox import watched
 from optcompile.problem.model import WHOLE, Model
 from optcompile.xla.functions import Compiled
 from optcompile.xla.placement import Placement
@@ -54,7 +55,7 @@ def each_fit(
     )
     rows = [spec(instance.arrays[at]) for at in data] + one_row(stacks[len(data) :])
     function = RowFunction((program.key, tuple(data), tree), one_fit, program.operands, rows, program.sparse)
-    with precision(instance.model.x64):
+    with precision(instance.model.x64), watched(instance.model.blackboxes):
         return map_rows(function, DeviceGroup(batch, stacks, []), "uncertainty")
 
 
@@ -76,19 +77,27 @@ def each_fit_in_stages(
         if not program.placement.sharded:  # other processes may hold a part of its results
             derivatives = jax.tree.map(np.asarray, program(u))
             with np.errstate(all="ignore"):
-                return jax.tree.map(np.array, second(np, model.eps, derivatives, *args))
-    return each_fit(functools.partial(_both_stages, first.func, first.args, second), names, batch, u, *args)
+                return jax.tree.map(np.array, second(np, _eps(model), derivatives, *args))
+    return each_fit(
+        functools.partial(_both_stages, first.func, first.args, second, _eps(model)), names, batch, u, *args
+    )
 
 
 def _both_stages(
     first: Callable[..., PyTree],
     settings: tuple[Hashable, ...],
     second: Callable[..., PyTree],
+    eps: float,
     objective: Objective,
     u: Leaves,
     *args: PyTree,
 ) -> PyTree:
-    return second(jnp, objective.eps, first(*settings, objective, u), *args)
+    return second(jnp, eps, first(*settings, objective, u), *args)
+
+
+def _eps(model: Model) -> float:
+    """The rounding of a derivative. A difference keeps about two thirds of its function's digits."""
+    return model.eps ** (2 / 3) if model.blackboxes else model.eps
 
 
 def _stacked(model: Model, u: Leaves) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, flatten_real, real_mask
+from optcompile.base.arrays import Array, Leaves, flatten_real, namespace, real_mask
 from optcompile.core import Objective
 from optcompile.core.objective import hessian
 from optcompile.fitting.constraints import ConstraintModel, NullSpace, null_space
@@ -35,10 +35,15 @@ class Spread(NamedTuple):
     leak: Array  # the share of a quantity along the flat axes that rounding can explain
 
     @property
-    def undetermined(self) -> np.ndarray:
-        """The unknowns that have a share in the flat axes. It is for the host, with any leading axes."""
-        shares = (np.where(self.flat[..., None, :], self.axes, 0) ** 2).sum(-1)
-        return shares > np.asarray(self.leak)[..., None] ** 2
+    def undetermined(self) -> Array:
+        """The unknowns that have a share in the flat axes. It takes any leading axes."""
+        xp = namespace(self.axes)
+        shares = (xp.where(self.flat[..., None, :], self.axes, 0) ** 2).sum(-1)
+        return shares > xp.asarray(self.leak)[..., None] ** 2
+
+    @property
+    def rank(self) -> Array:
+        return (~self.flat).sum(-1)
 
     def stderr(self, xp: Any, gradients: Array) -> Array:
         """The standard errors of quantities whose gradients are the columns of `gradients`."""
@@ -101,7 +106,7 @@ def linear_model(mends: bool, objective: Objective, unknowns: Leaves) -> LinearM
 
 def residual_terms(objective: Objective, out: Evaluation) -> tuple[Array | None, tuple[Array, Array] | None]:
     """The `counted` and `robust` of a `LinearModel`."""
-    leaves, (_, scale, masks), robust = jax.tree.leaves(out.residual), objective.data, None
+    leaves, (_, scale, masks, _), robust = jax.tree.leaves(out.residual), objective.data, None
     if objective.loss not in (None, "linear"):
         slope, bend = loss_weights(objective.loss, leaves, scale)
         robust = slope * flatten_real(leaves, objective.dtype), bend
@@ -169,9 +174,11 @@ def by_jacobian(
     )
 
 
-def value_and_gradient(objective: Objective, u: Leaves) -> tuple[Array, Array]:
+def value_and_gradient(objective: Objective, u: Leaves) -> tuple[Array, Array, Array | None]:
+    """And, for a likelihood of residuals, the number that count."""
     out, gradient = objective.call("gradient", u)
-    return out.value, flatten_real(gradient, objective.dtype)
+    points = sum(x.sum(dtype=np.int32) for x in objective.data.masks) if objective.loss else None
+    return out.value, flatten_real(gradient, objective.dtype), points
 
 
 def quadratic_model(objective: Objective, unknowns: Leaves) -> QuadraticModel:
@@ -185,6 +192,7 @@ def by_hessian(
     model: QuadraticModel,
     value: Array,
     gradient: Array,
+    points: Array | None,
     errordef: Array,
     constraints: ConstraintModel | None,
 ) -> Measured:
@@ -213,15 +221,18 @@ def by_hessian(
     least = _ROUNDINGS * eps * len(u) ** 0.5 + _BENT * unsettled
     gone = held
     if model.position.lower is not None:  # a minimum on a bound need not be convex across it
-        convex = xp.linalg.eigvalsh(xp.nan_to_num(without(held), nan=-1, posinf=-1, neginf=-1))[0] > -least
-        gone = held | (on_bound & ~convex)
+        # A signal of zero leaves its shape without curvature, but not without mixed derivatives.
+        gone = held | ((diagonal == 0) & on_bound.any() & (space is None))
+        convex = xp.linalg.eigvalsh(xp.nan_to_num(without(gone), nan=-1, posinf=-1, neginf=-1))[0] > -least
+        gone |= on_bound & ~convex
     finite = xp.isfinite(without(gone)).all() & xp.isfinite(value)
     curvatures, axes = xp.linalg.eigh(xp.where(finite, without(gone), 0))
     sigma = xp.where(finite, xp.sqrt(2 * errordef), np.nan)
     roots = xp.sqrt(xp.maximum(curvatures, 0))
     spread = _spread(xp, eps, axes, roots, xp.sqrt(least), xp.where(held, 0, scaling), sigma, power=2)
     slack = eps**0.5 * xp.abs(value) + _ROUNDINGS * eps * (diagonal * u**2).sum()
-    return _measured(xp, spread, space, on_bound, value, slack, None)
+    dof = None if points is None else (points - spread.rank + (space.rank if space else 0)).astype(np.int32)
+    return _measured(xp, spread, space, on_bound, value, slack, dof)
 
 
 def position_of(objective: Objective, u: Array) -> Position:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -17,19 +18,23 @@ from optcompile.base.arrays import (
     namespace,
     real_dtype,
     real_size,
+    spec,
     unflatten_real,
 )
 from optcompile.base.context import is_tracer, own_precision, precision, tracing, transforming
+from optcompile.base.fits import read_index, with_leading
 from optcompile.base.memory import require_bytes
 from optcompile.batch.arguments import Batch
 from optcompile.core import Objective
 from optcompile.fitting import printing
 from optcompile.fitting.chunks import each_fit
 from optcompile.fitting.curvature import Measured, Spread
+from optcompile.fitting.goodness import Goodness, Noise
 from optcompile.fitting.sparse_curvature import dense_correlation
+from optcompile.fitting.tied_errors import TiedErrors, covariance_with, placed
 from optcompile.problem import instance_of
 from optcompile.problem.least_squares import DerivedQuantity
-from optcompile.problem.names import element_names
+from optcompile.problem.names import element_names, element_order, element_ranges
 from optcompile.problem.template import Template
 
 
@@ -52,50 +57,104 @@ class Unknowns(NamedTuple):
     likes: tuple[Any, ...]  # the shapes and types of one fit's leaves
     absolute_sigma: bool
     on_device: bool
+    noise: Noise = Noise()
+    tied: tuple[int, ...] = ()  # the places of those among the real unknowns
+    derived: tuple[str, ...] = ()
+    box: tuple[tuple[float, ...], ...] = ()  # kept where a black box must not leave it
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["_u", "_measured", "_success"], meta_fields=["_unknowns"]
+    jax.tree_util.register_dataclass,
+    data_fields=["_u", "_measured", "_success", "_tied", "_derived"],
+    meta_fields=["_unknowns"],
 )
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Uncertainty:
-    """The errors of a fit: a pytree that prints as a report. For a batch, every array has a leading axis.
+    """The errors of a fit: a pytree that prints as a report. For a batch, every array has its leading axes.
 
     A fixed unknown has an error of zero. One that the data do not determine has an infinite error, and NaN
     for its covariance with the others. One on a bound has the error that it would have without the bound.
+
+    Where `u` is a dict, `values` and `stderr` also have an entry for each derived quantity.
     """
 
     _u: Leaves
     _measured: Measured
     _success: Array
     _unknowns: Unknowns
+    _tied: TiedErrors | None = None
+    _derived: tuple[Estimate, ...] = ()
 
     @property
     def names(self) -> list[str]:
         """A name for each real unknown, such as `peak.width`, `u[2]` or `z.imag`."""
-        return element_names(self._unknowns.template.only(self._unknowns.likes))
+        return element_names(self._tree)
+
+    @property
+    def values(self) -> PyTree:
+        """The unknowns, shaped like `u`."""
+        return self._with_derived(self._u, "value")
 
     @functools.cached_property
     def stderr(self) -> PyTree:
         """The standard errors, shaped like `u`. A complex one holds those of the two parts."""
         with own_precision():
-            return self._out(
-                self._unknowns.template.only(_split(self._measured.stderr, self._unknowns.likes))
-            )
+            return self._with_derived(_split(self._stderr, self._unknowns.likes), "stderr")
+
+    @property
+    def at_bound(self) -> PyTree:
+        """Which unknowns rest on a bound, shaped like `u`."""
+        return self._flags(self._measured.on_bound)
+
+    @property
+    def identifiable(self) -> PyTree:
+        """Which unknowns the data determine, shaped like `u`; none, if the fit failed at its start."""
+        unknown = namespace(self._stderr).isnan(self._stderr)
+        return self._flags(self._undetermined | unknown, invert=True)
+
+    @property
+    def derived(self) -> dict[str, Estimate]:
+        """The `value` and `stderr` of each quantity in the argument `derived`."""
+        return dict(zip(self._unknowns.derived, self._out(self._derived), strict=True))
 
     @property
     def covariance(self) -> Array:
         """The covariance matrix, in the order of `names`."""
-        covariance, stderr = self._measured.covariance, self._measured.stderr
-        if covariance is None:
-            with own_precision(), np.errstate(invalid="ignore"):
-                covariance = self._correlation * stderr[..., None] * stderr[..., None, :]
-        return self._out(covariance)
+        return self._out(self._covariance)
 
     @property
     def correlation(self) -> Array:
         """The correlation matrix, in the order of `names`."""
-        return self._out(self._correlation)
+        if self._tied is None:
+            return self._out(self._correlation)
+        with own_precision(), np.errstate(invalid="ignore"):
+            xp = namespace(covariance := self._covariance)
+            units = xp.where(self._stderr == 0, 1, self._stderr)
+            same = np.eye(units.shape[-1], dtype=bool) & ~xp.isnan(units)[..., None]
+            return self._out(
+                xp.where(same, 1, xp.clip(covariance / units[..., None] / units[..., None, :], -1, 1))
+            )
+
+    @functools.cached_property
+    def _stderr(self) -> Array:
+        stderr = self._measured.stderr
+        return stderr if self._tied is None else placed(stderr, self._unknowns.tied, self._tied.stderr)
+
+    @property
+    def _undetermined(self) -> Array:
+        """With no scatter to scale to, every error is infinite, but that is another matter."""
+        spread, xp = self._measured.spread, namespace(self._stderr)
+        return xp.isinf(self._stderr) & (xp.isfinite(spread.sigma)[..., None] | spread.undetermined)
+
+    @property
+    def _covariance(self) -> Array:
+        covariance, stderr = self._measured.covariance, self._measured.stderr
+        with own_precision(), np.errstate(invalid="ignore"):
+            if covariance is None:
+                covariance = self._correlation * stderr[..., None] * stderr[..., None, :]
+            if self._tied is None:
+                return covariance
+            return covariance_with(self._tied, self._unknowns.tied, covariance, self._stderr)
 
     @property
     def _correlation(self) -> Array:
@@ -114,7 +173,7 @@ class Uncertainty:
 
     @property
     def chi2(self) -> Array | None:
-        """The sum of the (robustified) squared residuals; `None` for a general objective."""
+        """The sum of the (robustified) squared residuals, or the deviance; `None` for a general objective."""
         with own_precision():
             return None if self._measured.dof is None else self._out(2 * self._measured.value)
 
@@ -132,6 +191,41 @@ class Uncertainty:
         with own_precision():
             return self._out(2 * value / namespace(dof).where(dof > 0, dof.astype(value.dtype), np.nan))
 
+    @property
+    def pvalue(self) -> Array | None:
+        """The chance of a larger `chi2` if the model is right; `None` where the noise is not known."""
+        with own_precision():
+            return self._out(self._goodness.pvalue)
+
+    @property
+    def aic(self) -> Array:
+        """Akaike's criterion. Of two models of the same data, that with the lower one is better."""
+        with own_precision():
+            return self._out(self._goodness.aic)
+
+    @property
+    def bic(self) -> Array | None:
+        """Schwarz's Bayesian criterion; `None` for a general objective, whose number of data is not known."""
+        with own_precision():
+            return self._out(self._goodness.bic)
+
+    @property
+    def _goodness(self) -> Goodness:
+        return Goodness(self._measured, self._unknowns.absolute_sigma, self._unknowns.noise)
+
+    def to_dict(self) -> dict[str, Any]:
+        """A table for `pandas.DataFrame` or `json.dump`, with `None` for a number that is not finite.
+
+        For one fit it has a row for each name in the report, and the columns `value`, `stderr`, `at_bound`,
+        `identifiable`, `fixed`, `tied` and `derived`. For a batch it has a row for each fit, and the columns
+        `rate` and `rate stderr` for an unknown `rate`, then `success`, `chi2`, `dof`, `aic` and `bic`.
+        """
+        host = jax.device_get(self)
+        if not np.ndim(self._success):
+            return printing.by_unknown(host._rows())
+        others = {name: getattr(host, name) for name in ("chi2", "dof", "aic", "bic")}
+        return printing.by_fit(host._rows(), {"success": host._success} | others)
+
     def propagate(self, fn: Callable[[PyTree], PyTree]) -> Estimate:
         """The value of `fn(u)` and its standard errors, to first order and with all correlations.
 
@@ -140,12 +234,18 @@ class Uncertainty:
         Args:
             fn: A function of one fit's unknowns, written in `jax.numpy`. It returns arrays, in any pytree.
         """
-        zeros = [np.zeros(like.shape, like.dtype) for like in self._unknowns.likes]
-        derived = instance_of(DerivedQuantity(fn, self._unknowns.template.fill(zeros)))
-        batch = Batch(derived, {}, np.size(self._success))
-        u = derived.model.unknowns.join(self._u)
-        parts = each_fit(_propagate, ["jacobian"], batch, u, self._measured.spread)
-        return self._out(Estimate(*map(derived.model.trees["residual"].unflatten, parts)))
+        return self._out(self._propagated(fn))
+
+    def _propagated(self, fn: Callable[[PyTree], PyTree]) -> Estimate:
+        fits, unknowns = np.shape(self._success), self._unknowns
+        rows = (math.prod(fits),)[: len(fits)]
+        u, spread, tied = with_leading((self._u, self._measured.spread, self._tied), len(fits), rows)
+        limits = [unknowns.template.only(unflatten_real(np.array(x), unknowns.likes)) for x in unknowns.box]
+        start = unknowns.template.fill(map(_some_fit, u, unknowns.likes))
+        derived = instance_of(DerivedQuantity(fn, start, **dict(zip(("lb", "ub"), limits, strict=False))))
+        program, u = functools.partial(_propagate, unknowns.tied), derived.model.unknowns.join(u)
+        parts = each_fit(program, ["jacobian"], Batch(derived, {}, rows or (1,)), u, spread, tied)
+        return Estimate(*map(derived.model.trees["residual"].unflatten, with_leading(parts, len(rows), fits)))
 
     def __getitem__(self, index: Any) -> Self:
         """One fit of a batch, or some of them."""
@@ -153,18 +253,75 @@ class Uncertainty:
             raise TypeError(
                 "These are the errors of one fit, not a batch; those of its unknowns are `stderr`."
             )
-        if isinstance(index, int) and not -len(self._success) <= index < len(self._success):
-            raise IndexError(f"There is no fit {index} in a batch of {len(self._success)}.")
+        index = read_index(index, np.shape(self._success))
         with own_precision():
             return jax.tree.map(lambda x: x[index], self)
 
     def __repr__(self) -> str:
         if any(map(is_tracer, jax.tree.leaves(self))):
             return f"Uncertainty of {len(self.names)} unknowns, with traced fields"
-        u, measured, success = jax.device_get((self._u, self._measured, self._success))
-        if np.ndim(success):
-            return printing.summary(self.names, measured, success)
-        return printing.report(self.names, u, measured, bool(success), self._unknowns.absolute_sigma)
+        host = jax.device_get(self)
+        measured, rows = host._measured, host._rows()
+        if np.ndim(host._success):
+            return printing.summary(rows, host._success)
+        lines = [] if host._success else ["The solve did not converge, so these errors may mean nothing."]
+        lines += host._goodness.heading()
+        if active := measured.active:
+            lines.append(f"Errors along {active:,} active constraint{'s' * int(active > 1)}")
+        if measured.correlation is None and measured.spread.missed:
+            lines.append("The Jacobian has entries outside the sparsity pattern; give one that covers them")
+        lines += printing.unknowns(rows)
+        if measured.correlation is not None:
+            order = element_order(self._tree)
+            lines += printing.correlations(
+                rows.names[: len(order)], measured.correlation[np.ix_(order, order)]
+            )
+        return "\n".join(lines)
+
+    @property
+    def _tree(self) -> PyTree:
+        return self._unknowns.template.only(self._unknowns.likes)
+
+    def _rows(self) -> printing.Rows:
+        """For arrays on the host."""
+        axes, order, names = np.ndim(self._success), element_order(self._tree), self.names
+        tied, rows = np.isin(np.arange(len(names)), self._unknowns.tied), [names[i] for i in order]
+        values, errors = [joined(self._u, axes)[..., order]], [self._stderr[..., order]]
+        for name, (value, stderr) in zip(self._unknowns.derived, self._derived, strict=True):
+            rows += element_names({name: jax.tree.map(lambda x: spec(x).update(shape=x.shape[axes:]), value)})
+            values.append(joined(jax.tree.leaves(value), axes))
+            errors.append(joined(jax.tree.leaves(stderr), axes))
+        value, stderr = np.concatenate(values, -1), np.concatenate(errors, -1)
+
+        def extended(flags: Array, others: Array = False) -> np.ndarray:
+            whole = np.array(np.broadcast_to(others, value.shape))
+            whole[..., : len(order)] = flags[..., order]
+            return whole
+
+        flags = {
+            "fixed": extended((self._measured.spread.scaling == 0) & ~tied),
+            "tied": extended(tied),
+            "derived": extended(np.zeros_like(tied), True),
+            printing.ON_BOUND: extended(self._measured.on_bound),
+            printing.UNDETERMINED: extended(self._undetermined, np.isinf(stderr)),
+        }
+        return printing.Rows(rows, value, stderr, flags)
+
+    def _flags(self, flags: Array, invert: bool = False) -> PyTree:
+        """From one for each real unknown. A complex one has the flag of either part."""
+        fits, likes = flags.shape[:-1], self._unknowns.likes
+        leaves = [
+            flags[..., places].reshape(*fits, 1 + (like.dtype.kind == "c"), *like.shape).any(len(fits))
+            ^ invert
+            for places, like in zip(element_ranges(likes), likes, strict=True)
+        ]
+        return self._unknowns.template.only(self._out(leaves))
+
+    def _with_derived(self, leaves: Leaves, field: str) -> PyTree:
+        tree = self._unknowns.template.only(self._out(leaves))
+        if type(tree) is not dict:
+            return tree
+        return tree | {name: getattr(x, field) for name, x in self.derived.items()}
 
     def _out(self, tree: PyTree) -> PyTree:
         """Arrays of the kind that the solution's are."""
@@ -172,6 +329,13 @@ class Uncertainty:
             with precision(True):
                 return jax.device_put(tree)
         return jax.tree.map(lambda x: x[()] if isinstance(x, np.ndarray) else x, tree)
+
+
+def joined(leaves: Leaves, axes: int) -> Array:
+    """As `flatten_real`, with so many leading axes."""
+    parts = [part for x in leaves for part in ((x.real, x.imag) if x.dtype.kind == "c" else (x,))]
+    rows = [x.reshape(*x.shape[:axes], math.prod(x.shape[axes:])) for x in parts]
+    return namespace(*leaves).concatenate(rows, -1)
 
 
 def _split(vectors: Array, likes: Sequence[Any]) -> Leaves:
@@ -186,7 +350,18 @@ def _split(vectors: Array, likes: Sequence[Any]) -> Leaves:
     return leaves
 
 
-def _propagate(objective: Objective, u: Leaves, spread: Spread) -> tuple[Leaves, Leaves]:
+def _some_fit(leaf: Array, like: Any) -> np.ndarray:
+    """A start for a function of the unknowns. Only a black box is called there."""
+    if not isinstance(leaf, np.ndarray | np.generic) or not leaf.size:
+        return np.zeros(like.shape, like.dtype)
+    return np.nan_to_num(np.asarray(leaf)[(0,) * (leaf.ndim - like.ndim)])
+
+
+def _propagate(
+    places: tuple[int, ...], objective: Objective, u: Leaves, spread: Spread, tied: TiedErrors | None
+) -> tuple[Leaves, Leaves]:
     out, gradients = objective.call("jacobian", u)
+    if tied is not None:
+        gradients += tied.gradients.T @ gradients[np.array(places)]
     values = jax.tree.leaves(out.residual)
     return values, unflatten_real(spread.stderr(jnp, gradients), values)

@@ -1,90 +1,99 @@
-"""The printed forms of an `Uncertainty`."""
+"""The printed forms of an `Uncertainty`, and its table for other programs."""
 
 import collections
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-
-from optcompile.base.arrays import Leaves, flatten_real
-from optcompile.fitting.curvature import Measured
 
 _MOST_ROWS = 40  # of unknowns; beyond them only those with a flag are listed, as many again
 _MOST_PAIRS = 10
 _STRONG = 0.5  # a correlation that is worth listing
 
+ON_BOUND, UNDETERMINED = "on a bound", "not identifiable"
 
-def report(names: list[str], u: Leaves, measured: Measured, success: bool, absolute_sigma: bool) -> str:
-    """One fit: its goodness, each unknown with its error and flags, and the strongest correlations."""
-    stderr = measured.stderr
-    lines = [] if success else ["The solve did not converge, so these errors may mean nothing."]
-    lines += _heading(2 * float(measured.value), measured.dof, absolute_sigma)
-    if measured.active:
-        lines.append(f"Errors along {measured.active:,} active constraint{'s' * int(measured.active > 1)}")
-    if measured.correlation is None and measured.spread.missed:
-        lines.append("The Jacobian has entries outside the sparsity pattern; give one that covers them")
-    flags = _flags(measured)
-    rows = [
+
+class Rows(NamedTuple):
+    """The real unknowns in the user's order, then what is derived. They are the last axis of each array."""
+
+    names: list[str]
+    value: np.ndarray
+    stderr: np.ndarray
+    flags: dict[str, np.ndarray]
+
+
+def unknowns(rows: Rows) -> list[str]:
+    """One fit: each unknown with its error and flags."""
+    cells = [
         (
             name,
-            f"{x:.{_digits(x, error)}g}",
+            number(x, error),
             f"{error:.4g}",
             _percent(x, error),
-            ", ".join(k for k in flags if flags[k][i]),
+            ", ".join(k for k, on in rows.flags.items() if on[i]),
         )
-        for i, (name, x, error) in enumerate(zip(names, flatten_real(u, float, np), stderr, strict=True))
+        for i, (name, x, error) in enumerate(zip(*rows[:3], strict=True))
     ]
-    lines += _table(("unknown", "value", "stderr", "relative", ""), rows)
-    if measured.correlation is None:
-        return "\n".join(lines)
-    strengths = np.triu(np.nan_to_num(np.abs(measured.correlation)), 1).ravel()
-    pairs = [divmod(k, len(names)) for k in np.argsort(-strengths)[:_MOST_PAIRS] if strengths[k] >= _STRONG]
-    if pairs:
-        lines += _table(
-            ("correlations", "", ""),
-            [(f"{names[i]}, {names[j]}", f"{measured.correlation[i, j]:+.4f}", "") for i, j in pairs],
-        )
-    return "\n".join(lines)
+    return table(("unknown", "value", "stderr", "relative", ""), cells)
 
 
-def summary(names: list[str], measured: Measured, success: np.ndarray) -> str:
+def correlations(names: list[str], correlation: np.ndarray) -> list[str]:
+    """The strongest."""
+    strengths = np.triu(np.nan_to_num(np.abs(correlation)), 1).ravel()
+    strong = np.flatnonzero(strengths >= _STRONG)
+    pairs = [
+        divmod(k, len(names)) for k in strong[np.argsort(-strengths[strong], kind="stable")[:_MOST_PAIRS]]
+    ]
+    if not pairs:
+        return []
+    lines = table(
+        ("correlations", "", ""),
+        [(f"{names[i]}, {names[j]}", f"{correlation[i, j]:+.4f}", "") for i, j in pairs],
+    )
+    return lines + [f"  and {len(strong) - len(pairs):,} more beyond {_STRONG}"] * (len(strong) > len(pairs))
+
+
+def summary(rows: Rows, success: np.ndarray) -> str:
     """A batch: the typical error of each unknown, and in how many fits it is flagged."""
     title = f"Errors of {success.size:,} fits, of which {np.sum(success):,} converged"
-    flags = _flags(measured)
-    rows = []
-    for i, name in enumerate(names):
-        errors = measured.stderr[success, i]
-        counts = {flag: np.sum(where[success, i]) for flag, where in flags.items()}
+    cells = []
+    for i, name in enumerate(rows.names):
+        errors = rows.stderr[success, i]
+        counts = {flag: np.sum(where[success, i]) for flag, where in rows.flags.items()}
         notes = ", ".join(f"{flag} in {count:,}" for flag, count in counts.items() if count)
-        rows.append((name, f"{np.median(errors):.4g}" if errors.size else "", notes))
-    return "\n".join([title, *_table(("unknown", "median stderr", ""), rows)])
+        cells.append((name, f"{np.median(errors):.4g}" if errors.size else "", notes))
+    return "\n".join([title, *table(("unknown", "median stderr", ""), cells)])
 
 
-def _heading(chi2: float, dof: np.ndarray | None, absolute_sigma: bool) -> list[str]:
-    if dof is None:
-        return ["Errors from the Hessian of the objective"]
-    goodness = f"chi2 {chi2:.6g} with {dof:,} degrees of freedom" + (
-        f", reduced {chi2 / dof:.4g}" if dof else ""
-    )
-    if absolute_sigma:
-        return [goodness]
-    if dof:
-        return [goodness, "Errors scaled to the scatter of the residuals"]
-    return [goodness, "No scatter is left to scale the errors to; add data, or pass absolute_sigma=True"]
+def by_unknown(rows: Rows) -> dict[str, Any]:
+    columns = {"value": rows.value, "stderr": rows.stderr, "at_bound": rows.flags[ON_BOUND]}
+    columns |= {"identifiable": ~rows.flags[UNDETERMINED]} | {
+        x: rows.flags[x] for x in ("fixed", "tied", "derived")
+    }
+    return {key: dict(zip(rows.names, plain(column), strict=True)) for key, column in columns.items()}
 
 
-def _flags(measured: Measured) -> dict[str, np.ndarray]:
-    spread = measured.spread
-    undetermined = np.isinf(measured.stderr) & spread.undetermined
-    return {"fixed": spread.scaling == 0, "on a bound": measured.on_bound, "not identifiable": undetermined}
+def by_fit(rows: Rows, others: dict[str, Any]) -> dict[str, Any]:
+    columns: dict[str, Any] = {}
+    for i, name in enumerate(rows.names):
+        columns |= {name: rows.value[..., i], f"{name} stderr": rows.stderr[..., i]}
+    columns |= {"fit " * (key in columns) + key: x for key, x in others.items() if x is not None}
+    return {key: plain(column) for key, column in columns.items()}
 
 
-def _digits(value: float, error: float) -> int:
-    """Enough to show the value to a hundredth of its error."""
+def plain(array: Any) -> list[Any]:
+    """A flat list of Python's own types, with None where JSON has no number."""
+    array = np.ravel(array)
+    return np.where(np.isfinite(array), array.astype(object), np.array(None)).tolist()
+
+
+def number(value: float, error: float) -> str:
+    """With enough digits to show it to a hundredth of its error."""
     if not (0 < error < math.inf and 0 < abs(value) < math.inf):
-        return 6
-    return min(max(6, math.ceil(math.log10(abs(value) / error)) + 3), 15)
+        return f"{value:.6g}"
+    return f"{value:.{min(max(6, math.ceil(math.log10(abs(value) / error)) + 3), 15)}g}"
 
 
 def _percent(value: float, error: float) -> str:
@@ -98,7 +107,7 @@ def _in_turns(names: list[str]) -> list[int]:
     return sorted(range(len(names)), key=turns.__getitem__)
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     """Names, numbers, and a last column of notes."""
     order = _in_turns([row[0] for row in rows])
     flagged = [index for index in order[_MOST_ROWS:] if rows[index][-1]]

@@ -47,6 +47,7 @@ class SparseSpread(NamedTuple):
     sigma: Array
     undetermined: Array  # the unknowns that the data do not determine
     missed: Array  # whether the pattern lacks an entry, so that `sigma` is NaN
+    rank: Array
 
     def _solver(self) -> Callable[[Array], Array]:
         """For both ridges."""
@@ -101,11 +102,12 @@ def by_sparse_jacobian(
     margins, variances = lax.map(inverted, ridges)
     # A direction that the data leave open adds the inverse of the ridge to the trace, and any other little.
     nullity = jnp.round((variances[0] - variances[1]).sum() / (1 / ridges[0] - 1 / ridges[1]))
-    dof = (points - (~held).sum() + nullity.astype(np.int32)).astype(np.int32)
+    rank = (~held).sum() - nullity.astype(np.int32)
+    dof = (points - rank).astype(np.int32)
     sound = lax.is_finite(out.value) & jnp.all(margins > 0) & ~missed
     sigma = jnp.where(sound, noise_level(jnp, squares, dof, absolute_sigma), np.nan).astype(u.dtype)
     scaling = jnp.where(held, 0, 1 / jnp.where(norms > 0, norms, 1))
-    spread = SparseSpread(jacobian, scaling, sigma, _feels_ridge(variances), missed)
+    spread = SparseSpread(jacobian, scaling, sigma, _feels_ridge(variances), missed, rank)
     slack = slack_of_squares(jnp, objective.eps, out.value, norms * u)
     return Measured(spread, _errors(variances, scaling, sigma), None, None, on_bound, out.value, slack, dof)
 

@@ -1,15 +1,18 @@
 """`uncertainty`: the standard errors of a solution."""
 
+import dataclasses
 import functools
 import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from optcompile.base import checks
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, namespace
+from optcompile.base.arrays import Array, Leaves, PyTree, cast, namespace, real_mask
 from optcompile.base.context import is_tracer, own_precision, transforming
+from optcompile.base.fits import with_leading
 from optcompile.batch.arguments import Batch, read_batch
 from optcompile.batch.blocks import where_rows
 from optcompile.core.size_check import require_room
@@ -24,10 +27,19 @@ from optcompile.fitting.curvature import (
     quadratic_model,
     value_and_gradient,
 )
-from optcompile.fitting.errors import Uncertainty, Unknowns
+from optcompile.fitting.errors import Estimate, Uncertainty, Unknowns, joined
+from optcompile.fitting.goodness import Noise
 from optcompile.fitting.sparse_curvature import by_sparse_jacobian
+from optcompile.fitting.tied_errors import tied_errors
 from optcompile.linalg.dense import Dense
-from optcompile.problem import Instance, LeastSquaresProblem, Model, OptimizationProblem, instance_of
+from optcompile.problem import (
+    CurveFitProblem,
+    Instance,
+    Model,
+    OptimizationProblem,
+    instance_of,
+)
+from optcompile.problem.names import Names
 from optcompile.problem.sparsity import RESIDUAL_MATRIX
 from optcompile.xla.detection import examine, examine_again
 
@@ -42,18 +54,22 @@ def uncertainty(
     *,
     absolute_sigma: bool = False,
     errordef: float = _LOG_LIKELIHOOD,
+    derived: Mapping[str, Callable[[PyTree], PyTree]] | None = None,
     u0: PyTree = None,
     p: PyTree = None,
     lb: PyTree = None,
     ub: PyTree = None,
     mask: PyTree = None,
+    x: PyTree = None,
+    y: Any = None,
+    sigma: Any = None,
     devices: Any = None,
     schedule: str = "auto",
 ) -> Uncertainty:
     """Standard errors, covariance and correlation of a solution. It also works under `jit` and `vmap`.
 
-    For least squares they come from the Jacobian, and for any other problem from the Hessian. With `cons`,
-    they are those of the directions in which the active constraints leave the unknowns free.
+    For least squares they come from the Jacobian, and for counts or any other problem from the Hessian. With
+    `cons`, they are those of the directions in which the active constraints leave the unknowns free.
 
     Args:
         problem: The problem that was solved.
@@ -62,11 +78,15 @@ def uncertainty(
             deviations. If not, the noise is estimated from their scatter.
         errordef: For a general objective: its rise at one standard error. That is 0.5 for a negative
             log-likelihood, and 1 for a chi-squared.
+        derived: Functions of the unknowns, by name, for more rows in the report.
         u0: For a batch, as given to `solve_batch`.
         p: Likewise. Data that do not reproduce `sol.objective` are refused.
         lb: Likewise.
         ub: Likewise.
         mask: Likewise.
+        x: Likewise.
+        y: Likewise.
+        sigma: Likewise.
         devices: For a batch, as in `solve_batch`.
         schedule: Likewise.
 
@@ -76,21 +96,30 @@ def uncertainty(
         >>> round(float(oc.uncertainty(problem, oc.solve(problem)).stderr["mean"]), 4)
         1.0801
     """
-    given = {"u0": u0, "p": p, "lb": lb, "ub": ub, "mask": mask, "devices": devices}
+    given = {"u0": u0, "p": p, "lb": lb, "ub": ub, "mask": mask, "x": x, "y": y, "sigma": sigma}
+    batch = read_fits(problem, sol, given | {"devices": devices, "schedule": schedule})
+    weighted = isinstance(problem, CurveFitProblem) and not (problem.sigma is None and sigma is None)
+    return with_derived(errors_of(batch, sol, absolute_sigma, errordef, weighted), derived)
+
+
+def read_fits(problem: OptimizationProblem, sol: Solution, given: Mapping[str, Any]) -> Batch:
+    """What `sol` is the solution of, given the arguments of `solve_batch`. One fit has no leading axis."""
+    _check(problem, sol, given)
+    if fits := np.shape(sol.retcode):
+        return read_batch(problem, **given, fits=fits)
+    return Batch(instance_of(problem if problem.state is None else problem.remake(state=sol.state)), {}, ())
+
+
+def errors_of(
+    batch: Batch, sol: Solution, absolute_sigma: bool, errordef: float, weighted: bool
+) -> Uncertainty:
+    model, shape, fits = batch.instance.model, batch.shape, (batch.size,)[: len(batch.shape)]
     absolute_sigma = checks.check_flag("absolute_sigma", absolute_sigma)
-    _check(problem, sol, errordef, given, schedule)
-    fits = np.shape(sol.retcode)
-    if problem.state is not None and not fits:
-        problem = problem.remake(state=sol.state)
-    batch = (
-        read_batch(problem, **given, schedule=schedule, size=fits[0])
-        if fits
-        else Batch(instance_of(problem), {}, 1)
-    )
-    model = batch.instance.model
-    leaves = _read_unknowns(model, sol, fits)
-    u = model.unknowns.join(leaves)
-    if model.loss is not None:
+    _check_errordef(model, errordef)
+    leaves = _read_unknowns(model, sol, shape)
+    u, success = model.unknowns.join(with_leading(leaves, len(shape), fits)), sol.success
+    sol = sol._reshaped(fits) if len(shape) > 1 else sol
+    if model.loss is not None and not model.traces.likelihood:
         measured = _of_squares(batch, sol, u, np.full(fits, absolute_sigma))
     else:
         _check_room(batch.instance)
@@ -101,9 +130,49 @@ def uncertainty(
         )
     if fits and not model.changing:
         measured = _reproducing(measured, model.signed(namespace(sol.objective).asarray(sol.objective)))
-    on_device = not transforming() and any(isinstance(x, jax.Array) for x in u)
-    unknowns = Unknowns(model.unknowns.template, model.unknowns.likes, absolute_sigma, on_device)
-    return Uncertainty(leaves, measured, namespace(sol.success).asarray(sol.success), unknowns)
+    tied = None
+    if model.ties is not None:
+        program = functools.partial(tied_errors, len(model.ties.places))
+        tied = each_fit(program, ["tie_pullback"], batch, u, measured.spread)
+        measured = measured._replace(on_bound=measured.on_bound | _tied_on_bound(model, u, len(fits)))
+    measured, tied = with_leading((measured, tied), len(fits), shape)
+    room = batch.instance.inputs.data.room
+    unknowns = Unknowns(
+        model.unknowns.template,
+        model.unknowns.likes,
+        absolute_sigma,
+        not transforming() and any(isinstance(x, jax.Array) for x in u),
+        Noise(model.residual_count, model.traces.likelihood, weighted),
+        tuple(model.ties.places.tolist()) if model.ties else (),
+        box=tuple(tuple(joined(x, 0).tolist()) for x in room[1:]) if room and not transforming() else (),
+    )
+    return Uncertainty(leaves, measured, namespace(success).asarray(success), unknowns, tied)
+
+
+def with_derived(errors: Uncertainty, derived: Any) -> Uncertainty:
+    if derived is None:
+        return errors
+    if not isinstance(derived, Mapping) or not all(isinstance(name, str) for name in derived):
+        raise TypeError(
+            f'derived must be a dict such as {{"period": lambda u: 1 / u["rate"]}}, not {derived!r:.60}.'
+        )
+    for name, fn in derived.items():
+        checks.check_callable(f"derived[{name!r}]", fn)
+        if Names(errors._tree).find(name):
+            raise ValueError(f"derived names {name!r}, which is in u0 already; choose another name.")
+    if not derived:
+        return errors
+    values, stderr = errors._propagated(lambda u: {name: fn(u) for name, fn in derived.items()})
+    estimates = (Estimate(values[name], stderr[name]) for name in derived)
+    unknowns = errors._unknowns._replace(derived=tuple(derived))
+    return dataclasses.replace(errors, _unknowns=unknowns, _derived=tuple(estimates))
+
+
+def _tied_on_bound(model: Model, u: Leaves, axes: int) -> Array:
+    if model.ties is None or model.ties.box is None:
+        return False
+    x, (low, high) = joined(u, axes), (joined(side, 0) for side in model.ties.box)
+    return real_mask(model.ties.flags, model.u, np) & ((x <= low) | (x >= high))
 
 
 def _of_squares(batch: Batch, sol: Solution, u: Leaves, absolute_sigma: np.ndarray) -> Measured:
@@ -135,7 +204,7 @@ def _constraints(batch: Batch, sol: Solution, u: Leaves) -> ConstraintModel | No
     model, fits = batch.instance.model, np.shape(sol.retcode)
     if not model.constrained:
         return None
-    leaves, second_order = jax.tree.leaves(sol.multipliers), model.loss is None
+    leaves, second_order = jax.tree.leaves(sol.multipliers), model.loss is None or model.traces.likelihood
     multipliers = namespace(*leaves).concatenate([x.reshape(*fits, -1) for x in leaves], axis=-1)
     names = ["constraints", "pushforward", "pullback", *["constraint_hvp"] * second_order]
     return each_fit(
@@ -149,27 +218,28 @@ def _check_room(instance: Instance) -> None:
     require_room(instance, "uncertainty", "dense matrices", numbers, _FEWER)
 
 
-def _check(problem: Any, sol: Any, errordef: Any, given: dict[str, PyTree], schedule: Any) -> None:
-    if not isinstance(problem, OptimizationProblem):
-        raise TypeError(f"problem must be the problem that was solved, not {problem!r:.60}.")
-    if not isinstance(sol, Solution):
-        raise TypeError(f"sol must be the Solution that solve returned, not {sol!r:.60}.")
+def _check_errordef(model: Model, errordef: Any) -> None:
     checks.check_number("errordef", errordef, strict=True)
-    if isinstance(problem, LeastSquaresProblem) and (is_tracer(errordef) or errordef != _LOG_LIKELIHOOD):
+    if model.loss is not None and (is_tracer(errordef) or errordef != _LOG_LIKELIHOOD):
         raise ValueError(
             f"errordef={errordef} is for a general objective. For least squares leave it out, and pass "
             "absolute_sigma=True if the residuals are divided by their true standard deviations."
         )
+
+
+def _check(problem: Any, sol: Any, given: Mapping[str, Any]) -> None:
+    if not isinstance(problem, OptimizationProblem):
+        raise TypeError(f"problem must be the problem that was solved, not {problem!r:.60}.")
+    if not isinstance(sol, Solution):
+        raise TypeError(f"sol must be the Solution that solve returned, not {sol!r:.60}.")
     if problem.cons is not None and sol.multipliers is None:
         raise ValueError(
             "sol has no multipliers for the constraints in cons; pass the problem's own solution."
         )
-    if np.ndim(sol.retcode) > 1:
-        raise ValueError(f"sol has the batch axes {np.shape(sol.retcode)}; call uncertainty inside the vmap.")
     if problem.state is not None and np.ndim(sol.retcode):
         raise ValueError("Each fit of sol has a state of its own; pass them one at a time, as sol[i].")
-    for name, value in (given | {"schedule": None if schedule == "auto" else schedule}).items():
-        if value is not None and not np.ndim(sol.retcode):
+    for name, value in given.items():
+        if value is not None and not (name == "schedule" and value == "auto") and not np.ndim(sol.retcode):
             remedy = "leave it out" if name in ("devices", "schedule") else f"pass problem.remake({name}=...)"
             raise ValueError(f"{name} is for a batch, but sol is one fit; {remedy}.")
 
@@ -202,7 +272,7 @@ def _reproducing(measured: Measured, value: Array) -> Measured:
         raise ValueError(
             f"The data do not reproduce sol.objective in {len(wrong):,} of {len(same):,} fits: fit "
             f"{wrong[0]} has {value[wrong[0]]:.8g}, but they give {found[wrong[0]]:.8g}. Pass "
-            "uncertainty the same p and mask that solve_batch was given."
+            "uncertainty the same data and mask that solve_batch was given."
         )
 
     def blanked(x: Array) -> Array:

@@ -11,6 +11,7 @@ from optcompile.core.solution import Solution
 from optcompile.host.hooks import Callback, Hook, Progress
 from optcompile.host.interrupts import deferring_interrupts
 from optcompile.host.job import Job
+from optcompile.problem.blackbox import watched
 
 
 class Driver:
@@ -49,6 +50,12 @@ class Driver:
 
     def run_slices(self, until: int = UNLIMITED) -> int:
         """Run until the job ends or its iteration is `until`. Returns the code, or 0 if it is unfinished."""
+        if not self.job.blackboxes:
+            return self._run_slices(until)
+        with watched(self.job.blackboxes):
+            return self._run_slices(until)
+
+    def _run_slices(self, until: int) -> int:
         job, code, over = self.job, 0, False
         try:
             while not over:
@@ -57,6 +64,9 @@ class Driver:
                     pause = min(pause, hook.next_pause(job))
                 with deferring_interrupts():  # a donated state is in flight
                     job.advance(pause, self.maxtime - job.seconds, self._meanwhile)
+                if any(box.error for box in job.blackboxes):
+                    job.abandon()
+                    return ReturnCode.Terminated
                 halt = self.attend()
                 if job.placement.sharded:
                     with deferring_interrupts():  # no process may miss an exchange that the others wait for

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from optcompile.base.arrays import UNLIMITED
 from optcompile.core.solution import Solution
+from optcompile.problem.blackbox import BlackBox
 from optcompile.xla.placement import Placement
 from optcompile.xla.slices import work_level
 
@@ -30,6 +31,7 @@ class Job:
     iteration = code = 0
     total: int | None = None
     paused = 0.0
+    blackboxes: frozenset[BlackBox] = frozenset()  # that its slices call
 
     def __init__(self, name: str, placement: Placement) -> None:
         self.name, self.placement = name, placement
@@ -59,6 +61,10 @@ class Job:
         It calls `meanwhile` while the device works.
         """
         raise NotImplementedError
+
+    def abandon(self) -> None:
+        """Stop all work and take back any failure, since a black box has raised and gives only NaN."""
+        self.code = 0
 
     def snapshot(self) -> Solution:
         """The solution so far, for a callback."""

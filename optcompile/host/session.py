@@ -16,6 +16,7 @@ from optcompile.core.solution import History, Solution, Statics
 from optcompile.host.job import Job, Pace
 from optcompile.host.reading import Reading
 from optcompile.problem import Instance
+from optcompile.problem.blackbox import BlackBox
 from optcompile.xla.binding import Binding, bind
 from optcompile.xla.builder import Arguments, Buffers, Executable, Outputs
 from optcompile.xla.detection import examine_again
@@ -68,6 +69,10 @@ class Session(Job):
     @property
     def objective(self) -> float:
         return float(self.outputs.array(self.outputs.layout.places.report.objective))
+
+    @property
+    def blackboxes(self) -> frozenset[BlackBox]:  # type: ignore[override]
+        return self.instance.model.blackboxes
 
     @property
     def lost(self) -> bool:

@@ -32,6 +32,12 @@ def spread_box(
     return lows, spread(ub, tree, np.inf, "ub", "u0", axes, stacking)
 
 
+def open_box(likes: Leaves) -> tuple[Leaves, Leaves]:
+    """Bounds that hold nothing back, for arrays like these."""
+    pairs = [round_inwards(np.full(x.shape, -np.inf), np.full(x.shape, np.inf), x.dtype) for x in likes]
+    return [low for low, _ in pairs], [high for _, high in pairs]
+
+
 def checked_limits(
     lows: Leaves, highs: Leaves, tree: PyTree, names: tuple[str, str]
 ) -> tuple[Leaves, Leaves]:

@@ -11,21 +11,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, is_inexact
+from optcompile.base.arrays import Array, Leaves, PyTree, cast, flatten_real, is_inexact, unflatten_real
 from optcompile.base.checks import warn
 from optcompile.problem import jacobian
+from optcompile.problem.blackbox import UnknownShapeError, calls_in
 from optcompile.problem.conversion import numeric_shape
 from optcompile.problem.dataflow import crosses_column
 from optcompile.problem.inputs import as_array, as_arrays
 from optcompile.problem.operands import check_closure, is_operand, wider_types
 from optcompile.problem.restacking import restacked
 from optcompile.problem.template import Raveling, Template
+from optcompile.problem.ties import Ties
 from optcompile.problem.tracing import Evaluation, Function, call_user
 
 
 @dataclasses.dataclass(frozen=True)
 class Caller:
-    """Calls the functions among a problem's `given` arguments with lists of arrays."""
+    """Calls the functions among a problem's `given` arguments with lists of arrays.
+
+    Attributes:
+        start: Gives `(u, p, state)` within the bounds, for the call from which a black box learns its shape.
+        anew: Whether it must learn that even if it knows it already.
+    """
 
     given: Mapping[str, Any]
     name: str  # of the objective or the residual among them
@@ -33,6 +40,9 @@ class Caller:
     p: Template
     state: Template | None
     real: np.dtype
+    ties: Ties | None = None
+    start: Callable[[], tuple[Leaves, ...]] | None = None
+    anew: bool = False
     wider: Mapping[int, np.dtype] = dataclasses.field(default_factory=dict)  # types for some arrays of `p`
 
     def roots(self, u: Leaves, p: Leaves, state: Leaves) -> dict[str, Function]:
@@ -40,7 +50,7 @@ class Caller:
         roots = self._roots(u, p, state)
         if wider := wider_types(list(roots.values()), p, self.real):
             with contextlib.suppress(Exception):  # it needs the narrow type, as a random key does
-                roots = dataclasses.replace(self, wider=wider)._roots(u, p, state)
+                roots = dataclasses.replace(self, wider=wider, anew=False)._roots(u, p, state)
         for name, root in roots.items():
             if self.unknowns.joined:
                 root.rewrite(functools.partial(restacked, gathers="loss" in self.given))
@@ -55,25 +65,35 @@ class Caller:
 
     def _roots(self, u: Leaves, p: Leaves, state: Leaves) -> dict[str, Function]:
         args = u, p, state
-        roots = {"f": Function(self._residual if "loss" in self.given else self._objective, args)}
+        roots = {"f": self._traced(self._residual if "loss" in self.given else self._objective, args)}
         if self.given["grad"] is not None:
-            roots["grad"] = Function(self._grad, args)
+            roots["grad"] = self._traced(self._grad, args)
         if self.given["cons"] is not None:
-            roots["cons"] = Function(self._cons, args)
+            roots["cons"] = self._traced(self._cons, args)
         if self.given.get("jac") is not None:
-            likes = jax.tree.leaves(roots["f"].output.residual), list(self.unknowns.likes)
-            roots["jac"] = Function(
-                lambda *args: jacobian.read_columns(self._call("jac", *args), *likes, self.real), args
-            )
+            residuals = jax.tree.leaves(roots["f"].output.residual)
+            roots["jac"] = self._traced(functools.partial(self._jac, residuals), args)
+        if ties := self.ties:
+            roots["tied"] = Function(lambda u, *_: ties.values(u, self.real), args)
         if "hessp" in self.given:
             roots["hessp"] = Function(self._hessp, (*args, u))
         return roots
+
+    def _traced(self, fn: Callable[..., PyTree], args: tuple[Leaves, ...]) -> Function:
+        with contextlib.suppress(UnknownShapeError):
+            function = Function(fn, args)
+            if not (self.anew and calls_in(function)):
+                return function
+        if self.start is not None:
+            with jax.ensure_compile_time_eval():
+                fn(*jax.tree.map(_first_batch, self.start(), args))
+        return Function(fn, args)
 
     def _data(self, p: Leaves) -> PyTree:
         return self.p.fill(cast(x, self.wider.get(place, x.dtype)) for place, x in enumerate(p))
 
     def _call(self, name: str, u: Leaves, p: Leaves, state: Leaves) -> Any:
-        fn, first = self.given[name], self.unknowns.fill(u)
+        fn, first = self.given[name], self.unknowns.fill(self.ties(u) if self.ties else u)
         last = () if self.state is None else (self.state.fill(state),)
         forms = [last, ()] if last and name != self.name else [last]  # only the objective must take the state
         for rest in forms:
@@ -123,7 +143,15 @@ class Caller:
         leaves = [jnp.asarray(x) for x in leaves if is_operand(x) or isinstance(x, list | tuple)]
         if (found := [x.shape for x in leaves]) != (wanted := [x.shape for x in likes]):
             raise ValueError(f"grad must return arrays shaped like u0, {wanted}, but returned {found}.")
-        return self.unknowns.join(cast(g, x.dtype) for g, x in zip(leaves, likes, strict=True))
+        grad = self.unknowns.join(cast(g, x.dtype) for g, x in zip(leaves, likes, strict=True))
+        if self.ties is None:
+            return grad
+        return unflatten_real(self.ties.pulled_back(u, flatten_real(grad, self.real)[:, None])[:, 0], u)
+
+    def _jac(self, residuals: Leaves, u: Leaves, *rest: Leaves) -> Array:
+        given = self._call("jac", u, *rest)
+        columns = jacobian.read_columns(given, residuals, list(self.unknowns.likes), self.real)
+        return self.ties.pulled_back(u, columns) if self.ties else columns
 
     def _cons(self, *args: Leaves) -> PyTree:
         result = as_arrays(self._call("cons", *args))
@@ -137,6 +165,12 @@ class Caller:
     def _hessp(self, u: Leaves, p: Leaves, state: Leaves, v: Leaves) -> Leaves:
         product = self.given["hessp"](u[0], self._data(p), v[0])
         return [jnp.asarray(product, self.real).reshape(v[0].shape)]
+
+
+def _first_batch(array: Array, like: Array) -> Array:
+    """Of `Minibatches`, or of a block of a `Stream`. Any other array is itself."""
+    array = array[0] if array.ndim > like.ndim else array
+    return jnp.asarray(array if array.shape == like.shape else array[: like.shape[0]])
 
 
 def _accepts(fn: Callable[..., Any], count: int, unknown: bool = False) -> bool:

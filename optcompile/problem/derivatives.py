@@ -13,6 +13,7 @@ All take `(u, data, state)`, and are in terms of minimising:
 | `constraint_hvp` | those of `hvp`, then of `pullback` | as `hvp`, for the weighted sum of the constraints |
 | `residual_pushforward` | a direction's leaves | for least squares: as `pushforward`, for the residuals |
 | `residual_pullback` | a weight for each real residual | for least squares: as `pullback` |
+| `tie_pullback` | a weight for each real tied unknown | as `pullback`, for the values of those |
 | `jacobian` | | for least squares: `Evaluation`, and the columns of `problem.jacobian` |
 """
 
@@ -33,11 +34,14 @@ from optcompile.base.arrays import (
     flatten_real,
     is_inexact,
     real_dtype,
+    real_size,
     unflatten_real,
 )
 from optcompile.base.hints import kept_in_loop
+from optcompile.problem.blackbox import calls_in
+from optcompile.problem.differencing import differenced
 from optcompile.problem.fingerprint import CUSTOM_RULES
-from optcompile.problem.tracing import Data, Evaluation, Function
+from optcompile.problem.tracing import Data, Evaluation, Function, Room
 
 
 class NotDifferentiableError(TypeError):
@@ -50,19 +54,24 @@ class Traces:
     Attributes:
         roots: The traces of the user's own functions, which take the arrays of `p` as their data.
         ruled: Whether they hold a custom rule for a derivative, which their keys do not cover.
+        calls: For each root that holds a black box, the calls to those.
         modes: Of differentiation, in order of preference.
     """
 
     loss: str | None = None
     seeks_root = False  # whether only a zero of the residuals is a solution
+    likelihood = False  # whether the residuals only stand for one, so that errors are from the Hessian
     masked = False  # whether the data may hold NaN where a mask discards the result
 
     def __init__(self, roots: dict[str, Function], real: np.dtype, sense: str, autodiff: str) -> None:
         self.roots, self.real, self.sense = roots, real, sense
         (u, p, state), self.output = roots["f"].args, roots["f"].output
-        self.args = u, self._data(p), state
+        self.calls = {name: calls for name, root in roots.items() if (calls := calls_in(root))}
+        sizes = jax.ShapeDtypeStruct((sum(map(real_size, u)),), real)
+        self.args = u, self._data(p)._replace(room=Room(sizes, u, u) if self.calls else None), state
         results = [*u, *jax.tree.leaves((self.output.value, self.output.residual))]
         self.eps = max(float(jnp.finfo(x.dtype).eps) for x in results if jnp.issubdtype(x.dtype, jnp.inexact))
+        self.eps = max([self.eps, *(call.eps for calls in self.calls.values() for call in calls)])
         self.modes = self._modes() if autodiff == "auto" else (autodiff,)
         self.ruled = any(root.primitives & CUSTOM_RULES for root in roots.values())
         self.derived: dict[str, Function] = {}
@@ -80,7 +89,8 @@ class Traces:
     def recipe(self) -> Hashable:
         """All that the functions depend on, beside what the roots compute."""
         counts = tuple(len(jax.tree.leaves(x)) for x in (*self.args, *self.output))
-        return tuple(self.roots), counts, self.real, self.modes, self.loss, self.masked, self.seeks_root
+        kind = self.loss, self.masked, self.seeks_root, self.likelihood
+        return tuple(self.roots), counts, self.real, self.modes, self.eps, kind
 
     def _data(self, p: Leaves) -> Data:
         return Data(p, None, [])
@@ -90,9 +100,22 @@ class Traces:
 
     def _from_root(self, name: str, finish: Callable[[Any], PyTree], *extra: PyTree) -> Function:
         def call(root: Callable[..., Any], u: Leaves, data: Data, *rest: PyTree) -> PyTree:
-            return finish(root(u, data.p, *rest))
+            return finish(self._call(name, root, u, data, *rest))
 
         return Function(call, (*self.args, *extra), [self.roots[name]])
+
+    def _call(self, name: str, root: Any, u: Leaves, data: Data, *rest: PyTree) -> PyTree:
+        """A root, as a `Function` binds it to its constants."""
+        if name not in self.calls or name == "grad":
+            return root(u, data.p, *rest)
+        assert data.room is not None
+        return differenced(root.func, self.eps, self.real, *root.args, u, data.room, data.p, *rest)
+
+    @property
+    def _gradient_eps(self) -> float:
+        """What sets the step by which a gradient is differenced."""
+        own = max(float(jnp.finfo(real_dtype(leaf.dtype)).eps) for leaf in self.args[0])
+        return self.eps ** (2 / 3) if self.calls else own
 
     def _signed(self, x: Array) -> Array:
         return -x if self.sense == "max" else x
@@ -117,6 +140,12 @@ class Traces:
 
     def _pullback(self) -> Function:
         return self.pullback_of("constraints")
+
+    def _tied(self) -> Function:
+        return self._from_root("tied", lambda values: values)
+
+    def _tie_pullback(self) -> Function:
+        return self.pullback_of("tied")
 
     def pullback_of(self, base: str) -> Function:
         """Products with the transposed Jacobian of the vector `base`."""
@@ -158,12 +187,16 @@ class Traces:
             v, _, multipliers = rest
             return jax.jvp(lambda u: pull(u, data, state, multipliers), (u,), (v,))[1]
 
-        def differenced(pull: Callable[..., Any], u: Leaves, data: Data, state: Leaves, *rest: Any) -> Leaves:
+        def by_differences(
+            pull: Callable[..., Any], u: Leaves, data: Data, state: Leaves, *rest: Any
+        ) -> Leaves:
             v, box, multipliers = rest
-            return _difference_product(lambda u: pull(u, data, state, multipliers), u, v, box, self.real)
+            return _difference_product(
+                lambda u: pull(u, data, state, multipliers), u, v, box, self.real, self._gradient_eps
+            )
 
         u = self.args[0]
-        return self.differentiate("pullback", [exact, differenced], u, (u, u), self["constraints"].output)
+        return self.differentiate("pullback", [exact, by_differences], u, (u, u), self["constraints"].output)
 
     def _hvp(self) -> Function:
         def given(
@@ -176,15 +209,17 @@ class Traces:
         ) -> Leaves:
             return jax.jvp(lambda u: gradient(u, data, state)[1], (u,), (v,))[1]
 
-        def differenced(
+        def by_differences(
             gradient: Callable[..., Any], u: Leaves, data: Data, state: Leaves, v: Leaves, box: Any
         ) -> Any:
-            return _difference_product(lambda u: gradient(u, data, state)[1], u, v, box, self.real)
+            return _difference_product(
+                lambda u: gradient(u, data, state)[1], u, v, box, self.real, self._gradient_eps
+            )
 
         u = self.args[0]
         if "hessp" in self.roots:
             return Function(given, (*self.args, u, (u, u)), [self.roots["hessp"]])
-        return self.differentiate("gradient", [exact, differenced], u, (u, u))
+        return self.differentiate("gradient", [exact, by_differences], u, (u, u))
 
     def differentiate(
         self, base: str, ways: Sequence[Callable[..., PyTree]], *extra: PyTree, instead: str = "grad"
@@ -244,7 +279,12 @@ class Traces:
 
 
 def _difference_product(
-    gradient: Callable[[Leaves], Leaves], u: Leaves, v: Leaves, box: tuple[Leaves, Leaves], real: Any
+    gradient: Callable[[Leaves], Leaves],
+    u: Leaves,
+    v: Leaves,
+    box: tuple[Leaves, Leaves],
+    real: Any,
+    eps: float,
 ) -> Leaves:
     """A Hessian product by differences within the box, for a gradient that has no derivative of its own.
 
@@ -254,9 +294,8 @@ def _difference_product(
     low, high = jnp.minimum(low, x), jnp.maximum(high, x)
     size = jnp.minimum(jnp.where(x == 0, 1, jnp.abs(x)), jnp.where(low < high, high - low, np.inf))
     relative_size = jnp.max(jnp.abs(direction) / size)
-    eps = max(jnp.finfo(real_dtype(leaf.dtype)).eps for leaf in u)
     # The cube root balances truncation against rounding.
-    step = float(eps) ** (1 / 3) / jnp.where(relative_size > 0, relative_size, 1)
+    step = eps ** (1 / 3) / jnp.where(relative_size > 0, relative_size, 1)
     reach = step * jnp.abs(direction)
     centre = jnp.clip(x, low + reach, high - reach)
 

@@ -77,7 +77,7 @@ class LeastSquaresProblem(OptimizationProblem):
         return scale, bounds.read_flags(self.mask, model.traces.output.residual, True, "mask", "the residual")
 
     def _traces(self, roots: dict[str, Function], real: np.dtype) -> Traces:
-        return LeastSquaresTraces(roots, real, self.autodiff, self.loss, self.mask is not None)
+        return LeastSquaresTraces(roots, real, self.autodiff, self.loss, self._masked)
 
 
 class NonlinearProblem(LeastSquaresProblem):
@@ -108,7 +108,7 @@ class NonlinearProblem(LeastSquaresProblem):
         super().__init__(f, u0, p, **options)
 
     def _traces(self, roots: dict[str, Function], real: np.dtype) -> Traces:
-        return RootTraces(roots, real, self.autodiff, self.loss, self.mask is not None)
+        return RootTraces(roots, real, self.autodiff, self.loss, self._masked)
 
 
 class DerivedQuantity(LeastSquaresProblem):

@@ -46,18 +46,21 @@ class LeastSquaresTraces(Traces):
         forward = self.masked and sum(map(real_size, self.args[0])) <= _FORWARD_WITH_MASK
         return ("forward", "reverse") if forward else super()._modes()
 
-    def _value(self) -> Function:
-        def loss(residual: Array, scale: Array) -> Array:
-            if self.loss == "linear":
-                return _square(residual)
-            return scale**2 * LOSSES[self.loss](_square(residual / scale))
+    def _terms(self, leaves: Leaves, data: Data) -> tuple[Leaves, Leaves]:
+        """From what the root gives: the residuals, and the loss of each."""
+        if data.masks:
+            leaves = [jnp.where(mask, leaf, 0) for mask, leaf in zip(data.masks, leaves, strict=True)]
+        if self.loss == "linear":
+            return leaves, list(map(_square, leaves))
+        assert data.scale is not None
+        return leaves, [data.scale**2 * LOSSES[self.loss](_square(x / data.scale)) for x in leaves]
 
+    def _value(self) -> Function:
         def value(residual: Callable[..., Evaluation], u: Leaves, data: Data, state: Leaves) -> Evaluation:
-            out = residual(u, data.p, state)
+            out = self._call("f", residual, u, data, state)
             leaves, treedef = jax.tree.flatten(out.residual)
-            if data.masks:
-                leaves = [jnp.where(mask, leaf, 0) for mask, leaf in zip(data.masks, leaves, strict=True)]
-            total = sum(jnp.sum(loss(leaf, data.scale)) for leaf in leaves)
+            leaves, losses = self._terms(leaves, data)
+            total = sum(map(jnp.sum, losses))
             if data.masks:  # with nothing to fit, no point is better than another
                 total = jnp.where(anywhere(data.masks), total, np.nan)
             return out._replace(

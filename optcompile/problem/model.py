@@ -10,6 +10,7 @@ import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, PyTree, cast, leaf_names, real_size
 from optcompile.base.context import is_tracer, precision, target, tracing
+from optcompile.problem.blackbox import BlackBox
 from optcompile.problem.data import Feed
 from optcompile.problem.dataflow import Use, uses
 from optcompile.problem.derivatives import Traces
@@ -17,6 +18,7 @@ from optcompile.problem.fingerprint import Key
 from optcompile.problem.operands import check_narrowing, is_narrowed
 from optcompile.problem.sparsity import KKT, MATRICES, RESIDUAL_MATRIX, Sparsity
 from optcompile.problem.template import Raveling, Template
+from optcompile.problem.ties import Ties
 from optcompile.problem.tracing import Data, Function
 
 WHOLE = "whole."  # before a function's name: that function on all of the minibatch data at once
@@ -66,6 +68,7 @@ class Model:
         whole: The same on all of the data at once, or why there are none.
         x64: Whether JAX's 64-bit mode is on for this problem.
         constrained: Whether the constraints in `traces` are to be honoured.
+        least_sizes: For differences of a black box, from the start that the functions were traced with.
     """
 
     unknowns: Raveling
@@ -78,6 +81,8 @@ class Model:
     sense: str
     constrained: bool
     sparsity: Sparsity
+    ties: Ties | None = None
+    least_sizes: Array = None
     _functions: dict[frozenset[str], "Functions"] = dataclasses.field(default_factory=dict, init=False)
 
     @property
@@ -104,6 +109,10 @@ class Model:
     def seeks_root(self) -> bool:
         """Whether only a zero of the residuals is a solution."""
         return self.traces.seeks_root
+
+    @functools.cached_property
+    def blackboxes(self) -> frozenset[BlackBox]:
+        return frozenset(call.box for calls in self.traces.calls.values() for call in calls)
 
     @property
     def changing(self) -> bool:
@@ -145,7 +154,7 @@ class Model:
         state = self.state and self.state.only(out.state)
         fields = {"state": state, "aux": out.aux, "residual": out.residual, "multipliers": self.constraints}
         trees = {name: jax.tree.structure(x) for name, x in fields.items()}
-        return trees | {"u": self.unknowns, "grad": self.unknowns}
+        return trees | {"u": self.ties or self.unknowns, "grad": self.unknowns}
 
     def check_data(self, given: Mapping[int, Any], stacked: bool = False) -> None:
         """Refuse arrays that lose their meaning in the types that this model takes them in.
@@ -220,7 +229,7 @@ class Instance:
     def with_values(self, u0: Leaves, p: Leaves) -> "Instance":
         """With NumPy arrays in the place of others like them. Nothing else is worked out again."""
         new, (_, box, fixed, data, *rest) = object.__new__(Instance), self.inputs
-        inputs = Inputs(u0, box, fixed, Data(p, data.scale, data.masks), *rest)  # type: ignore[arg-type]
+        inputs = Inputs(u0, box, fixed, Data(p, *data[1:]), *rest)  # type: ignore[arg-type]
         new.__dict__.update(self.__dict__, inputs=inputs, arrays=jax.tree_util.tree_leaves(inputs))
         return new
 

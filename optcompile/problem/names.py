@@ -9,7 +9,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from optcompile.base.arrays import PyTree, leaf_names
+from optcompile.base.arrays import PyTree, leaf_names, real_size
+from optcompile.base.ordering import user_order
 from optcompile.problem.labels import Axes
 
 _ROOT = re.compile(r"^u(\.|(?=\[)|$)")
@@ -29,6 +30,17 @@ def element_names(tree: PyTree, parts: tuple[str, str] = (".real", ".imag")) -> 
         for part in (parts if leaf.dtype.kind == "c" else ("",))
         for index in np.ndindex(leaf.shape)
     ]
+
+
+def element_ranges(tree: PyTree) -> list[np.ndarray]:
+    """For each leaf, the places of its real unknowns in the order of `flatten_real`."""
+    ends = np.cumsum([0, *map(real_size, jax.tree.leaves(tree))])
+    return list(map(np.arange, ends[:-1], ends[1:]))
+
+
+def element_order(tree: PyTree) -> np.ndarray:
+    """The places of the real unknowns, in the order in which the user wrote them."""
+    return np.concatenate(list(map(element_ranges(tree).__getitem__, user_order(tree))))
 
 
 class Selection(NamedTuple):

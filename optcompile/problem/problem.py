@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import warnings
-from collections.abc import Callable, Collection, KeysView, Sequence, Set
+from collections.abc import Callable, Collection, KeysView, Mapping, Sequence, Set
 from typing import Any, ClassVar, Self
 
 import jax
@@ -11,20 +11,30 @@ import numpy as np
 from jax.dtypes import canonicalize_dtype
 
 from optcompile.base import checks
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, is_inexact, real_dtype, spec
-from optcompile.base.context import exact_products, own_precision, precision, transforming, x64_enabled
+from optcompile.base.arrays import Array, Leaves, PyTree, cast, is_inexact, namespace, real_dtype, spec
+from optcompile.base.context import (
+    exact_products,
+    is_tracer,
+    own_precision,
+    precision,
+    transforming,
+    x64_enabled,
+)
 from optcompile.base.ordering import map_in_order
 from optcompile.problem import bounds
+from optcompile.problem.bounds import open_box
 from optcompile.problem.calls import Caller
 from optcompile.problem.data import Feed, Stream, batch_specs, expand_sources
 from optcompile.problem.derivatives import Traces
-from optcompile.problem.inputs import Pickled, copy_if_alike, read_data, read_unknowns
+from optcompile.problem.differencing import least_sizes
+from optcompile.problem.inputs import Pickled, any_visible, copy_if_alike, read_data, read_unknowns
 from optcompile.problem.labels import Axes
 from optcompile.problem.model import Inputs, Instance, Model
 from optcompile.problem.operands import read_operands
 from optcompile.problem.sparsity import Sparsity, check_shape, read_sparsity
 from optcompile.problem.template import Raveling, Template
-from optcompile.problem.tracing import Data, Function
+from optcompile.problem.ties import Ties, check_ties
+from optcompile.problem.tracing import Data, Function, Room
 
 _DATA = frozenset({"u0", "p", "multipliers"})
 # The arguments that can change without a new trace.
@@ -47,6 +57,8 @@ class OptimizationProblem:
             print them, such as `peak.width` or `centre[0]`. `None` means none.
         ub: Upper bounds, in the same form. The objective is never evaluated outside the bounds.
         fixed: Names of unknowns, or a boolean prefix of `u0`, to hold at their start.
+        tied: Unknowns that are computed from the others, such as `{"b.width": lambda u: u["a"]["width"]}`.
+            Each needs a place in `u0`, whose value is not used. One that has bounds is kept within them.
         cons: Constraint functions `cons(u, p)`, returning an array or a pytree of arrays.
         lcons: Lower limits of `cons`.
         ucons: Upper limits of `cons`. Equal limits make an equality.
@@ -85,6 +97,7 @@ class OptimizationProblem:
         lb: PyTree = None,
         ub: PyTree = None,
         fixed: PyTree = None,
+        tied: Mapping[str, Callable[[PyTree], Any]] | None = None,
         cons: Callable[..., Any] | None = None,
         lcons: PyTree = None,
         ucons: PyTree = None,
@@ -101,7 +114,7 @@ class OptimizationProblem:
             self._FUNCTION: f, "u0": u0, "p": p, "lb": lb, "ub": ub, "fixed": fixed, "cons": cons,
             "lcons": lcons, "ucons": ucons, "sense": sense, "grad": grad, "autodiff": autodiff,
             "has_aux": has_aux, "state": state, "dtype": dtype, "multipliers": multipliers,
-            "sparsity": sparsity, **self.__dict__.get("_given", {}),
+            "sparsity": sparsity, "tied": tied, **self.__dict__.get("_given", {}),
         }  # fmt: skip
         self._read(self._given.keys(), None, {})
 
@@ -149,13 +162,13 @@ class OptimizationProblem:
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}") from None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.__dict__.get("_given", ()):
+        if name in self.__dict__.get("_given", ()) or isinstance(getattr(type(self), name, None), property):
             raise AttributeError(f"A problem does not change; use `problem.remake({name}=...)`.")
         self.__dict__[name] = value
 
     def __repr__(self) -> str:
         name, model = getattr(self._given[self._FUNCTION], "__name__", "function"), self._instance.model
-        extras = [x for x in ("lb", "ub", "fixed", "cons", "state") if self._given[x] is not None]
+        extras = [x for x in ("lb", "ub", "fixed", "tied", "cons", "state") if self._given[x] is not None]
         having = f", with {', '.join(extras)}" if extras else ""
         return (
             f"{type(self).__name__}({name}, {sum(x.size for x in model.u)} unknowns in {model.real}{having})"
@@ -198,6 +211,8 @@ class OptimizationProblem:
                 given[name] = read_data(given[name], name, before.get(name))
             elif given[name] is not None:
                 given[name] = _snapshot(given[name])
+        if "tied" in changed and given["tied"] is not None:
+            given["tied"] = dict(given["tied"])
         if "sparsity" in changed:
             given["sparsity"] = read_sparsity(given["sparsity"])
         x64 = self._choose_precision()
@@ -209,6 +224,8 @@ class OptimizationProblem:
         for name in ("cons", "grad"):
             if self._given[name] is not None:
                 checks.check_callable(name, self._given[name])
+        if self.tied is not None:
+            check_ties(self.tied)
         checks.check_choice("sense", self.sense, ("min", "max"))
         checks.check_choice("autodiff", self.autodiff, ("auto", "forward", "reverse"))
         checks.check_flag("has_aux", self.has_aux)
@@ -264,38 +281,56 @@ class OptimizationProblem:
             )
             unchecked.update(enumerate(held.arrays(given["state"]), len(p)))
 
+        box = old.inputs.box if old and changed.isdisjoint(("lb", "ub")) else self._read_box(unknowns)
         caller = Caller(given, self._FUNCTION, unknowns, structure, held, real)
-        if old and changed <= _VALUES and _fits(old, caller, feeds, p, state):
+        traced = changed - _VALUES or (given["tied"] and changed & {"lb", "ub"})
+        if old and not traced and _fits(old, caller, feeds, p, state):
             model = old.model if changed <= _DATA else self._remasked(old.model)
         else:
+            caller = dataclasses.replace(
+                caller,
+                ties=Ties(given["tied"], unknowns, self._axes, u0, box) if given["tied"] else None,
+                start=lambda: (_within(u0, box), p, state),
+                anew=self._FUNCTION in changed,
+            )
             model = self._trace(caller, feeds, x64, *jax.tree.map(spec, (u0, p, state)))
+            model = _with_sizes(model, u0, old) if model.blackboxes else model
         model.check_data(unchecked)
         seeds = [np.uint32(0) if isinstance(source, Stream) else source.seed for source in sources]
         if old and model is old.model:
-            _, box, fixed, (_, scale, masks), _, _, constraint_bounds, _ = old.inputs
+            _, _, fixed, (_, scale, masks, room), _, _, constraint_bounds, _ = old.inputs
         else:
-            box, fixed, constraint_bounds = self._read_bounds(model, changed, old)
+            kept = old and changed.isdisjoint(("fixed", "tied"))
+            fixed = old.inputs.fixed if old and kept else self._read_fixed(model)
+            constraint_bounds, room = self._read_constraint_bounds(model), _room(model, box)
             scale, masks = self._read_loss(model)
-        multipliers = self._read_multipliers(model)
-        inputs = Inputs(u0, box, fixed, Data(p, scale, masks), seeds, state, constraint_bounds, multipliers)
+        data, multipliers = Data(p, scale, masks, room), self._read_multipliers(model)
+        inputs = Inputs(u0, box, fixed, data, seeds, state, constraint_bounds, multipliers)
         return Instance(model, inputs, sources, on_device)
 
-    def _read_bounds(self, model: Model, changed: Set[str], old: Instance | None) -> tuple[Any, Any, Any]:
-        """The box, which unknowns are fixed, and the bounds of the constraints."""
-        tree, join = model.unknowns.tree, model.unknowns.join
-        box, fixed = (old.inputs.box, old.inputs.fixed) if old else (None, None)
-        if old is None or "lb" in changed or "ub" in changed:
-            box = None
-            if self.lb is not None or self.ub is not None:
-                sides = bounds.spread_box(self.lb, self.ub, tree, self._axes)
-                lows, highs = bounds.checked_limits(*sides, tree, ("lb", "ub"))
-                box = join(lows), join(highs)
-        if old is None or "fixed" in changed:
-            fixed = None if self.fixed is None else join(bounds.read_fixed(self.fixed, tree, self._axes))
+    def _read_box(self, unknowns: Raveling) -> tuple[Leaves, Leaves] | None:
+        if self.lb is None and self.ub is None:
+            return None
+        sides = bounds.spread_box(self.lb, self.ub, unknowns.tree, self._axes)
+        lows, highs = bounds.checked_limits(*sides, unknowns.tree, ("lb", "ub"))
+        return unknowns.join(lows), unknowns.join(highs)
+
+    def _read_fixed(self, model: Model) -> Leaves | None:
+        """The unknowns that a solver holds, which include those that are tied."""
+        tied = model.ties.flags if model.ties else None
+        if self.fixed is None:
+            return tied
+        fixed = model.unknowns.join(bounds.read_fixed(self.fixed, model.unknowns.tree, self._axes))
+        if tied is None:
+            return fixed
+        if any(any_visible(np.any, x & y) for x, y in zip(fixed, tied, strict=True)):
+            raise ValueError("An unknown is both in fixed and in tied; leave it out of one of them.")
+        return [x | y for x, y in zip(fixed, tied, strict=True)]
+
+    def _read_constraint_bounds(self, model: Model) -> tuple[Array, Array] | None:
         if not model.constrained:
-            return box, fixed, None
-        limits = bounds.read_constraint_bounds(self.lcons, self.ucons, model.constraints, model.real)
-        return box, fixed, limits
+            return None
+        return bounds.read_constraint_bounds(self.lcons, self.ucons, model.constraints, model.real)
 
     def _read_multipliers(self, model: Model) -> Array | None:
         given = self._given["multipliers"]
@@ -329,7 +364,9 @@ class OptimizationProblem:
                 whole = error
         templates = caller.unknowns, caller.p, caller.state
         sparsity = Sparsity(self.sparsity)
-        model = Model(*templates, feeds, traces, whole, x64, self.sense, self.cons is not None, sparsity)
+        model = Model(
+            *templates, feeds, traces, whole, x64, self.sense, self.cons is not None, sparsity, caller.ties
+        )
         if not feeds:
             rows = {"residuals": model.residual_count, "constraints": model.constraint_count}
             check_shape(self.sparsity, {what: count for what, count in rows.items() if count}, model.size)
@@ -338,9 +375,13 @@ class OptimizationProblem:
     def _traces(self, roots: dict[str, Function], real: np.dtype) -> Traces:
         return Traces(roots, real, self.sense, self.autodiff)
 
+    @property
+    def _masked(self) -> bool:
+        return self._given.get("mask") is not None
+
     def _remasked(self, model: Model) -> Model:
         """A copy with or without a mask, as this problem is. The user's functions are not traced again."""
-        if model.traces.masked == (self._given.get("mask") is not None):
+        if model.traces.masked == self._masked:
             return dataclasses.replace(model)
         traces = self._traces(model.traces.roots, model.real)
         whole = model.whole if model.feeds else traces
@@ -376,6 +417,31 @@ def instance_of(problem: OptimizationProblem, transformed: bool = True) -> Insta
 def axes_of_unknowns(problem: OptimizationProblem) -> list[Axes]:
     """The labels that came with each leaf of `u0`."""
     return problem._axes
+
+
+def _within(u0: Leaves, box: tuple[Leaves, Leaves] | None) -> Leaves:
+    if box is None:
+        return u0
+    return [
+        x if x.dtype.kind == "c" else namespace(x, *ends).clip(x, *ends)
+        for x, *ends in zip(u0, *box, strict=True)
+    ]
+
+
+def _with_sizes(model: Model, u0: Leaves, old: Instance | None) -> Model:
+    """For a model with a black box. A remake keeps the sizes, since its start may be a mere placeholder."""
+    if model.sparsity.given is not None:
+        raise ValueError(
+            "sparsity cannot be honoured with a blackbox, whose differences are dense; leave it out."
+        )
+    if old and old.model.least_sizes is not None:
+        return dataclasses.replace(model, least_sizes=old.model.least_sizes)
+    start = [np.zeros(x.shape, x.dtype) if is_tracer(x) else x for x in u0]
+    return dataclasses.replace(model, least_sizes=least_sizes(start, model.real))
+
+
+def _room(model: Model, box: tuple[Leaves, Leaves] | None) -> Room | None:
+    return Room(model.least_sizes, *(box or open_box(model.u))) if model.blackboxes else None
 
 
 def _shapes(u0: PyTree) -> tuple[Any, list[Any]]:

@@ -21,12 +21,21 @@ class UntraceableError(TypeError):
     """The user's function needs the value of an array that JAX is tracing."""
 
 
+class Room(NamedTuple):
+    """Where a black box may be differenced."""
+
+    sizes: Array  # the least that each real unknown is taken to have
+    low: Leaves
+    high: Leaves
+
+
 class Data(NamedTuple):
     """What a problem's functions read, beside the unknowns and the state."""
 
     p: Leaves
     scale: Array | None  # of a least-squares loss
     masks: Leaves  # one for each leaf of the residual, or none
+    room: Room | None = None
 
 
 class Evaluation(NamedTuple):
@@ -111,6 +120,7 @@ _CURES_BY_TEXT = {  # JAX raises these as plain TypeError, ValueError or IndexEr
     "Array slice indices must have static": _CURES[2][1],
     "Slice entries must be static": _CURES[2][1],
 }
+_OR = "Or, for code that must stay as it is, pass `optcompile.blackbox(f)` in place of the function `f`."
 _LIBRARIES = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     *(sysconfig.get_path(name) + os.sep for name in ("purelib", "platlib", "stdlib")),
@@ -131,9 +141,9 @@ def call_user(name: str, fn: Callable[..., Any], *args: Any) -> Any:
         return fn(*args)
     except (TypeError, ValueError, IndexError) as error:
         cure = _cure(error)
-        if cure is None:
+        if cure is None or isinstance(error, UntraceableError):
             raise
-        raise UntraceableError(f"JAX cannot trace `{name}`{user_line(error)}\n{cure}") from error
+        raise UntraceableError(f"JAX cannot trace `{name}`{user_line(error)}\n{cure}\n{_OR}") from error
 
 
 def user_line(error: BaseException) -> str:

@@ -122,7 +122,7 @@ def by_scipy(reason: BaseException | str | None, call: Callable[[], T]) -> T:
         warnings.warn(f"{why}\nThis call ran in SciPy, and nothing was compiled.", stacklevel=4)
 
     if isinstance(reason, UntraceableError):
-        cure = str(reason).splitlines()[-1].partition("Numbers in `p`")[0]  # here they need not be traced
+        cure = str(reason).splitlines()[-2].partition("Numbers in `p`")[0]  # here they need not be traced
         reason = f"JAX cannot trace the model{user_line(reason.__cause__ or reason)}\n{cure}".rstrip()
     if isinstance(reason, str):
         warn(reason)

@@ -37,7 +37,7 @@ def examine(instance: Instance, needs: Collection[str]) -> None:
             continue
         if name == RESIDUAL_MATRIX and (model.loss is None or model.given("jac")):
             continue
-        if model.sparsity.given is not None or model.size >= _DETECTED_FROM[name]:
+        if model.sparsity.given is not None or (model.size >= _DETECTED_FROM[name] and not model.blackboxes):
             _learn(instance, name, instance.inputs.u0, again=False)
 
 

@@ -9,6 +9,7 @@ from optcompile.base.arrays import Leaves, PyTree
 from optcompile.base.context import precision, tracing, transforming
 from optcompile.core import Objective
 from optcompile.problem import Inputs, Instance
+from optcompile.problem.blackbox import watched
 from optcompile.problem.model import WHOLE, Functions
 from optcompile.xla.builder import Arguments, Computation, Executable, Loose, build, code_of
 from optcompile.xla.placement import Placement
@@ -66,7 +67,10 @@ class Compiled:
             self._ready = self._build(u, args)
         executable, operands = self._ready
         arguments = executable.prepare(jax.tree.leaves((u, args)), operands, lasting=False)
-        return executable.run((None, []), arguments)[1].all()
+        if not (boxes := self.instance.model.blackboxes):
+            return executable.run((None, []), arguments)[1].all()
+        with watched(boxes):
+            return jax.block_until_ready(executable.run((None, []), arguments)[1].all())
 
     def _build(self, *given: PyTree) -> tuple[Executable, Arguments]:
         def stateless(_: None, *args: PyTree) -> tuple[None, PyTree]:

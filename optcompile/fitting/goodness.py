@@ -1,0 +1,106 @@
+"""How well a model fits, and what the errors assume. All of it works on any leading axes."""
+
+from typing import NamedTuple
+
+import jax.scipy.special
+import numpy as np
+import scipy.special
+
+from optcompile.base.arrays import Array, namespace
+from optcompile.fitting.curvature import Measured
+
+
+class Noise(NamedTuple):
+    """What the problem says of its data."""
+
+    rows: int = 0  # real residuals, those that are left out included; 0 if that is not known
+    counts: bool = False  # whether they are Poisson's
+    weighted: bool = False  # whether it has their `sigma`
+
+
+class Goodness(NamedTuple):
+    measured: Measured
+    absolute_sigma: bool
+    noise: Noise
+
+    @property
+    def scaled(self) -> bool:
+        """Whether the noise was estimated from the residuals."""
+        return self.measured.dof is not None and not (self.absolute_sigma or self.noise.counts)
+
+    @property
+    def free(self) -> Array:
+        """The number of directions that the data determine."""
+        return self.measured.spread.rank - (0 if self.measured.active is None else self.measured.active)
+
+    @property
+    def points(self) -> Array:
+        return (self.measured.dof + self.free).astype(self.measured.value.dtype)
+
+    @property
+    def deviance(self) -> Array:
+        """Twice the negative log-likelihood, but for a constant."""
+        value, sigma = self.measured.value, self.measured.spread.sigma
+        with np.errstate(all="ignore"):
+            if self.scaled:
+                return self.points * namespace(value).log(2 * value / self.points)
+            return 2 * value / sigma**2
+
+    @property
+    def aic(self) -> Array:
+        return self.deviance + 2 * self.free.astype(self.measured.value.dtype)
+
+    @property
+    def bic(self) -> Array | None:
+        if self.measured.dof is None:
+            return None
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return self.deviance + namespace(self.free).log(self.points) * self.free.astype(self.points.dtype)
+
+    @property
+    def pvalue(self) -> Array | None:
+        value, dof = self.measured.value, self.measured.dof
+        if dof is None or (self.scaled and not self.noise.weighted):
+            return None
+        special = scipy.special if (xp := namespace(value, dof)) is np else jax.scipy.special
+        return special.gammaincc(xp.where(dof > 0, dof.astype(value.dtype) / 2, np.nan), value)
+
+    def rise(self, level: float, dimensions: int) -> np.ndarray:
+        """Of the objective, at the edge of a confidence region.
+
+        That is by Wilks's theorem, or by the F test where the noise was estimated (Bates and Watts, 1988).
+        """
+        quantile = scipy.special.chdtri(dimensions, 1 - level)
+        if self.scaled:
+            quantile = dimensions * scipy.special.fdtri(dimensions, np.asarray(self.measured.dof), level)
+        return np.asarray(self.measured.spread.sigma, float) ** 2 * quantile / 2
+
+    def heading(self) -> list[str]:
+        """Of one fit's report."""
+        dof, chi2 = self.measured.dof, 2 * float(self.measured.value)
+        if dof is None:
+            errordef = float(self.measured.spread.sigma) ** 2 / 2
+            meaning = {
+                "0.5": "a negative log-likelihood; for a chi-squared, pass errordef=1",
+                "1": "a chi-squared",
+            }
+            kind = meaning.get(f"{errordef:.6g}")
+            return [
+                f"Errors from the Hessian, with errordef={errordef:.6g}"
+                + (f", as for {kind}" if kind else "")
+            ]
+        lines = [f"{'deviance' if self.noise.counts else 'chi2'} {chi2:.6g} with {dof:,} degrees of freedom"]
+        if dof > 0:
+            lines[0] += f", reduced {chi2 / dof:.4g}" + (
+                "" if self.pvalue is None else f", p = {self.pvalue:.3g}"
+            )
+        if (missing := self.noise.rows - int(self.points)) > 0:
+            lines.append(f"{missing:,} of {self.noise.rows:,} points left out")
+        if self.noise.counts:
+            lines.append("Errors from the Poisson likelihood; p is rough where means are below about 5")
+        elif self.scaled and dof:
+            advice = "; if sigma is exact, pass absolute_sigma=True" if self.noise.weighted else ""
+            lines.append("Errors scaled to the scatter of the residuals" + advice)
+        elif self.scaled:
+            lines.append("No scatter is left to scale the errors to; add data, or pass absolute_sigma=True")
+        return lines

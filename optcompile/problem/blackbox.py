@@ -1,0 +1,214 @@
+"""`blackbox`: a function that JAX cannot trace, called on the host from within a compiled program."""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Collection, Hashable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optcompile.base import checks
+from optcompile.base.arrays import Array, Leaves, is_inexact, real_dtype, spec
+from optcompile.base.context import is_tracer
+from optcompile.problem.conversion import numeric_shape, read_array
+from optcompile.problem.fingerprint import equations, freeze
+from optcompile.problem.operands import is_operand
+from optcompile.problem.template import Template
+from optcompile.problem.tracing import Function
+
+_TRUSTED = 0.75  # the share of its type's digits that a result is taken to have, unless the user says
+
+
+class UnknownShapeError(TypeError):
+    """A black box has yet to be called with arrays of the shapes that it is being traced for."""
+
+
+class BlackBox:
+    """What `blackbox` returns.
+
+    Attributes:
+        error: What the function raised within a program that is `watched`. It is not called again until that
+            has been passed on.
+    """
+
+    def __init__(self, function: Callable[..., Any], accuracy: float | None) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.accuracy = function, accuracy
+        self.error: BaseException | None = None
+        self.watchers, self.lock = 0, threading.RLock()  # a simulator is seldom safe in two threads at once
+        self._results: dict[Hashable, tuple[Any, Leaves]] = {}  # their structure and types, by the arguments'
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlackBox, (self.function, self.accuracy)
+
+    def __repr__(self) -> str:
+        return f"blackbox({getattr(self.function, '__name__', self.function)})"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        template, arrays = Template.split((args, kwargs), is_operand)
+        if not any(map(is_tracer, arrays)):
+            tree, results = self.evaluate(template, arrays)
+            self._results[_signature(template, arrays)] = tree, list(map(spec, results))
+            return tree.unflatten(x[()] for x in results)
+        if (known := self._results.get(_signature(template, arrays))) is None:
+            raise UnknownShapeError(
+                f"{self!r} learns the shape of its result from a call, but here it gets only traced values. "
+                "Call it once yourself, outside any JAX transformation, with arrays of the same shapes."
+            )
+        likes = tuple(x.update(dtype=jax.dtypes.canonicalize_dtype(x.dtype)) for x in known[1])
+        given = [jnp.asarray(x) for x in arrays if is_tracer(x) or type(x) not in (int, float)]
+        call = Call(self, _with_numbers(template, arrays), tuple(map(spec, given)), known[0], likes)
+        shapes = [jax.eval_shape(_as_words, x) for x in likes]
+        words = jax.pure_callback(call, shapes, *map(_as_words, given), vmap_method="sequential")
+        return known[0].unflatten(map(_from_words, words, likes))
+
+    def evaluate(self, template: Template, arrays: Leaves) -> tuple[Any, Leaves]:
+        """The function gets copies, which it may overwrite, and a NumPy scalar for each single number."""
+        args, kwargs = template.fill(x if type(x) in (int, float) else np.array(x)[()] for x in arrays)
+        with self.lock:
+            result = self.function(*args, **kwargs)
+        leaves, tree = jax.tree.flatten(result, lambda x: x is None or numeric_shape(x) is not None)
+        if any(x is None for x in leaves):
+            raise TypeError(f"{self!r} returned None; return numbers, or NaN where it has no result.")
+        results = (np.asarray(read_array(x, f"The result of {self!r}")) for x in leaves)
+        return tree, [x if is_inexact(x) else x.astype(float) for x in results]  # `return 0` may come first
+
+
+def blackbox(f: Callable[..., Any], *, accuracy: float | None = None) -> BlackBox:
+    """Stands for an objective, residual, model or constraint that JAX cannot trace, or for a part of one.
+
+    `f` is called with NumPy arrays in the problem's precision, one call at a time, and never outside the
+    bounds. Derivatives are finite differences. If it raises an exception, so does `solve`, with the solution
+    so far as its `solution` attribute. If it returns NaN, the solver takes a shorter step.
+
+    Args:
+        f: Returns numbers or arrays, of the same shapes every time.
+        accuracy: The relative error of those, if they have fewer than about twelve digits, as from an
+            integrator with a loose tolerance. It sets the steps of the differences and the default `reltol`.
+
+    Example:
+        >>> import math, optcompile as oc
+        >>> problem = oc.OptimizationProblem(oc.blackbox(lambda u: math.cosh(u - 2)), 1.0)
+        >>> float(oc.solve(problem).u.round(5))
+        2.0
+    """
+    checks.check_callable("f", f)
+    if accuracy is not None:
+        checks.check_number("accuracy", accuracy, strict=True, below=0.01)
+    return BlackBox(f, accuracy)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """The callback in a trace. Calls that are alike compare equal, so that they compile once."""
+
+    box: BlackBox
+    template: Template
+    given: tuple[Any, ...]  # the shapes and types of the arguments
+    tree: Any  # this and the next: of the result
+    likes: tuple[Any, ...]
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        function = freeze(self.box.function), id(self.box)
+        return function, freeze(tuple(self.template)), self.given, self.tree, self.likes
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Call) and other._key == self._key
+
+    @property
+    def eps(self) -> float:
+        """The relative error of the results."""
+        coarsest = max(float(jnp.finfo(x.dtype).eps) for x in self.likes)
+        return coarsest**_TRUSTED if self.box.accuracy is None else max(self.box.accuracy, coarsest)
+
+    def __call__(self, *words: Array) -> Leaves:
+        box, results = self.box, [np.full(x.shape, np.nan, x.dtype) for x in self.likes]
+        with box.lock:
+            try:
+                results = results if box.error else self._results(words)
+            except BaseException as error:
+                if not box.watchers:  # the caller compiled this, and gets JAX's own error
+                    raise
+                box.error = error
+        return [_as_words(x) for x in results]
+
+    def _results(self, words: tuple[Array, ...]) -> Leaves:
+        arrays = [_from_words(np.asarray(x), like) for x, like in zip(words, self.given, strict=True)]
+        tree, results = self.box.evaluate(self.template, arrays)
+        if tree == self.tree and all(
+            x.shape == like.shape or (x.ndim == 0 and np.isnan(x))
+            for x, like in zip(results, self.likes, strict=True)
+        ):
+            pairs = zip(results, self.likes, strict=True)
+            return [
+                np.broadcast_to(x, like.shape).astype(like.dtype, casting="same_kind") for x, like in pairs
+            ]
+        raise ValueError(
+            f"{self.box!r} returned the shapes {[x.shape for x in results]}, but at first "
+            f"{[x.shape for x in self.likes]}. Pad its result with NaN where it ends early."
+        )
+
+
+def calls_in(function: Function) -> list[Call]:
+    if "pure_callback" not in function.primitives:
+        return []
+    callbacks = (
+        x.params["callback"] for x in equations(function.closed) if x.primitive.name == "pure_callback"
+    )
+    return [call for x in callbacks if isinstance(call := getattr(x, "callback_func", None), Call)]
+
+
+@contextlib.contextmanager
+def watched(boxes: Collection[BlackBox]) -> Iterator[None]:
+    """Within it, a program runs on with NaN after one of these has raised. At its end, that is raised."""
+    for box in boxes:
+        box.watchers += 1
+    try:
+        yield
+    finally:
+        errors = [box.error for box in boxes if box.error]
+        for box in boxes:
+            box.watchers, box.error = box.watchers - 1, None
+        if errors:  # whatever else was raised came of the NaN
+            raise errors[0]
+
+
+def _signature(template: Template, arrays: Leaves) -> Hashable:
+    return template.treedef, tuple(map(np.shape, arrays))
+
+
+def _with_numbers(template: Template, arrays: Leaves) -> Template:
+    """Python's own numbers are passed as they are, since one may be a count."""
+    supply = iter(x if type(x) in (int, float) else ... for x in arrays)
+    return template._replace(statics=tuple(next(supply) if x is ... else x for x in template.statics))
+
+
+def _as_words(x: Array) -> Array:
+    """A callback may run in a thread where 64-bit mode is off, so wide numbers travel in 32-bit words."""
+    if x.dtype.itemsize < 8 or x.dtype == np.complex64:
+        return x
+    if isinstance(x, np.ndarray):
+        return np.array(x, order="C")[..., None].view(np.uint32)
+    parts = (x.real, x.imag) if x.dtype.kind == "c" else (x,)
+    return jnp.concatenate([lax.bitcast_convert_type(part, np.uint32) for part in parts], axis=-1)
+
+
+def _from_words(words: Array, like: Any) -> Array:
+    if like.dtype.itemsize < 8 or like.dtype == np.complex64:
+        return words
+    if isinstance(words, np.ndarray):
+        return np.ascontiguousarray(words).view(like.dtype)[..., 0]
+    if like.dtype.kind != "c":
+        return lax.bitcast_convert_type(words, like.dtype)
+    return lax.complex(
+        *(lax.bitcast_convert_type(x, real_dtype(like.dtype)) for x in jnp.split(words, 2, -1))
+    )

@@ -1,0 +1,284 @@
+"""`CurveFitProblem`: a model, and the observations that it should match."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optcompile.base import checks
+from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, namespace
+from optcompile.base.ordering import map_in_order
+from optcompile.problem.conversion import column_names, is_masked, numeric_shape, read_array
+from optcompile.problem.counts import CountTraces
+from optcompile.problem.derivatives import Traces
+from optcompile.problem.inputs import as_array, read_data
+from optcompile.problem.labels import warn_if_crossed
+from optcompile.problem.least_squares import LeastSquaresProblem
+from optcompile.problem.model import Model
+from optcompile.problem.operands import is_operand
+from optcompile.problem.tracing import Function, call_user
+
+_NOT_FOR_CURVES = ("p", "residual", "jac", "grad", "state", "has_aux")
+
+
+class Observations(NamedTuple):
+    """The `p` of a `CurveFitProblem`. What is missing is NaN."""
+
+    x: PyTree
+    y: Array
+    sigma: Array | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Misfit:
+    """The residual function. For counts it gives the means, which `CountTraces` takes further."""
+
+    model: Callable[..., Any]
+    noise: str
+
+    def __call__(self, u: PyTree, p: Observations) -> Array:
+        curve = call_user("model", self.model, u, p.x)
+        if not (is_operand(curve) or numeric_shape(curve)):
+            raise TypeError(f"model must return one array, shaped like y, not {curve!r:.60}.")
+        if (curve := as_array(curve)).shape not in ((), p.y.shape):
+            raise ValueError(
+                f"model(u, x) has shape {curve.shape}, but y has shape {p.y.shape}. They must be equal: "
+                "flatten a column with `.ravel()`, or give many curves to solve_batch as y."
+            )
+        if self.noise == "poisson":
+            return jnp.broadcast_to(curve, p.y.shape)
+        return curve - p.y if p.sigma is None else (curve - p.y) / p.sigma
+
+
+class CurveFitProblem(LeastSquaresProblem):
+    """Fit `model(u, x)` to the observations `y`, by maximum likelihood.
+
+    Points at which `x`, `y` or `sigma` is NaN or masked are left out. `remake`, `solve_batch`, `uncertainty`
+    and `profile` take `x`, `y` and `sigma` in the place of `p`.
+
+    Args:
+        model: Returns an array shaped like `y`.
+        u0: The start, as for `OptimizationProblem`.
+        x: What the model depends on: an array, or a tuple or dict of them, such as the grids of an image.
+        y: The observations, in any shape.
+        sigma: Their standard deviations: one number, or one for each.
+        noise: `"gaussian"`, or `"poisson"` for counts, whose means the model then gives. The objective is
+            half the chi-squared, or half the deviance.
+        **options: Those of `LeastSquaresProblem`, but for `jac`, `grad`, `state` and `has_aux`.
+
+    Example:
+        >>> import optcompile as oc
+        >>> problem = oc.CurveFitProblem(lambda u, x: u * x, 1.0, [1, 2, 3], [0, 5, 7], noise="poisson")
+        >>> float(oc.solve(problem).u.round(6))
+        2.0
+    """
+
+    _present: Array | None = None  # which points have all their data; None if all do
+
+    def __init__(
+        self,
+        model: Callable[[PyTree, PyTree], Array],
+        u0: PyTree,
+        x: PyTree,
+        y: Any,
+        *,
+        sigma: Any = None,
+        noise: str = "gaussian",
+        **options: Any,
+    ) -> None:
+        _refuse_others(options)
+        residual, data = _misfit(model, noise), _read({"x": x, "y": y, "sigma": sigma})
+        p = _checked(Observations(**data), noise)
+        self._present = _present(p, p)
+        super().__init__(residual, u0, p, **options)
+
+    @property
+    def model(self) -> Callable[[PyTree, PyTree], Array]:
+        return self.residual.model
+
+    @property
+    def noise(self) -> str:
+        return self.residual.noise
+
+    @property
+    def x(self) -> PyTree:
+        return self.p.x
+
+    @property
+    def y(self) -> Array:
+        return self.p.y
+
+    @property
+    def sigma(self) -> Array | None:
+        return self.p.sigma
+
+    def remake(self, **changes: Any) -> Self:
+        """A copy with other constructor arguments. New values of the same shapes compile nothing."""
+        new = self.__copy__()
+        if isinstance(changes.get("p"), Observations):  # a batch's placeholders; it brings its own mask
+            new._present = None
+            return LeastSquaresProblem.remake(new, **changes)
+        _refuse_others(changes)
+        checks.check_names(changes, (*self._given, "model", "noise", *Observations._fields), "argument")
+        if changes.keys() & {"model", "noise"}:
+            changes["residual"] = _misfit(changes.pop("model", self.model), changes.pop("noise", self.noise))
+        data = _read({name: changes.pop(name) for name in Observations._fields if name in changes})
+        if data or "residual" in changes:
+            p = changes["p"] = _checked(self.p._replace(**data), changes.get("residual", self).noise)
+            new._present = _present(p, p)
+            if new._present is not None or self._present is not None or self.mask is not None:
+                changes.setdefault("mask", self.mask)
+        return LeastSquaresProblem.remake(new, **changes)
+
+    def __repr__(self) -> str:
+        return super().__repr__().replace("(function", f"({getattr(self.model, '__name__', 'model')}", 1)
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        if self.noise == "poisson" and self.loss != "linear":
+            raise ValueError(f"loss={self.loss!r} is for Gaussian noise; leave it out with noise='poisson'.")
+
+    @property
+    def _masked(self) -> bool:
+        return True  # so that data with gaps compile nothing new
+
+    def _read_loss(self, model: Model) -> tuple[Array, Leaves]:
+        scale, masks = super()._read_loss(model)
+        mask = masks[0] if masks else np.ones(self.y.shape, bool)
+        return scale, [mask if self._present is None else self._present & mask]
+
+    def _traces(self, roots: dict[str, Function], real: np.dtype) -> Traces:
+        if self.noise == "poisson":
+            return CountTraces(roots, real, self.autodiff, self.loss, True)
+        return super()._traces(roots, real)
+
+
+def stacked_curves(
+    problem: CurveFitProblem, given: Mapping[str, Any]
+) -> tuple[CurveFitProblem, Observations, Array | None]:
+    """For a batch's `x`, `y` and `sigma`: one fit's problem, the `p` of all, and their points with data."""
+    if given.get("sigma") is not None and problem.sigma is None:
+        problem = problem.remake(sigma=1.0)
+    one, shape = problem.p, problem.y.shape
+    p = one._replace(**_read({name: x for name, x in given.items() if x is not None}))
+    if p.y.shape[p.y.ndim - len(shape) :] != shape:
+        raise ValueError(
+            f"y has shape {p.y.shape}, but one fit's has shape {shape}. Put the axes that run over the fits "
+            "first, as with `np.moveaxis(cube, 0, -1)`."
+        )
+    fits = p.y.shape[: p.y.ndim - len(shape)]
+    if (sigma := p.sigma) is not None and sigma.shape not in (shape, p.y.shape):
+        sigma = sigma.reshape(fits + (1,) * len(shape)) if fits and sigma.shape == fits else sigma
+        wanted = shape if not sigma.ndim else sigma.shape[: sigma.ndim - len(shape)] + shape
+        p = p._replace(sigma=_broadcast(sigma, wanted, p.y.shape))
+    _check_values(p, problem.noise)
+    return problem, p, _present(p, one)
+
+
+def _refuse_others(options: Mapping[str, Any]) -> None:
+    if name := next((x for x in _NOT_FOR_CURVES if x in options), None):
+        raise TypeError(
+            f"A CurveFitProblem takes no {name}; give x, y and sigma, or use LeastSquaresProblem."
+        )
+
+
+def _misfit(model: Any, noise: Any) -> _Misfit:
+    checks.check_callable("model", model)
+    checks.check_choice("noise", noise, ("gaussian", "poisson"))
+    return _Misfit(model, noise)
+
+
+def _filled(value: Any) -> Any:
+    if type(value) is np.ndarray or not is_masked(value):
+        return value
+    array = np.ma.array(value)
+    return np.ma.filled(array if is_inexact(array) else array.astype(float), np.nan)
+
+
+def _read(given: Mapping[str, Any]) -> dict[str, Any]:
+    """As arrays, with NaN for what a mask hides. The problem copies them, unless it is for a batch."""
+    warn_if_crossed(given.values(), "x, y and sigma")
+    data = {}
+    for name, value in given.items():
+        if (
+            name == "x"
+            and numeric_shape(value) is None
+            and (column_names(value) or not hasattr(value, "shape"))
+        ):
+            data[name] = read_data(map_in_order(_filled, value), name)
+        elif name == "sigma" and value is None:
+            data[name] = None
+        else:
+            data[name] = read_array(_filled(value), name, copy=False)
+    return data
+
+
+def _broadcast(sigma: Array, shape: tuple[int, ...], y: tuple[int, ...]) -> Array:
+    if sigma.ndim and (
+        sigma.ndim != len(shape) or any(n not in (1, m) for n, m in zip(sigma.shape, shape, strict=True))
+    ):
+        raise ValueError(
+            f"sigma has shape {sigma.shape}, but y has shape {y}; give one number, or one for each point."
+        )
+    return namespace(sigma).broadcast_to(sigma if is_inexact(sigma) else sigma.astype(float), shape)
+
+
+def _checked(p: Observations, noise: str) -> Observations:
+    if not p.y.size:
+        raise ValueError("y is empty; give at least one observation.")
+    if p.sigma is not None and p.sigma.shape != p.y.shape:
+        p = p._replace(sigma=_broadcast(p.sigma, p.y.shape, p.y.shape))
+    _check_values(p, noise)
+    return p
+
+
+def _check_values(p: Observations, noise: str) -> None:
+    def refuse(name: str, test: Callable[[np.ndarray], np.ndarray], remedy: str) -> None:
+        if namespace(array := getattr(p, name), p.y) is np and (wrong := test(np.asarray(array))).any():
+            if name == "sigma" and not (wrong := wrong & ~np.isnan(np.asarray(p.y))).any():
+                return
+            index = np.unravel_index(np.argmax(wrong), wrong.shape)
+            value = np.broadcast_to(array, wrong.shape)[index]
+            raise ValueError(f"{name}{list(map(int, index))} is {value}, but {remedy}.")
+
+    if noise == "poisson":
+        if p.sigma is not None:
+            raise ValueError("sigma is for Gaussian noise; leave it out with noise='poisson'.")
+        refuse("y", lambda y: y < 0, "counts cannot be negative; put any background in the model")
+    elif p.sigma is not None:
+        refuse(
+            "sigma",
+            lambda sigma: sigma <= 0,
+            "it must be positive. Make it NaN to leave that point out; for counts, use noise='poisson'",
+        )
+
+
+def _present(p: Observations, one: Observations) -> Array | None:
+    """The points that have all their data, or None if all do. `one` has the shapes of a single fit."""
+    shape, gaps = one.y.shape, []
+    for array, like in zip(jax.tree.leaves(p), jax.tree.leaves(one), strict=False):
+        if not is_inexact(array):
+            continue
+        xp = namespace(array)
+        missing = ~xp.isfinite(array) if array is p.sigma else xp.isnan(array)
+        if (xp is not np or missing.any()) and (
+            found := _by_point(missing, np.shape(like), shape)
+        ) is not None:
+            gaps.append(found)
+    return ~functools.reduce(lambda a, b: a | b, gaps) if gaps else None
+
+
+def _by_point(flags: Array, own: tuple[int, ...], shape: tuple[int, ...]) -> Array | None:
+    """Flags of an array that has the shape `own` in one fit, for each point; None if it is not by point."""
+    fits, extra = flags.shape[: flags.ndim - len(own)], len(own) - len(shape)
+    if extra > 0 and own[extra:] == shape:  # a row for each variable
+        return flags.any(tuple(range(len(fits), len(fits) + extra)))
+    if extra > 0:  # a column for each
+        return flags.any(tuple(range(-extra, 0))) if own[: len(shape)] == shape else None
+    if any(n not in (1, m) for n, m in zip(own[::-1], shape[::-1], strict=False)):
+        return None
+    return namespace(flags).broadcast_to(flags.reshape(fits + (1,) * -extra + own), fits + shape)
