@@ -16,6 +16,7 @@ from optcompile.problem import (
     Stream,
 )
 from optcompile.problem.blackbox import blackbox
+from optcompile.profiling import profile
 from optcompile.program import compile
 from optcompile.solvers import (
     BFGS,
@@ -71,6 +72,7 @@ __all__ = [
     "derivatives",
     "enable_persistent_cache",
     "init",
+    "profile",
     "solve",
     "solve_batch",
     "uncertainty",

@@ -7,30 +7,44 @@ Evolution Strategy" (2017), with `s` the recent path of the mean in terms of `z`
 
     A = A (I + c1/2 (s s' - I) + cmu/2 sum(w (z z' - I)))
 
-That needs no eigendecomposition, and does not square the condition number.
+That needs no eigendecomposition, and does not square the condition number. The restarts with a doubled
+population are those of Auger and Hansen (2005). A generation then takes several trips of the first size, so
+that one program serves every size.
 """
 
+import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import Array, PyTree, namespace
 from optcompile.base.checks import check_count, check_number
 from optcompile.base.context import is_tracer
-from optcompile.base.trees import inf_norm, select
-from optcompile.core import Objective, traced
+from optcompile.base.hints import when
+from optcompile.base.trees import each, inf_norm, select
+from optcompile.core import Objective, Outcome, SolverState, traced
 from optcompile.core.size_check import check_fits
 from optcompile.problem import Instance
+from optcompile.solvers.multistart import MultiStart
 from optcompile.solvers.parts.direct_search import DirectSearch
 from optcompile.solvers.parts.restart_test import Spread
 
 _FIRST_STEP = 0.3  # of the box, as Hansen advises
 _SAME_UNITS = 100  # an unknown within this factor of the largest is taken to be in the same units
 _SORTED = 256  # members beyond which a sort beats comparing all pairs, though it splits the compiled loop
+_MOST_RESTARTS = 10  # ranking compares all pairs of members, which then takes as long as a dear objective
+
+
+class _Growth(NamedTuple):
+    """Of a population that is drawn in several trips."""
+
+    doublings: Array
+    trips: Array  # so far in this generation
+    values: Array  # a row for each trip that the largest population takes
 
 
 class _Distribution(NamedTuple):
@@ -40,11 +54,20 @@ class _Distribution(NamedTuple):
     path: Array  # s
     restarts: Array
     generation: Array
+    growth: _Growth | None = None
+
+
+class _Sums(NamedTuple):
+    """Over members, by their weights."""
+
+    z: Array  # this and the next: of the better half
+    move: Array
+    outer: Array  # of `move z'`
 
 
 class _Rates(NamedTuple):
     weights: Array  # by rank
-    mass: float  # the effective number of parents
+    mass: Array  # the effective number of parents
     path: Array
     damping: Array
     rank_one: Array
@@ -66,6 +89,9 @@ class CMAES(DirectSearch):
             box for an unknown with two bounds, and otherwise follows the size of `u0`.
         population: The members of a generation; by default `4 + 3 log(n)`. More make the search more global.
         seed: Of the random numbers. The same seed gives the same result.
+        restarts: Further runs, up to 10, each with twice the population of the one before and from a start as
+            `MultiStart` draws them. The best result counts. Eight find the global minimum of most rugged
+            functions in ten dimensions.
 
     Example:
         >>> import optcompile as oc
@@ -77,6 +103,7 @@ class CMAES(DirectSearch):
     sigma: float | None = None
     population: int | None = None
     seed: int = traced(0)
+    restarts: int = dataclasses.field(default=0, metadata={"added": True})
 
     def __post_init__(self) -> None:
         if self.sigma is not None:
@@ -86,6 +113,33 @@ class CMAES(DirectSearch):
         if not is_tracer(self.seed):
             self.__dict__["seed"] = check_count("seed", self.seed)
             check_number("seed", self.seed, below=2**32)
+        self.__dict__["restarts"] = check_count("restarts", self.restarts)
+        check_number("restarts", self.restarts, below=_MOST_RESTARTS + 1)
+
+    @property
+    def _runs(self) -> Any:
+        """What makes the runs, if there are several."""
+        if not self.restarts:
+            return None
+        run = _Run(self.sigma, self.population, self.seed, self.restarts)
+        return _Restarts(run, self.restarts + 1, self.seed)
+
+    @property
+    def _maxiters(self) -> int:  # type: ignore[override]
+        return self._runs._maxiters if self._runs else super()._maxiters
+
+    @property
+    def _begins_unevaluated(self) -> bool:
+        return self._runs._begins_unevaluated if self._runs else super()._begins_unevaluated
+
+    def _begin(self, objective: Objective, u: PyTree) -> SolverState:
+        return self._runs._begin(objective, u) if self._runs else super()._begin(objective, u)
+
+    def _advance(self, objective: Objective, current: SolverState) -> SolverState:
+        return self._runs._advance(objective, current) if self._runs else super()._advance(objective, current)
+
+    def _finish(self, objective: Objective, current: SolverState) -> Outcome:
+        return self._runs._finish(objective, current) if self._runs else super()._finish(objective, current)
 
     def _members(self, unknowns: int) -> int:
         return self.population or 4 + int(3 * math.log(unknowns))
@@ -93,7 +147,9 @@ class CMAES(DirectSearch):
     def _check(self, instance: Instance) -> None:
         super()._check(instance)
         n = instance.model.size
-        check_fits(instance, self, "its covariance and population", 3 * n * (n + self._members(n)))
+        check_fits(
+            instance, self, "its covariance and population", 3 * n * (n + self._members(n) * 2**self.restarts)
+        )
 
     def _first_steps(self, objective: Objective, u: Array) -> Array:
         if self.sigma is not None:
@@ -112,57 +168,123 @@ class CMAES(DirectSearch):
         identity = jnp.eye(centre.size, dtype=centre.dtype)
         return _Distribution(centre, steps, identity, jnp.zeros_like(centre), restarts, np.int32(0))
 
-    def _ask(self, objective: Objective, search: _Distribution) -> tuple[Array, tuple[Array, Array]]:
+    def _normals(
+        self, objective: Objective, search: _Distribution, trip: Array | None = None
+    ) -> tuple[Array, Array]:
+        """The `z` of some members, and their moves."""
         seed = jnp.stack([self.seed, search.restarts]).astype(np.uint32)
         key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), search.generation)
+        key = key if trip is None else jax.random.fold_in(key, trip)
         shape = self._members(objective.size), objective.size
         z = _free(objective) * jax.random.normal(key, shape, objective.dtype)
-        moves = z @ search.factor.T
+        return z, z @ search.factor.T
+
+    def _ask(self, objective: Objective, search: _Distribution) -> tuple[Array, tuple[Array, Array]]:
+        z, moves = self._normals(objective, search)
         return search.mean + search.steps * moves, (z, moves)
 
     def _tell(
         self, objective: Objective, search: _Distribution, asked: tuple[Array, Array], values: Array
     ) -> tuple[_Distribution, Array]:
-        (mean, steps, factor, path, restarts, generation), (z, moves) = search, asked
-        real = objective.dtype.type
-        n = jnp.maximum(_free(objective).sum(dtype=real), 1)
-        rates, ranks = _rates(n, values.size), _ranks(values)
-        weights = jnp.asarray(rates.weights)[ranks]
+        rates = _rates(_dimension(objective), values.size, values.size)
+        sums = _sums(objective, jnp.asarray(rates.weights)[_ranks(values)], *asked)
+        return self._adapted(objective, search, rates, sums, values), np.True_
 
-        parents = lax.max(weights, real(0))[:, None]
-        path = (1 - rates.path) * path + lax.sqrt(rates.path * (2 - rates.path) * rates.mass) * (
-            parents * z
-        ).sum(0)
-        # Long moves are the likeliest to rank last, so their negative weights are scaled down.
-        scaled = jnp.where(weights < 0, weights * n / ((z * z).sum(1) + objective.eps), weights)
+    def _adapted(
+        self, objective: Objective, search: _Distribution, rates: _Rates, sums: _Sums, values: Array
+    ) -> _Distribution:
+        (mean, steps, factor, path, _, generation, _), real = search, objective.dtype.type
+        n = _dimension(objective)
+        path = (1 - rates.path) * path + lax.sqrt(rates.path * (2 - rates.path) * rates.mass) * sums.z
         factor = (
-            (1 - 0.5 * (rates.rank_one + rates.rank_many * weights.sum())) * factor
+            (1 - 0.5 * (rates.rank_one + rates.rank_many * rates.weights.sum())) * factor
             + 0.5 * rates.rank_one * (factor * path).sum(1)[:, None] * path
-            + 0.5 * rates.rank_many * ((moves.T * scaled) @ z)
+            + 0.5 * rates.rank_many * sums.outer
         )
         expected = lax.sqrt(n) * (1 - 1 / (4 * n) + 1 / (21 * n * n))  # length of a normal vector
         growth = rates.path / rates.damping * (lax.sqrt((path * path).sum()) / expected - 1)
-        mean, steps = mean + steps * (parents * moves).sum(0), steps * lax.exp(lax.min(growth, real(1)))
-        new = _Distribution(mean, steps, factor, path, restarts, generation)
+        mean, steps = mean + steps * sums.move, steps * lax.exp(lax.min(growth, real(1)))
+        new = search._replace(mean=mean, steps=steps, factor=factor, path=path)
 
         # A population with no finite value ranks at random, so it only draws closer.
         new = select(values.min() < np.inf, new, search._replace(steps=search.steps / 2))
-        return new._replace(generation=generation + np.int32(1)), np.True_
+        return new._replace(generation=generation + np.int32(1))
 
     def _spread(self, objective: Objective, search: _Distribution, values: Array) -> Spread:
         radius = lax.abs(search.steps) * lax.sqrt((search.factor**2).sum(1))
         return Spread(search.mean, radius, values.max() - values.min())
 
 
+class _Run(CMAES):
+    """One of several. The restarts that test its end have the first population."""
+
+    _runs = None
+
+    def _spawn(self, centre: Array, steps: Array, restarts: Array) -> _Distribution:
+        values = jnp.full((2**self.restarts, self._members(centre.size)), np.inf, centre.dtype)
+        return (
+            super()._spawn(centre, steps, restarts)._replace(growth=_Growth(np.int32(0), np.int32(0), values))
+        )
+
+    def _ask(self, objective: Objective, search: Any) -> tuple[Array, Any]:
+        doublings, trips, _ = search.growth
+        return search.mean + search.steps * self._normals(objective, search, 2**doublings + trips)[1], None
+
+    def _tell(self, objective: Objective, search: Any, asked: Any, values: Array) -> tuple[Any, Array]:
+        doublings, trips, rows = search.growth
+        rows, count = lax.dynamic_update_index_in_dim(rows, values, trips, 0), 2**doublings
+        over = trips + np.int32(1) >= count
+
+        def adapt(search: _Distribution) -> _Distribution:
+            rates = _rates(_dimension(objective), count * values.size, rows.size)
+            places = lax.iota(np.int32, rows.size).reshape(rows.shape)
+
+            def add(trip: Array, sums: _Sums) -> _Sums:
+                own, earlier = rows[trip][:, None], places.ravel() < places[trip][:, None]
+                ranks = jnp.where(earlier, rows.ravel() <= own, rows.ravel() < own).sum(1, dtype=np.int32)
+                new = _sums(objective, rates.weights[ranks], *self._normals(objective, search, count + trip))
+                return each(jnp.add, sums, new)
+
+            zeros = each(jnp.zeros_like, _Sums(search.mean, search.mean, search.factor))
+            return self._adapted(
+                objective, search, rates, lax.fori_loop(np.int32(0), count, add, zeros), rows
+            )
+
+        growth = _Growth(doublings, jnp.where(over, 0, trips + np.int32(1)), rows)
+        return when(over, adapt, search._replace(growth=None))._replace(growth=growth), over
+
+
+class _Restarts(MultiStart):
+    def _restarted(self, objective: Objective, search: Any) -> SolverState:
+        inner = super()._restarted(objective, search)
+        distribution = inner.state.search
+        growth = distribution.growth._replace(doublings=search.start + np.int32(1))
+        return inner._replace(state=inner.state._replace(search=distribution._replace(growth=growth)))
+
+
 def _free(objective: Objective) -> Array:
     return objective.lower < objective.upper if objective.bounded else np.ones(objective.size, bool)
 
 
-def _rates(n: Array, members: int) -> _Rates:
-    """Table 1 of the tutorial, for `n` free unknowns."""
-    raw = math.log((members + 1) / 2) - np.log(np.arange(1, members + 1))
-    good, bad = np.maximum(raw, 0), np.minimum(raw, 0)
-    mass, bad_mass = (float(x.sum() ** 2 / (x**2).sum()) for x in (good, bad))
+def _dimension(objective: Objective) -> Array:
+    return jnp.maximum(_free(objective).sum(dtype=objective.dtype), 1)
+
+
+def _sums(objective: Objective, weights: Array, z: Array, moves: Array) -> _Sums:
+    parents = lax.max(weights, objective.dtype.type(0))[:, None]
+    # Long moves are the likeliest to rank last, so their negative weights are scaled down.
+    scaled = jnp.where(
+        weights < 0, weights * _dimension(objective) / ((z * z).sum(1) + objective.eps), weights
+    )
+    return _Sums((parents * z).sum(0), (parents * moves).sum(0), (moves.T * scaled) @ z)
+
+
+def _rates(n: Array, members: Array, size: int) -> _Rates:
+    """Table 1 of the tutorial, for `n` free unknowns. There are `size` weights, padded with zeros."""
+    xp, ranks = namespace(members), np.arange(1, size + 1)
+    raw = xp.where(ranks <= members, xp.log((members + 1) / 2) - np.log(ranks), 0)
+    good, bad = xp.maximum(raw, 0), xp.minimum(raw, 0)
+    mass, bad_mass = ((x.sum() ** 2 / (x**2).sum()).astype(n.dtype) for x in (good, bad))
     path = (mass + 2) / (n + mass + 5)
     damping = 1 + path + 2 * jnp.maximum(jnp.sqrt((mass - 1) / (n + 1)) - 1, 0)
     one = 2 / ((n + 1.3) ** 2 + mass)

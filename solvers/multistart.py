@@ -1,4 +1,4 @@
-"""Run a solver from many starts in the box, one after another, and keep the best result.
+"""Run a solver from many starts, one after another, and keep the best result.
 
 The starts are SciPy's scrambled Sobol points (Sobol, 1967; Joe and Kuo, 2008). The seed applies a random
 digital shift, which keeps their even spread and needs no new program.
@@ -16,7 +16,6 @@ from optcompile.base.arrays import (
     Array,
     PyTree,
     flatten_real,
-    namespace,
     unflatten_real,
 )
 from optcompile.base.checks import check_count
@@ -27,12 +26,13 @@ from optcompile.base.trees import select
 from optcompile.core import Objective, Outcome, ReturnCode, Solver, SolverState, Wrapper, first_code, traced
 from optcompile.core.wrapper import check_inner
 from optcompile.problem import Instance
-from optcompile.problem.inputs import any_visible
 
 _BITS = 30  # in each coordinate of a point: SciPy's default
 _MOST_UNKNOWNS = 21_201  # for which SciPy has direction numbers
 _MOST_COORDINATES = 10**8  # of all starts: with their count doubled, still under the 2 GB of an XLA module
 _BYTES_EACH = 40  # at most, while a coordinate is drawn and converted
+_DECADES = 3  # by which a start may be larger or smaller than `u0`, where the box is open
+_FLIPPED = 0.25  # the share of the starts in which an unknown without bounds has the other sign
 
 
 class _Result(NamedTuple):
@@ -46,10 +46,14 @@ class _Search(NamedTuple):
     steps: Array  # taken from it
     best: _Result  # of the starts before it, or u0 itself during the first
     shift: Array  # for each unknown, the bits to flip in every point
+    origin: Array  # `u0`, as a vector
 
 
 class MultiStart(Wrapper):
-    """Solve from `u0` and from quasi-random starts in the box, and return the best result.
+    """Solve from `u0` and from quasi-random starts, and return the best result.
+
+    An unknown with two bounds starts anywhere between them. Any other starts from a thousandth to a thousand
+    times as far as `u0` from its one bound, or from zero on either side; mostly within a factor of ten.
 
     The best result is the lowest among the feasible ones, and the return code is that of its own solve. So
     `Success` means the best local minimum that was found, which need not be the global one. Iterations are
@@ -101,14 +105,6 @@ class MultiStart(Wrapper):
                 "use MultiStart(InteriorPoint())."
             )
         super()._check(instance)
-        inputs = instance.inputs
-        held = inputs.fixed or [False] * len(inputs.u0)
-        for name, limits in zip(("lb", "ub"), inputs.box or (None, None), strict=True):
-            if limits is None or any(map(_is_endless, limits, held)):
-                raise ValueError(
-                    f"MultiStart draws its starts from the box, but {name} leaves it open; "
-                    "give finite lb and ub for all that is not fixed."
-                )
         if (size := instance.model.size) > _MOST_UNKNOWNS:
             raise ValueError(
                 f"u0 has {size:,} unknowns, but Sobol points have at most {_MOST_UNKNOWNS:,}; "
@@ -130,15 +126,19 @@ class MultiStart(Wrapper):
         inner = self.solver._begin(objective, u)
         shift = jax.random.bits(jax.random.key(self.seed), (objective.size,), np.uint32) >> (32 - _BITS)
         first = _Result(self.solver._finish(objective, inner), inner.code)
-        return self._state(_Search(inner, np.int32(0), np.int32(0), first, shift), first)
+        return self._state(
+            _Search(inner, np.int32(0), np.int32(0), first, shift, _vector(objective, u)), first
+        )
 
     def _advance(self, objective: Objective, current: SolverState) -> SolverState:
         """One trip of the inner solver. The first evaluation of the next start counts as an iteration."""
 
         def restart(search: _Search) -> _Search:
-            inner = self.solver._begin(objective, self._start(objective, search))
+            inner = self._restarted(objective, search)
             best = self._leader(objective, search)
-            return _Search(inner, search.start + np.int32(1), np.int32(0), best, search.shift)
+            return search._replace(
+                inner=inner, start=search.start + np.int32(1), steps=np.int32(0), best=best
+            )
 
         def step(inner: SolverState) -> SolverState:
             return self.solver._advance(objective, inner)
@@ -154,14 +154,21 @@ class MultiStart(Wrapper):
     def _finish(self, objective: Objective, current: SolverState) -> Outcome:
         return self._leader(objective, current.state).outcome
 
+    def _restarted(self, objective: Objective, search: _Search) -> SolverState:
+        """The inner solver at the start after the current one."""
+        return self.solver._begin(objective, self._start(objective, search))
+
     def _start(self, objective: Objective, search: _Search) -> PyTree:
-        """The start after the current one."""
         coordinates, real = objective.coordinates, objective.dtype
         points = _sobol_points(objective.size, self.starts - 1)
         bits = lax.dynamic_index_in_dim(points, search.start, keepdims=False) ^ search.shift
         fraction = (bits.astype(real) + 0.5) / 2**_BITS
-        low, high = (_vector(objective, x) for x in (objective.lower, objective.upper))
-        return coordinates.encode(unflatten_real(low * (1 - fraction) + high * fraction, coordinates.like))
+        low, high = _box(objective)
+        boxed = lax.is_finite(low) & lax.is_finite(high)
+        x = jnp.where(
+            boxed, low * (1 - fraction) + high * fraction, _unboxed(fraction, search.origin, low, high)
+        )
+        return coordinates.encode(unflatten_real(x, coordinates.like))
 
     def _code(self, search: _Search) -> Array:
         """The verdict on the current start."""
@@ -182,8 +189,23 @@ class MultiStart(Wrapper):
         return SolverState(outcome.point, outcome.optimality, code, search, phase=search.inner.phase)
 
 
-def _is_endless(limit: Array, held: Array) -> bool:
-    return any_visible(np.isinf, namespace(limit, held).where(held, 0, limit))
+def _box(objective: Objective) -> tuple[Array, Array]:
+    if not objective.bounded:
+        endless = jnp.full(objective.size, np.inf, objective.dtype)
+        return -endless, endless
+    return _vector(objective, objective.lower), _vector(objective, objective.upper)
+
+
+def _unboxed(fraction: Array, origin: Array, low: Array, high: Array) -> Array:
+    """A start for unknowns with an open side, from a uniform `fraction`."""
+    above, below = lax.is_finite(low), lax.is_finite(high)
+    anchor = jnp.where(above, low, jnp.where(below, high, 0))
+    offset = jnp.clip(origin, low, high) - anchor
+    offset = jnp.where(offset != 0, offset, jnp.where(below, -1, 1))
+    share = jnp.where(above | below, 0, _FLIPPED).astype(fraction.dtype)
+    flipped = fraction < share
+    centred = 2 * jnp.where(flipped, fraction / share, (fraction - share) / (1 - share)) - 1
+    return anchor + jnp.where(flipped, -offset, offset) * 10 ** (_DECADES * centred * lax.abs(centred))
 
 
 def _vector(objective: Objective, u: PyTree) -> Array:
@@ -202,7 +224,8 @@ def _beats(objective: Objective, new: _Result, old: _Result) -> Array:
     """Feasibility decides, then the value. Of two results at one minimum, a converged one wins."""
     ours, theirs = new.outcome.point, old.outcome.point
     converged, had_converged = new.code == ReturnCode.Success, old.code == ReturnCode.Success
-    width = _vector(objective, objective.upper) - _vector(objective, objective.lower)
+    low, high = _box(objective)
+    width = jnp.where(lax.is_finite(high - low), high - low, lax.abs(_vector(objective, theirs.u)))
     distance = lax.abs(_vector(objective, ours.u) - _vector(objective, theirs.u))
     rounding = objective.eps**0.75 * lax.abs(theirs.value)
     same = (lax.abs(ours.value - theirs.value) <= rounding) | jnp.all(distance <= objective.eps**0.5 * width)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.running import Checks
 
-QUICK = {"quick_start", "curve_fit", "own_solver"}
+QUICK = {"quick_start", "own_solver"}
 EXAMPLES = [
     pytest.param(path, marks=[pytest.mark.slow] * (path.stem not in QUICK))
     for path in sorted((Path(__file__).parent.parent / "examples").glob("*.py"))

@@ -57,6 +57,13 @@ class Batch:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def placed(self, devices: Any, schedule: str) -> "Batch":
+        """With the caller's choice of these."""
+        checks.check_choice("schedule", schedule, _SCHEDULES)
+        return dataclasses.replace(
+            self, devices=None if devices is None else _read_devices(devices), schedule=schedule
+        )
+
     def is_vectorized(self, platform: str) -> bool:
         return platform != "cpu" if self.schedule == "auto" else self.schedule == "vectorized"
 
@@ -74,8 +81,6 @@ def read_batch(
     **curves: Any,
 ) -> Batch:
     """The batch for the arguments of `solve_batch`. Without the solution's `fits`, something has to vary."""
-    checks.check_choice("schedule", schedule, _SCHEDULES)
-    devices = None if devices is None else _read_devices(devices)
     named: Named = {} if fits is None else {"the solution": fits}
     present = None
     if isinstance(problem, CurveFitProblem):
@@ -126,7 +131,7 @@ def read_batch(
     stacks = dict(
         zip(stacks, with_leading(list(stacks.values()), len(fits), (math.prod(fits),)), strict=True)
     )
-    return Batch(instance.replace(on_device=on_device), stacks, fits, devices, schedule)
+    return Batch(instance.replace(on_device=on_device), stacks, fits).placed(devices, schedule)
 
 
 def _read_devices(devices: Any) -> list[Any]:

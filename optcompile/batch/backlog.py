@@ -2,6 +2,7 @@
 
 import collections
 import heapq
+import math
 import threading
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ _PARKED_BYTES = 1 << 27  # of states; beyond it, parked fits must end before new
 _MOST_PARKED = 1 << 15
 _PARKED_SHARE = 0.25  # of the iterations, while other fits wait to start
 _SMALLEST_SHARE = 1 / 32  # of a worker's fits; shares shrink to it, so that all workers end together
+_FEWEST = 16  # fits in a share, since a call costs as much as many small ones; what it leaves comes back
 
 
 class Parked(NamedTuple):
@@ -79,7 +81,8 @@ class Backlog:
             self._busy += 1
             if self._fresh and not self._parked_turn():
                 share = max(self._waiting, self.size * _SMALLEST_SHARE) / self.workers
-                return self.take_fresh(min(most, max(int(share), 1)))
+                least = min(_FEWEST, math.ceil(self.size / self.workers))
+                return self.take_fresh(min(most, max(int(share), least)))
             return heapq.heappop(self._parked)
 
     def _parked_turn(self) -> bool:

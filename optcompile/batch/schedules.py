@@ -17,7 +17,7 @@ from optcompile.core import ReturnCode
 from optcompile.core.codes import NEEDS_FULL
 from optcompile.core.plan import Plan
 from optcompile.host.job import Pace
-from optcompile.xla.builder import Arguments, Executable
+from optcompile.xla.builder import Arguments, Buffers, Executable
 from optcompile.xla.placement import aligned, copied
 from optcompile.xla.routines import Routines
 
@@ -100,6 +100,19 @@ class SequenceWorker(Worker):
                 backlog.park(turns[count - 1], int(iterations[-1]), np.array(last), parked)
             backlog.count(int((codes != ReturnCode.Default).sum()), int((codes == NEEDS_FULL).sum()))
             backlog.settle(iterations[codes != ReturnCode.Default], turns[count:], made, parked is not None)
+        _keep(executable, state)
+
+
+_keepers: list[Executable] = []  # the one that has spare states
+
+
+def _keep(executable: Executable, state: Buffers) -> None:
+    """For the next batch, since new buffers cost as much as a thousand small fits. One program keeps any."""
+    for other in _keepers:
+        if other is not executable:
+            other.spare.clear()
+    _keepers[:] = [executable]
+    executable.spare.append(state)
 
 
 def _adapted(length: int, share: float) -> int:

@@ -96,8 +96,8 @@ def _both_stages(
 
 
 def _eps(model: Model) -> float:
-    """The rounding of a derivative. A difference keeps about two thirds of its function's digits."""
-    return model.eps ** (2 / 3) if model.blackboxes else model.eps
+    """The rounding of a derivative. A difference errs by about its step, which this makes a few of them."""
+    return model.eps**0.5 / 8 if model.blackboxes else model.eps
 
 
 def _stacked(model: Model, u: Leaves) -> bool:

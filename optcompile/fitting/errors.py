@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -14,10 +14,7 @@ from optcompile.base.arrays import (
     Array,
     Leaves,
     PyTree,
-    make_complex,
     namespace,
-    real_dtype,
-    real_size,
     spec,
     unflatten_real,
 )
@@ -32,6 +29,7 @@ from optcompile.fitting.curvature import Measured, Spread
 from optcompile.fitting.goodness import Goodness, Noise
 from optcompile.fitting.sparse_curvature import dense_correlation
 from optcompile.fitting.tied_errors import TiedErrors, covariance_with, placed
+from optcompile.fitting.vectors import joined, split
 from optcompile.problem import instance_of
 from optcompile.problem.least_squares import DerivedQuantity
 from optcompile.problem.names import element_names, element_order, element_ranges
@@ -99,7 +97,7 @@ class Uncertainty:
     def stderr(self) -> PyTree:
         """The standard errors, shaped like `u`. A complex one holds those of the two parts."""
         with own_precision():
-            return self._with_derived(_split(self._stderr, self._unknowns.likes), "stderr")
+            return self._with_derived(split(self._stderr, self._unknowns.likes), "stderr")
 
     @property
     def at_bound(self) -> PyTree:
@@ -329,25 +327,6 @@ class Uncertainty:
             with precision(True):
                 return jax.device_put(tree)
         return jax.tree.map(lambda x: x[()] if isinstance(x, np.ndarray) else x, tree)
-
-
-def joined(leaves: Leaves, axes: int) -> Array:
-    """As `flatten_real`, with so many leading axes."""
-    parts = [part for x in leaves for part in ((x.real, x.imag) if x.dtype.kind == "c" else (x,))]
-    rows = [x.reshape(*x.shape[:axes], math.prod(x.shape[axes:])) for x in parts]
-    return namespace(*leaves).concatenate(rows, -1)
-
-
-def _split(vectors: Array, likes: Sequence[Any]) -> Leaves:
-    """As `unflatten_real`, with any leading axes."""
-    leaves, start = [], 0
-    for like in likes:
-        piece = vectors[..., start : start + real_size(like)].astype(real_dtype(like.dtype))
-        if like.dtype.kind == "c":
-            piece = make_complex(piece[..., : like.size], piece[..., like.size :])
-        leaves.append(piece.reshape(vectors.shape[:-1] + like.shape))
-        start += real_size(like)
-    return leaves
 
 
 def _some_fit(leaf: Array, like: Any) -> np.ndarray:

@@ -13,6 +13,7 @@ _MOST_PAIRS = 10
 _STRONG = 0.5  # a correlation that is worth listing
 
 ON_BOUND, UNDETERMINED = "on a bound", "not identifiable"
+_OF_ALL = ("tied", "derived")  # flags that every fit of a batch has alike
 
 
 class Rows(NamedTuple):
@@ -62,7 +63,9 @@ def summary(rows: Rows, success: np.ndarray) -> str:
     for i, name in enumerate(rows.names):
         errors = rows.stderr[success, i]
         counts = {flag: np.sum(where[success, i]) for flag, where in rows.flags.items()}
-        notes = ", ".join(f"{flag} in {count:,}" for flag, count in counts.items() if count)
+        notes = ", ".join(
+            flag if flag in _OF_ALL else f"{flag} in {count:,}" for flag, count in counts.items() if count
+        )
         cells.append((name, f"{np.median(errors):.4g}" if errors.size else "", notes))
     return "\n".join([title, *table(("unknown", "median stderr", ""), cells)])
 

@@ -27,10 +27,11 @@ from optcompile.fitting.curvature import (
     quadratic_model,
     value_and_gradient,
 )
-from optcompile.fitting.errors import Estimate, Uncertainty, Unknowns, joined
+from optcompile.fitting.errors import Estimate, Uncertainty, Unknowns
 from optcompile.fitting.goodness import Noise
 from optcompile.fitting.sparse_curvature import by_sparse_jacobian
 from optcompile.fitting.tied_errors import tied_errors
+from optcompile.fitting.vectors import joined
 from optcompile.linalg.dense import Dense
 from optcompile.problem import (
     CurveFitProblem,
@@ -97,14 +98,14 @@ def uncertainty(
         1.0801
     """
     given = {"u0": u0, "p": p, "lb": lb, "ub": ub, "mask": mask, "x": x, "y": y, "sigma": sigma}
-    batch = read_fits(problem, sol, given | {"devices": devices, "schedule": schedule})
+    _check(problem, sol, given := given | {"devices": devices, "schedule": schedule})
+    batch = read_fits(problem, sol, given)
     weighted = isinstance(problem, CurveFitProblem) and not (problem.sigma is None and sigma is None)
     return with_derived(errors_of(batch, sol, absolute_sigma, errordef, weighted), derived)
 
 
 def read_fits(problem: OptimizationProblem, sol: Solution, given: Mapping[str, Any]) -> Batch:
     """What `sol` is the solution of, given the arguments of `solve_batch`. One fit has no leading axis."""
-    _check(problem, sol, given)
     if fits := np.shape(sol.retcode):
         return read_batch(problem, **given, fits=fits)
     return Batch(instance_of(problem if problem.state is None else problem.remake(state=sol.state)), {}, ())

@@ -3,6 +3,7 @@
 No jaxpr enters it. Arrays count by their digests, and the user's functions by the values that they return.
 """
 
+import dataclasses
 import functools
 import hashlib
 import importlib.metadata
@@ -138,7 +139,10 @@ def _closed_over(model: Model) -> dict[str, list[str]]:
 def _describe(value: Any) -> str:
     """A solver with its fields. Code within it has no lasting name."""
     if isinstance(value, Solver):
-        fields = (f"{name}={_describe(getattr(value, name))}" for name in value._names)
+        # A field that was added since a release counts only where it is used, so that its checkpoints match.
+        added = {x.name: x.default for x in dataclasses.fields(value) if x.metadata.get("added")}  # type: ignore[arg-type]
+        names = (x for x in value._names if x not in added or getattr(value, x) != added[x])
+        fields = (f"{name}={_describe(getattr(value, name))}" for name in names)
         return f"{type(value).__name__}({', '.join(fields)})"
     if isinstance(value, tuple | list):
         return f"[{', '.join(map(_describe, value))}]"

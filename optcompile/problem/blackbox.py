@@ -21,7 +21,7 @@ from optcompile.problem.operands import is_operand
 from optcompile.problem.template import Template
 from optcompile.problem.tracing import Function
 
-_TRUSTED = 0.75  # the share of its type's digits that a result is taken to have, unless the user says
+_TRUSTED = 2 / 3  # the share of its type's digits that a result is taken to have, unless the user says
 
 
 class UnknownShapeError(TypeError):
@@ -63,9 +63,7 @@ class BlackBox:
         likes = tuple(x.update(dtype=jax.dtypes.canonicalize_dtype(x.dtype)) for x in known[1])
         given = [jnp.asarray(x) for x in arrays if is_tracer(x) or type(x) not in (int, float)]
         call = Call(self, _with_numbers(template, arrays), tuple(map(spec, given)), known[0], likes)
-        shapes = [jax.eval_shape(_as_words, x) for x in likes]
-        words = jax.pure_callback(call, shapes, *map(_as_words, given), vmap_method="sequential")
-        return known[0].unflatten(map(_from_words, words, likes))
+        return known[0].unflatten(_called_back(call, given))
 
     def evaluate(self, template: Template, arrays: Leaves) -> tuple[Any, Leaves]:
         """The function gets copies, which it may overwrite, and a NumPy scalar for each single number."""
@@ -88,7 +86,7 @@ def blackbox(f: Callable[..., Any], *, accuracy: float | None = None) -> BlackBo
 
     Args:
         f: Returns numbers or arrays, of the same shapes every time.
-        accuracy: The relative error of those, if they have fewer than about twelve digits, as from an
+        accuracy: The relative error of those, if they have fewer than about ten digits, as from an
             integrator with a loose tolerance. It sets the steps of the differences and the default `reltol`.
 
     Example:
@@ -156,6 +154,19 @@ class Call:
             f"{self.box!r} returned the shapes {[x.shape for x in results]}, but at first "
             f"{[x.shape for x in self.likes]}. Pad its result with NaN where it ends early."
         )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _called_back(call: Call, arrays: Leaves) -> Leaves:
+    shapes = [jax.eval_shape(_as_words, x) for x in call.likes]
+    words = jax.pure_callback(call, shapes, *map(_as_words, arrays), vmap_method="sequential")
+    return list(map(_from_words, words, call.likes))
+
+
+@_called_back.defjvp
+def _refuse_derivative(call: Call, *_: Any) -> Any:
+    """JAX would take words to have a derivative of zero."""
+    raise TypeError(f"{call.box!r} has no derivative of its own; a problem differences it by the unknowns.")
 
 
 def calls_in(function: Function) -> list[Call]:

@@ -216,7 +216,6 @@ def test_under_jit(x64):
         ({"callback": print}, "callback.*in a batch"),
         ({"checkpoint": "folder"}, "checkpoint.*in a batch"),
         ({"history": True}, "give maxiters"),
-        ({"solver": oc.MultiStart(oc.LBFGS()), "lb": 0, "ub": [1, np.inf, 1]}, "finite lb and ub"),
     ],
 )
 def test_mistakes_are_refused_before_compiling(arguments, message, compiles):

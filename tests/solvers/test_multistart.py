@@ -68,8 +68,6 @@ def test_feasible_results_beat_lower_infeasible_ones():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: oc.solve(RIPPLES.remake(lb=None, ub=None), SEARCH), "finite lb and ub"),
-        (lambda: oc.solve(RIPPLES.remake(fixed=None), SEARCH), "finite lb and ub"),
         (lambda: oc.solve(RIPPLES.remake(cons=lambda u, p: u["x"], lcons=0), SEARCH), "InteriorPoint"),
         (lambda: oc.MultiStart(oc.LBFGS), "instance"),
         (lambda: oc.MultiStart(oc.SciPy("BFGS")), "must be compiled"),
