@@ -12,6 +12,7 @@ WORKLOADS = (
     "ode",
     "batch",
     "refit",
+    "fitting",
     "tall",
     "train",
     "control",

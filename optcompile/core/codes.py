@@ -62,7 +62,7 @@ MESSAGES = {
     ReturnCode.Success: "Converged to a stationary point.",
     ReturnCode.MaxIters: "Reached the limit on iterations or epochs; raise it to go further.",
     ReturnCode.MaxTime: "Reached maxtime; raise it to go further.",
-    ReturnCode.Terminated: "Halted by the callback or by Ctrl-C.",
+    ReturnCode.Terminated: "Halted by the callback, by Ctrl-C or by an exception.",
     ReturnCode.Stalled: (
         "Could not lower the objective, yet this is not a stationary point. Check the gradient: "
         "it may be wrong, or the objective may be noisy or have a kink here."

@@ -182,9 +182,9 @@ class Objective:
         return product
 
     def uncounted_hvp(self, u: PyTree, direction: PyTree) -> PyTree:
-        return self.encode_gradient(self.call("hvp", u, self.coordinates.decode(direction), self._box(u)))
+        return self.encode_gradient(self.call("hvp", u, self.coordinates.decode(direction), self.box_of(u)))
 
-    def _box(self, u: PyTree) -> tuple[Leaves, ...]:
+    def box_of(self, u: PyTree) -> tuple[Leaves, ...]:
         endless = [each(lambda x, end=end: _filled(x, end), u) for end in (-np.inf, np.inf)]
         return tuple(map(self.coordinates.decode, (self.lower, self.upper) if self.bounded else endless))
 
@@ -211,12 +211,12 @@ class Objective:
 
     def lagrangian_hvp(self, u: Array, weight: Array, weights: Array, direction: Array) -> Array:
         """The Hessian of `weight * f + weights @ constraints`, times a direction. It is not counted."""
-        args = self.coordinates.decode(direction), self._box(u)
+        args = self.coordinates.decode(direction), self.box_of(u)
         product = weight * self.coordinates.encode(self.call("hvp", u, *args))
         return product + self.constraint_hvp(u, weights, direction) if self.constrained else product
 
     def constraint_hvp(self, u: Array, weights: Array, direction: Array) -> Array:
-        args = self.coordinates.decode(direction), self._box(u), weights
+        args = self.coordinates.decode(direction), self.box_of(u), weights
         return self.coordinates.encode(self.call("constraint_hvp", u, *args))
 
     @property
@@ -349,6 +349,11 @@ def _filled(like: Array, x: Array) -> Array:
 
 def hessian(objective: Objective, x: Array) -> Array:
     """The symmetric matrix of second derivatives by the real unknowns."""
-    product, directions = functools.partial(objective.as_vector().hvp, x), jnp.eye(x.size, dtype=x.dtype)
-    rows = jax.vmap(product)(directions) if x.size <= _AT_ONCE else jax.lax.map(product, directions)
+    rows = by_axes(functools.partial(objective.as_vector().hvp, x), x)
     return (rows + rows.T) / 2
+
+
+def by_axes(product: Callable[[Array], Array], x: Array) -> Array:
+    """A row for the direction of each real unknown."""
+    directions = jnp.eye(x.size, dtype=x.dtype)
+    return jax.vmap(product)(directions) if x.size <= _AT_ONCE else jax.lax.map(product, directions)

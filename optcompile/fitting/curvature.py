@@ -10,11 +10,12 @@ do not depend on the user's units.
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, flatten_real, namespace, real_mask
 from optcompile.core import Objective
-from optcompile.core.objective import hessian
+from optcompile.core.objective import by_axes
 from optcompile.fitting.constraints import ConstraintModel, NullSpace, null_space
 from optcompile.linalg.singular import singular_pairs
 from optcompile.problem.losses import loss_weights
@@ -23,6 +24,8 @@ from optcompile.problem.tracing import Evaluation
 _ROUNDINGS = 32  # within which a singular value or an eigenvalue is zero
 _MOST_LEAK = 1e-2  # of a quantity along the flat directions, beyond which it is never called determined
 _BENT = 8  # a curved valley's floor has at most this many times the curvature that the gradient explains
+_SYMMETRIC = 1e-3  # relative to the diagonal: differences that agree so well across it are not repeated
+_STRETCH, _MOST_STRETCH = 8, 4096  # of their steps, which in float64 then reach 2% of each unknown
 
 
 class Spread(NamedTuple):
@@ -183,7 +186,36 @@ def value_and_gradient(objective: Objective, u: Leaves) -> tuple[Array, Array, A
 
 def quadratic_model(objective: Objective, unknowns: Leaves) -> QuadraticModel:
     objective, u = objective.as_vector(), flatten_real(unknowns, objective.dtype)
-    return QuadraticModel(position_of(objective, u), hessian(objective.replace(fixed=None), u))
+    return QuadraticModel(position_of(objective, u), _hessian(objective, u))
+
+
+def _hessian(objective: Objective, u: Array) -> Array:
+    """Differences across a jump of the gradient, as an adaptive integrator has, leave it asymmetric.
+
+    Their steps are then lengthened, and the most symmetric result counts.
+    """
+
+    def product(stretch: Array, direction: Array) -> tuple[Leaves, Array | None]:
+        given = objective.coordinates.decode(direction), objective.box_of(u), stretch
+        return objective.call("stretched_hvp", u, *given)
+
+    def matrix(stretch: Array) -> Array:
+        return by_axes(lambda direction: flatten_real(product(stretch, direction)[0], u.dtype), u)
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        stretch, best, least = state
+        rows, free = matrix(stretch), ~held_and_on_bound(jnp, position_of(objective, u))[0]
+        units = jnp.where(free & (rows.diagonal() != 0), jax.lax.rsqrt(jnp.abs(rows.diagonal())), 0)
+        asymmetry = jnp.nan_to_num(jnp.abs(rows - rows.T) * units * units[:, None]).max()
+        return stretch * _STRETCH, jnp.where(asymmetry < least, rows, best), jnp.minimum(asymmetry, least)
+
+    one = u.dtype.type(1)
+    if jax.eval_shape(product, one, u)[1] is None:
+        rows = matrix(one)
+    else:
+        start = one, jnp.zeros((u.size, u.size), u.dtype), u.dtype.type(np.inf)
+        rows = jax.lax.while_loop(lambda x: (x[2] > _SYMMETRIC) & (x[0] <= _MOST_STRETCH), attempt, start)[1]
+    return (rows + rows.T) / 2
 
 
 def by_hessian(

@@ -127,7 +127,7 @@ def errors_of(
         level = namespace(errordef).full(fits, errordef, model.real)
         args = *each_fit(value_and_gradient, ["gradient"], batch, u), level, _constraints(batch, sol, u)
         measured = each_fit_in_stages(
-            functools.partial(quadratic_model), by_hessian, ["hvp"], batch, u, *args
+            functools.partial(quadratic_model), by_hessian, ["stretched_hvp"], batch, u, *args
         )
     if fits and not model.changing:
         measured = _reproducing(measured, model.signed(namespace(sol.objective).asarray(sol.objective)))

@@ -90,7 +90,9 @@ class Driver:
 
     def hand_over(self, error: BaseException) -> None:
         """Put the solution so far on an exception."""
-        with contextlib.suppress(AttributeError, RuntimeError):  # it has slots, or there is no solution
+        with contextlib.suppress(
+            Exception
+        ):  # it has slots, there is no solution, or a black box raised again
             error.solution = self.job.solution(self.job.code or ReturnCode.Terminated)  # type: ignore[attr-defined]
 
     def _between(self) -> None:

@@ -55,6 +55,7 @@ class Evaluator:
         self.model, inputs, free = instance.model, instance.inputs, instance.unbounded()
         self.programs = {x: Compiled(free, fn, [WHOLE + name]) for x, (fn, name) in _PROGRAMS.items()}
         self._last: dict[str, tuple[bytes, Any]] = {}
+        self._kept = self._last.copy()
         start = _vector(inputs.u0)
         self.lower, self.upper = np.full(start.size, -np.inf), np.full(start.size, np.inf)
         if inputs.box:
@@ -72,9 +73,15 @@ class Evaluator:
         real = self.model.real
         x = np.array(np.minimum(np.maximum(x, self.lower), self.upper) if self.bounded else x, real)
         key = b"".join(array.tobytes() for array in (x, *extra))
+        if name in self._kept and self._kept[name][0] == key:
+            return self._kept[name][1]
         if name not in self._last or self._last[name][0] != key:
             self._last[name] = key, self.programs[name](x, *(np.array(y, real) for y in extra))
         return self._last[name][1]
+
+    def keep(self) -> None:
+        """Remember the last results for longer, since a black box that has raised may not give them again."""
+        self._kept = self._last.copy()
 
     @property
     def compile_time(self) -> float:

@@ -102,6 +102,7 @@ class HostLoop(Job):
 
         try:
             self.first = self.numbers(self.x)[0]
+            self.evaluator.keep()
             if not self.finite(self.x):
                 self.record()
                 return ReturnCode.InitialFailure
@@ -146,6 +147,7 @@ class HostLoop(Job):
         numbers = self.numbers(x) if self.program == "gradient" else np.array([self.first])
         if np.isfinite(numbers).all():
             self.x = self.functions.project(x)
+            self.evaluator.keep()
             if numbers[0] <= self.first:
                 self.largest = np.maximum(self.largest, np.abs(self.x))
         self.iteration += 1

@@ -120,7 +120,7 @@ class Session(Job):
 
     def _note(self, outputs: Outputs, began: float, controls: Controls) -> None:
         before, (report, work) = self.iteration, outputs.layout.places
-        if outputs.integer(report.retcode) == NEEDS_FULL:
+        if outputs.integer(report.retcode) == NEEDS_FULL and not any(box.error for box in self.blackboxes):
             self.full, before = True, outputs.integer(report.iterations)
             began, outputs = self._run(controls._replace(entry=RESUME))
         self.code, self.iteration = outputs.integer(report.retcode), outputs.integer(report.iterations)

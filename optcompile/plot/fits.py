@@ -202,7 +202,12 @@ def _curves(
         half = _quantile(result, level) * stderr
         shade: dict[str, Any] = {"color": line.get_color(), "linewidth": 0}
         top.fill_between(
-            grid, curve - half, curve + half, alpha=0.3, label=f"{100 * level:g}% confidence", **shade
+            grid,
+            np.maximum(curve - half, 0 if data.counts else -np.inf),
+            curve + half,
+            alpha=0.3,
+            label=f"{100 * level:g}% confidence",
+            **shade,
         )
         if prediction:
             low, high = _predicted(data, result, level, grid, curve, stderr)

@@ -7,6 +7,7 @@ All take `(u, data, state)`, and are in terms of minimising:
 | `value` | | `Evaluation` |
 | `gradient` | | `Evaluation`, and the gradient's leaves |
 | `hvp` | a direction's leaves, and the bounds' | the leaves of the Hessian times that direction |
+| `stretched_hvp` | those, and a factor for a difference's step | the same, and the factor if it was used |
 | `constraints` | | one real vector |
 | `pullback` | a multiplier for each constraint | the leaves of the gradient of their weighted sum |
 | `pushforward` | a direction's leaves | the constraints' Jacobian times that direction |
@@ -42,6 +43,8 @@ from optcompile.problem.blackbox import calls_in
 from optcompile.problem.differencing import differenced
 from optcompile.problem.fingerprint import CUSTOM_RULES
 from optcompile.problem.tracing import Data, Evaluation, Function, Room
+
+_LONGEST_STEP = 0.25  # of an unknown's size or its box, by which a gradient is differenced
 
 
 class NotDifferentiableError(TypeError):
@@ -112,10 +115,10 @@ class Traces:
         return differenced(root.func, self.eps, self.real, *root.args, u, data.room, data.p, *rest)
 
     @property
-    def _gradient_eps(self) -> float:
-        """What sets the step by which a gradient is differenced."""
+    def _relative_step(self) -> float:
+        """By which a gradient is differenced. The cube root of its error balances that against truncation."""
         own = max(float(jnp.finfo(real_dtype(leaf.dtype)).eps) for leaf in self.args[0])
-        return self.eps ** (2 / 3) if self.calls else own
+        return (self.eps ** (2 / 3) if self.calls else own) ** (1 / 3)
 
     def _signed(self, x: Array) -> Array:
         return -x if self.sense == "max" else x
@@ -192,34 +195,42 @@ class Traces:
         ) -> Leaves:
             v, box, multipliers = rest
             return _difference_product(
-                lambda u: pull(u, data, state, multipliers), u, v, box, self.real, self._gradient_eps
+                lambda u: pull(u, data, state, multipliers), u, v, box, self.real, self._relative_step
             )
 
         u = self.args[0]
         return self.differentiate("pullback", [exact, by_differences], u, (u, u), self["constraints"].output)
 
     def _hvp(self) -> Function:
-        def given(
-            hessp: Callable[..., Any], u: Leaves, data: Data, state: Leaves, v: Leaves, _: Any
-        ) -> Leaves:
-            return hessp(u, data.p, state, v)
-
-        def exact(
-            gradient: Callable[..., Any], u: Leaves, data: Data, state: Leaves, v: Leaves, _: Any
-        ) -> Leaves:
-            return jax.jvp(lambda u: gradient(u, data, state)[1], (u,), (v,))[1]
-
-        def by_differences(
-            gradient: Callable[..., Any], u: Leaves, data: Data, state: Leaves, v: Leaves, box: Any
-        ) -> Any:
-            return _difference_product(
-                lambda u: gradient(u, data, state)[1], u, v, box, self.real, self._gradient_eps
-            )
+        def hvp(stretched: Callable[..., Any], *args: Any) -> Leaves:
+            return stretched(*args, self.real.type(1))[0]
 
         u = self.args[0]
+        return Function(hvp, (*self.args, u, (u, u)), [self["stretched_hvp"]])
+
+    def _stretched_hvp(self) -> Function:
+        def given(hessp: Callable[..., Any], u: Leaves, data: Data, state: Leaves, v: Leaves, *_: Any) -> Any:
+            return hessp(u, data.p, state, v), None
+
+        def exact(
+            gradient: Callable[..., Any], u: Leaves, data: Data, state: Leaves, v: Leaves, *_: Any
+        ) -> Any:
+            return jax.jvp(lambda u: gradient(u, data, state)[1], (u,), (v,))[1], None
+
+        def by_differences(
+            gradient: Callable[..., Any], u: Leaves, data: Data, state: Leaves, *rest: Any
+        ) -> Any:
+            v, box, stretch = rest
+            step = stretch * self._relative_step
+            return _difference_product(
+                lambda u: gradient(u, data, state)[1], u, v, box, self.real, step
+            ), stretch
+
+        u = self.args[0]
+        extra = u, (u, u), jax.ShapeDtypeStruct((), self.real)
         if "hessp" in self.roots:
-            return Function(given, (*self.args, u, (u, u)), [self.roots["hessp"]])
-        return self.differentiate("gradient", [exact, by_differences], u, (u, u))
+            return Function(given, (*self.args, *extra), [self.roots["hessp"]])
+        return self.differentiate("gradient", [exact, by_differences], *extra)
 
     def differentiate(
         self, base: str, ways: Sequence[Callable[..., PyTree]], *extra: PyTree, instead: str = "grad"
@@ -284,7 +295,7 @@ def _difference_product(
     v: Leaves,
     box: tuple[Leaves, Leaves],
     real: Any,
-    eps: float,
+    relative_step: Array,
 ) -> Leaves:
     """A Hessian product by differences within the box, for a gradient that has no derivative of its own.
 
@@ -294,8 +305,7 @@ def _difference_product(
     low, high = jnp.minimum(low, x), jnp.maximum(high, x)
     size = jnp.minimum(jnp.where(x == 0, 1, jnp.abs(x)), jnp.where(low < high, high - low, np.inf))
     relative_size = jnp.max(jnp.abs(direction) / size)
-    # The cube root balances truncation against rounding.
-    step = eps ** (1 / 3) / jnp.where(relative_size > 0, relative_size, 1)
+    step = jnp.minimum(relative_step, _LONGEST_STEP) / jnp.where(relative_size > 0, relative_size, 1)
     reach = step * jnp.abs(direction)
     centre = jnp.clip(x, low + reach, high - reach)
 

@@ -99,7 +99,7 @@ def test_a_batch_gives_each_fit_its_own_errors(compiles):
     np.testing.assert_allclose(errors.propagate(lambda u: 3 * u["c"]).stderr, 3 * errors.stderr["c"])
     with compiles(0):
         shorter = oc.uncertainty(problem(), sol[:7], p=(X, curves[:7]), mask=masks[:7])
-        with pytest.raises(ValueError, match=r"do not reproduce sol\.objective.*same p and mask"):
+        with pytest.raises(ValueError, match=r"do not reproduce sol\.objective.*same data and mask"):
             oc.uncertainty(problem(), sol, p=(X, curves[::-1]), mask=masks)
     np.testing.assert_array_equal(shorter.stderr["c"], errors.stderr["c"][:7])
 

@@ -1,0 +1,165 @@
+"""Profile intervals and contours."""
+
+import json
+import pickle
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.optimize
+import scipy.stats
+from numpy.testing import assert_allclose
+
+import optcompile as oc
+
+X = np.linspace(0.25, 9.75, 20)
+START = {"signal": 4.0, "width": 0.8, "background": 1.0}
+RISE = scipy.stats.chi2.ppf(0.6827, 1)
+BOUNDS = {"signal": 0, "width": 0.2, "background": 0}
+
+
+def peak(u, x, xp=jnp):
+    return u["signal"] * xp.exp(-0.5 * ((x - 5) / u["width"]) ** 2) + u["background"]
+
+
+COUNTS = np.random.default_rng(1).poisson(peak(START, X, np) * 2)
+PROBLEM = oc.CurveFitProblem(peak, START, X, COUNTS, noise="poisson", lb=BOUNDS)
+
+
+def ends(intervals, name):
+    return np.array([intervals.lower[name], intervals.upper[name]])
+
+
+def test_counts_have_iminuits_errors_intervals_and_contours():
+    iminuit = pytest.importorskip("iminuit")
+    cost = pytest.importorskip("iminuit.cost")
+    minuit = iminuit.Minuit(
+        lambda *u: cost.poisson_chi2(COUNTS, peak(dict(zip(START, u, strict=True)), X, np)),
+        *START.values(),
+        name=list(START),
+    )
+    minuit.tol, minuit.strategy = 1e-5, 2
+    minuit.migrad().hesse().minos()
+    sol = oc.solve(PROBLEM)
+    intervals = oc.profile(PROBLEM, sol)
+    assert intervals.names == list(START) and not intervals.found_lower
+    assert_allclose([intervals.errors.chi2, *sol.u.values()], [minuit.fval, *minuit.values], rtol=1e-4)
+    assert_allclose(list(intervals.errors.stderr.values()), minuit.errors, rtol=2e-3)
+    for name, theirs in minuit.merrors.items():
+        assert_allclose(ends(intervals, name) - sol.u[name], [theirs.lower, theirs.upper], rtol=2e-3)
+        assert intervals.converged[name] and intervals.at_bound[name] == (False, False)
+
+    ours, theirs = (
+        intervals.contour("signal", "width", points=400),
+        minuit.mncontour("signal", "width", cl=0.6827, size=30),
+    )
+    distances = np.linalg.norm((ours[:, None] - theirs) / np.ptp(ours, axis=0), axis=-1)
+    assert distances.min(0).max() < 0.01 and distances.min(1).max() < 0.15
+    values, rise = intervals.curve("width", 9)
+    assert_allclose(
+        rise, minuit.mnprofile("width", grid=values, subtract_min=False)[1] - minuit.fval, atol=1e-3
+    )
+    again = pickle.loads(pickle.dumps(intervals))
+    assert json.dumps(again.to_dict()) == json.dumps(intervals.to_dict()) and repr(again) == repr(intervals)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The profile met a lower minimum")
+def test_the_interval_covers_the_truth_in_low_count_experiments():
+    truth = START | {"background": 0.5}
+    counts = np.random.default_rng(0).poisson(peak(truth, X, np), (40, 50, X.size))
+    fits = oc.solve_batch(PROBLEM, y=counts)
+    intervals = oc.profile(PROBLEM, fits, ["signal", "background"], y=counts)
+    for name in intervals.names:
+        lower, upper = ends(intervals, name)
+        assert lower.shape == (40, 50) and intervals.converged[name].mean() > 0.99
+        assert np.mean((lower < truth[name]) & (truth[name] < upper)) == pytest.approx(0.68, abs=0.04)
+
+
+@pytest.mark.slow
+def test_least_squares_has_lmfits_intervals():
+    lmfit = pytest.importorskip("lmfit")
+    y = peak(START, X, np) + np.random.default_rng(0).normal(0, 0.5, X.size)
+    minimizer = lmfit.Minimizer(lambda u: peak(u.valuesdict(), X, np) - y, lmfit.create_params(**START))
+    theirs = lmfit.conf_interval(minimizer, minimizer.minimize(), sigmas=[0.95])
+    problem = oc.CurveFitProblem(peak, START, X, y)
+    intervals = oc.profile(problem, oc.solve(problem), level=0.95)
+    for name, (lower, _, upper) in theirs.items():
+        assert_allclose(ends(intervals, name), [lower[1], upper[1]], rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [0, 1, 7])
+def test_one_count_has_its_closed_form_which_is_one_sided_at_the_bound(count):
+    problem = oc.CurveFitProblem(lambda u, x: u[0] + 1.5, [1.0], None, [count], noise="poisson", lb=0)
+    intervals, best = oc.profile(problem, oc.solve(problem), "u[0]"), max(count, 1.5)
+
+    def excess(signal):
+        return 2 * (signal + 1.5 - best - count * np.log((signal + 1.5) / best)) - RISE
+
+    lower = 0 if count < 2 else scipy.optimize.brentq(excess, 0, best - 1.5)
+    assert_allclose(
+        ends(intervals, "u[0]"), [lower, scipy.optimize.brentq(excess, best - 1.5, 99)], rtol=1e-4
+    )
+    assert intervals.at_bound["u[0]"] == (count < 2, False)
+    assert ("lower end at a bound" in str(intervals)) == (count < 2)
+
+
+@pytest.mark.slow
+def test_a_curved_valley_that_is_maximised_with_an_open_side_and_an_edge():
+    def log_likelihood(u):
+        valley = u["a"] ** 2 + ((u["b"] - 4 * u["a"] ** 2) / 0.1) ** 2
+        return (
+            -valley
+            - jnp.where(u["c"] < 0, 1, 0.5) * u["c"] ** 2 / (1 + jnp.maximum(u["c"], 0) ** 2)
+            - 0 * jnp.sqrt(u["d"] + 0.5)
+            - u["d"] ** 2
+        )
+
+    problem = oc.OptimizationProblem(log_likelihood, dict.fromkeys("abcd", 0.1), sense="max")
+    intervals = oc.profile(problem, oc.solve(problem), errordef=1)
+    assert_allclose([ends(intervals, x) for x in "acd"], [[-1, 1], [-1, np.inf], [-0.5, 1]], atol=1e-3)
+    assert intervals.at_bound["d"] == (True, False) and "open" in str(intervals)
+    a, b = intervals.contour("a", "b").T
+    assert_allclose(a**2 + ((b - 4 * a**2) / 0.1) ** 2, scipy.stats.chi2.ppf(0.6827, 2), rtol=1e-3)
+    with pytest.raises(ValueError, match="no limit to c"):
+        intervals.contour("c", "a")
+
+
+@pytest.mark.slow
+def test_a_lower_minimum_is_reported():
+    problem = oc.OptimizationProblem(lambda u: 0.2 * (u**2 - 1) ** 2 + 0.1 * u, 1.0)
+    sol = oc.solve(problem)
+    with pytest.warns(UserWarning, match="lower minimum"):
+        intervals = oc.profile(problem, sol)
+    assert sol.u > 0 and intervals.found_lower and "lower minimum" in str(intervals)
+    assert oc.solve(problem.remake(u0=intervals.best)).objective < sol.objective - 0.1
+
+
+@pytest.mark.slow
+def test_what_is_tied_or_derived_has_the_interval_of_its_own_parametrisation():
+    tied = PROBLEM.remake(u0=START | {"twice": 0.0}, tied={"twice": lambda u: 2 * u["width"]})
+    derived = {"area": lambda u: u["signal"] * u["width"]}
+    intervals = oc.profile(tied, oc.solve(tied), ["twice", "width", "area"], derived=derived)
+    assert_allclose(ends(intervals, "twice"), 2 * ends(intervals, "width"), rtol=1e-4)
+    by_area = PROBLEM.remake(model=lambda u, x: peak(u | {"signal": u["signal"] / u["width"]}, x))
+    assert_allclose(
+        ends(intervals, "area"), ends(oc.profile(by_area, oc.solve(by_area), "signal"), "signal"), rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"names": "widht"}, "names has 'widht', which is not in u0"),
+        ({"names": [0]}, "names must list names"),
+        ({"names": []}, "nothing to profile"),
+        ({"level": 68}, "level must be above 0 and below 1"),
+        ({"levels": 0.9}, "Did you mean 'level'"),
+        ({"y": COUNTS}, "y is for a batch"),
+        ({"errordef": 1}, "for a general objective"),
+    ],
+)
+def test_refusals(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        oc.profile(PROBLEM, oc.solve(PROBLEM), **arguments)
