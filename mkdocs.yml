@@ -11,6 +11,8 @@ nav:
   - solvers.md
   - migrating.md
   - fitting.md
+  - profiles.md
+  - blackbox.md
   - batches.md
   - gpus.md
   - training.md

@@ -1,4 +1,4 @@
-"""The everyday fit: profile intervals, a simulator that JAX cannot trace, and restarts for a rugged objective."""
+"""The everyday fit: profile intervals, a black box, and restarts for a rugged objective."""
 
 from typing import Any
 
@@ -111,8 +111,8 @@ def measure_restarts(report: Report) -> None:
 
 def run(only: str) -> Report:
     report = Report(
-        "The profiles are those of a decay and a peak on a background, fitted to 100 points, already compiled. "
-        "Both sides have done the fit, and take the F test at one standard deviation."
+        "The profiles are those of a decay and a peak on a background, fitted to 100 points, already "
+        "compiled. Both sides have done the fit, and take the F test at one standard deviation."
     )
     measure_profiles(only, report)
     if selected(OURS, only):

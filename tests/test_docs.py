@@ -13,7 +13,7 @@ import optcompile as oc
 from tests.running import Checks
 
 ROOT = Path(__file__).parent.parent
-SLOW = {"batches", "differentiation", "roots", "sparsity", "training"}
+SLOW = {"batches", "blackbox", "differentiation", "fitting", "profiles", "roots", "sparsity", "training"}
 PAGES = [
     pytest.param(page, marks=[pytest.mark.slow] * (page.stem in SLOW))
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -119,14 +119,15 @@ class CurveFitProblem(LeastSquaresProblem):
     def remake(self, **changes: Any) -> Self:
         """A copy with other constructor arguments. New values of the same shapes compile nothing."""
         new = self.__copy__()
-        if isinstance(changes.get("p"), Observations):  # a batch's placeholders; it brings its own mask
-            new._present = None
-            return LeastSquaresProblem.remake(new, **changes)
+        if isinstance(changes.get("p"), Observations):  # as `run.step` gives it
+            changes |= changes.pop("p")._asdict()
         _refuse_others(changes)
         checks.check_names(changes, (*self._given, "model", "noise", *Observations._fields), "argument")
         if changes.keys() & {"model", "noise"}:
             changes["residual"] = _misfit(changes.pop("model", self.model), changes.pop("noise", self.noise))
         data = _read({name: changes.pop(name) for name in Observations._fields if name in changes})
+        if "y" in data and "sigma" not in data and data["y"].shape != self.y.shape:
+            data["sigma"] = _as_one_number(self.sigma)
         if data or "residual" in changes:
             p = changes["p"] = _checked(self.p._replace(**data), changes.get("residual", self).noise)
             new._present = _present(p, p)
@@ -157,6 +158,12 @@ class CurveFitProblem(LeastSquaresProblem):
         return super()._traces(roots, real)
 
 
+class _InBatch(CurveFitProblem):
+    """Its data may be placeholders, so they are not checked. The batch says which points are present."""
+
+    remake = LeastSquaresProblem.remake  # type: ignore[assignment]
+
+
 def stacked_curves(
     problem: CurveFitProblem, given: Mapping[str, Any]
 ) -> tuple[CurveFitProblem, Observations, Array | None]:
@@ -176,7 +183,9 @@ def stacked_curves(
         wanted = shape if not sigma.ndim else sigma.shape[: sigma.ndim - len(shape)] + shape
         p = p._replace(sigma=_broadcast(sigma, wanted, p.y.shape))
     _check_values(p, problem.noise)
-    return problem, p, _present(p, one)
+    placeholder = object.__new__(_InBatch)
+    placeholder.__dict__.update(problem.__dict__, _present=None)
+    return placeholder, p, _present(p, one)
 
 
 def _refuse_others(options: Mapping[str, Any]) -> None:
@@ -215,6 +224,13 @@ def _read(given: Mapping[str, Any]) -> dict[str, Any]:
         else:
             data[name] = read_array(_filled(value), name, copy=False)
     return data
+
+
+def _as_one_number(sigma: Array | None) -> Array | None:
+    """If it is the same for all points, so that it also serves other ones."""
+    if isinstance(sigma, np.ndarray) and np.all(sigma == sigma.flat[0]):
+        return np.asarray(sigma.flat[0])
+    return sigma
 
 
 def _broadcast(sigma: Array, shape: tuple[int, ...], y: tuple[int, ...]) -> Array:

@@ -63,6 +63,7 @@ def gaps(array, index):
         {"y": np.ma.masked_equal(np.nan_to_num(gaps(Y, 3), nan=-99), -99)},
         {"y": pd.Series(gaps(Y, 3), dtype="Float64"), "sigma": np.nan_to_num(gaps(SIGMA, 3))},
         {"mask": np.arange(12) != 3},
+        {"p": LINE.p._replace(y=gaps(Y, 3))},
     ],
 )
 def test_a_missing_point_is_left_out_and_counted(changes, compiles):
@@ -83,6 +84,10 @@ def test_a_problem_pickles_and_keeps_its_own_data():
     again = pickle.loads(pickle.dumps(problem))
     assert (again.model, again.noise) == (line, "gaussian") and "line" in repr(again)
     assert_allclose(list(oc.solve(again).u.values()), polyfit(Y, np.arange(12) != 3)[0])
+
+
+def test_one_sigma_for_all_points_serves_other_points_too():
+    assert LINE.remake(sigma=0.5).remake(x=X[:3], y=Y[:3]).sigma.tolist() == [0.5] * 3
 
 
 def test_a_cube_gives_maps():
