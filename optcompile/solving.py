@@ -23,7 +23,7 @@ def solve(problem: OptimizationProblem, solver: Solver | None = None, **options:
     """Solve a problem in one compiled loop. It also works under `jit`, `vmap` and `grad`.
 
     Ctrl-C raises `KeyboardInterrupt` with the solution so far as its `solution` attribute. So does an
-    exception from a callback or a stream.
+    exception from a callback, a stream or a black box.
 
     Args:
         problem: What to solve.

@@ -124,22 +124,32 @@ class Ties:
         return _with(leaves, tie.place, values)
 
     def _ordered(self, ties: list[_Tie], start: Leaves) -> list[_Tie]:
-        """So that each comes after those that it reads, which shows when they are made NaN."""
-        start = [np.ones(x.shape, x.dtype) if is_tracer(x) else x for x in start]
+        """So that each comes after those that it reads, which shows when they are made NaN.
+
+        A tie may be NaN at the start in any case, as a ratio of zeros is, so another point is tried too.
+        """
+        generator = np.random.default_rng(0)
+        other = [generator.uniform(0.5, 1, x.shape).astype(x.dtype) for x in start]
+        points = [other] if any(map(is_tracer, start)) else [start, other]
 
         def gaps(tie: _Tie, leaves: Leaves) -> int:
             with contextlib.suppress(jax.errors.TracerArrayConversionError):  # it closes over a traced value
                 return sum(int(np.isnan(np.asarray(x)).sum()) for x in self._evaluated(tie, leaves))
             return 0
 
+        def ready_among(pending: list[_Tie]) -> list[_Tie]:
+            ready = pending
+            for point in points:
+                blank = whole = list(map(jnp.asarray, point))
+                for tie in pending:
+                    blank = _with(blank, tie.place, [np.nan] * len(tie.place.leaves))
+                ready = [tie for tie in ready if gaps(tie, blank) <= gaps(tie, whole)]
+            return ready
+
         done: list[_Tie] = []
         with jax.ensure_compile_time_eval():
-            start = list(map(jnp.asarray, start))
             while ties:
-                blank = start
-                for tie in ties:
-                    blank = _with(blank, tie.place, [np.nan] * len(tie.place.leaves))
-                if not (ready := [tie for tie in ties if gaps(tie, blank) <= gaps(tie, start)]):
+                if not (ready := ready_among(ties)):
                     raise ValueError(
                         f"In tied, {' and '.join(repr(tie.name) for tie in ties)} cannot be computed, since "
                         "a tie reads its own result. Write each in terms of unknowns that are free."

@@ -116,6 +116,11 @@ def test_a_tied_unknown_keeps_within_its_bounds_and_says_so():
     assert errors.at_bound.tolist() == [False, True, False] and "tied, on a bound" in str(errors)
 
 
+def test_ties_are_ordered_even_where_one_is_nan_at_the_start():
+    problem = BOWL.remake(tied={"u[2]": lambda u: u[1] / u[0], "u[1]": lambda u: 2 * u[0]})
+    assert oc.derivatives(problem).value(np.array([1.0, 0, 0])) == 0 + 2**2 + 1
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
