@@ -50,6 +50,6 @@ def test_first_example(requirement, source, tmp_path, python):
     shutil.rmtree(source)
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     printed = python(example + "import optcompile.problems as p\nprint(p.__file__)", PYTHONPATH=str(site))
-    assert "Success" in printed and str(site) in printed
+    assert "lifetime" in printed and str(site) in printed
     assert (site / "optcompile/py.typed").exists()
     assert [path.name for path in site.iterdir() if "dist-info" not in path.name] == ["optcompile"]
