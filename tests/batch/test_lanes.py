@@ -139,6 +139,7 @@ def test_rare_fits_get_a_second_pass(put):
     np.testing.assert_allclose(u[:, :1] * times + u[:, 1:], y, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_halt_keeps_finished_running_and_waiting_fits_on_the_device():
     curvature = np.where(np.arange(1000) % 4, 0.5, ENDLESS)  # more of those than there are lanes
     at = 1.0 + np.arange(1000)
@@ -156,6 +157,7 @@ def test_a_halt_keeps_finished_running_and_waiting_fits_on_the_device():
     np.testing.assert_array_equal(u[swinging], np.where(iterations % 2, 2 * at - 0.25, 0.25)[swinging])
 
 
+@pytest.mark.slow
 def test_large_fits_get_fewer_lanes(monkeypatch):
     needs, run = [], Executable.run
 

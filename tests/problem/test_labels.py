@@ -83,6 +83,7 @@ def test_bounds_go_by_label():
     assert_array_equal(pressed(START, lb=pd.Series([1.0, 2, 3])), [1, 2, 3])  # no label in common
 
 
+@pytest.mark.slow
 def test_labels_outlast_a_warm_start_and_follow_a_new_one():
     problem = oc.OptimizationProblem(bowl, START, lb=LOW)
     for changes, expected in [({"u0": START.values, "lb": LOW + 1}, [3, 4, 2]), ({"u0": LOW}, [1, 2, 3])]:

@@ -30,6 +30,7 @@ def adam_then_lbfgs(cap, rate=0.01):
     return oc.Chain([(oc.Adam(rate), cap), oc.LBFGS()])
 
 
+@pytest.mark.slow
 def test_a_chain_is_its_stages_one_after_another():
     first = oc.solve(VALLEY, oc.Adam(0.01), maxiters=300, history=True)
     second = oc.solve(VALLEY.remake(u0=first.u), oc.LBFGS(), history=True)

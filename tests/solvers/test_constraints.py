@@ -130,6 +130,7 @@ def test_a_hanging_chain_of_many_links():
     assert_allclose(sol.u[:, 1], np.cosh(sol.u[:, 0]) - np.cosh(1), atol=2e-4)
 
 
+@pytest.mark.slow
 def test_multipliers_are_right_from_any_start_and_make_a_warm_one():
     problem, expected = control.double_integrator(20), -2 * control.double_integrator_minimum(20)
     cold = oc.solve(problem, AL, maxiters=200_000)

@@ -26,6 +26,7 @@ IP = oc.InteriorPoint()
 
 
 @given(powers(1), powers(4), powers(2))
+@pytest.mark.slow
 def test_the_answer_is_the_same_in_any_units(f, u, cons):
     sol = oc.solve(SCALABLE.remake(**rescaled_hs71(f[0], u, cons)), IP)
     assert sol.success
@@ -122,6 +123,7 @@ def test_a_slope_that_never_ends_between_steep_walls_is_no_success(f, line, u0):
     assert not oc.solve(quadratics(f, (line, 3, 3), u0=u0), IP).success
 
 
+@pytest.mark.slow
 def test_more_equalities_than_they_have_unknowns_give_modest_multipliers():
     def curves(u, p):
         return p[1] @ (u[:2] - p[0]) + p[2] @ (u[:2] - p[0]) ** 2 / 10
@@ -141,6 +143,7 @@ def test_more_equalities_than_they_have_unknowns_give_modest_multipliers():
         assert_allclose(sol.multipliers @ slopes, 2 * meeting, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_subclass_may_add_fields_or_wrap_the_steps():
     class Labelled(oc.InteriorPoint):
         label: str = "mine"
@@ -260,6 +263,7 @@ def test_the_default_solves_the_catalogue(name):
     assert np.isclose(sol.objective, [case.minimum, *case.other_minima], rtol=1e-7, atol=1e-9).any()
 
 
+@pytest.mark.slow
 def test_a_long_chain_of_equalities_and_its_multipliers():
     sol = oc.solve(control.double_integrator(100))
     minimum = control.double_integrator_minimum(100)

@@ -51,6 +51,7 @@ def nist():
 
 @pytest.mark.parametrize("rescaled", [False, True])
 @pytest.mark.parametrize("index", range(27))
+@pytest.mark.slow
 def test_nist_certified_values_and_errors_in_any_units(index, rescaled):
     datasets, build = nist()
     dataset, rng = datasets[index], np.random.default_rng(index)
@@ -91,6 +92,7 @@ def test_an_ill_conditioned_fit_is_as_accurate_as_lstsq(dtype, terms, size, cond
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(np.float64, 20), (np.float32, 7)])
+@pytest.mark.slow
 def test_one_residual_for_two_unknowns_gets_the_shortest_step(dtype, size):
     sol = oc.solve(linear(np.ones((1, 2), dtype), np.ones(1, dtype), size))
     assert sol.success

@@ -24,6 +24,7 @@ def wells(u):
     )
 
 
+@pytest.mark.slow
 def test_starts_spread_over_signs_and_magnitudes():
     problem = oc.OptimizationProblem(wells, np.ones(3), lb=[None, 0, 0])
     assert_allclose(oc.solve(problem, oc.LBFGS()).u, 1)

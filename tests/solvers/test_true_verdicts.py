@@ -133,6 +133,7 @@ def decay(a, b):
 
 
 @pytest.mark.parametrize("solver", [oc.LevenbergMarquardt(), oc.LBFGS()], ids=name_of)
+@pytest.mark.slow
 def test_a_stretched_exponential_from_time_zero(solver):
     for start in ([1.0, 1.0], [2.0, 2.0]):
         sol = oc.solve(oc.LeastSquaresProblem(stretched, start, decay(2, 0.6)), solver)

@@ -195,6 +195,7 @@ def test_a_large_state_and_random_keys_come_back_from_the_disk(folder, afresh, c
         assert solve() == first
 
 
+@pytest.mark.slow
 def test_beside_the_cache_of_jax(python, tmp_path):
     """XLA cannot save again what it has loaded, so a program from that cache must not enter ours."""
     script = """
