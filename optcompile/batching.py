@@ -44,8 +44,8 @@ def solve_batch(
 
     In `u0`, `p`, `lb`, `ub` and `mask`, a leaf with more leading axes than the problem's own varies from fit
     to fit, and a leaf of the same shape is shared. Every field of the solution gets those axes, so a cube of
-    spectra gives maps, and `sol[i, j]` is one fit. A fit with NaN in its data or its start ends as
-    `InitialFailure`, and harms no other.
+    spectra gives maps, and `sol[i, j]` is one fit. A fit whose objective is NaN at its start ends as
+    `InitialFailure`, and harms no other. A `CurveFitProblem` leaves out each fit's NaN points.
 
     `maxtime` and Ctrl-C keep the finished fits; the rest get `MaxTime` or `Terminated`. Ctrl-C raises
     `KeyboardInterrupt` with all of them as its `solution` attribute.

@@ -15,7 +15,7 @@ from optcompile.core.solution import Solution
 from optcompile.fitting.holding import Fits, Holder
 from optcompile.fitting.profiles import Profile
 from optcompile.fitting.quantities import Quantities
-from optcompile.fitting.uncertainty import read_fits, uncertainty
+from optcompile.fitting.uncertainty import errors_of, read_fits, with_derived
 from optcompile.problem import OptimizationProblem
 from optcompile.problem.problem import axes_of_unknowns
 
@@ -75,11 +75,12 @@ def profile(
     )
     data = {name: options.pop(name) for name in _OF_BATCH if name in options}
     where = {"devices": devices, "schedule": schedule}
-    given = data | (where if np.ndim(getattr(sol, "retcode", 0)) else {})
-    errors = uncertainty(
-        problem, sol, absolute_sigma=absolute_sigma, errordef=errordef, derived=derived, **given
+    fits = read_fits(problem, sol, data)
+    batch = fits.placed(**where)
+    errors = errors_of(
+        problem, batch if batch.shape else fits, sol, absolute_sigma, errordef, data.get("sigma")
     )
-    batch = read_fits(problem, sol, data).placed(**where)
+    errors = with_derived(errors, derived)
     model = batch.instance.model
     if model.changing:
         raise ValueError(

@@ -90,8 +90,8 @@ class CMAES(DirectSearch):
         population: The members of a generation; by default `4 + 3 log(n)`. More make the search more global.
         seed: Of the random numbers. The same seed gives the same result.
         restarts: Further runs, up to 10, each with twice the population of the one before and from a start as
-            `MultiStart` draws them. The best result counts. Eight find the global minimum of most rugged
-            functions in ten dimensions.
+            `MultiStart` draws them. The best result counts. Eight suffice for the functions of Rastrigin and
+            of Schwefel in ten dimensions.
 
     Example:
         >>> import optcompile as oc
@@ -115,6 +115,11 @@ class CMAES(DirectSearch):
             check_number("seed", self.seed, below=2**32)
         self.__dict__["restarts"] = check_count("restarts", self.restarts)
         check_number("restarts", self.restarts, below=_MOST_RESTARTS + 1)
+        if self.restarts and not self._in_trips:
+            raise ValueError(
+                f"restarts={self.restarts} would bypass the init or step of {type(self).__name__}; "
+                f"use MultiStart({type(self).__name__}())."
+            )
 
     @property
     def _runs(self) -> Any:
@@ -237,11 +242,9 @@ class _Run(CMAES):
 
         def adapt(search: _Distribution) -> _Distribution:
             rates = _rates(_dimension(objective), count * values.size, rows.size)
-            places = lax.iota(np.int32, rows.size).reshape(rows.shape)
 
             def add(trip: Array, sums: _Sums) -> _Sums:
-                own, earlier = rows[trip][:, None], places.ravel() < places[trip][:, None]
-                ranks = jnp.where(earlier, rows.ravel() <= own, rows.ravel() < own).sum(1, dtype=np.int32)
+                ranks = _ranks_among(rows.ravel(), rows[trip], trip * np.int32(values.size))
                 new = _sums(objective, rates.weights[ranks], *self._normals(objective, search, count + trip))
                 return each(jnp.add, sums, new)
 
@@ -300,5 +303,10 @@ def _ranks(values: Array) -> Array:
     """Zero for the lowest. Ties go by position."""
     if values.size > _SORTED:
         return jnp.argsort(jnp.argsort(values))
-    earlier = jnp.tri(values.size, k=-1, dtype=bool)
-    return jnp.where(earlier, values <= values[:, None], values < values[:, None]).sum(1, dtype=np.int32)
+    return _ranks_among(values, values, np.int32(0))
+
+
+def _ranks_among(values: Array, some: Array, first: Array) -> Array:
+    """Of the values that lie from the place `first` on."""
+    earlier = lax.iota(np.int32, values.size) < first + lax.iota(np.int32, some.size)[:, None]
+    return jnp.where(earlier, values <= some[:, None], values < some[:, None]).sum(1, dtype=np.int32)

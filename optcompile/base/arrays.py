@@ -1,5 +1,6 @@
 """Arrays of NumPy and of JAX, and lists of them as one real vector."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,11 +54,20 @@ def leaf_names(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> li
     return [jax.tree_util.keystr(path, simple=True, separator=".") for path in paths]
 
 
-def flatten_real(leaves: Sequence[Array], dtype: Any, xp: Any = jnp) -> Array:
-    """One real vector. A complex leaf gives its real parts, then its imaginary parts."""
+def flatten_real(leaves: Sequence[Array], dtype: Any, xp: Any = jnp, axes: int = 0) -> Array:
+    """One real vector after so many leading `axes`. A complex leaf gives its real, then imaginary parts."""
     parts = [part for x in leaves for part in ((x.real, x.imag) if x.dtype.kind == "c" else (x,))]
-    parts = [cast(part if part.ndim == 1 else part.reshape(-1), dtype) for part in parts]
-    return parts[0] if len(parts) == 1 else xp.concatenate(parts)
+    parts = [
+        x if x.ndim == axes + 1 else x.reshape(*x.shape[:axes], math.prod(x.shape[axes:])) for x in parts
+    ]
+    return cast(parts[0], dtype) if len(parts) == 1 else xp.concatenate([cast(x, dtype) for x in parts], axes)
+
+
+def real_vectors(leaves: Sequence[Array], axes: int = 0) -> Array:
+    """`flatten_real` for results, which keep their precision, and stay NumPy's where they can."""
+    xp = namespace(*leaves)
+    leaves = list(map(xp.asarray, leaves))
+    return flatten_real(leaves, xp.result_type(*(x.real.dtype for x in leaves)), xp, axes)
 
 
 def real_size(leaf: Any) -> int:
@@ -65,14 +75,15 @@ def real_size(leaf: Any) -> int:
 
 
 def unflatten_real(vector: Array, like: Sequence[Any]) -> list[Array]:
-    """The inverse of `flatten_real`, for NumPy or JAX vectors."""
+    """The inverse of `flatten_real`, for NumPy or JAX vectors with any leading axes."""
     leaves, start = [], 0
     for leaf in like:
-        piece = vector if len(like) == 1 else vector[start : start + real_size(leaf)]
+        piece = vector if len(like) == 1 else vector[..., start : start + real_size(leaf)]
         start += real_size(leaf)
         if leaf.dtype.kind == "c":
-            piece = make_complex(piece[: leaf.size], piece[leaf.size :])
-        leaves.append(cast(piece if piece.shape == leaf.shape else piece.reshape(leaf.shape), leaf.dtype))
+            piece = make_complex(piece[..., : leaf.size], piece[..., leaf.size :])
+        shape = vector.shape[:-1] + leaf.shape
+        leaves.append(cast(piece if piece.shape == shape else piece.reshape(shape), leaf.dtype))
     return leaves
 
 

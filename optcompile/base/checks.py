@@ -8,7 +8,7 @@ import os
 import re
 import traceback
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -61,6 +61,13 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
 def check_callable(name: str, value: Any) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function, not {value!r:.60}.")
+
+
+def check_functions(name: str, value: Any, example: str) -> None:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise TypeError(f"{name} must be a dict such as {{{example}}}, not {value!r:.60}.")
+    for key, fn in value.items():
+        check_callable(f"{name}[{key!r}]", fn)
 
 
 def check_folder(name: str, value: Any) -> None:

@@ -82,9 +82,9 @@ class Objective:
             loss=model.loss, multipliers=inputs.multipliers,
         )  # fmt: skip
         objective = objective._holding(inputs.fixed, inputs.u0) if inputs.fixed else objective
-        if (room := inputs.data.room) and objective.bounded:  # in a batch, each fit has its own
-            room = room._replace(low=objective.lower, high=objective.upper)
-            return objective.replace(data=inputs.data._replace(room=room))
+        if (domain := inputs.data.domain) and objective.bounded:  # in a batch, each fit has its own
+            domain = domain._replace(low=objective.lower, high=objective.upper)
+            return objective.replace(data=inputs.data._replace(domain=domain))
         return objective
 
     def _holding(self, fixed: Leaves, u0: Leaves) -> Self:

@@ -16,7 +16,7 @@ from optcompile.batch.mapping import RowFunction, map_rows
 from optcompile.batch.results import one_row
 from optcompile.core import Objective
 from optcompile.problem import Inputs
-from optcompile.problem.blackbox import watched
+from optcompile.problem.blackbox import deferring_errors
 from optcompile.problem.model import WHOLE, Model
 from optcompile.xla.functions import Compiled
 from optcompile.xla.placement import Placement
@@ -55,7 +55,7 @@ def each_fit(
     )
     rows = [spec(instance.arrays[at]) for at in data] + one_row(stacks[len(data) :])
     function = RowFunction((program.key, tuple(data), tree), one_fit, program.operands, rows, program.sparse)
-    with precision(instance.model.x64), watched(instance.model.blackboxes):
+    with precision(instance.model.x64), deferring_errors(instance.model.blackboxes):
         return map_rows(function, DeviceGroup(batch, stacks, []), "uncertainty")
 
 

@@ -29,7 +29,7 @@ class Rays(NamedTuple):
     level: np.ndarray
     quantity: np.ndarray  # which of them moves
     step: np.ndarray  # a guess of how far, with its sign
-    drift: np.ndarray  # and of how the unknowns change with it
+    tangent: np.ndarray  # and of how the unknowns change with it
 
 
 class Ends(NamedTuple):
@@ -59,12 +59,9 @@ class _Search:
         bound = np.where(self.sign > 0, holder.high[at], holder.low[at])
         self.bound = np.where(rays.quantity < size, bound, self.sign * np.inf)
         self.limit = np.abs(self.bound - self.start)
-        self.inside, self.outside, self.reach = (
-            np.zeros(count),
-            np.full(count, np.inf),
-            np.full(count, np.inf),
-        )
-        self.u, self.drift = rays.origin.copy(), rays.drift * self.sign[:, None]
+        self.inside, self.outside = np.zeros(count), np.full(count, np.inf)  # the bracket
+        self.longest = np.full(count, np.inf)  # that the next step from `inside` may be
+        self.u, self.tangent = rays.origin.copy(), rays.tangent * self.sign[:, None]
         self.last, self.height = np.zeros(count), np.zeros(count)  # of the latest fit that had a value
         self.converged = np.isfinite(rays.floor + rays.level)
         self.at_bound = self.converged & (self.limit == 0)
@@ -82,13 +79,13 @@ class _Search:
         rays, distance = self.rays, self.distance[some]
         held, moved = rays.held[some], distance - self.inside[some]
         held[np.arange(len(some)), rays.quantity[some]] = self._places(some)
-        fits = self.holder.fit(rays.rows[some], self.u[some] + self.drift[some] * moved[:, None], held)
+        fits = self.holder.fit(rays.rows[some], self.u[some] + self.tangent[some] * moved[:, None], held)
         height = np.sqrt(np.maximum(fits.value - rays.floor[some], 0) / (rays.level - rays.floor)[some])
         failed, below = np.isnan(height), height < 1
 
         # A fit without a value may only have started badly, so that place is tried again from nearer by.
-        self.reach[some] = reach = np.where(failed, moved / 2, 2 * self.reach[some])
-        self.drift[some] = np.where(failed[:, None], 0, (fits.u - self.u[some]) / moved[:, None])
+        self.longest[some] = longest = np.where(failed, moved / 2, 2 * self.longest[some])
+        self.tangent[some] = np.where(failed[:, None], 0, (fits.u - self.u[some]) / moved[:, None])
         self.u[some[below]] = fits.u[below]
         self.inside[some] = inside = np.where(below, distance, self.inside[some])
         self.outside[some] = outside = np.where(height >= 1, distance, self.outside[some])
@@ -100,10 +97,10 @@ class _Search:
         onward = np.where(between, np.minimum(secant, farthest), farthest)
         new = np.where(bracketed, np.where(between & (not bisect), secant, (inside + outside) / 2), onward)
         far = ~bracketed & (inside > _OPEN * np.abs(rays.step[some]))
-        new = np.minimum(np.minimum(np.where(far, np.inf, new), inside + reach), self.limit[some])
+        new = np.minimum(np.minimum(np.where(far, np.inf, new), inside + longest), self.limit[some])
 
         found, closed = np.abs(height - 1) < _TOLERANCE, outside - inside < _TOLERANCE**2 * outside
-        edge = failed & (reach < _TOLERANCE * np.maximum(inside, _TOLERANCE * np.abs(rays.step[some])))
+        edge = failed & (longest < _TOLERANCE * np.maximum(inside, _TOLERANCE * np.abs(rays.step[some])))
         self.at_bound[some] = stopped = ~found & (edge | (inside >= self.limit[some]))
         self.distance[some] = np.where(
             found, np.where(between, new, distance), np.where(stopped, inside, new)

@@ -205,8 +205,8 @@ def _hessian(objective: Objective, u: Array) -> Array:
     def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         stretch, best, least = state
         rows, free = matrix(stretch), ~held_and_on_bound(jnp, position_of(objective, u))[0]
-        units = jnp.where(free & (rows.diagonal() != 0), jax.lax.rsqrt(jnp.abs(rows.diagonal())), 0)
-        asymmetry = jnp.nan_to_num(jnp.abs(rows - rows.T) * units * units[:, None]).max()
+        scaling = jnp.where(free & (rows.diagonal() != 0), jax.lax.rsqrt(jnp.abs(rows.diagonal())), 0)
+        asymmetry = jnp.nan_to_num(jnp.abs(rows - rows.T) * scaling * scaling[:, None]).max()
         return stretch * _STRETCH, jnp.where(asymmetry < least, rows, best), jnp.minimum(asymmetry, least)
 
     one = u.dtype.type(1)

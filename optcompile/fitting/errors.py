@@ -15,6 +15,7 @@ from optcompile.base.arrays import (
     Leaves,
     PyTree,
     namespace,
+    real_vectors,
     spec,
     unflatten_real,
 )
@@ -29,7 +30,6 @@ from optcompile.fitting.curvature import Measured, Spread
 from optcompile.fitting.goodness import Goodness, Noise
 from optcompile.fitting.sparse_curvature import dense_correlation
 from optcompile.fitting.tied_errors import TiedErrors, covariance_with, placed
-from optcompile.fitting.vectors import joined, split
 from optcompile.problem import instance_of
 from optcompile.problem.least_squares import DerivedQuantity
 from optcompile.problem.names import element_names, element_order, element_ranges
@@ -97,7 +97,7 @@ class Uncertainty:
     def stderr(self) -> PyTree:
         """The standard errors, shaped like `u`. A complex one holds those of the two parts."""
         with own_precision():
-            return self._with_derived(split(self._stderr, self._unknowns.likes), "stderr")
+            return self._with_derived(unflatten_real(self._stderr.copy(), self._unknowns.likes), "stderr")
 
     @property
     def at_bound(self) -> PyTree:
@@ -127,10 +127,10 @@ class Uncertainty:
             return self._out(self._correlation)
         with own_precision(), np.errstate(invalid="ignore"):
             xp = namespace(covariance := self._covariance)
-            units = xp.where(self._stderr == 0, 1, self._stderr)
-            same = np.eye(units.shape[-1], dtype=bool) & ~xp.isnan(units)[..., None]
+            scaling = xp.where(self._stderr == 0, 1, self._stderr)
+            same = np.eye(scaling.shape[-1], dtype=bool) & ~xp.isnan(scaling)[..., None]
             return self._out(
-                xp.where(same, 1, xp.clip(covariance / units[..., None] / units[..., None, :], -1, 1))
+                xp.where(same, 1, xp.clip(covariance / scaling[..., None] / scaling[..., None, :], -1, 1))
             )
 
     @functools.cached_property
@@ -284,11 +284,11 @@ class Uncertainty:
         """For arrays on the host."""
         axes, order, names = np.ndim(self._success), element_order(self._tree), self.names
         tied, rows = np.isin(np.arange(len(names)), self._unknowns.tied), [names[i] for i in order]
-        values, errors = [joined(self._u, axes)[..., order]], [self._stderr[..., order]]
+        values, errors = [real_vectors(self._u, axes)[..., order]], [self._stderr[..., order]]
         for name, (value, stderr) in zip(self._unknowns.derived, self._derived, strict=True):
             rows += element_names({name: jax.tree.map(lambda x: spec(x).update(shape=x.shape[axes:]), value)})
-            values.append(joined(jax.tree.leaves(value), axes))
-            errors.append(joined(jax.tree.leaves(stderr), axes))
+            values.append(real_vectors(jax.tree.leaves(value), axes))
+            errors.append(real_vectors(jax.tree.leaves(stderr), axes))
         value, stderr = np.concatenate(values, -1), np.concatenate(errors, -1)
 
         def extended(flags: Array, others: Array = False) -> np.ndarray:

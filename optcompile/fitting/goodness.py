@@ -29,6 +29,11 @@ class Goodness(NamedTuple):
         return self.measured.dof is not None and not (self.absolute_sigma or self.noise.counts)
 
     @property
+    def variance(self) -> np.ndarray:
+        """On the host: twice the rise of the objective at one standard error."""
+        return np.asarray(self.measured.spread.sigma, float) ** 2
+
+    @property
     def free(self) -> Array:
         """The number of directions that the data determine."""
         return self.measured.spread.rank - (0 if self.measured.active is None else self.measured.active)
@@ -38,24 +43,25 @@ class Goodness(NamedTuple):
         return (self.measured.dof + self.free).astype(self.measured.value.dtype)
 
     @property
-    def deviance(self) -> Array:
-        """Twice the negative log-likelihood, but for a constant."""
+    def log_likelihood(self) -> Array:
+        """But for a constant."""
         value, sigma = self.measured.value, self.measured.spread.sigma
         with np.errstate(all="ignore"):
             if self.scaled:
-                return self.points * namespace(value).log(2 * value / self.points)
-            return 2 * value / sigma**2
+                return -self.points / 2 * namespace(value).log(2 * value / self.points)
+            return -value / sigma**2
 
     @property
     def aic(self) -> Array:
-        return self.deviance + 2 * self.free.astype(self.measured.value.dtype)
+        return 2 * (self.free.astype(self.measured.value.dtype) - self.log_likelihood)
 
     @property
     def bic(self) -> Array | None:
         if self.measured.dof is None:
             return None
         with np.errstate(divide="ignore", invalid="ignore"):
-            return self.deviance + namespace(self.free).log(self.points) * self.free.astype(self.points.dtype)
+            penalty = namespace(self.free).log(self.points) * self.free.astype(self.points.dtype)
+            return penalty - 2 * self.log_likelihood
 
     @property
     def pvalue(self) -> Array | None:
@@ -73,13 +79,13 @@ class Goodness(NamedTuple):
         quantile = scipy.special.chdtri(dimensions, 1 - level)
         if self.scaled:
             quantile = dimensions * scipy.special.fdtri(dimensions, np.asarray(self.measured.dof), level)
-        return np.asarray(self.measured.spread.sigma, float) ** 2 * quantile / 2
+        return self.variance * quantile / 2
 
     def heading(self) -> list[str]:
         """Of one fit's report."""
         dof, chi2 = self.measured.dof, 2 * float(self.measured.value)
         if dof is None:
-            errordef = float(self.measured.spread.sigma) ** 2 / 2
+            errordef = float(self.variance) / 2
             meaning = {
                 "0.5": "a negative log-likelihood; for a chi-squared, pass errordef=1",
                 "1": "a chi-squared",

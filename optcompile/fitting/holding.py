@@ -8,10 +8,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Leaves
+from optcompile.base.arrays import Leaves, real_vectors, unflatten_real
 from optcompile.batch.arguments import Batch
 from optcompile.core.solution import Solution
-from optcompile.fitting.vectors import joined, split
 from optcompile.problem.bounds import open_box
 
 
@@ -48,7 +47,7 @@ class Holder:
             np.broadcast_to(np.asarray(batch.stacks.get(at, arrays[at])), (batch.size, *arrays[at].shape))
             for at in places
         ]
-        return joined(rows, 1).astype(float)
+        return real_vectors(rows, 1).astype(float)
 
     def fit(self, rows: np.ndarray, starts: np.ndarray, held: np.ndarray) -> Fits:
         """For each of these fits, from a start, with a row of the quantities' values: NaN for the free."""
@@ -76,7 +75,7 @@ class Holder:
         )
         stacks = {at: np.asarray(x)[rows] for at, x in batch.stacks.items()}
         vectors = np.clip(starts, low, high), low, high
-        leaves: Leaves = [leaf for x in vectors for leaf in split(x, model.u)]
+        leaves: Leaves = [leaf for x in vectors for leaf in unflatten_real(x, model.u)]
         stacks.update(zip(jax.tree.leaves((places.u0, places.box)), leaves, strict=True))
         if held.shape[1] > size:
             limits = (
@@ -86,7 +85,7 @@ class Holder:
         sol = self._solve(dataclasses.replace(batch, stacks=stacks, shape=rows.shape))
         value = model.signed(sol.objective)
         usable = np.isfinite(value) & (sol.success | (not model.constrained))
-        u = joined(model.unknowns.template.arrays(sol.u), 1)
+        u = real_vectors(model.unknowns.template.arrays(sol.u), 1)
         return Fits(u, np.where(usable, value, np.nan), sol.success)
 
 

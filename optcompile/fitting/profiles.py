@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optcompile.base import checks
-from optcompile.base.arrays import Array, PyTree
+from optcompile.base.arrays import Array, PyTree, unflatten_real
 from optcompile.base.checks import warn
 from optcompile.fitting import printing
 from optcompile.fitting.crossings import Ends, Rays, crossings
 from optcompile.fitting.errors import Uncertainty
 from optcompile.fitting.holding import Fits, Holder
 from optcompile.fitting.quantities import Quantities
-from optcompile.fitting.vectors import split
 
 _LOWER = 1e-2  # of the rise at one standard error: a point that is lower by more is a better minimum
 _MARGIN = 0.7  # of each side of an interval, by which a curve goes on beyond it
@@ -63,6 +62,9 @@ class Profile:
         self._fits = np.shape(errors._success)
         columns = np.array(list(names.values()))
         ends = self._ends(columns, level, 1)
+        self._known_ends = {
+            column: Ends(*(x[:, at, None] for x in ends)) for at, column in enumerate(columns)
+        }
 
         def by_name(rows: Array) -> dict[str, Any]:
             return {name: row.reshape(self._fits)[()] for name, row in zip(names, rows, strict=True)}
@@ -78,7 +80,8 @@ class Profile:
     def curve(self, name: str, points: int = 41) -> Curve:
         """The profile of one quantity, across its interval and a little beyond."""
         column, points = self._column("name", name), _read_points(points)
-        ends, centre = self._ends(np.array([column]), self.level, 1), self._quantities.values[0, column]
+        ends = self._known_ends.get(column) or self._ends(np.array([column]), self.level, 1)
+        centre = self._quantities.values[0, column]
         sides = np.abs(ends.value.ravel() - centre) * (1 + _MARGIN)
         sides = np.where(np.isinf(sides), _OPEN_SIDE * self._quantities.scales[0, column], sides)
         low, high = np.where(ends.at_bound.ravel(), ends.value.ravel(), centre + sides * [-1, 1])
@@ -87,7 +90,7 @@ class Profile:
         values = np.linspace(low, high, points)
         rise = self._across(column, values, ends).value - self._solution.value
         self._note_lowest()
-        return Curve(values, 2 * rise / np.asarray(self.errors._measured.spread.sigma, float) ** 2)
+        return Curve(values, 2 * rise / self.errors._goodness.variance)
 
     def contour(self, a: str, b: str, *, level: float | None = None, points: int = 64) -> np.ndarray:
         """The edge of the joint confidence region of two quantities, as a closed polygon of rows `(a, b)`.
@@ -148,7 +151,7 @@ class Profile:
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the problem, so that `curve` and `contour` are gone."""
-        return self.__dict__ | {"_holder": None, "_quantities": None}
+        return self.__dict__ | {"_holder": None, "_quantities": None, "_known_ends": {}}
 
     def __repr__(self) -> str:
         lines = [
@@ -204,12 +207,12 @@ class Profile:
 
     def _note_lowest(self) -> None:
         lowest, unknowns, known = self._holding.lowest, self.errors._unknowns, np.any(self.found_lower)
-        unit = np.ravel(np.asarray(self.errors._measured.spread.sigma, float)) ** 2 / 2
+        unit = np.ravel(self.errors._goodness.variance) / 2
         slack = np.ravel(np.asarray(self.errors._measured.slack, float))
         lower = lowest.value < self._solution.value - np.maximum(_LOWER * unit, np.minimum(slack, unit))
         self.found_lower = lower.reshape(self._fits)[()]
         best = np.where(lower[:, None], lowest.u, self._solution.u).reshape(*self._fits, -1)
-        self.best: PyTree = unknowns.template.fill(split(best, unknowns.likes))
+        self.best: PyTree = unknowns.template.fill(unflatten_real(best, unknowns.likes))
         if lower.any() and not known:
             warn(self._lower_message)
 
@@ -237,8 +240,8 @@ class Profile:
         held = quantities.free(len(rows))
         held[np.arange(len(rows)), quantity] = quantities.values[rows, quantity]
         with np.errstate(invalid="ignore"):
-            reach = np.sqrt(2 * rise) / np.ravel(np.asarray(self.errors._measured.spread.sigma, float))
-        step = quantities.scales[rows, quantity] * np.nan_to_num(reach, nan=1)[rows]
+            deviations = np.sqrt(2 * rise / np.ravel(self.errors._goodness.variance))
+        step = quantities.scales[rows, quantity] * np.nan_to_num(deviations, nan=1)[rows]
         rays = Rays(
             rows,
             u[rows],
@@ -247,7 +250,7 @@ class Profile:
             (floor + rise)[rows],
             quantity,
             step,
-            quantities.drifts(rows, quantity),
+            quantities.tangents(rows, quantity),
         )
         return Ends(*(x.reshape(2, len(columns), count, *x.shape[2:]) for x in self._both_ways(rays)))
 

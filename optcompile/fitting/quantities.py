@@ -8,9 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, PyTree, flatten_real, is_inexact, real_mask
+from optcompile.base.arrays import (
+    Array,
+    PyTree,
+    flatten_real,
+    is_inexact,
+    real_mask,
+    unflatten_real,
+)
+from optcompile.base.context import precision
 from optcompile.fitting.errors import Uncertainty
-from optcompile.fitting.vectors import split
 from optcompile.problem.inputs import as_arrays
 from optcompile.problem.labels import Axes
 from optcompile.problem.names import Names, element_order, element_ranges
@@ -58,8 +65,10 @@ class Quantities:
         if not self._derived:
             return np.concatenate([u, u[:, self._tied]], axis=1)
         unknowns = self._errors._unknowns
-        with jax.enable_x64(self._errors._measured.value.dtype == np.float64):
-            rest = jax.vmap(lambda x: self.functions(unknowns.template.fill(x)))(split(u, unknowns.likes))
+        with precision(self._errors._measured.value.dtype == np.float64):
+            rest = jax.vmap(lambda x: self.functions(unknowns.template.fill(x)))(
+                unflatten_real(u, unknowns.likes)
+            )
         return np.concatenate([u, rest], axis=1)
 
     @functools.cached_property
@@ -67,7 +76,7 @@ class Quantities:
         covariance = self._errors._measured.covariance
         return None if covariance is None else covariance.reshape(-1, self._size, self._size)
 
-    def drifts(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    def tangents(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """How the unknowns follow a quantity, to first order; zero where that is not known."""
         if self._covariance is None:
             return np.zeros((len(rows), self._size))

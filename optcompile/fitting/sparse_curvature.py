@@ -76,9 +76,9 @@ def dense_correlation(spread: SparseSpread, stderr: Array) -> Array:
     inverse = lax.map(
         lambda i: _extrapolated(solve((indices == i).astype(stderr.dtype))), indices, batch_size=_AT_ONCE
     )
-    units = jnp.where(spread.scaling == 0, 0, lax.rsqrt(jnp.diagonal(inverse)))
+    scaling = jnp.where(spread.scaling == 0, 0, lax.rsqrt(jnp.diagonal(inverse)))
     known, same = jnp.isfinite(stderr), indices == indices[:, None]
-    correlation = jnp.clip((inverse + inverse.T) / 2 * units * units[:, None], -1, 1)
+    correlation = jnp.clip((inverse + inverse.T) / 2 * scaling * scaling[:, None], -1, 1)
     return jnp.where(same & ~jnp.isnan(stderr), 1, jnp.where(known & known[:, None], correlation, np.nan))
 
 

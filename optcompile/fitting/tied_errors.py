@@ -40,8 +40,7 @@ def covariance_with(tied: TiedErrors, places: tuple[int, ...], covariance: Array
     known = placed(known, places, ~((gradients != 0) & ~known[..., None, :]).any(-1)) & known
     covariance = xp.where(xp.isfinite(covariance), covariance, 0)
     for _ in range(2):  # the columns, then the rows
-        covariance = placed(
-            covariance, places, (covariance[..., None, :] * gradients[..., None, :, :]).sum(-1)
-        ).mT
+        with jax.default_matmul_precision("highest"):
+            covariance = placed(covariance, places, covariance @ gradients.mT).mT
     covariance = xp.where(known[..., None] & known[..., None, :], covariance, np.nan)
     return xp.where(same, stderr[..., None] ** 2, covariance)

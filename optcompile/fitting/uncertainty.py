@@ -10,7 +10,15 @@ import jax
 import numpy as np
 
 from optcompile.base import checks
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, namespace, real_mask
+from optcompile.base.arrays import (
+    Array,
+    Leaves,
+    PyTree,
+    cast,
+    namespace,
+    real_mask,
+    real_vectors,
+)
 from optcompile.base.context import is_tracer, own_precision, transforming
 from optcompile.base.fits import with_leading
 from optcompile.batch.arguments import Batch, read_batch
@@ -31,7 +39,6 @@ from optcompile.fitting.errors import Estimate, Uncertainty, Unknowns
 from optcompile.fitting.goodness import Noise
 from optcompile.fitting.sparse_curvature import by_sparse_jacobian
 from optcompile.fitting.tied_errors import tied_errors
-from optcompile.fitting.vectors import joined
 from optcompile.linalg.dense import Dense
 from optcompile.problem import (
     CurveFitProblem,
@@ -98,22 +105,32 @@ def uncertainty(
         1.0801
     """
     given = {"u0": u0, "p": p, "lb": lb, "ub": ub, "mask": mask, "x": x, "y": y, "sigma": sigma}
-    _check(problem, sol, given := given | {"devices": devices, "schedule": schedule})
-    batch = read_fits(problem, sol, given)
-    weighted = isinstance(problem, CurveFitProblem) and not (problem.sigma is None and sigma is None)
-    return with_derived(errors_of(batch, sol, absolute_sigma, errordef, weighted), derived)
+    batch = read_fits(problem, sol, given | {"devices": devices, "schedule": schedule})
+    return with_derived(errors_of(problem, batch, sol, absolute_sigma, errordef, sigma), derived)
 
 
 def read_fits(problem: OptimizationProblem, sol: Solution, given: Mapping[str, Any]) -> Batch:
     """What `sol` is the solution of, given the arguments of `solve_batch`. One fit has no leading axis."""
+    _check(problem, sol, given)
     if fits := np.shape(sol.retcode):
         return read_batch(problem, **given, fits=fits)
     return Batch(instance_of(problem if problem.state is None else problem.remake(state=sol.state)), {}, ())
 
 
 def errors_of(
-    batch: Batch, sol: Solution, absolute_sigma: bool, errordef: float, weighted: bool
+    problem: OptimizationProblem,
+    batch: Batch,
+    sol: Solution,
+    absolute_sigma: bool,
+    errordef: float,
+    sigma: Any,
 ) -> Uncertainty:
+    """`sigma` is that which the batch was given, if any."""
+    if problem.cons is not None and sol.multipliers is None:
+        raise ValueError(
+            "sol has no multipliers for the constraints in cons; pass the problem's own solution."
+        )
+    weighted = isinstance(problem, CurveFitProblem) and not (problem.sigma is None and sigma is None)
     model, shape, fits = batch.instance.model, batch.shape, (batch.size,)[: len(batch.shape)]
     absolute_sigma = checks.check_flag("absolute_sigma", absolute_sigma)
     _check_errordef(model, errordef)
@@ -137,7 +154,7 @@ def errors_of(
         tied = each_fit(program, ["tie_pullback"], batch, u, measured.spread)
         measured = measured._replace(on_bound=measured.on_bound | _tied_on_bound(model, u, len(fits)))
     measured, tied = with_leading((measured, tied), len(fits), shape)
-    room = batch.instance.inputs.data.room
+    domain = batch.instance.inputs.data.domain
     unknowns = Unknowns(
         model.unknowns.template,
         model.unknowns.likes,
@@ -145,7 +162,9 @@ def errors_of(
         not transforming() and any(isinstance(x, jax.Array) for x in u),
         Noise(model.residual_count, model.traces.likelihood, weighted),
         tuple(model.ties.places.tolist()) if model.ties else (),
-        box=tuple(tuple(joined(x, 0).tolist()) for x in room[1:]) if room and not transforming() else (),
+        box=tuple(tuple(real_vectors(x).tolist()) for x in domain[1:])
+        if domain and not transforming()
+        else (),
     )
     return Uncertainty(leaves, measured, namespace(success).asarray(success), unknowns, tied)
 
@@ -153,12 +172,8 @@ def errors_of(
 def with_derived(errors: Uncertainty, derived: Any) -> Uncertainty:
     if derived is None:
         return errors
-    if not isinstance(derived, Mapping) or not all(isinstance(name, str) for name in derived):
-        raise TypeError(
-            f'derived must be a dict such as {{"period": lambda u: 1 / u["rate"]}}, not {derived!r:.60}.'
-        )
-    for name, fn in derived.items():
-        checks.check_callable(f"derived[{name!r}]", fn)
+    checks.check_functions("derived", derived, '"period": lambda u: 1 / u["rate"]')
+    for name in derived:
         if Names(errors._tree).find(name):
             raise ValueError(f"derived names {name!r}, which is in u0 already; choose another name.")
     if not derived:
@@ -172,7 +187,7 @@ def with_derived(errors: Uncertainty, derived: Any) -> Uncertainty:
 def _tied_on_bound(model: Model, u: Leaves, axes: int) -> Array:
     if model.ties is None or model.ties.box is None:
         return False
-    x, (low, high) = joined(u, axes), (joined(side, 0) for side in model.ties.box)
+    x, (low, high) = real_vectors(u, axes), (real_vectors(side) for side in model.ties.box)
     return real_mask(model.ties.flags, model.u, np) & ((x <= low) | (x >= high))
 
 
@@ -233,10 +248,6 @@ def _check(problem: Any, sol: Any, given: Mapping[str, Any]) -> None:
         raise TypeError(f"problem must be the problem that was solved, not {problem!r:.60}.")
     if not isinstance(sol, Solution):
         raise TypeError(f"sol must be the Solution that solve returned, not {sol!r:.60}.")
-    if problem.cons is not None and sol.multipliers is None:
-        raise ValueError(
-            "sol has no multipliers for the constraints in cons; pass the problem's own solution."
-        )
     if problem.state is not None and np.ndim(sol.retcode):
         raise ValueError("Each fit of sol has a state of its own; pass them one at a time, as sol[i].")
     for name, value in given.items():

@@ -11,7 +11,7 @@ from optcompile.core.solution import Solution
 from optcompile.host.hooks import Callback, Hook, Progress
 from optcompile.host.interrupts import deferring_interrupts
 from optcompile.host.job import Job
-from optcompile.problem.blackbox import watched
+from optcompile.problem.blackbox import deferring_errors
 
 
 class Driver:
@@ -50,9 +50,9 @@ class Driver:
 
     def run_slices(self, until: int = UNLIMITED) -> int:
         """Run until the job ends or its iteration is `until`. Returns the code, or 0 if it is unfinished."""
-        if not self.job.blackboxes:
+        if not self.job.blackboxes:  # a context costs microseconds, which a small solve would feel
             return self._run_slices(until)
-        with watched(self.job.blackboxes):
+        with deferring_errors(self.job.blackboxes):
             return self._run_slices(until)
 
     def _run_slices(self, until: int) -> int:
@@ -90,9 +90,8 @@ class Driver:
 
     def hand_over(self, error: BaseException) -> None:
         """Put the solution so far on an exception."""
-        with contextlib.suppress(
-            Exception
-        ):  # it has slots, there is no solution, or a black box raised again
+        # It may have slots, there may be no solution, or a black box may raise again.
+        with contextlib.suppress(Exception):
             error.solution = self.job.solution(self.job.code or ReturnCode.Terminated)  # type: ignore[attr-defined]
 
     def _between(self) -> None:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Model = Callable[[PyTree, Array], Array]
+CurveFunction = Callable[[PyTree, Array], Array]
 
 _EVEN_POINTS = 400  # of a curve, beside those that divide the gaps between the data
 _MOST_DIVISIONS, _MOST_POINTS = 8, 4000
@@ -47,14 +47,14 @@ class _Data(NamedTuple):
 
 
 def fit(
-    model: CurveFitProblem | Model,
+    model: CurveFitProblem | CurveFunction,
     x: Any = None,
     y: Any = None,
     result: Uncertainty | Solution | None = None,
     *,
     sigma: Any = None,
     mask: Any = None,
-    components: Mapping[str, Model] | None = None,
+    components: Mapping[str, CurveFunction] | None = None,
     prediction: bool = False,
     level: float = 0.95,
     axes: Sequence["Axes"] | None = None,
@@ -137,7 +137,7 @@ def _read(x: Any, y: Any, sigma: Any, mask: Any) -> _Data:
 
 
 def _evaluate(
-    functions: Sequence[Model], x: Any, shape: tuple[int, ...], result: Uncertainty | Solution
+    functions: Sequence[CurveFunction], x: Any, shape: tuple[int, ...], result: Uncertainty | Solution
 ) -> tuple[np.ndarray, np.ndarray]:
     """A row for each function, and the standard errors of the first."""
 
@@ -155,7 +155,7 @@ def _evaluate(
 
 
 def _drawn(
-    functions: Sequence[Model], x: np.ndarray, result: Uncertainty | Solution
+    functions: Sequence[CurveFunction], x: np.ndarray, result: Uncertainty | Solution
 ) -> tuple[np.ndarray, ...]:
     """The model at the data; and points in order, with `_evaluate` there. Those of the data are among them.
 
@@ -178,7 +178,7 @@ def _drawn(
 
 
 def _curves(
-    functions: Sequence[Model],
+    functions: Sequence[CurveFunction],
     names: list[str],
     data: _Data,
     result: Uncertainty | Solution,
@@ -231,7 +231,7 @@ def _curves(
     return figure
 
 
-def _images(model: Model, data: _Data, result: Uncertainty | Solution, axes: Any) -> "Figure":
+def _images(model: CurveFunction, data: _Data, result: Uncertainty | Solution, axes: Any) -> "Figure":
     (image,), _ = _evaluate([model], data.x, data.y.shape, result)
     residuals, label = data.residuals(image)
     y, residuals = (np.where(data.fitted, a, np.nan) for a in (data.y, residuals))

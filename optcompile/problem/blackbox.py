@@ -32,15 +32,15 @@ class BlackBox:
     """What `blackbox` returns.
 
     Attributes:
-        error: What the function raised within a program that is `watched`. It is not called again until that
-            has been passed on.
+        error: What the function raised under `deferring_errors`. It is not called again until that has
+            been passed on.
     """
 
     def __init__(self, function: Callable[..., Any], accuracy: float | None) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function, self.accuracy = function, accuracy
         self.error: BaseException | None = None
-        self.watchers, self.lock = 0, threading.RLock()  # a simulator is seldom safe in two threads at once
+        self.deferrals, self.lock = 0, threading.RLock()  # a simulator is seldom safe in two threads at once
         self._results: dict[Hashable, tuple[Any, Leaves]] = {}  # their structure and types, by the arguments'
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -134,7 +134,7 @@ class Call:
             try:
                 results = results if box.error else self._results(words)
             except BaseException as error:
-                if not box.watchers:  # the caller compiled this, and gets JAX's own error
+                if not box.deferrals:  # the caller compiled this, and gets JAX's own error
                     raise
                 box.error = error
         return [_as_words(x) for x in results]
@@ -179,16 +179,16 @@ def calls_in(function: Function) -> list[Call]:
 
 
 @contextlib.contextmanager
-def watched(boxes: Collection[BlackBox]) -> Iterator[None]:
+def deferring_errors(boxes: Collection[BlackBox]) -> Iterator[None]:
     """Within it, a program runs on with NaN after one of these has raised. At its end, that is raised."""
     for box in boxes:
-        box.watchers += 1
+        box.deferrals += 1
     try:
         yield
     finally:
         errors = [box.error for box in boxes if box.error]
         for box in boxes:
-            box.watchers, box.error = box.watchers - 1, None
+            box.deferrals, box.error = box.deferrals - 1, None
         if errors:  # whatever else was raised came of the NaN
             raise errors[0]
 

@@ -34,7 +34,7 @@ class Observations(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Misfit:
+class _Residual:
     """The residual function. For counts it gives the means, which `CountTraces` takes further."""
 
     model: Callable[..., Any]
@@ -91,7 +91,7 @@ class CurveFitProblem(LeastSquaresProblem):
         **options: Any,
     ) -> None:
         _refuse_others(options)
-        residual, data = _misfit(model, noise), _read({"x": x, "y": y, "sigma": sigma})
+        residual, data = _residual(model, noise), _read({"x": x, "y": y, "sigma": sigma})
         p = _checked(Observations(**data), noise)
         self._present = _present(p, p)
         super().__init__(residual, u0, p, **options)
@@ -124,7 +124,9 @@ class CurveFitProblem(LeastSquaresProblem):
         _refuse_others(changes)
         checks.check_names(changes, (*self._given, "model", "noise", *Observations._fields), "argument")
         if changes.keys() & {"model", "noise"}:
-            changes["residual"] = _misfit(changes.pop("model", self.model), changes.pop("noise", self.noise))
+            changes["residual"] = _residual(
+                changes.pop("model", self.model), changes.pop("noise", self.noise)
+            )
         data = _read({name: changes.pop(name) for name in Observations._fields if name in changes})
         if "y" in data and "sigma" not in data and data["y"].shape != self.y.shape:
             data["sigma"] = _as_one_number(self.sigma)
@@ -195,10 +197,10 @@ def _refuse_others(options: Mapping[str, Any]) -> None:
         )
 
 
-def _misfit(model: Any, noise: Any) -> _Misfit:
+def _residual(model: Any, noise: Any) -> _Residual:
     checks.check_callable("model", model)
     checks.check_choice("noise", noise, ("gaussian", "poisson"))
-    return _Misfit(model, noise)
+    return _Residual(model, noise)
 
 
 def _filled(value: Any) -> Any:

@@ -42,7 +42,7 @@ from optcompile.base.hints import kept_in_loop
 from optcompile.problem.blackbox import calls_in
 from optcompile.problem.differencing import differenced
 from optcompile.problem.fingerprint import CUSTOM_RULES
-from optcompile.problem.tracing import Data, Evaluation, Function, Room
+from optcompile.problem.tracing import Data, Domain, Evaluation, Function
 
 _LONGEST_STEP = 0.25  # of an unknown's size or its box, by which a gradient is differenced
 
@@ -71,7 +71,7 @@ class Traces:
         (u, p, state), self.output = roots["f"].args, roots["f"].output
         self.calls = {name: calls for name, root in roots.items() if (calls := calls_in(root))}
         sizes = jax.ShapeDtypeStruct((sum(map(real_size, u)),), real)
-        self.args = u, self._data(p)._replace(room=Room(sizes, u, u) if self.calls else None), state
+        self.args = u, self._data(p)._replace(domain=Domain(sizes, u, u) if self.calls else None), state
         results = [*u, *jax.tree.leaves((self.output.value, self.output.residual))]
         self.eps = max(float(jnp.finfo(x.dtype).eps) for x in results if jnp.issubdtype(x.dtype, jnp.inexact))
         self.eps = max([self.eps, *(call.eps for calls in self.calls.values() for call in calls)])
@@ -111,8 +111,8 @@ class Traces:
         """A root, as a `Function` binds it to its constants."""
         if name not in self.calls or name == "grad":
             return root(u, data.p, *rest)
-        assert data.room is not None
-        return differenced(root.func, self.eps, self.real, *root.args, u, data.room, data.p, *rest)
+        assert data.domain is not None
+        return differenced(root.func, self.eps, self.real, *root.args, u, data.domain, data.p, *rest)
 
     @property
     def _relative_step(self) -> float:

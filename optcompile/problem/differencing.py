@@ -16,19 +16,19 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from optcompile.base.arrays import Array, Leaves, PyTree, flatten_real, is_inexact, unflatten_real
-from optcompile.problem.tracing import Evaluation, Function, Room
+from optcompile.problem.tracing import Domain, Evaluation, Function
 
 _LEAST_SIZE = 1e-3  # of an unknown, relative to its start: one that passes zero still needs a step
 
 
 def least_sizes(u0: Leaves, real: np.dtype) -> Array:
-    """The least size of each real unknown, for a `Room`."""
+    """The least size of each real unknown, for a `Domain`."""
     start = np.abs(flatten_real(list(map(np.asarray, u0)), real, np))
     return _LEAST_SIZE * np.where(start == 0, 1, start)
 
 
 def differenced(
-    root: Function, eps: float, real: np.dtype, consts: Leaves, u: Leaves, room: Room, *rest: PyTree
+    root: Function, eps: float, real: np.dtype, consts: Leaves, u: Leaves, domain: Domain, *rest: PyTree
 ) -> PyTree:
     """`root(consts, u, *rest)`, whose results have the relative error `eps`."""
     central = not isinstance(root.output, Evaluation) or root.output.residual is None
@@ -38,11 +38,11 @@ def differenced(
         return root(consts, unflatten_real(x, likes), *rest)
 
     @jax.custom_jvp
-    def function(x: Array, consts: Leaves, rest: PyTree, room: Room) -> PyTree:
+    def function(x: Array, consts: Leaves, rest: PyTree, domain: Domain) -> PyTree:
         return evaluate(x, consts, rest)
 
     def rule(primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
-        (x, consts, rest, room), (direction, *others, _) = primals, tangents
+        (x, consts, rest, domain), (direction, *others, _) = primals, tangents
         if not all(isinstance(t, SymbolicZero) for t in jax.tree.leaves(others)):
             raise TypeError("A blackbox is differenced only by the unknowns, so it has no derivative by p.")
         out = evaluate(x, consts, rest)
@@ -54,20 +54,20 @@ def differenced(
                 checkpoint_name(vector[0], "optcompile.value")  # counted among `fevals`
             return vector - here
 
-        slopes = _slopes(change, x, here, room, eps, central)
+        slopes = _slopes(change, x, here, domain, eps, central)
         direction = jnp.zeros_like(x) if isinstance(direction, SymbolicZero) else direction
         return out, _tangent(out, unflatten_real(direction @ slopes, _varying(out)))
 
     function.defjvp(rule, symbolic_zeros=True)
-    x, (low, high) = flatten_real(u, real), _limits(room, real)
+    x, (low, high) = flatten_real(u, real), _limits(domain, real)
     inside = jnp.where(
         x >= low, jnp.where(x <= high, x, high), jnp.where(x < low, low, jnp.clip(0, low, high))
     )
-    return function(inside, consts, rest, room._replace(low=[low], high=[high]))
+    return function(inside, consts, rest, domain._replace(low=[low], high=[high]))
 
 
-def _limits(room: Room, real: np.dtype) -> tuple[Array, Array]:
-    return flatten_real(room.low, real), flatten_real(room.high, real)
+def _limits(domain: Domain, real: np.dtype) -> tuple[Array, Array]:
+    return flatten_real(domain.low, real), flatten_real(domain.high, real)
 
 
 def _varying(out: PyTree) -> Leaves:
@@ -84,14 +84,14 @@ def _tangent(out: PyTree, leaves: Leaves) -> PyTree:
 
 
 def _slopes(
-    change: Callable[[Array], Array], x: Array, here: Array, room: Room, eps: float, central: bool
+    change: Callable[[Array], Array], x: Array, here: Array, domain: Domain, eps: float, central: bool
 ) -> Array:
     """A row for each unknown. That of one which is held is zero, and takes no call."""
-    (low,), (high,), reach = room.low, room.high, 2 if central else 1
-    size = jnp.maximum(jnp.abs(x), room.sizes) * eps ** (1 / (reach + 1))
+    (low,), (high,), order = domain.low, domain.high, 2 if central else 1
+    size = jnp.maximum(jnp.abs(x), domain.sizes) * eps ** (1 / (order + 1))
     above, below = high - x, x - low
-    upwards = (above >= reach * size) | (above >= below)
-    step = jnp.where(upwards, jnp.minimum(size, above / reach), -jnp.minimum(size, below / reach))
+    upwards = (above >= order * size) | (above >= below)
+    step = jnp.where(upwards, jnp.minimum(size, above / order), -jnp.minimum(size, below / order))
     both = jnp.minimum(above, below) >= size
     moves = [jnp.where(both, size, step), jnp.where(both, -size, 2 * step)] if central else [step]
     places = jnp.clip(x + jnp.stack(moves), low, high)

@@ -33,8 +33,8 @@ from optcompile.problem.model import Inputs, Instance, Model
 from optcompile.problem.operands import read_operands
 from optcompile.problem.sparsity import Sparsity, check_shape, read_sparsity
 from optcompile.problem.template import Raveling, Template
-from optcompile.problem.ties import Ties, check_ties
-from optcompile.problem.tracing import Data, Function, Room
+from optcompile.problem.ties import Ties
+from optcompile.problem.tracing import Data, Domain, Function
 
 _DATA = frozenset({"u0", "p", "multipliers"})
 # The arguments that can change without a new trace.
@@ -225,7 +225,7 @@ class OptimizationProblem:
             if self._given[name] is not None:
                 checks.check_callable(name, self._given[name])
         if self.tied is not None:
-            check_ties(self.tied)
+            checks.check_functions("tied", self.tied, '"b": lambda u: 2 * u["a"]')
         checks.check_choice("sense", self.sense, ("min", "max"))
         checks.check_choice("autodiff", self.autodiff, ("auto", "forward", "reverse"))
         checks.check_flag("has_aux", self.has_aux)
@@ -298,13 +298,13 @@ class OptimizationProblem:
         model.check_data(unchecked)
         seeds = [np.uint32(0) if isinstance(source, Stream) else source.seed for source in sources]
         if old and model is old.model:
-            _, _, fixed, (_, scale, masks, room), _, _, constraint_bounds, _ = old.inputs
+            _, _, fixed, (_, scale, masks, domain), _, _, constraint_bounds, _ = old.inputs
         else:
             kept = old and changed.isdisjoint(("fixed", "tied"))
             fixed = old.inputs.fixed if old and kept else self._read_fixed(model)
-            constraint_bounds, room = self._read_constraint_bounds(model), _room(model, box)
+            constraint_bounds, domain = self._read_constraint_bounds(model), _domain(model, box)
             scale, masks = self._read_loss(model)
-        data, multipliers = Data(p, scale, masks, room), self._read_multipliers(model)
+        data, multipliers = Data(p, scale, masks, domain), self._read_multipliers(model)
         inputs = Inputs(u0, box, fixed, data, seeds, state, constraint_bounds, multipliers)
         return Instance(model, inputs, sources, on_device)
 
@@ -440,8 +440,8 @@ def _with_sizes(model: Model, u0: Leaves, old: Instance | None) -> Model:
     return dataclasses.replace(model, least_sizes=least_sizes(start, model.real))
 
 
-def _room(model: Model, box: tuple[Leaves, Leaves] | None) -> Room | None:
-    return Room(model.least_sizes, *(box or open_box(model.u))) if model.blackboxes else None
+def _domain(model: Model, box: tuple[Leaves, Leaves] | None) -> Domain | None:
+    return Domain(model.least_sizes, *(box or open_box(model.u))) if model.blackboxes else None
 
 
 def _shapes(u0: PyTree) -> tuple[Any, list[Any]]:

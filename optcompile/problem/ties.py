@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base import checks
 from optcompile.base.arrays import Array, Leaves, PyTree, flatten_real, real_mask, spec, unflatten_real
 from optcompile.base.context import is_tracer, precision, x64_enabled
 from optcompile.problem.inputs import as_arrays
@@ -27,13 +26,6 @@ class _Tie(NamedTuple):
     name: str
     place: Selection
     fn: Callable[[PyTree], PyTree]
-
-
-def check_ties(tied: Any) -> None:
-    if not isinstance(tied, Mapping) or not all(isinstance(name, str) for name in tied):
-        raise TypeError(f'tied must be a dict such as {{"b": lambda u: 2 * u["a"]}}, not {tied!r:.60}.')
-    for name, fn in tied.items():
-        checks.check_callable(f"tied[{name!r}]", fn)
 
 
 class Ties:

@@ -21,8 +21,8 @@ class UntraceableError(TypeError):
     """The user's function needs the value of an array that JAX is tracing."""
 
 
-class Room(NamedTuple):
-    """Where a black box may be differenced."""
+class Domain(NamedTuple):
+    """Where a black box may be called, and what its differences step by."""
 
     sizes: Array  # the least that each real unknown is taken to have
     low: Leaves
@@ -35,7 +35,7 @@ class Data(NamedTuple):
     p: Leaves
     scale: Array | None  # of a least-squares loss
     masks: Leaves  # one for each leaf of the residual, or none
-    room: Room | None = None
+    domain: Domain | None = None
 
 
 class Evaluation(NamedTuple):

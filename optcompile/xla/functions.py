@@ -9,7 +9,7 @@ from optcompile.base.arrays import Leaves, PyTree
 from optcompile.base.context import precision, tracing, transforming
 from optcompile.core import Objective
 from optcompile.problem import Inputs, Instance
-from optcompile.problem.blackbox import watched
+from optcompile.problem.blackbox import deferring_errors
 from optcompile.problem.model import WHOLE, Functions
 from optcompile.xla.builder import Arguments, Computation, Executable, Loose, build, code_of
 from optcompile.xla.placement import Placement
@@ -69,7 +69,7 @@ class Compiled:
         arguments = executable.prepare(jax.tree.leaves((u, args)), operands, lasting=False)
         if not (boxes := self.instance.model.blackboxes):
             return executable.run((None, []), arguments)[1].all()
-        with watched(boxes):
+        with deferring_errors(boxes):
             return jax.block_until_ready(executable.run((None, []), arguments)[1].all())
 
     def _build(self, *given: PyTree) -> tuple[Executable, Arguments]:
