@@ -88,7 +88,7 @@ def lbfgs(size: int, dtype: type) -> Lowered:
 
 class Case(NamedTuple):
     lower: Callable[[type], Lowered]
-    on_device: bool = True  # whether the host must drive none of its loops
+    host_driven: int = 0  # the most loops that the host may drive
     most_kernels: int | None = None
 
 
@@ -104,7 +104,7 @@ CASES = {
     ),
     "Adam on minibatches": Case(training),
     "InteriorPoint, 200 unknowns": Case(
-        lambda dtype: alone(control.cart_pole(40).remake(dtype=dtype), oc.InteriorPoint()), False
+        lambda dtype: alone(control.cart_pole(40).remake(dtype=dtype), oc.InteriorPoint()), host_driven=2
     ),
 }
 
@@ -123,10 +123,9 @@ def measure(only: str) -> Report:
             trip, what = max(loop.kernels for loop in program.loops), f"{name}, {dtype.__name__}"
             counts = program.kernels, trip, program.copies, len(program.loops), program.host_driven
             report.tables[0].rows.append([name, dtype.__name__, *map(str, counts)])
-            if case.on_device:
-                report.targets.append(
-                    Target(f"Loops the host drives: {what}", program.host_driven, "at most", 0)
-                )
+            report.targets.append(
+                Target(f"Loops the host drives: {what}", program.host_driven, "at most", case.host_driven)
+            )
             if case.most_kernels:
                 report.targets.append(
                     Target(f"Kernels in a trip: {what}", trip, "at most", case.most_kernels)

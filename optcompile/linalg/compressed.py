@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
+from optcompile.base.hints import flagged_loop
 from optcompile.linalg.colouring import colour_columns, wide_rows
 from optcompile.linalg.indexing import add_at, as_index, max_at, row_numbers, take
 from optcompile.linalg.structure import Linear
@@ -135,7 +136,6 @@ class SparseMatrix:
 
 class _Assembly(NamedTuple):
     first: Array  # whether the matrix is yet to be assembled
-    going: Array
     entries: Array
     suspects: Array  # for each check and each range of rows, the row that agrees least
     doubted: Array  # whether each of those disagrees beyond rounding
@@ -187,20 +187,19 @@ def assembled(pattern: Pattern, forward: Linear, backward: Linear, like: Array) 
         starts = np.arange(ranges, dtype=np.int32) * length
         suspects = jnp.minimum(lax.argmax(excess, 2, np.int32) + starts, height - 1)
         doubted = excess.max(2).ravel() > 0
-        return _Assembly(np.False_, doubted.any(), entries, suspects.ravel(), doubted, np.False_)
+        return _Assembly(np.False_, entries, suspects.ravel(), doubted, np.False_)
 
     def confirm(state: _Assembly, images: Array) -> _Assembly:
         found = jax.vmap(take)(images[:slots], state.suspects[:, None])
-        return state._replace(
-            going=np.False_, missed=jnp.any(state.doubted & (found != 0) & jnp.isfinite(found))
-        )
+        return state._replace(missed=jnp.any(state.doubted & (found != 0) & jnp.isfinite(found)))
 
-    def trip(state: _Assembly) -> _Assembly:
+    def trip(state: _Assembly) -> tuple[Array, _Assembly]:
         images = _images(forward, lax.cond(state.first, coloured, outside, state.suspects))
-        return lax.cond(state.first, assemble, confirm, state, images)
+        new = lax.cond(state.first, assemble, confirm, state, images)
+        return state.first & new.doubted.any(), new
 
     blank = jnp.zeros(pattern.size, real), jnp.zeros(slots, np.int32), jnp.zeros(slots, bool)
-    end = lax.while_loop(lambda state: state.going, trip, _Assembly(np.True_, np.True_, *blank, np.False_))
+    end = flagged_loop(trip, np.True_, _Assembly(np.True_, *blank, np.False_))
     return SparseMatrix(end.entries, pattern), end.missed
 
 

@@ -22,8 +22,9 @@ ONE_GRAPH = {
 def is_sound(compiled: Any) -> bool:
     """Whether the condition of every loop launches a kernel.
 
-    With jaxlib 0.11.2 on an H200, programs with a loop that only reads a flag gave false verdicts and never
-    ended. Such a loop seems to lose its place in a graph's order, and to race with what came before it.
+    XLA orders the node that reads a loop's predicate after the commands of its condition, and after nothing
+    else (`GpuCommandBuffer::CreateWhile`). If there are none, that node races with whatever sets the flag.
+    With jaxlib 0.11.2 on an H200, programs with such loops gave false verdicts or never ended.
     """
     text = compiled.as_text()
     bodies = dict(re.findall(r"^%?([\w.-]+) [^\n]*{\n(.*?)^}", text, re.MULTILINE | re.DOTALL))
