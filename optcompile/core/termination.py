@@ -214,7 +214,9 @@ def judge(
     value = step.before.value
     small = slight = _is_small(objective, step.relative_step, lax.abs(step.trial.value - value), value)
     if prediction is not None:
-        slight |= prediction.gain < prediction.rounding
+        # Slopes judge a step that values cannot resolve. If they are inexact, such steps can climb for ever.
+        climbed = point.value - monitor.lowest > objective.eps**0.5 * lax.abs(point.value)
+        slight |= (prediction.gain < prediction.rounding) | climbed
     monitor = monitor.counting(objective, point.value, optimality, slight, step.weight, np.True_)
     halted = step.stuck | (monitor.small_steps >= MOST_SMALL_STEPS)
     code = at_zero_gradient(optimality, lax.select(small, objective.dtype.type(np.inf), step.optimality))

@@ -285,3 +285,25 @@ def test_refusals(build, error, message, compiles):
 def test_a_huge_jacobian_that_proves_dense_is_refused():
     with pytest.raises(ValueError, match=r"Jacobian.*LBFGS"):
         oc.solve(oc.LeastSquaresProblem(lambda u: u + u.sum() ** 2, np.ones(300_000)))
+
+
+def test_an_inexact_jacobian_ends_in_a_verdict_and_never_climbs_until_maxiters():
+    t, rng = np.linspace(0, 4, 30), np.random.default_rng(0)
+
+    def curve(u):
+        return u[0] * jnp.exp(-t / u[1]) + u[2]
+
+    p = 3 * np.exp(-t / 1.3) + 0.5 + 0.1 * rng.normal(size=(40, 30)), 1 + 0.01 * rng.normal(size=(40, 30, 3))
+    problem = oc.LeastSquaresProblem(
+        lambda u, p: curve(u) - p[0],
+        np.ones(3),
+        (p[0][0], p[1][0]),
+        jac=lambda u, p: p[1] * jax.jacfwd(curve)(u),
+    )
+    sol = oc.solve_batch(problem, p=p)
+    assert set(sol.retcode) <= {oc.ReturnCode.Success, oc.ReturnCode.Stalled}
+    for y, found in zip(p[0], sol.objective, strict=True):
+        least = scipy.optimize.least_squares(
+            lambda u, y=y: u[0] * np.exp(-t / u[1]) + u[2] - y, [3, 1.3, 0.5]
+        )
+        assert found <= 1.01 * least.cost
