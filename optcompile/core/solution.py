@@ -11,6 +11,7 @@ from optcompile.base.arrays import Array, PyTree, indexable
 from optcompile.base.context import is_tracer, own_precision
 from optcompile.base.fits import read_index, with_leading
 from optcompile.base.ordering import order_like
+from optcompile.base.pickling import Storable
 from optcompile.core.codes import MESSAGES, MISSED_ENTRY, NO_ROOT, ROOT, ReturnCode
 from optcompile.core.printing import batch_remarks, describe, remarks
 from optcompile.core.solver import Solver
@@ -83,7 +84,7 @@ class Statics(NamedTuple):
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Solution:
+class Solution(Storable):
     """The result of a solve: a pytree with numeric leaves. Every field of a batch has its leading axes.
 
     Attributes:
@@ -190,11 +191,11 @@ class Solution:
             value = self.__dict__[name] = self._statics.restore(name, self._source.read(name))
             return value
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _fields_to_store(self) -> dict[str, PyTree]:
         return {name: getattr(self, name) for name in (*_FIELDS, "_statics")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update({"_notes": None} | state)
+        super().__setstate__({"_notes": None} | state)
 
 
 _FIELDS = tuple(field.name for field in dataclasses.fields(Solution) if field.name != "_statics")

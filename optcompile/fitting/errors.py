@@ -22,6 +22,7 @@ from optcompile.base.arrays import (
 from optcompile.base.context import is_tracer, own_precision, precision, tracing, transforming
 from optcompile.base.fits import read_index, with_leading
 from optcompile.base.memory import require_bytes
+from optcompile.base.pickling import Storable
 from optcompile.batch.arguments import Batch
 from optcompile.core import Objective
 from optcompile.fitting import printing
@@ -67,7 +68,7 @@ class Unknowns(NamedTuple):
     meta_fields=["_unknowns"],
 )
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Uncertainty:
+class Uncertainty(Storable):
     """The errors of a fit: a pytree that prints as a report. For a batch, every array has its leading axes.
 
     A fixed unknown has an error of zero. One that the data do not determine has an infinite error, and NaN

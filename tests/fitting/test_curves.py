@@ -1,5 +1,6 @@
 """`CurveFitProblem`, alone and on cubes."""
 
+import copy
 import json
 import pickle
 
@@ -179,3 +180,18 @@ def test_sparse_counts_reach_the_likelihoods_minimum_even_from_a_bound():
 def test_refusals(call, message, compiles):
     with compiles(0), pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_results_on_the_device_keep_64_bits_through_a_pickle_with_that_mode_off():
+    t = np.linspace(0, 4, 9)
+    with jax.enable_x64(True):
+        start = {"slope": jnp.ones(()), "offset": jnp.ones(())}
+        problem = oc.CurveFitProblem(lambda u, t: u["slope"] * t + u["offset"], start, t, np.sqrt(t))
+        errors = oc.uncertainty(problem, sol := oc.solve(problem))
+    with jax.enable_x64(False):
+        loaded = pickle.loads(pickle.dumps((sol, errors)))
+    assert list(loaded[0].u) == ["slope", "offset"] and str(loaded[1]) == str(errors)
+    for new, old in zip(jax.tree.leaves(loaded), jax.tree.leaves((sol, errors)), strict=True):
+        assert isinstance(new, jax.Array) == isinstance(old, jax.Array)
+        np.testing.assert_array_equal(new, old, strict=True)
+    assert copy.copy(sol).u["slope"] is sol.u["slope"]

@@ -1,0 +1,49 @@
+"""Pickle results whole. JAX would load a 64-bit array of its own in 32 bits, unless that mode is on."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from optcompile.base.arrays import PyTree, is_key
+from optcompile.base.context import is_tracer, precision
+from optcompile.base.ordering import map_in_order
+
+_WIDE = "wide leaves"  # in a state: for each field that has such arrays, which of its leaves they were
+
+
+class Storable:
+    """The base of a result whose fields are pytrees. Such arrays are stored as NumPy's."""
+
+    def _fields_to_store(self) -> dict[str, PyTree]:
+        return self.__dict__
+
+    def __getstate__(self) -> dict[str, Any]:
+        fields = self._fields_to_store()
+        flags = {name: list(map(_is_wide, jax.tree.leaves(tree))) for name, tree in fields.items()}
+        wide = {name: own for name, own in flags.items() if any(own)}
+        return (
+            fields | {name: _changed(np.asarray, fields[name], wide[name]) for name in wide} | {_WIDE: wide}
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        for name, flags in self.__dict__.pop(_WIDE, {}).items():
+            with precision(True):
+                self.__dict__[name] = _changed(jax.device_put, state[name], flags)
+
+    def __copy__(self) -> Self:
+        """Its arrays stay where they are."""
+        other = object.__new__(type(self))
+        other.__dict__.update(self.__dict__)
+        return other
+
+
+def _is_wide(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not (is_tracer(leaf) or is_key(leaf)) and leaf.dtype.itemsize >= 8
+
+
+def _changed(change: Callable[[Any], Any], tree: PyTree, flags: list[bool]) -> PyTree:
+    chosen = iter(flags)
+    return map_in_order(lambda leaf: change(leaf) if next(chosen) else leaf, tree)
