@@ -146,9 +146,9 @@ def _free(objective: Objective, point: Point, size: PyTree) -> tuple[PyTree, PyT
     u = point.u
     if not objective.bounded:
         return each(lambda _: np.True_, u), each(jnp.zeros_like, u)
-    nudge = each(lambda g, x: -lax.sign(g) * objective.reltol * x, point.grad, size)
-    nudged = each(lax.add, u, nudge)
-    blocked = objective.blocked(nudged, nudge)
+    downhill = each(lambda g: -lax.sign(g), point.grad)
+    nudged = each(lambda x, d, own: x + d * objective.reltol * own, u, downhill, size)
+    blocked = objective.blocked(nudged, downhill)  # an unknown that has always been zero has no size
     free = each(lambda stop, low, high: ~stop & (low < high), blocked, objective.lower, objective.upper)
     return free, each(lambda go, end, x: jnp.where(go, 0, end - x), free, objective.project(nudged), u)
 

@@ -260,3 +260,17 @@ def test_differences_of_a_gradient_stay_in_the_box(x64):
     assert sol.success
     assert_allclose(sol.u, [0.5, 0.25], rtol=1e-6)
     assert (np.array(calls) >= [-1, 0]).all() and (np.array(calls) <= [0.5, 2]).all()
+
+
+@pytest.mark.parametrize("size", [6, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("solver", [oc.LBFGS(), pytest.param(oc.TrustRegionNewton(), marks=pytest.mark.slow)])
+def test_unknowns_that_never_leave_a_bound_of_zero_are_held_by_it(solver, size):
+    rng = np.random.default_rng(0)
+    matrices, targets = rng.normal(size=(20, 2 * size, size)), rng.normal(size=(20, 2 * size))
+    problem = oc.OptimizationProblem(
+        lambda u, p: jnp.sum((p[0] @ u - p[1]) ** 2), np.zeros(size), (matrices[0], targets[0]), lb=0
+    )
+    for p in zip(matrices, targets, strict=True):
+        sol = oc.solve(problem.remake(p=p), solver)
+        assert sol.success
+        np.testing.assert_allclose(sol.u, scipy.optimize.nnls(*p)[0], atol=1e-6)
