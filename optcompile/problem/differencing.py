@@ -3,10 +3,14 @@
 The steps are those of Nocedal and Wright, section 8.1. Residuals take forward differences, since Gauss-Newton
 steps hardly feel their bias. An objective or a constraint takes three points, which are central where there
 is room. One Jacobian serves both modes of differentiation and any number of directions.
+
+A step that follows an unknown's size is too long for a narrow line at a large offset. Where residuals change
+far more than usual they take three points too, and a second difference shows whether to shorten the step, as
+in Gill, Murray, Saunders and Wright (1983).
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +23,9 @@ from optcompile.base.arrays import Array, Leaves, PyTree, flatten_real, is_inexa
 from optcompile.problem.tracing import Domain, Evaluation, Function
 
 _LEAST_SIZE = 1e-3  # of an unknown, relative to its start: one that passes zero still needs a step
+_SENSITIVE = 1e3  # the change of the residuals, relative to them, over the relative step that made it
+_STRAIGHT = 0.1  # the most by which the slopes to two points may differ, relative to the derivative
+_SHORTER, _MOST_TRIES = 32, 3  # the last step is then about that for an exact function
 
 
 def least_sizes(u0: Leaves, real: np.dtype) -> Array:
@@ -83,31 +90,54 @@ def _tangent(out: PyTree, leaves: Leaves) -> PyTree:
     return zeros._replace(value=value, residual=residual)
 
 
+class _Progress(NamedTuple):
+    slopes: Array
+    wanted: Array  # the unknowns that are still to do
+    calls: Array  # made for the first of them: two for each length of step
+    chord: Array  # the slope to the point before
+
+
+def _places(x: Array, low: Array, high: Array, size: Array) -> Array:
+    """Two for each unknown: on both sides of it if there is room, and else on the side with more."""
+    above, below = high - x, x - low
+    step = jnp.where(above >= below, jnp.minimum(size, above / 2), -jnp.minimum(size, below / 2))
+    moves = jnp.where(
+        jnp.minimum(above, below) >= size, jnp.stack([size, -size]), jnp.stack([step, 2 * step])
+    )
+    return jnp.clip(x + moves, low, high)
+
+
 def _slopes(
     change: Callable[[Array], Array], x: Array, here: Array, domain: Domain, eps: float, central: bool
 ) -> Array:
     """A row for each unknown. That of one which is held is zero, and takes no call."""
-    (low,), (high,), order = domain.low, domain.high, 2 if central else 1
-    size = jnp.maximum(jnp.abs(x), domain.sizes) * eps ** (1 / (order + 1))
-    above, below = high - x, x - low
-    upwards = (above >= order * size) | (above >= below)
-    step = jnp.where(upwards, jnp.minimum(size, above / order), -jnp.minimum(size, below / order))
-    both = jnp.minimum(above, below) >= size
-    moves = [jnp.where(both, size, step), jnp.where(both, -size, 2 * step)] if central else [step]
-    places = jnp.clip(x + jnp.stack(moves), low, high)
-    offsets, axes = places - x, jnp.arange(x.size)
-    weights = 1 / offsets
-    if central:  # of the parabola through the three points
-        weights *= offsets[::-1] / (offsets[::-1] - offsets)
+    (low,), (high,), relative_step = domain.low, domain.high, eps ** (1 / 3 if central else 1 / 2)
+    size, axes = jnp.maximum(jnp.abs(x), domain.sizes) * relative_step, jnp.arange(x.size)
 
-    def add(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        slopes, wanted = state
-        side, index = jnp.divmod(jnp.argmax(wanted), x.size)
-        term = weights[side, index] * change(jnp.where(axes == index, places[side], x))
-        return slopes.at[index].add(term), wanted.at[side * x.size + index].set(False)
+    def norm(vector: Array) -> Array:
+        """Of the residuals, which follow the value."""
+        return jnp.abs(jnp.nan_to_num(vector[1:], nan=0)).max(initial=0)
 
+    def call(old: _Progress) -> _Progress:
+        index, (tries, side) = jnp.argmax(old.wanted), jnp.divmod(old.calls, 2)
+        places = _places(x, low, high, size / _SHORTER**tries)[:, index]
+        offsets, second = places - x[index], side == 1
+        difference = change(jnp.where(axes == index, places[side], x))
+        chord = difference / offsets[side]
+        parabola = (offsets[1] * old.chord - offsets[0] * chord) / (offsets[1] - offsets[0])
+        row, done = parabola, second
+        if not central:
+            straight = second & (norm(chord - old.chord) < _STRAIGHT * norm(parabola))
+            # Noise bends every step, and then the longest is best.
+            better = (straight | (old.calls == 1)) & jnp.isfinite(parabola)
+            row = jnp.where(old.calls == 0, chord, jnp.where(better, parabola, old.slopes[index]))
+            usual = (old.calls == 0) & (norm(difference) <= _SENSITIVE * relative_step * norm(here))
+            done = usual | straight | (old.calls == 2 * _MOST_TRIES - 1)
+        calls = jnp.where(done, 0, old.calls + 1)
+        return _Progress(old.slopes.at[index].set(row), old.wanted.at[index].set(~done), calls, chord)
+
+    near, far = _places(x, low, high, size)
     # Where the function is NaN, a solver turns back without a derivative.
-    wanted = jnp.broadcast_to(jnp.isfinite(weights).all(0) & jnp.isfinite(here).any(), offsets.shape).ravel()
-    return lax.while_loop(
-        lambda state: state[1].any(), add, (jnp.zeros((x.size, here.size), x.dtype), wanted)
-    )[0]
+    wanted = (near != x) & (far != near) & jnp.isfinite(far) & jnp.isfinite(here).any()
+    start = _Progress(jnp.zeros((x.size, here.size), x.dtype), wanted, np.int32(0), jnp.zeros_like(here))
+    return lax.while_loop(lambda now: now.wanted.any(), call, start).slopes

@@ -194,3 +194,33 @@ def test_it_pickles_and_no_derivative_is_silently_zero():
 def test_refusals(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_narrow_line_at_a_large_offset_gets_its_exact_fit_and_errors():
+    def line(u, x, xp=np):
+        return u[0] * xp.exp(-0.5 * ((x - u[1]) / u[2]) ** 2)
+
+    box, x = oc.blackbox(line), np.linspace(-0.25, 0.25, 41)
+    y = line([10, 0.015, 0.05], x) + np.random.default_rng(0).normal(0, 0.5, x.size)
+    exact, covariance = scipy.optimize.curve_fit(lambda x, *u: line(u, x), x, y, [8, 0, 0.065])
+    problem, stderr = oc.CurveFitProblem(box, np.array([8, 1, 0.065]), x, y), np.sqrt(covariance.diagonal())
+    for offset in (500.7, 6562.8, 59000.0):
+        moved = problem.remake(u0=np.array([8, offset, 0.065]), x=x + offset)
+        sol = oc.solve(moved)
+        assert sol.success and sol.stats.fevals < 150
+        assert_allclose((sol.u - [0, offset, 0] - exact) / stderr, 0, atol=0.02)
+        assert_allclose(oc.uncertainty(moved, sol).stderr, stderr, rtol=0.01)
+
+
+def test_noise_never_shortens_the_steps_of_a_fit_without_residuals():
+    def rounded(u, t):
+        return decay(u, t).round(7)
+
+    problem = oc.CurveFitProblem(oc.blackbox(rounded), START, T, 3 * np.exp(-0.7 * T))
+    sol = oc.solve(problem)
+    assert_allclose([sol.u["size"], sol.u["rate"]], [3, 0.7], rtol=1e-6)
+    exact = problem.remake(model=lambda u, t: decay(u, t, jnp), y=rounded(sol.u, T), u0=sol.u)
+    found, expected = (
+        oc.uncertainty(x, oc.solve(x), absolute_sigma=True).covariance for x in (problem, exact)
+    )
+    assert_allclose(found, expected, rtol=0.05)
