@@ -42,7 +42,10 @@ NEEDS_FULL = -1  # in place of a code: a lean program has met work that it leave
 NEEDS_PATTERN = -2  # likewise: a sparse matrix has an entry that its pattern lacks
 
 NO_MINIMUM = {
-    ReturnCode.Unstable: "The objective keeps falling as u grows: it seems to have no minimum. Add bounds."
+    ReturnCode.Unstable: (
+        "The objective keeps falling as u grows: it seems to have no minimum. Add bounds. If its values are "
+        "so small that they underflow, rescale the data."
+    )
 }
 
 MISSED_ENTRY = (

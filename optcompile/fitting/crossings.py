@@ -102,9 +102,7 @@ class _Search:
         found, closed = np.abs(height - 1) < _TOLERANCE, outside - inside < _TOLERANCE**2 * outside
         edge = failed & (longest < _TOLERANCE * np.maximum(inside, _TOLERANCE * np.abs(rays.step[some])))
         self.at_bound[some] = stopped = ~found & (edge | (inside >= self.limit[some]))
-        self.distance[some] = np.where(
-            found, np.where(between, new, distance), np.where(stopped, inside, new)
-        )
+        self.distance[some] = np.where(found, distance / height, np.where(stopped, inside, new))
         self.going[some] = ~(found | closed | stopped | np.isinf(new))
         # Below the level even an unfinished fit shows that the point is inside.
         met = fits.success & (np.abs(height - 1) < _JUMP)

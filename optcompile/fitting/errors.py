@@ -36,6 +36,8 @@ from optcompile.problem.least_squares import DerivedQuantity
 from optcompile.problem.names import element_names, element_order, element_ranges
 from optcompile.problem.template import Template
 
+OWN_DATA = "for one fit of a batch, give the problem that fit's data, with remake."
+
 
 class Estimate(NamedTuple):
     """A quantity derived from the unknowns.
@@ -72,7 +74,8 @@ class Uncertainty(Storable):
     """The errors of a fit: a pytree that prints as a report. For a batch, every array has its leading axes.
 
     A fixed unknown has an error of zero. One that the data do not determine has an infinite error, and NaN
-    for its covariance with the others. One on a bound has the error that it would have without the bound.
+    for its covariance with the others. One on a bound has the error that it would have without the bound; for
+    counts, the slope that presses it there counts too.
 
     Where `u` is a dict, `values` and `stderr` also have an entry for each derived quantity.
     """

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base import checks
@@ -35,7 +36,7 @@ from optcompile.fitting.curvature import (
     quadratic_model,
     value_and_gradient,
 )
-from optcompile.fitting.errors import Estimate, Uncertainty, Unknowns
+from optcompile.fitting.errors import OWN_DATA, Estimate, Uncertainty, Unknowns
 from optcompile.fitting.goodness import Noise
 from optcompile.fitting.sparse_curvature import by_sparse_jacobian
 from optcompile.fitting.tied_errors import tied_errors
@@ -106,7 +107,22 @@ def uncertainty(
     """
     given = {"u0": u0, "p": p, "lb": lb, "ub": ub, "mask": mask, "x": x, "y": y, "sigma": sigma}
     batch = read_fits(problem, sol, given | {"devices": devices, "schedule": schedule})
-    return with_derived(errors_of(problem, batch, sol, absolute_sigma, errordef, sigma), derived)
+    errors = errors_of(problem, batch, sol, absolute_sigma, errordef, sigma)
+    if text := mismatch(batch, sol, errors):
+        checks.warn(text)
+    return with_derived(errors, derived)
+
+
+def mismatch(batch: Batch, sol: Solution, errors: Uncertainty) -> str | None:
+    """What to say if `sol` is one fit, but to other data. `errors_of` refuses such a batch."""
+    model, measured = batch.instance.model, errors._measured
+    if batch.shape or model.changing or any(map(is_tracer, (sol.objective, measured.value))):
+        return None
+    claimed, found = np.asarray(sol.objective), model.signed(np.asarray(measured.value))
+    slack = np.asarray(measured.slack) + jnp.finfo(claimed.dtype).eps ** 0.5 * np.abs(claimed)
+    if np.isclose(found, claimed, rtol=0, atol=np.nan_to_num(slack)) or not np.isfinite(claimed):
+        return None
+    return f"sol.objective is {claimed:.8g}, but the problem's data give {found:.8g} at sol.u; {OWN_DATA}"
 
 
 def read_fits(problem: OptimizationProblem, sol: Solution, given: Mapping[str, Any]) -> Batch:

@@ -11,7 +11,7 @@ from optcompile.base import checks
 from optcompile.base.arrays import Array, PyTree
 from optcompile.base.context import precision
 from optcompile.core.solution import Solution
-from optcompile.fitting.errors import Uncertainty
+from optcompile.fitting.errors import OWN_DATA, Uncertainty
 from optcompile.plot.panels import panels, refuse_batch
 from optcompile.problem import CurveFitProblem, instance_of
 
@@ -33,6 +33,7 @@ class _Data(NamedTuple):
     sigma: np.ndarray | None
     fitted: np.ndarray  # which points were
     counts: bool = False
+    squares: bool = False  # whether the objective is known to be half the sum of the squared residuals
 
     def residuals(self, curve: np.ndarray) -> tuple[np.ndarray, str]:
         """With their name."""
@@ -115,7 +116,9 @@ def fit(
 def _of_problem(problem: CurveFitProblem) -> _Data:
     fitted = np.asarray(instance_of(problem).inputs.data.masks[0])
     sigma = None if problem.sigma is None else np.asarray(problem.sigma)
-    return _Data(problem.x, np.asarray(problem.y), sigma, fitted, problem.noise == "poisson")
+    return _Data(
+        problem.x, np.asarray(problem.y), sigma, fitted, problem.noise == "poisson", problem.loss == "linear"
+    )
 
 
 def _read(x: Any, y: Any, sigma: Any, mask: Any) -> _Data:
@@ -221,10 +224,11 @@ def _curves(
             color="C3",
             label=f"{np.sum(~kept):,} left out",
             clip_on=False,
+            in_layout=False,
         )
         top.set_ylim(view)
     top.legend()
-    residuals, label = data.residuals(at_data)
+    residuals, label = _residuals(data, at_data, result)
     bottom.axhline(0, color=line.get_color())
     bottom.errorbar(x[kept], residuals[kept], **dots)
     bottom.set_ylabel(label)
@@ -233,7 +237,7 @@ def _curves(
 
 def _images(model: CurveFunction, data: _Data, result: Uncertainty | Solution, axes: Any) -> "Figure":
     (image,), _ = _evaluate([model], data.x, data.y.shape, result)
-    residuals, label = data.residuals(image)
+    residuals, label = _residuals(data, image, result)
     y, residuals = (np.where(data.fitted, a, np.nan) for a in (data.y, residuals))
     figure, (left, middle, right) = panels(axes, 3, ncols=3, figsize=(11, 3.4))
     scale, most = {"vmin": np.nanmin([y, image]), "vmax": np.nanmax([y, image])}, np.nanmax(np.abs(residuals))
@@ -247,6 +251,16 @@ def _images(model: CurveFunction, data: _Data, result: Uncertainty | Solution, a
     ):
         panel.set(title=title, facecolor="0.6")
     return figure
+
+
+def _residuals(data: _Data, curve: np.ndarray, result: Uncertainty | Solution) -> tuple[np.ndarray, str]:
+    """As `data.residuals`, with a warning if the result is a fit to other data."""
+    residuals, label = data.residuals(curve)
+    value = np.asarray(result.objective if isinstance(result, Solution) else result._measured.value)
+    found, whole = (np.linalg.norm(x[data.fitted]) for x in (residuals, data.residuals(2 * curve)[0]))
+    if data.squares and abs(found - np.sqrt(2 * value)) > np.finfo(value.dtype).eps ** 0.5 * (found + whole):
+        checks.warn(f"result is not a fit to the data that are drawn; {OWN_DATA}")
+    return residuals, label
 
 
 def _succeeded(result: Uncertainty | Solution) -> bool:

@@ -163,3 +163,38 @@ def test_what_is_tied_or_derived_has_the_interval_of_its_own_parametrisation():
 def test_refusals(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         oc.profile(PROBLEM, oc.solve(PROBLEM), **arguments)
+
+
+def test_every_end_is_at_the_level_however_many_rounds_it_takes():
+    t = np.linspace(0.5, 5, 8)
+    y = np.exp(-1.5 * t) + np.random.default_rng(0).normal(0, 0.15, (100, 8))
+    problem = oc.CurveFitProblem(lambda u, t: jnp.exp(-u["rate"] * t), {"rate": 1.0}, t, y[0], sigma=0.15)
+    fits = oc.solve_batch(problem, y=y)
+    intervals = oc.profile(problem, fits, y=y, absolute_sigma=True, level=0.95)
+    for end in ends(intervals, "rate"):
+        closed = np.isfinite(end) & fits.success
+        rise = (((np.exp(-end[:, None] * t) - y) / 0.15) ** 2).sum(1) - 2 * fits.objective
+        assert closed.sum() > 80
+        assert_allclose(rise[closed], scipy.stats.chi2.ppf(0.95, 1), rtol=1e-3)
+
+
+def test_a_background_that_empty_bins_press_onto_zero_inflates_no_error():
+    counts = np.random.default_rng(2).poisson(
+        peak(START | {"signal": 20, "background": 0}, X, np), (300, len(X))
+    )
+    fits = oc.solve_batch(PROBLEM, y=counts)
+    errors, intervals = oc.uncertainty(PROBLEM, fits, y=counts), oc.profile(PROBLEM, fits, y=counts)
+    pressed = errors.at_bound["background"]
+    assert pressed.sum() > 200
+    for name in ("signal", "width"):
+        assert_allclose(np.median(errors.stderr[name][pressed]), fits.u[name][pressed].std(), rtol=0.15)
+    ratios = errors.stderr["background"][pressed] / intervals.upper["background"][pressed]
+    assert_allclose(np.median(ratios), 1, atol=0.05)
+
+
+def test_a_fit_to_other_data_is_not_passed_off():
+    sol = oc.solve(PROBLEM.remake(y=COUNTS + 3))
+    with pytest.warns(UserWarning, match="give the problem that fit's data"):
+        oc.uncertainty(PROBLEM, sol)
+    with pytest.raises(ValueError, match="give the problem that fit's data"):
+        oc.profile(PROBLEM, sol)

@@ -151,3 +151,14 @@ def test_a_loose_integration_still_has_errors():
         errors = oc.uncertainty(noisy, sol)
         assert_allclose(errors.stderr, expected, rtol=0.5)
         assert sol.success or "did not converge" in str(errors)
+
+
+def test_a_gap_leaves_the_layout_alone_and_other_data_get_a_warning(recwarn):
+    y = narrow(3.0, X) + 0.01 * np.cos(X)
+    problem = oc.CurveFitProblem(narrow, 1.0, X, np.where(X[7] == X, np.nan, y))
+    errors = oc.uncertainty(problem, oc.solve(problem))
+    figure = optcompile.plot.fit(problem, errors, prediction=True)
+    figure.draw_without_rendering()
+    assert figure.axes[0].get_position().height > 0.6 and not recwarn
+    with pytest.warns(UserWarning, match="not a fit to the data that are drawn"):
+        optcompile.plot.fit(problem.remake(y=2 * y), errors)
