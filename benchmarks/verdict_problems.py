@@ -241,6 +241,27 @@ def degenerate_bounds(draw: Draw) -> Case:
     return _boxed(draw, np.array([0, 0, 0, draw.rng.uniform(0.1, 2)]))
 
 
+@family(linear, least_squares=True)
+def nonnegative(draw: Draw) -> Case:
+    """From zero, where some unknowns stay."""
+    factor, centre = draw.round(draw.factor(draw.power((1, 4), (1, 3)))), draw.round(draw.ordinary())
+    centre[0] = abs(centre[0])
+    answer = scipy.optimize.nnls(factor, factor @ centre)[0]
+    return draw.case(np.zeros(SMALL), (factor, centre, np.zeros(SMALL), 0), answer, lb=0.0)
+
+
+def regression(xp: Any, u: Any, matrix: Any, y: Any) -> Any:
+    return matrix @ u - y
+
+
+@family(regression, least_squares=True)
+def exact_zeros(draw: Draw) -> Case:
+    """Data without noise, to which every other unknown adds nothing but rounding."""
+    matrix = draw.round(draw.rng.uniform(size=(SAMPLES, SMALL)))
+    y = draw.round(matrix @ (draw.ordinary() * (np.arange(SMALL) % 2)))
+    return draw.case(np.full(SMALL, draw.rng.integers(2)), (matrix, y), np.linalg.lstsq(matrix, y)[0])
+
+
 def noisy_linear(xp: Any, u: Any, factor: Any, centre: Any, amplitude: Any) -> Any:
     # The floor hides the noise from differentiation, as rounding is hidden.
     noise = amplitude * xp.sin(xp.floor(u * 2.0**30))

@@ -131,7 +131,10 @@ def _adaptation(
     real, eps = objective.dtype.type, objective.eps
     curvature = lax.abs(bend)
     quadratic = lax.abs(rise - 0.5 * bend) < 0.1 * curvature + eps**_OVERLOOKED * old.level
-    overshot = (old.retries != 0) & (curvature > old.level)
+    # At an exact fit the value is rounding, and any move that can be measured rises by more.
+    overshot = (
+        (old.retries != 0) & (curvature > old.level) & (inf_norm(move) > eps**_AIMED * inf_norm(largest))
+    )
     shorter = (overshot | ~quadratic) & (rise != 0) & (old.spacing * _SHORTENING > 4 * eps)
     extent = inf_norm(each(lambda s, top: s / lax.max(top, real(1)), move, largest))
     level = old.level + np.finfo(real).tiny / eps**2  # so that no rise underflows

@@ -10,11 +10,12 @@ COUNT = 12
 # Each size of problem costs a compilation for each solver and precision.
 SAMPLES = [
     ("LBFGS", "float64", ["steep_start", "narrow_line", "curved_valley", "endless_valley"]),
+    ("LBFGS", "float64", ["nonnegative", "separable_logistic"]),
     ("LBFGS", "float32", ["ill_conditioned", "raw_logistic", "far_from_zero", "badly_scaled"]),
     ("LevenbergMarquardt", "float64", ["steep_start", "narrow_line", "redundant", "endless_valley"]),
     ("LevenbergMarquardt", "float32", ["curved_valley", "narrow_line", "redundant", "endless_valley"]),
 ]
-MUST_SOLVE = {"narrow_line", "redundant", "curved_valley", "far_from_zero"}
+MUST_SOLVE = {"narrow_line", "redundant", "curved_valley", "far_from_zero", "nonnegative"}
 
 
 @pytest.mark.parametrize(("solver", "dtype", "families"), SAMPLES)
@@ -53,3 +54,8 @@ def test_the_judge_tells_a_saddle_from_the_floor_of_a_steep_valley():
     for rate in (2, 6.7, 12):
         (size, level), *_ = np.linalg.lstsq(np.transpose([np.exp(rate * (t - t[-1])), np.ones_like(t)]), y)
         assert not stationary(family, one, [size * np.exp(-rate * t[-1]), rate, level])
+
+
+def test_an_exact_fit_with_coefficients_of_zero_is_a_success():
+    (found,) = tally("LBFGS", "float64", ["exact_zeros"], 40).values()
+    assert len(found.solved) == 40 and len(found.false_failures) <= 4
