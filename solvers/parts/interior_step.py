@@ -14,7 +14,7 @@ from optcompile.base.arrays import Array
 from optcompile.base.hashing import jitter
 from optcompile.base.hints import computed_once, when
 from optcompile.base.trees import dot, inf_norm, select
-from optcompile.core import Objective, ReturnCode, SolverState, first_code
+from optcompile.core import Objective, Point, ReturnCode, SolverState, first_code
 from optcompile.core.measures import relative, rounding, tolerance
 from optcompile.core.point import IDLE
 from optcompile.core.solver import is_finite
@@ -100,15 +100,15 @@ class Iteration:
             return state._replace(filter=Filter.empty(lax.abs(residual).sum()))
 
         self.state = state = when(self.state.scaling.cost == 0, begun, self.state)
-        sizes = self._sizes(u, objective.eps ** (1 / 3))
+        sizes = self._sizes(self.point, objective.eps ** (1 / 3))
         self.magnitudes = Magnitudes.of(self.box, self.here, sizes, self.jacobian, self.hessian)
         pulled = jnp.concatenate([self.jacobian.tdot(state.multipliers), -state.multipliers])
         self.gradient = jnp.pad(weight * self.point.grad, (0, len(state.slacks)))
         self.lagrangian_gradient = self.gradient + pulled
 
-    def _sizes(self, u: Array, floor: float) -> Array:
-        scales = self.state.scaling.scales[: self.size]
-        return kkt_test.sizes(self.objective, u, self.state.largest, scales, floor)
+    def _sizes(self, point: Point, floor: float) -> Array:
+        scales, curvatures = self.state.scaling.scales[: self.size], self.hessian.diagonal()
+        return kkt_test.sizes(self.objective, point, curvatures, self.state.largest, scales, floor)
 
     def lower_mu(self) -> None:
         """For as long as the barrier problem is solved to its tolerance (5, 7)."""
@@ -224,7 +224,7 @@ class Iteration:
         multipliers = old.multipliers + jnp.where(moved, search.length * search.used.dual, 0)
         fitted = largest_entry(search.newton.dual * scales[self.size :]) <= _LAMBDA_MAX * cost
         multipliers = jnp.where(self.starting & fitted, search.newton.dual, multipliers)
-        short = relative(search.newton.primal[: self.size], self._sizes(trial.point.u, _COARSE))
+        short = relative(search.newton.primal[: self.size], self._sizes(trial.point, _COARSE))
         short = (short <= lax.sqrt(tolerance(objective))) & regular & self._nearly_feasible(trial)
         merit = self._merit(here, old.mu, np.False_)
         state = old._replace(

@@ -13,7 +13,7 @@ from jax import lax
 
 from optcompile.base.arrays import Array
 from optcompile.base.trees import anywhere, inf_norm
-from optcompile.core import Objective
+from optcompile.core import Objective, Point
 from optcompile.core.measures import relative, tolerance
 from optcompile.linalg.structure import Matrix
 from optcompile.solvers.parts.barrier import Box
@@ -52,10 +52,18 @@ class Candidate(NamedTuple):
     error: Array  # the largest residual over its tolerance
 
 
-def sizes(objective: Objective, u: Array, largest: Array, scales: Array, floor: float) -> Array:
-    """For an unknown near zero, a share of the largest that it has been, or this `floor` of the others."""
-    least = lax.max(tolerance(objective) * largest, floor * inf_norm(u / scales) * scales)
-    return lax.max(lax.abs(u), least)
+def sizes(
+    objective: Objective, point: Point, curvatures: Array, largest: Array, scales: Array, floor: float
+) -> Array:
+    """For an unknown near zero, a share of the largest that it has been, or this `floor` of the others.
+
+    That share is less where it would still govern the value, and more where rounding of the value hides it.
+    """
+    share, u = tolerance(objective), point.u
+    doubling = lax.sqrt(lax.abs(point.value / curvatures))  # the move that changes the value by itself
+    least = jnp.fmax(jnp.fmin(doubling, share * largest), share * share * largest)
+    hidden = jnp.where(lax.is_finite(doubling), lax.min(objective.eps**0.5 * doubling, share * scales), 0)
+    return lax.max(lax.max(lax.abs(u), least), lax.max(hidden, floor * inf_norm(u / scales) * scales))
 
 
 def violations(box: Box, constraints: Array) -> Array:

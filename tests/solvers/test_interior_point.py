@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.optimize
 from hypothesis import example, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -343,3 +344,20 @@ def test_a_dense_hessian_of_many_unknowns_is_left_to_the_augmented_lagrangian():
     assert "AugmentedLagrangian" in str(oc.solve(problem, maxiters=0))
     with pytest.raises(ValueError, match=r"InteriorPoint needs .* GB.*AugmentedLagrangian"):
         oc.solve(problem, IP)
+
+
+@pytest.mark.slow
+def test_a_solution_far_smaller_than_the_start_or_at_zero_is_judged_by_the_value():
+    rng = np.random.default_rng(0)
+    matrices = rng.random((10, 20, 5))
+    targets = matrices @ [0, 0.7, 0, 0.5, 0] + 0.05 * rng.normal(size=(10, 20))
+    problem = oc.OptimizationProblem(
+        lambda u, p: jnp.sum((p[0] @ u - p[1]) ** 2), np.ones(5), (matrices[0], targets[0]), lb=0
+    )
+    for matrix, y in zip(matrices, targets, strict=True):
+        sol = oc.solve(problem.remake(p=(matrix, 1e-14 * y)), oc.InteriorPoint())
+        assert sol.success
+        np.testing.assert_allclose(1e14 * sol.u, scipy.optimize.nnls(matrix, y)[0], atol=1e-4)
+        left = y - matrix @ np.linalg.lstsq(matrix, y)[0]
+        sol = oc.solve(problem.remake(u0=np.zeros(5), p=(matrix, left), lb=-np.inf), oc.InteriorPoint())
+        assert sol.success and np.abs(sol.u).max() < 1e-12
