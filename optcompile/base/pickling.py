@@ -1,5 +1,6 @@
 """Pickle results whole. JAX would load a 64-bit array of its own in 32 bits, unless that mode is on."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ _WIDE = "wide leaves"  # in a state: for each field that has such arrays, which 
 
 
 class Storable:
-    """The base of a result whose fields are pytrees. Such arrays are stored as NumPy's."""
+    """The base of a result whose fields are pytrees. Its 64-bit JAX arrays are stored as NumPy's."""
 
     def _fields_to_store(self) -> dict[str, PyTree]:
         return self.__dict__
@@ -37,6 +38,12 @@ class Storable:
         """Its arrays stay where they are."""
         other = object.__new__(type(self))
         other.__dict__.update(self.__dict__)
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Likewise."""
+        other = object.__new__(type(self))
+        other.__dict__.update(copy.deepcopy(self._fields_to_store(), memo))
         return other
 
 

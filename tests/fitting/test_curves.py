@@ -195,3 +195,6 @@ def test_results_on_the_device_keep_64_bits_through_a_pickle_with_that_mode_off(
         assert isinstance(new, jax.Array) == isinstance(old, jax.Array)
         np.testing.assert_array_equal(new, old, strict=True)
     assert copy.copy(sol).u["slope"] is sol.u["slope"]
+    with jax.enable_x64(True):
+        placed = jax.device_put(sol, jax.devices()[-1])
+        assert copy.deepcopy(placed).u["slope"].committed
