@@ -20,7 +20,7 @@ from benchmarks.harness import h100, render
 from benchmarks.harness.report import Report, Table, Target
 from optcompile.base.context import compiling_for, precision, tracing
 from optcompile.batch.arguments import read_batch
-from optcompile.batch.lanes import LaneLimits, Lanes
+from optcompile.batch.lanes import LaneBudget, Lanes
 from optcompile.core.plan import Plan
 from optcompile.problem import instance_of
 from optcompile.problems import control, rosenbrock
@@ -63,7 +63,7 @@ def fit(dtype: type) -> oc.LeastSquaresProblem:
 def lanes(dtype: type, solver: oc.Solver) -> Lowered:
     batch = read_batch(fit(dtype), p=(peak.X, np.zeros((FITS, len(peak.X)))))
     plan = Plan(batch.instance.model, *read_request(batch.instance, solver, {}), history=0).leaner()
-    return lowered(Lanes(plan, batch, LaneLimits.of_accelerator(h100.MEMORY, FITS)).computation(CARD))
+    return lowered(Lanes(plan, batch, LaneBudget.of_accelerator(h100.MEMORY, FITS)).computation(CARD))
 
 
 def under_vmap(dtype: type) -> Lowered:

@@ -40,24 +40,24 @@ _COPIES = 4  # of a fit's data, results and largest temporary that may exist at 
 _RECORDED_LENGTH = 64  # of a slice with a history, since each iteration of the lanes copies that
 
 
-class LaneLimits(NamedTuple):
+class LaneBudget(NamedTuple):
     """The limits on a device's lanes. They are coarse, since each new pair compiles."""
 
     lanes: int
     bytes: int
 
     @classmethod
-    def on(cls, placement: Placement, fits: int) -> "LaneLimits":
+    def on(cls, placement: Placement, fits: int) -> "LaneBudget":
         if placement.platform == "cpu":
             return cls.within(_CPU_WIDTHS, _CPU_BYTES, fits)
         return cls.of_accelerator(capacity(placement.devices), fits)
 
     @classmethod
-    def of_accelerator(cls, memory: float, fits: int) -> "LaneLimits":
+    def of_accelerator(cls, memory: float, fits: int) -> "LaneBudget":
         return cls.within(_ACCELERATOR_WIDTHS, _power_of_two(_MEMORY_SHARE * memory), fits)
 
     @classmethod
-    def within(cls, widths: tuple[int, ...], memory: int, fits: int) -> "LaneLimits":
+    def within(cls, widths: tuple[int, ...], memory: int, fits: int) -> "LaneBudget":
         """Two blocks through few lanes cost less than one that is mostly padding."""
         return cls(next((width for width in widths if 2 * width >= fits), widths[-1]), memory)
 
@@ -95,13 +95,13 @@ class LaneResults(NamedTuple):
 class Lanes:
     """The computation that advances every lane that is not idle by some iterations."""
 
-    def __init__(self, plan: Plan, batch: Batch, limits: LaneLimits) -> None:
-        self.fit, self.limits = OneFit(plan, batch, min(plan.history, _RECORDED_LENGTH + 1)), limits
+    def __init__(self, plan: Plan, batch: Batch, budget: LaneBudget) -> None:
+        self.fit, self.budget = OneFit(plan, batch, min(plan.history, _RECORDED_LENGTH + 1)), budget
 
     def computation(self, placement: Placement) -> Computation:
         """Its last arguments are the lanes' entries and data."""
         fit = self.fit
-        key: Hashable = "lanes", fit.key, self.limits
+        key: Hashable = "lanes", fit.key, self.budget
         return Computation(
             key, self._run, (Limits(), fit.operands), placement,
             lambda: Loose(self._for_each_lane(lambda: plain(fit.progress))), fusable=False,
@@ -111,7 +111,7 @@ class Lanes:
     @functools.cached_property
     def _width(self) -> int:
         traced = self.fit.traced(None)
-        return self.limits.width(traced.jaxpr, (self.fit.rows, traced.out_info))
+        return self.budget.width(traced.jaxpr, (self.fit.rows, traced.out_info))
 
     def _for_each_lane(self, arrays: Any) -> PyTree:
         with in_lanes():

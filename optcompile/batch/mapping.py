@@ -17,7 +17,7 @@ from optcompile.base.context import in_lanes, precision, x64_enabled
 from optcompile.batch.backlog import Backlog
 from optcompile.batch.blocks import Blocks, rows_of
 from optcompile.batch.devices import DeviceGroup
-from optcompile.batch.lanes import LaneLimits
+from optcompile.batch.lanes import LaneBudget
 from optcompile.batch.programs import plain, sequence_length
 from optcompile.batch.results import one_row, stacked
 from optcompile.xla.builder import Arguments, Computation, Executable, Loose, build
@@ -26,7 +26,7 @@ from optcompile.xla.routines import Routines
 
 
 class RowFunction:
-    """`fn(shared, rows)` for a chunk of fits: in turn, or in the lanes that `limits` allow.
+    """`fn(shared, rows)` for a chunk of fits: in turn, or in the lanes that a `budget` allows.
 
     Args:
         key: What tells `fn` from other functions.
@@ -41,24 +41,24 @@ class RowFunction:
         # Jitted so that it is traced once, both to learn its shapes and to run.
         self._fn = jax.jit(lambda shared, data: fn(shared, list(map(typed, data, rows))))
 
-    def computation(self, placement: Placement, limits: LaneLimits | None) -> Computation:
+    def computation(self, placement: Placement, budget: LaneBudget | None) -> Computation:
         """Its arguments are the number of fits, the shared arrays and the rows."""
 
         @functools.cache
         def chunk() -> tuple[Leaves, PyTree]:
-            with in_lanes(limits is not None):
+            with in_lanes(budget is not None):
                 traced = self._fn.trace(jax.tree.map(spec, self.shared), plain(self.rows))
             arrays = plain(self.rows), traced.out_info
             return stacked(
-                arrays, limits.width(traced.jaxpr, arrays) if limits else sequence_length(plain(arrays))
+                arrays, budget.width(traced.jaxpr, arrays) if budget else sequence_length(plain(arrays))
             )
 
         fn, state = (
-            (self._in_lanes, lambda: None) if limits else (self._in_sequence, lambda: Loose(chunk()[1]))
+            (self._in_lanes, lambda: None) if budget else (self._in_sequence, lambda: Loose(chunk()[1]))
         )
         return Computation(
-            ("rows", self.key, limits), fn, (np.int32(0), self.shared), placement, state,
-            fusable=not limits, sparse=self.sparse, later=lambda: chunk()[:1],
+            ("rows", self.key, budget), fn, (np.int32(0), self.shared), placement, state,
+            fusable=not budget, sparse=self.sparse, later=lambda: chunk()[:1],
         )  # fmt: skip
 
     def _in_lanes(self, _: None, count: Array, shared: PyTree, data: Leaves) -> tuple[None, Loose]:
@@ -77,8 +77,8 @@ class RowFunction:
 def map_rows(function: RowFunction, group: DeviceGroup, who: str) -> PyTree:
     """The results for all rows of the group's stacks. Call it under the problem's precision."""
     size, routines, x64 = len(group.rows), Routines(), x64_enabled()
-    limits = LaneLimits.on(group.places[0], math.ceil(size / len(group.places))) if group.vectorized else None
-    executables = [build(function.computation(place, limits))[0] for place in group.places]
+    budget = LaneBudget.on(group.places[0], math.ceil(size / len(group.places))) if group.vectorized else None
+    executables = [build(function.computation(place, budget))[0] for place in group.places]
     layout, threads = executables[0].layout, group.threads_for(size)
     results = group.results(
         one_row(jax.tree.map(layout.results.specs.__getitem__, layout.places)), who, routines
@@ -92,7 +92,7 @@ def map_rows(function: RowFunction, group: DeviceGroup, who: str) -> PyTree:
             likes = layout.arguments.specs[arguments.filled :]
             most = min(likes[0].shape[0], math.ceil(size / threads))
             chunks = (rows_of(turns, None) for turns in iter(lambda: backlog.take_fresh(most), range(0)))
-            if limits:
+            if budget:
                 blocks = Blocks(stacks, likes, executable.placement, routines)
                 _run_blocks(executable, arguments, blocks, chunks, results)
             else:

@@ -14,7 +14,7 @@ from optcompile.base.context import precision
 from optcompile.batch.arguments import Batch
 from optcompile.batch.backlog import Backlog
 from optcompile.batch.devices import DeviceGroup
-from optcompile.batch.lanes import LaneLimits, Lanes
+from optcompile.batch.lanes import LaneBudget, Lanes
 from optcompile.batch.programs import Sequence
 from optcompile.batch.results import Results, one_row, require_results
 from optcompile.batch.schedules import LaneWorker, SequenceWorker, Work, Worker
@@ -64,8 +64,8 @@ class BatchJob(Job):
 
     def _prepare(self, plan: Plan, order: np.ndarray | None) -> _Pass:
         group, size = self.group, self.total if order is None else len(order)
-        limits = LaneLimits.on(group.places[0], math.ceil(size / len(group.places)))
-        program = Lanes(plan, self.batch, limits) if group.vectorized else Sequence(plan, self.batch)
+        budget = LaneBudget.on(group.places[0], math.ceil(size / len(group.places)))
+        program = Lanes(plan, self.batch, budget) if group.vectorized else Sequence(plan, self.batch)
         computations = [program.computation(place) for place in group.places]
         executables, seconds = zip(*map(build, computations), strict=True)
         self.routines.compile_time += sum(seconds)

@@ -149,9 +149,9 @@ def _free(objective: Objective, point: Point, size: PyTree) -> tuple[PyTree, PyT
     u = point.u
     if not objective.bounded:
         return each(lambda _: np.True_, u), each(jnp.zeros_like, u)
-    downhill = each(lambda g: -lax.sign(g), point.grad)
-    nudged = each(lambda x, d, own: x + d * objective.reltol * own, u, downhill, size)
-    blocked = objective.blocked(nudged, downhill)  # an unknown that has always been zero has no size
+    signs = each(lambda g: -lax.sign(g), point.grad)
+    nudged = each(lambda x, d, own: x + d * objective.reltol * own, u, signs, size)
+    blocked = objective.blocked(nudged, signs)  # an unknown that has always been zero has no size
     free = each(lambda stop, low, high: ~stop & (low < high), blocked, objective.lower, objective.upper)
     return free, each(lambda go, end, x: jnp.where(go, 0, end - x), free, objective.project(nudged), u)
 

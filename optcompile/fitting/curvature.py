@@ -236,8 +236,8 @@ def by_hessian(
     if points is not None:
         # Empty bins press a background onto its bound by their slope, and add no curvature. So it gets the
         # curvature that rises by `errordef` where that slope does. Without it, all errors are inflated.
-        pressed = xp.where(on_bound & xp.isfinite(gradient), gradient, 0)
-        matrix = matrix + xp.diag(2 * pressed**2 / errordef)
+        multipliers = xp.where(on_bound & xp.isfinite(gradient), gradient, 0)
+        matrix = matrix + xp.diag(2 * multipliers**2 / errordef)
     diagonal = xp.abs(matrix.diagonal())
     diagonal = xp.where(xp.isfinite(diagonal), diagonal, 0)
     scaling = 1 / _or_one(xp, xp.sqrt(diagonal))

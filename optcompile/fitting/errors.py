@@ -75,7 +75,7 @@ class Uncertainty(Storable):
 
     A fixed unknown has an error of zero. One that the data do not determine has an infinite error, and NaN
     for its covariance with the others. One on a bound has the error that it would have without the bound; for
-    counts, the slope that presses it there counts too.
+    Poisson noise, the bound's multiplier narrows that.
 
     Where `u` is a dict, `values` and `stderr` also have an entry for each derived quantity.
     """

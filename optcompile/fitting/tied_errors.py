@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, flatten_real, namespace
+from optcompile.base.context import tracing
 from optcompile.core import Objective
 
 
@@ -40,7 +41,7 @@ def covariance_with(tied: TiedErrors, places: tuple[int, ...], covariance: Array
     known = placed(known, places, ~((gradients != 0) & ~known[..., None, :]).any(-1)) & known
     covariance = xp.where(xp.isfinite(covariance), covariance, 0)
     for _ in range(2):  # the columns, then the rows
-        with jax.default_matmul_precision("highest"):
+        with tracing():
             covariance = placed(covariance, places, covariance @ gradients.mT).mT
     covariance = xp.where(known[..., None] & known[..., None, :], covariance, np.nan)
     return xp.where(same, stderr[..., None] ** 2, covariance)

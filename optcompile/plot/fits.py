@@ -256,9 +256,11 @@ def _images(model: CurveFunction, data: _Data, result: Uncertainty | Solution, a
 def _residuals(data: _Data, curve: np.ndarray, result: Uncertainty | Solution) -> tuple[np.ndarray, str]:
     """As `data.residuals`, with a warning if the result is a fit to other data."""
     residuals, label = data.residuals(curve)
+    if not data.squares:
+        return residuals, label
     value = np.asarray(result.objective if isinstance(result, Solution) else result._measured.value)
     found, whole = (np.linalg.norm(x[data.fitted]) for x in (residuals, data.residuals(2 * curve)[0]))
-    if data.squares and abs(found - np.sqrt(2 * value)) > np.finfo(value.dtype).eps ** 0.5 * (found + whole):
+    if abs(found - np.sqrt(2 * value)) > np.finfo(value.dtype).eps ** 0.5 * (found + whole):
         checks.warn(f"result is not a fit to the data that are drawn; {OWN_DATA}")
     return residuals, label
 

@@ -24,7 +24,7 @@ from optcompile.problem.tracing import Domain, Evaluation, Function
 
 _LEAST_SIZE = 1e-3  # of an unknown, relative to its start: one that passes zero still needs a step
 _SENSITIVE = 1e3  # the change of the residuals, relative to them, over the relative step that made it
-_STRAIGHT = 0.1  # the most by which the slopes to two points may differ, relative to the derivative
+_LINEAR = 0.1  # the most by which the slopes to two points may differ, relative to the derivative
 _SHORTER, _MOST_TRIES = 32, 3  # the last step is then about that for an exact function
 
 
@@ -94,7 +94,7 @@ class _Progress(NamedTuple):
     slopes: Array
     wanted: Array  # the unknowns that are still to do
     calls: Array  # made for the first of them: two for each length of step
-    chord: Array  # the slope to the point before
+    quotient: Array  # the difference quotient of the call before
 
 
 def _places(x: Array, low: Array, high: Array, size: Array) -> Array:
@@ -123,18 +123,18 @@ def _slopes(
         places = _places(x, low, high, size / _SHORTER**tries)[:, index]
         offsets, second = places - x[index], side == 1
         difference = change(jnp.where(axes == index, places[side], x))
-        chord = difference / offsets[side]
-        parabola = (offsets[1] * old.chord - offsets[0] * chord) / (offsets[1] - offsets[0])
+        quotient = difference / offsets[side]
+        parabola = (offsets[1] * old.quotient - offsets[0] * quotient) / (offsets[1] - offsets[0])
         row, done = parabola, second
         if not central:
-            straight = second & (norm(chord - old.chord) < _STRAIGHT * norm(parabola))
+            linear = second & (norm(quotient - old.quotient) < _LINEAR * norm(parabola))
             # Noise bends every step, and then the longest is best.
-            better = (straight | (old.calls == 1)) & jnp.isfinite(parabola)
-            row = jnp.where(old.calls == 0, chord, jnp.where(better, parabola, old.slopes[index]))
+            better = (linear | (old.calls == 1)) & jnp.isfinite(parabola)
+            row = jnp.where(old.calls == 0, quotient, jnp.where(better, parabola, old.slopes[index]))
             usual = (old.calls == 0) & (norm(difference) <= _SENSITIVE * relative_step * norm(here))
-            done = usual | straight | (old.calls == 2 * _MOST_TRIES - 1)
+            done = usual | linear | (old.calls == 2 * _MOST_TRIES - 1)
         calls = jnp.where(done, 0, old.calls + 1)
-        return _Progress(old.slopes.at[index].set(row), old.wanted.at[index].set(~done), calls, chord)
+        return _Progress(old.slopes.at[index].set(row), old.wanted.at[index].set(~done), calls, quotient)
 
     near, far = _places(x, low, high, size)
     # Where the function is NaN, a solver turns back without a derivative.

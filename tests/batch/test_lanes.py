@@ -167,7 +167,7 @@ def test_large_fits_get_fewer_lanes(monkeypatch):
         return run(self, *args)
 
     monkeypatch.setattr(Executable, "run", noting)
-    monkeypatch.setattr(lanes.LaneLimits, "on", lambda *_: lanes.LaneLimits(WIDTH, 1 << 24))
+    monkeypatch.setattr(lanes.LaneBudget, "on", lambda *_: lanes.LaneBudget(WIDTH, 1 << 24))
     grid = np.linspace(-1, 1, 50_000)  # a temporary that is far larger than a fit's state and data
     problem = oc.OptimizationProblem(
         lambda u, p: jnp.mean(jnp.cumsum((u - p) * grid**2) ** 2) / 1e8, 0.0, 1.0
