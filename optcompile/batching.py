@@ -8,6 +8,7 @@ import jax
 from optcompile.base import checks
 from optcompile.base.arrays import Leaves, PyTree
 from optcompile.base.context import in_lanes, precision, transforming
+from optcompile.base.modes import at_once, read_mode
 from optcompile.batch.arguments import Batch, read_batch
 from optcompile.batch.running import BatchJob
 from optcompile.core import Solver
@@ -77,9 +78,8 @@ def solve_batch(
     check_problem(problem)
     own = "u0", "p", "lb", "ub", "mask", "x", "y", "sigma", "devices", "schedule"
     checks.check_names(options, (*Options._fields, *own), "option")
-    return solve_all(
-        read_batch(problem, u0, p, lb, ub, mask, devices, schedule, x=x, y=y, sigma=sigma), solver, options
-    )
+    batch = read_batch(problem, u0, p, lb, ub, mask, devices, schedule, x=x, y=y, sigma=sigma)
+    return solve_all(batch, solver, options | {"compile": at_once(read_mode(options.get("compile")))})
 
 
 def solve_all(batch: Batch, solver: Solver | None, options: Mapping[str, Any]) -> Solution:

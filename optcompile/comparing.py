@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from optcompile.base.context import transforming
+from optcompile.base.modes import at_once, read_mode
 from optcompile.core import Solver
 from optcompile.core.printing import seconds
 from optcompile.core.solution import Solution
@@ -54,6 +55,7 @@ def compare(
     if transforming():
         raise ValueError("compare times its solves, so it cannot run under a JAX transformation; use solve.")
     labelled = _labelled(solvers)
+    options["compile"] = at_once(read_mode(options.get("compile")))
     for _, solver in labelled:
         read_request(instance_of(problem), solver, options)[1].refuse(
             ("donate", "checkpoint"), "by compare, which solves many times from one start; leave it out."

@@ -8,6 +8,7 @@ import numpy as np
 from optcompile.base import checks
 from optcompile.base.arrays import PyTree
 from optcompile.base.context import transforming
+from optcompile.base.modes import ALWAYS, at_once
 from optcompile.batch.arguments import Batch
 from optcompile.batching import solve_all
 from optcompile.core import Solver
@@ -16,6 +17,7 @@ from optcompile.fitting.holding import Fits, Holder
 from optcompile.fitting.profiles import Profile
 from optcompile.fitting.quantities import Quantities
 from optcompile.fitting.uncertainty import errors_of, mismatch, read_fits, with_derived
+from optcompile.interpreter import WorkLimitError
 from optcompile.problem import OptimizationProblem
 from optcompile.problem.problem import axes_of_unknowns
 
@@ -35,6 +37,7 @@ def profile(
     solver: Solver | None = None,
     devices: Any = None,
     schedule: str = "auto",
+    compile: str | None = None,
     **options: Any,
 ) -> Profile:
     """Profile-likelihood intervals, as by MINOS or lmfit's `conf_interval`. They need not be symmetric.
@@ -55,6 +58,7 @@ def profile(
         solver: For the fits; by default that of `solve`.
         devices: As for `solve_batch`.
         schedule: Likewise.
+        compile: As for `solve`.
         **options: For a batch, the data that `solve_batch` was given. For the fits, `maxiters`, `reltol` and
             `abstol`.
 
@@ -71,18 +75,20 @@ def profile(
         )
     checks.check_number("level", level, strict=True, below=1)
     checks.check_names(
-        options, (*_OF_BATCH, *_OF_SOLVE, "level", "absolute_sigma", "errordef", "derived"), "option"
+        options,
+        (*_OF_BATCH, *_OF_SOLVE, "level", "absolute_sigma", "errordef", "derived", "compile"),
+        "option",
     )
     data = {name: options.pop(name) for name in _OF_BATCH if name in options}
     where = {"devices": devices, "schedule": schedule}
-    fits = read_fits(problem, sol, data)
+    fits = read_fits(problem, sol, data, compile)
     batch = fits.placed(**where)
     errors = errors_of(
         problem, batch if batch.shape else fits, sol, absolute_sigma, errordef, data.get("sigma")
     )
     if text := mismatch(batch, sol, errors):
         raise ValueError(text)
-    errors = with_derived(errors, derived)
+    errors = with_derived(errors, derived, fits.mode)
     model = batch.instance.model
     if model.changing:
         raise ValueError(
@@ -100,10 +106,16 @@ def profile(
                 "What is tied or derived cannot be profiled with cons; make it an unknown of its own."
             )
         other = problem.remake(cons=quantities.functions, lcons=-np.inf, ucons=np.inf)
-        return read_fits(other, sol, data).placed(**where)
+        return read_fits(other, sol, data, fits.mode).placed(**where)
 
     def solve(batch: Batch) -> Solution:
-        return solve_all(batch, solver if batch.instance.model is model else None, options)
+        chosen = solver if batch.instance.model is model else None
+        try:
+            return solve_all(
+                batch, chosen, options | {"compile": at_once(fits.mode) if fits.shape else fits.mode}
+            )
+        except WorkLimitError:
+            return solve_all(batch, chosen, options | {"compile": ALWAYS})
 
     u = quantities.values[:, : model.size]
     value = np.ravel(np.asarray(errors._measured.value, float))

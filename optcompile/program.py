@@ -10,6 +10,7 @@ import jax
 from optcompile import exporting
 from optcompile.base.arrays import nbytes
 from optcompile.base.context import compiling_for, precision, tracing, transforming
+from optcompile.base.modes import ALWAYS, NEVER, read_mode
 from optcompile.core import Solver
 from optcompile.core.printing import seconds, size_in_bytes
 from optcompile.core.solution import Solution
@@ -131,4 +132,6 @@ def compile(problem: OptimizationProblem, solver: Solver | None = None, **option
         >>> program(p=np.array([3.0, 4.0])).u.round(6)
         array([3., 4.])
     """
-    return Program(problem, solver, options)
+    if read_mode(options.get("compile", ALWAYS)) == NEVER:
+        raise ValueError("compile='never' cannot be honoured by optcompile.compile; use solve.")
+    return Program(problem, solver, options | {"compile": ALWAYS})

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from optcompile.base.modes import at_once
 from optcompile.core import Solver
 from optcompile.core.options import Options, read_options, warn_of_idle_tolerances
 from optcompile.core.solver import check_solver
@@ -14,13 +15,13 @@ from optcompile.solvers import LBFGS, Adam, AugmentedLagrangian, InteriorPoint, 
 from optcompile.xla.detection import examine
 
 
-def default_solver(instance: Instance, checkpoint: Any = None) -> Solver:
+def default_solver(instance: Instance, options: Options) -> Solver:
     model = instance.model
     if model.constrained:
         # A saved solve goes on by its own method, which may have been the default of an earlier release.
-        if checkpoint and saved_solver(checkpoint) == AugmentedLagrangian.__name__:
+        if options.checkpoint and saved_solver(options.checkpoint) == AugmentedLagrangian.__name__:
             return AugmentedLagrangian()
-        examine(instance, InteriorPoint._needs)
+        examine(instance, InteriorPoint._needs, options.compile)
         return InteriorPoint() if InteriorPoint._suits(instance) else AugmentedLagrangian()
     if model.changing:
         return Adam()
@@ -32,8 +33,10 @@ def read_request(instance: Instance, solver: Any, given: Mapping[str, Any]) -> t
     if solver is not None:
         check_solver(solver)
     options = read_options(given, model)
-    solver = default_solver(instance, options.checkpoint) if solver is None else solver
-    examine(instance, solver._needs)
+    if instance.on_device or options.donate or options.checkpoint is not None:
+        options = options._replace(compile=at_once(options.compile))
+    solver = default_solver(instance, options) if solver is None else solver
+    examine(instance, solver._needs, options.compile)
     solver._check(instance)
     if not given:
         return solver, options

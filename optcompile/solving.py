@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from optcompile.base.context import transforming
+from optcompile.base.modes import default_mode
 from optcompile.core import Solver
 from optcompile.core.fields import is_constant
 from optcompile.core.solution import Solution
@@ -47,6 +48,9 @@ def solve(problem: OptimizationProblem, solver: Solver | None = None, **options:
         donate (bool): Whether to reuse the memory of the JAX arrays in `u0`, which are then gone.
         checkpoint (str | PathLike): A folder to save to and to resume from.
         checkpoint_every (int): Iterations between saves; by default about a minute's worth.
+        compile (str): `"always"`, the default in a script; `"auto"`, the default at a prompt or in a
+            notebook, which interprets the solve until compiling pays; or `"never"`. The environment variable
+            `OPTCOMPILE_COMPILE` sets another default.
 
     Example:
         >>> import numpy as np, optcompile as oc
@@ -57,7 +61,7 @@ def solve(problem: OptimizationProblem, solver: Solver | None = None, **options:
     instance = instance_of(problem, transformed := transforming())
     if transformed:
         return solve_inline(instance, *read_request(instance, solver, options))
-    key = solver, instance.layout, ambient(), *options.items(), *map(type, options.values())
+    key = solver, instance.layout, ambient(), default_mode(), *options.items(), *map(type, options.values())
     try:
         launcher = _launchers[instance.model][key]
     except (KeyError, TypeError):  # or an array as an option, or a mistake that the checks will name

@@ -14,6 +14,7 @@ from optcompile.base import checks
 from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, leaf_names, namespace, zeros_like
 from optcompile.base.context import transforming
 from optcompile.base.fits import with_leading
+from optcompile.base.modes import default_mode
 from optcompile.problem import (
     CurveFitProblem,
     Instance,
@@ -45,6 +46,7 @@ class Batch:
         shape: The axes along which the caller has the fits. The stacks have them as one.
         devices: Those that the caller chose, if any.
         schedule: As the caller gave it.
+        mode: The option `compile`, for the error bars of the fits.
     """
 
     instance: Instance
@@ -52,6 +54,7 @@ class Batch:
     shape: tuple[int, ...]
     devices: list[Any] | None = None
     schedule: str = "auto"
+    mode: str = dataclasses.field(default_factory=default_mode)
 
     @property
     def size(self) -> int:

@@ -76,9 +76,9 @@ class RowFunction:
 
 def map_rows(function: RowFunction, group: DeviceGroup, who: str) -> PyTree:
     """The results for all rows of the group's stacks. Call it under the problem's precision."""
-    size, routines, x64 = len(group.rows), Routines(), x64_enabled()
+    size, routines, x64 = len(group.rows), Routines(group.batch.mode), x64_enabled()
     budget = LaneBudget.on(group.places[0], math.ceil(size / len(group.places))) if group.vectorized else None
-    executables = [build(function.computation(place, budget))[0] for place in group.places]
+    executables = [build(function.computation(place, budget), routines.mode)[0] for place in group.places]
     layout, threads = executables[0].layout, group.threads_for(size)
     results = group.results(
         one_row(jax.tree.map(layout.results.specs.__getitem__, layout.places)), who, routines

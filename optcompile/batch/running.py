@@ -48,6 +48,7 @@ class BatchJob(Job):
     total: int
     unit = "fit"
     abandoned = False
+    compiled = False  # whether XLA runs any pass
 
     def __init__(self, plan: Plan, batch: Batch) -> None:
         self.plan, self.batch, model = plan, batch, plan.model
@@ -56,7 +57,7 @@ class BatchJob(Job):
         # Before compiling, by the least that a report holds. What else it holds is known only then.
         least = (model.size + model.residual_count + _SCALARS) * model.real.itemsize
         require_results("solve_batch", batch.size, least)
-        self.routines, self.total = Routines(), len(group.rows)
+        self.routines, self.total = Routines(plan.options.compile), len(group.rows)
         self.results: Any = None
         self.blackboxes = model.blackboxes
         self.first = self.current = self._prepare(plan.leaner(), None)
@@ -67,7 +68,8 @@ class BatchJob(Job):
         budget = LaneBudget.on(group.places[0], math.ceil(size / len(group.places)))
         program = Lanes(plan, self.batch, budget) if group.vectorized else Sequence(plan, self.batch)
         computations = [program.computation(place) for place in group.places]
-        executables, seconds = zip(*map(build, computations), strict=True)
+        executables, seconds = zip(*(build(x, plan.options.compile) for x in computations), strict=True)
+        self.compiled |= not executables[0].interpreted
         self.routines.compile_time += sum(seconds)
         if self.results is None:
             layout = executables[0].layout
@@ -122,9 +124,11 @@ class BatchJob(Job):
         if not self.code:
             results = results.on_host()
             self._close(results, code)
-        times = (np.full(self.batch.size, x) for x in (self.seconds, self.routines.compile_time))
+        spent = (
+            np.full(self.batch.size, x) for x in (self.seconds, self.routines.compile_time, self.compiled)
+        )
         report = self.group.pooled(results).delivered(self.group.deliver)
-        return report.solution(model, Statics.of(model, self.plan.solver), *times)._reshaped(self.batch.shape)
+        return report.solution(model, Statics.of(model, self.plan.solver), *spent)._reshaped(self.batch.shape)
 
     def _close(self, results: Results, code: int) -> None:
         """Give unfinished fits this code. One that never started has its `u0`, and NaN for the rest."""

@@ -16,8 +16,9 @@ from jax import lax
 from jax.extend import core
 
 from optcompile.base.arrays import Array, Leaves
+from optcompile.base.primitives import CALLS, called_jaxpr, scan_counts, solve_of
 from optcompile.core.objective import MARKS, METERED
-from optcompile.problem.fingerprint import CUSTOM_RULES, equations
+from optcompile.problem.fingerprint import equations
 
 T = TypeVar("T")
 
@@ -101,14 +102,11 @@ def _replay(metering: bool, closed: Any, args: Sequence[Array], counts: Counts) 
 
 
 def _call(replay: Replay, params: Any, args: Leaves, counts: Counts) -> tuple[Leaves, Counts]:
-    return replay(params["jaxpr" if "jaxpr" in params else "call_jaxpr"], args, counts)
+    return replay(called_jaxpr(params), args, counts)
 
 
 def _linear_solve(replay: Replay, params: Any, args: Leaves, counts: Counts) -> tuple[Leaves, Counts]:
-    """Its operands are the constants of four functions, and then the right side. Only `solve` runs."""
-    lengths = params["const_lengths"]
-    first = lengths.matvec + lengths.vecmat
-    return replay(params["jaxprs"].solve, args[first : first + lengths.solve] + args[sum(lengths) :], counts)
+    return replay(*solve_of(params, args), counts)
 
 
 def _cond(replay: Replay, params: Any, args: Leaves, counts: Counts) -> tuple[Leaves, Counts]:
@@ -141,10 +139,7 @@ def _while(replay: Replay, params: Any, args: Leaves, counts: Counts) -> tuple[L
 
 
 def _scan(replay: Replay, params: Any, args: Leaves, counts: Counts) -> tuple[Leaves, Counts]:
-    if "num_consts" in params:
-        consts, carried = params["num_consts"], params["num_carry"]
-    else:  # JAX 0.12
-        consts, carried = (len(part) for part in params["ft_in"].unpack()[:2])
+    consts, carried = scan_counts(params)
 
     def body(state: tuple[Leaves, Counts], xs: Leaves) -> tuple[Any, Leaves]:
         results, counts = replay(params["jaxpr"], args[:consts] + state[0] + xs, state[1])
@@ -157,6 +152,4 @@ def _scan(replay: Replay, params: Any, args: Leaves, counts: Counts) -> tuple[Le
 
 # Any other construct runs as it is, and what it holds is not counted.
 _CONSTRUCTS = {"cond": _cond, "while": _while, "scan": _scan, "custom_linear_solve": _linear_solve}
-_CONSTRUCTS |= dict.fromkeys(
-    ("jit", "closed_call", "eval_jaxpr", "remat2", "checkpoint", *CUSTOM_RULES), _call
-)
+_CONSTRUCTS |= dict.fromkeys(CALLS, _call)

@@ -11,6 +11,7 @@ import jax
 from optcompile.base import checks
 from optcompile.base.arrays import UNLIMITED
 from optcompile.base.context import is_tracer
+from optcompile.base.modes import ALWAYS, default_mode, read_mode
 from optcompile.core.solver import Solver
 from optcompile.problem import Model
 
@@ -42,6 +43,7 @@ class Options(NamedTuple):
     donate: bool = False
     checkpoint: str | os.PathLike[str] | None = None
     checkpoint_every: int | None = None
+    compile: str = ALWAYS  # `read_options` puts the process's default in its place
 
     def limit(self, model: Model, solver: Solver) -> Any:
         """The iteration at which the solve ends with `MaxIters`."""
@@ -69,12 +71,9 @@ class Options(NamedTuple):
             raise ValueError(f"{name}={getattr(self, name)!r:.60} cannot be honoured {reason}")
 
 
-_DEFAULTS = Options()
-
-
 def read_options(given: Mapping[str, Any], model: Model) -> Options:
     if not given:
-        return _DEFAULTS
+        return Options(compile=default_mode())
     checks.check_names(given, Options._fields, "option")
     given = {name: value for name, value in given.items() if value is not None}
     for name, least in (("maxiters", 0), ("epochs", 0), ("callback_every", 1), ("checkpoint_every", 1)):
@@ -93,6 +92,7 @@ def read_options(given: Mapping[str, Any], model: Model) -> Options:
     for name in ("callback", "checkpoint"):
         if f"{name}_every" in given and name not in given:
             raise ValueError(f"{name}_every={given[f'{name}_every']} has no effect alone; give {name} too.")
+    given["compile"] = read_mode(given.get("compile"))
     options = Options(**given)
     if options.epochs is not None and not model.feeds:
         raise ValueError(

@@ -115,8 +115,9 @@ def describe(solution: Any) -> str:
         rows.append(("iterations", f"{int(stats.iterations):,}, with {work}"))
     time, compiling = (float(np.max(np.asarray(x), initial=0)) for x in (stats.time, stats.compile_time))
     if not np.isnan(time):
+        how = "" if np.all(stats.compiled) else ", interpreted"
         rows.append(
-            ("time", seconds(time) + (f", after {seconds(compiling)} of compiling" if compiling else ""))
+            ("time", seconds(time) + (f", after {seconds(compiling)} of compiling" if compiling else how))
         )
     width = max(len(name) for name, _ in rows)
     return "\n".join([title, *(f"  {name:<{width}}  {text}" for name, text in rows)])

@@ -40,9 +40,11 @@ class Report(NamedTuple):
     multipliers: Leaves | None
     notes: Notes | None = None
 
-    def solution(self, model: Model, statics: Statics, time: Array, compile_time: Array) -> Solution:
+    def solution(
+        self, model: Model, statics: Statics, time: Array, compile_time: Array, compiled: Array
+    ) -> Solution:
         fields = {name: structured(model.trees, name, field) for name, field in self._asdict().items()}
-        stats = Stats(self.iterations, self.fevals, self.gevals, time, compile_time)
+        stats = Stats(self.iterations, self.fevals, self.gevals, time, compile_time, compiled)
         return Solution.assemble(statics, stats=stats, _notes=self.notes, **fields)
 
 

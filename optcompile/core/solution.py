@@ -19,22 +19,57 @@ from optcompile.problem import Model
 from optcompile.problem.template import Template
 
 
-class Stats(NamedTuple):
-    """The work that a solve took.
+class _Counters(NamedTuple):
+    iterations: Any
+    fevals: Any
+    gevals: Any
+    time: Any
+    compile_time: Any
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Stats(_Counters):
+    """The work that a solve took. It unpacks as a tuple of these five, without `compiled`.
 
     Attributes:
         iterations: Steps of the solver.
         fevals: Evaluations of the objective, those in line searches included.
         gevals: Evaluations of a gradient, a Jacobian or a Hessian product.
         time: Seconds of solving, without compiling. NaN under a JAX transformation.
-        compile_time: Seconds that this call spent compiling; zero if it found the program in the cache.
+        compile_time: Seconds that this call spent compiling; zero if it found the program in the cache, or
+            interpreted it.
     """
 
-    iterations: Any
-    fevals: Any
-    gevals: Any
-    time: Any
-    compile_time: Any
+    _compiled: Any  # as an integer, since the leaves of a solution are numbers
+
+    def __new__(
+        cls, iterations: Any, fevals: Any, gevals: Any, time: Any, compile_time: Any, compiled: Any = True
+    ) -> Self:
+        stats = super().__new__(cls, iterations, fevals, gevals, time, compile_time)
+        stats._compiled = int(compiled) if isinstance(compiled, bool) else compiled.astype(np.int32)
+        return stats
+
+    @property
+    def compiled(self) -> Any:
+        """Whether XLA ran any of the solve. If not, all of it was interpreted."""
+        return self._compiled != 0
+
+    def _replace(self, **changes: Any) -> Self:  # type: ignore[misc]
+        return type(self)(**{**self._asdict(), "compiled": self.compiled, **changes})
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, compiled={self.compiled!r})"
+
+    def tree_flatten_with_keys(self) -> tuple[Iterator[tuple[Any, Any]], None]:
+        names = map(jax.tree_util.GetAttrKey, (*self._fields, "compiled"))
+        return zip(names, (*self, self._compiled), strict=True), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, leaves: Iterable[Any]) -> Self:
+        *counters, compiled = leaves
+        stats = cls(*counters)
+        stats._compiled = compiled
+        return stats
 
 
 class History(NamedTuple):
@@ -117,6 +152,9 @@ class Solution(Storable):
     _statics: Statics
     _notes: Notes | None = dataclasses.field(default_factory=lambda: None)  # a plain default would hide it
 
+    # What an `InitialFailure` came from. It is no part of the pytree, so that solutions can be stacked.
+    _cause = ""
+
     @property
     def success(self) -> Any:
         """Whether `retcode` is `Success`: `u` is a stationary point to the stated tolerance."""
@@ -136,7 +174,7 @@ class Solution(Storable):
             return MISSED_ENTRY
         if code == ReturnCode.Stalled and self._notes is not None and self._notes.rootless:
             return NO_ROOT
-        return dict(self._statics.messages).get(code, MESSAGES[code]) + remarks(self)
+        return dict(self._statics.messages).get(code, MESSAGES[code]) + self._cause + remarks(self)
 
     def __getitem__(self, index: Any) -> Self:
         """One fit of a batch, or some of them."""
@@ -192,7 +230,7 @@ class Solution(Storable):
             return value
 
     def _fields_to_store(self) -> dict[str, PyTree]:
-        return {name: getattr(self, name) for name in (*_FIELDS, "_statics")}
+        return {name: getattr(self, name) for name in (*_FIELDS, "_statics", "_cause")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"_notes": None} | state)

@@ -33,7 +33,7 @@ def each_fit(
     single fit. `fn` is as `Compiled` takes it.
     """
     instance = batch.instance
-    program = Compiled(instance, fn, [WHOLE + name for name in names])
+    program = Compiled(instance, fn, [WHOLE + name for name in names], batch.mode)
     if not _stacked(instance.model, u):
         return program(u, *args) if transforming() else jax.tree.map(np.array, program(u, *args))
     data = {at: stack for at, stack in batch.stacks.items() if at not in instance.inputs.places().u0}
@@ -73,7 +73,7 @@ def each_fit_in_stages(
     """
     model = batch.instance.model
     if not (transforming() or _stacked(model, u) or _entries(model) > _MOST_ON_HOST):
-        program = Compiled(batch.instance, first, [WHOLE + name for name in names])
+        program = Compiled(batch.instance, first, [WHOLE + name for name in names], batch.mode)
         if not program.placement.sharded:  # other processes may hold a part of its results
             derivatives = jax.tree.map(np.asarray, program(u))
             with np.errstate(all="ignore"):

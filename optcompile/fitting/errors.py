@@ -22,6 +22,7 @@ from optcompile.base.arrays import (
 from optcompile.base.context import is_tracer, own_precision, precision, tracing, transforming
 from optcompile.base.fits import read_index, with_leading
 from optcompile.base.memory import require_bytes
+from optcompile.base.modes import default_mode
 from optcompile.base.pickling import Storable
 from optcompile.batch.arguments import Batch
 from optcompile.core import Objective
@@ -236,9 +237,9 @@ class Uncertainty(Storable):
         Args:
             fn: A function of one fit's unknowns, written in `jax.numpy`. It returns arrays, in any pytree.
         """
-        return self._out(self._propagated(fn))
+        return self._out(self._propagated(fn, default_mode()))
 
-    def _propagated(self, fn: Callable[[PyTree], PyTree]) -> Estimate:
+    def _propagated(self, fn: Callable[[PyTree], PyTree], mode: str) -> Estimate:
         fits, unknowns = np.shape(self._success), self._unknowns
         rows = (math.prod(fits),)[: len(fits)]
         u, spread, tied = with_leading((self._u, self._measured.spread, self._tied), len(fits), rows)
@@ -246,7 +247,7 @@ class Uncertainty(Storable):
         start = unknowns.template.fill(map(_some_fit, u, unknowns.likes))
         derived = instance_of(DerivedQuantity(fn, start, **dict(zip(("lb", "ub"), limits, strict=False))))
         program, u = functools.partial(_propagate, unknowns.tied), derived.model.unknowns.join(u)
-        parts = each_fit(program, ["jacobian"], Batch(derived, {}, rows or (1,)), u, spread, tied)
+        parts = each_fit(program, ["jacobian"], Batch(derived, {}, rows or (1,), mode=mode), u, spread, tied)
         return Estimate(*map(derived.model.trees["residual"].unflatten, with_leading(parts, len(rows), fits)))
 
     def __getitem__(self, index: Any) -> Self:

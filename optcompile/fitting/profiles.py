@@ -62,7 +62,7 @@ class Profile:
         self._fits = np.shape(errors._success)
         columns = np.array(list(names.values()))
         ends = self._ends(columns, level, 1)
-        kept = () if self._fits else enumerate(columns)  # for `curve`, which a batch lacks
+        kept = () if self._fits else enumerate(names.values())  # for `curve`, which a batch lacks
         self._known_ends = {column: Ends(*(x[:, at, None] for x in ends)) for at, column in kept}
 
         def by_name(rows: Array) -> dict[str, Any]:

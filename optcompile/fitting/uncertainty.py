@@ -22,6 +22,7 @@ from optcompile.base.arrays import (
 )
 from optcompile.base.context import is_tracer, own_precision, transforming
 from optcompile.base.fits import with_leading
+from optcompile.base.modes import read_mode
 from optcompile.batch.arguments import Batch, read_batch
 from optcompile.batch.blocks import where_rows
 from optcompile.core.size_check import require_room
@@ -74,6 +75,7 @@ def uncertainty(
     sigma: Any = None,
     devices: Any = None,
     schedule: str = "auto",
+    compile: str | None = None,
 ) -> Uncertainty:
     """Standard errors, covariance and correlation of a solution. It also works under `jit` and `vmap`.
 
@@ -98,6 +100,7 @@ def uncertainty(
         sigma: Likewise.
         devices: For a batch, as in `solve_batch`.
         schedule: Likewise.
+        compile: As in `solve`.
 
     Example:
         >>> import numpy as np, optcompile as oc
@@ -106,11 +109,11 @@ def uncertainty(
         1.0801
     """
     given = {"u0": u0, "p": p, "lb": lb, "ub": ub, "mask": mask, "x": x, "y": y, "sigma": sigma}
-    batch = read_fits(problem, sol, given | {"devices": devices, "schedule": schedule})
+    batch = read_fits(problem, sol, given | {"devices": devices, "schedule": schedule}, compile)
     errors = errors_of(problem, batch, sol, absolute_sigma, errordef, sigma)
     if text := mismatch(batch, sol, errors):
         checks.warn(text)
-    return with_derived(errors, derived)
+    return with_derived(errors, derived, batch.mode)
 
 
 def mismatch(batch: Batch, sol: Solution, errors: Uncertainty) -> str | None:
@@ -125,12 +128,16 @@ def mismatch(batch: Batch, sol: Solution, errors: Uncertainty) -> str | None:
     return f"sol.objective is {claimed:.8g}, but the problem's data give {found:.8g} at sol.u; {OWN_DATA}"
 
 
-def read_fits(problem: OptimizationProblem, sol: Solution, given: Mapping[str, Any]) -> Batch:
+def read_fits(problem: OptimizationProblem, sol: Solution, given: Mapping[str, Any], compile: Any) -> Batch:
     """What `sol` is the solution of, given the arguments of `solve_batch`. One fit has no leading axis."""
     _check(problem, sol, given)
     if fits := np.shape(sol.retcode):
-        return read_batch(problem, **given, fits=fits)
-    return Batch(instance_of(problem if problem.state is None else problem.remake(state=sol.state)), {}, ())
+        batch = read_batch(problem, **given, fits=fits)
+    else:
+        batch = Batch(
+            instance_of(problem if problem.state is None else problem.remake(state=sol.state)), {}, ()
+        )
+    return dataclasses.replace(batch, mode=read_mode(compile))
 
 
 def errors_of(
@@ -185,7 +192,7 @@ def errors_of(
     return Uncertainty(leaves, measured, namespace(success).asarray(success), unknowns, tied)
 
 
-def with_derived(errors: Uncertainty, derived: Any) -> Uncertainty:
+def with_derived(errors: Uncertainty, derived: Any, mode: str) -> Uncertainty:
     if derived is None:
         return errors
     checks.check_functions("derived", derived, '"period": lambda u: 1 / u["rate"]')
@@ -194,7 +201,7 @@ def with_derived(errors: Uncertainty, derived: Any) -> Uncertainty:
             raise ValueError(f"derived names {name!r}, which is in u0 already; choose another name.")
     if not derived:
         return errors
-    values, stderr = errors._propagated(lambda u: {name: fn(u) for name, fn in derived.items()})
+    values, stderr = errors._propagated(lambda u: {name: fn(u) for name, fn in derived.items()}, mode)
     estimates = (Estimate(values[name], stderr[name]) for name in derived)
     unknowns = errors._unknowns._replace(derived=tuple(derived))
     return dataclasses.replace(errors, _unknowns=unknowns, _derived=tuple(estimates))
@@ -220,13 +227,13 @@ def _of_squares(batch: Batch, sol: Solution, u: Leaves, absolute_sigma: np.ndarr
 def _sparsely(batch: Batch, u: Leaves, mends: bool, absolute_sigma: np.ndarray) -> Measured | None:
     """None if the Jacobian is dense, or if a dense one would tell more."""
     instance, model, needs = batch.instance, batch.instance.model, [RESIDUAL_MATRIX]
-    examine(instance, needs)
+    examine(instance, needs, batch.mode)
     while structure := model.sparsity.sparse(RESIDUAL_MATRIX):
         require_room(instance, "uncertainty", "the factor of J'J", structure.numbers, _FEWER)
         measured = each_fit(functools.partial(by_sparse_jacobian, mends), needs, batch, u, absolute_sigma)
         if transforming() or absolute_sigma.ndim:
             return measured
-        if not (measured.spread.missed and examine_again(instance, needs, u)):
+        if not (measured.spread.missed and examine_again(instance, needs, u, batch.mode)):
             affordable = model.sparsity.given is None and math.prod(structure.shape) <= _MOST_DENSE
             return None if affordable and measured.spread.undetermined.any() else measured
     return None

@@ -36,11 +36,11 @@ class CheckpointCheck:
         shardings: Of the arrays of `u0`.
     """
 
-    def __init__(self, instance: Instance, differentiates: bool) -> None:
+    def __init__(self, instance: Instance, differentiates: bool, mode: str) -> None:
         self._model, self._u0 = instance.model, instance.inputs.u0
         self._programs = {
-            "values": Compiled(instance, _values, ("value", "constraints")),
-            "gradient_norms": Compiled(instance, _gradient_norms, ("gradient",)),
+            "values": Compiled(instance, _values, ("value", "constraints"), mode),
+            "gradient_norms": Compiled(instance, _gradient_norms, ("gradient",), mode),
         }
         self.shardings = [self._programs["values"].placement.sharding(x) for x in self._u0]
         self._given = differentiates and any(map(self._model.given, ("grad", "jac")))

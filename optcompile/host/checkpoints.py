@@ -35,7 +35,8 @@ class Checkpointing(Hook):
         self.session, self.every, self.streaming = session, options.checkpoint_every, streaming
         self.archive = Archive(options.checkpoint or "", session.placement)
         differentiates = session.binding.loop.layout.places.report.grad is not None
-        self.identity, self.check = identify(session), CheckpointCheck(session.instance, differentiates)
+        self.identity = identify(session)
+        self.check = CheckpointCheck(session.instance, differentiates, options.compile)
         with precision(model.x64):
             state = Slices(session.instance, session.solver, options).state(session.binding.loop)
         self.unknowns, shardings = model.unknowns, itertools.cycle(self.check.shardings)  # one, if joined

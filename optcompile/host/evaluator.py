@@ -51,9 +51,9 @@ _PROGRAMS: dict[str, tuple[Callable[..., PyTree], str]] = {
 class Evaluator:
     """Calls a problem's compiled functions on NumPy vectors."""
 
-    def __init__(self, instance: Instance) -> None:
+    def __init__(self, instance: Instance, mode: str | None = None) -> None:
         self.model, inputs, free = instance.model, instance.inputs, instance.unbounded()
-        self.programs = {x: Compiled(free, fn, [WHOLE + name]) for x, (fn, name) in _PROGRAMS.items()}
+        self.programs = {x: Compiled(free, fn, [WHOLE + name], mode) for x, (fn, name) in _PROGRAMS.items()}
         self._last: dict[str, tuple[bytes, Any]] = {}
         self._kept = self._last.copy()
         start = _vector(inputs.u0)
@@ -82,10 +82,6 @@ class Evaluator:
     def keep(self) -> None:
         """Remember the last results for longer, since a black box that has raised may not give them again."""
         self._kept = self._last.copy()
-
-    @property
-    def compile_time(self) -> float:
-        return sum(program.compile_time for program in self.programs.values())
 
     def objective(self) -> HostObjective:
         def value_and_grad(x: Vector) -> tuple[float, Vector]:

@@ -16,6 +16,7 @@ from optcompile.core.options import Options
 from optcompile.core.report import Report, multiplier_leaves
 from optcompile.core.roots import root_verdict, within_abstol
 from optcompile.core.solution import History, Solution, Statics
+from optcompile.host.diagnosis import diagnosed
 from optcompile.host.driver import Driver
 from optcompile.host.evaluator import Evaluator
 from optcompile.host.job import Job
@@ -42,11 +43,17 @@ def _root_verdict(
 
 
 def tested_root(
-    instance: Instance, x: Vector, largest: Vector, code: int, reltol: float, abstol: float
+    instance: Instance,
+    x: Vector,
+    largest: Vector,
+    code: int,
+    reltol: float,
+    abstol: float,
+    mode: str | None = None,
 ) -> tuple[int, bool]:
     """`root_verdict`, for a point that a loop on the host has found."""
     model = instance.model
-    test, real = Compiled(instance, _root_verdict, ["value"]), model.real.type
+    test, real = Compiled(instance, _root_verdict, ["value"], mode), model.real.type
     args = largest.astype(real), np.int32(code), real(reltol), real(abstol)
     code, rootless = test(unflatten_real(x, model.u), *args)
     return int(code), bool(rootless)
@@ -62,7 +69,7 @@ class HostLoop(Job):
             f"by {name}, whose state is on the host; leave it out, or use a compiled solver such as LBFGS().",
         )
         self.instance, self.model, self.solver, self.options = instance, instance.model, solver, options
-        self.evaluator = Evaluator(instance)
+        self.evaluator = Evaluator(instance, options.compile)
         self.functions = self.evaluator.objective()
         self.program = "gradient" if "gradient" in solver._needs else "value"
         self.limit, self.total = options.limit(self.model, solver), options.maxiters
@@ -76,7 +83,7 @@ class HostLoop(Job):
 
     @property
     def seconds(self) -> float:
-        return super().seconds - self.evaluator.compile_time
+        return super().seconds - sum(x.build_time for x in self.evaluator.programs.values())
 
     def numbers(self, x: Vector) -> np.ndarray:
         return np.array(self.evaluator.call(self.program, x)[0])
@@ -91,7 +98,9 @@ class HostLoop(Job):
         # SciPy's own tolerances, at which it stops unless it is given ours, are about the root of those.
         reltol = self.options.reltol or self.options.tolerance(self.model) ** 0.5
         largest = np.maximum(self.largest, np.abs(self.x))
-        code, rootless = tested_root(self.instance, self.x, largest, code, reltol, self.options.abstol)
+        code, rootless = tested_root(
+            self.instance, self.x, largest, code, reltol, self.options.abstol, self.options.compile
+        )
         self.message = NO_ROOT if rootless else ROOT if code == ReturnCode.Success else self.message
         return code
 
@@ -202,7 +211,10 @@ class HostLoop(Job):
         statics = Statics.of(model, self.solver)
         if self.message is not None:
             statics = statics._replace(messages=((report.retcode, self.message),))
-        return report.solution(model, statics, self.seconds, self.evaluator.compile_time)
+        programs = self.evaluator.programs.values()
+        compile_time, compiled = sum(x.compile_time for x in programs), any(x.compiled for x in programs)
+        solution = report.solution(model, statics, self.seconds, compile_time, compiled)
+        return diagnosed(solution, self.instance) if code == ReturnCode.InitialFailure else solution
 
     def as_wanted(self, leaf: Array, like: Array = None) -> Array:
         """NumPy in gives NumPy out, and JAX arrays in give JAX arrays out."""

@@ -4,7 +4,7 @@ import time
 import weakref
 from typing import Any, NamedTuple
 
-from optcompile.core import Solver
+from optcompile.core import ReturnCode, Solver
 from optcompile.core.host_solver import HostSolver
 from optcompile.core.options import HOST_OPTIONS, Options
 from optcompile.core.solution import Solution, Statics
@@ -19,6 +19,8 @@ from optcompile.problem import Instance, OptimizationProblem, Stream
 from optcompile.xla.binding import Binding, bind
 from optcompile.xla.builder import Arguments
 from optcompile.xla.slices import START, Controls
+
+_INITIAL_FAILURE = ReturnCode.InitialFailure.value  # which the session diagnoses
 
 
 class _FirstCall(NamedTuple):
@@ -64,7 +66,7 @@ class Launcher:
     def solve(self, problem: OptimizationProblem, instance: Instance) -> Solution:
         """The driver's own Python would take longer than a small solve, so it joins after the first slice."""
         binding = self.short
-        if binding is None or binding.compile_time or (loop := binding.loop).pace is None:
+        if binding is None or binding.compile_time or (loop := binding.loop).pace is None or loop.interpreted:
             return self.driver(problem, instance).solve()
         check_start(instance)
         began, first, (last, kept) = time.perf_counter(), self._first, self._last
@@ -86,10 +88,10 @@ class Launcher:
             driver.run_slices(0)
             driver.hand_over(interrupt)
             raise
-        if code > 0 and not outputs.layout.borrowed:
+        if code > 0 and code != _INITIAL_FAILURE and not outputs.layout.borrowed:
             loop.spare[:] = [state]
-            times, trees = (time.perf_counter() - began, 0.0), instance.model.trees
-            return Solution.deferred(self.statics, Reading(binding, trees, outputs, code, times))
+            spent, trees = (time.perf_counter() - began, 0.0, True), instance.model.trees
+            return Solution.deferred(self.statics, Reading(binding, trees, outputs, code, spent))
         driver = self.driver(problem, instance)
         if self.binding is not binding:
             return driver.solve()

@@ -17,13 +17,18 @@ _SCALARS = ("objective", "optimality", "violation")
 class Reading:
     """The source of a deferred `Solution`: NumPy in gives NumPy out, and JAX in gives JAX out."""
 
-    __slots__ = ("code", "history", "outputs", "placement", "shardings", "times", "trees")
+    __slots__ = ("code", "history", "outputs", "placement", "shardings", "spent", "trees")
 
     def __init__(
-        self, binding: Binding, trees: dict[str, Any], outputs: Outputs, code: int, times: tuple[float, float]
+        self,
+        binding: Binding,
+        trees: dict[str, Any],
+        outputs: Outputs,
+        code: int,
+        spent: tuple[float, float, bool],
     ) -> None:
         self.trees, self.placement, self.shardings = trees, binding.placement, binding.shardings
-        self.outputs, self.code, self.times = outputs, code, times
+        self.outputs, self.code, self.spent = outputs, code, spent  # the last fields of `Stats`
         self.history: History | None = None
 
     def read(self, name: str) -> Any:
@@ -34,7 +39,7 @@ class Reading:
             iterations, fevals, gevals = map(
                 outputs.integer, (report.iterations, report.fevals, report.gevals)
             )
-            return Stats(iterations, fevals, gevals, *self.times)
+            return Stats(iterations, fevals, gevals, *self.spent)
         if name == "history":
             return jax.tree.map(self._as_wanted, self.history)
         if name == "_notes":

@@ -1,7 +1,8 @@
 """One solve by the compiled loop: its state on the device, and the report of its last slice."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,12 +10,15 @@ import numpy as np
 
 from optcompile.base.arrays import UNLIMITED, Array, Leaves, zeros_like
 from optcompile.base.context import precision
+from optcompile.base.modes import ALWAYS
 from optcompile.core import Solver
 from optcompile.core.codes import NEEDS_FULL, NEEDS_PATTERN, ReturnCode
 from optcompile.core.options import Options
 from optcompile.core.solution import History, Solution, Statics
+from optcompile.host.diagnosis import diagnosed
 from optcompile.host.job import Job, Pace
 from optcompile.host.reading import Reading
+from optcompile.interpreter import WorkLimitError
 from optcompile.problem import Instance
 from optcompile.problem.blackbox import BlackBox
 from optcompile.xla.binding import Binding, bind
@@ -40,6 +44,7 @@ class Session(Job):
     outputs: Any = None  # of the last slice
     trees: Any = None  # of the model that the last slice ran
     in_flight = False
+    compiled = False  # whether XLA has run any of it
     passes = 0  # whole ones over a stream
     full = False  # whether the lean program has handed over to the full one
     staged = False  # whether the solver may have moved on to a stage with another pace
@@ -98,38 +103,63 @@ class Session(Job):
         self.in_flight, entry = True, self.entry
         self._enter()
         controls = Controls(entry, pause, self.limit, work)
-        began, outputs = self._run(controls)
+        began = self.seconds
+        outputs = self._run(controls)
         if meanwhile is not None:
             meanwhile()
         self._note(outputs, began, controls)
 
-    def _run(self, controls: Controls) -> tuple[float, Outputs]:
-        """Call a slice. Also returns the time at which that began."""
-        loop = self.binding.loop
-        if self.full:
-            loop = self.binding.full(self.instance, self.solver, self.options)
-            self._count_compiling(self.binding)
+    def _run(self, controls: Controls) -> Outputs:
+        """Call a slice."""
+        arguments = self.binding.loop.controlled(self.arguments, controls)
+        self.state, outputs = self._call("full" if self.full else "loop", self.state, arguments)
+        return outputs
+
+    def _call(self, name: str, state: Buffers, arguments: Arguments) -> tuple[Buffers, Outputs]:
+        """Run one of the binding's executables. If the interpreter gives way, XLA goes on from this state."""
+        executable = getattr(self.binding, name) or self._made(name, self.options)
+        try:
+            results = executable.run(state, arguments)
+        except WorkLimitError:
+            executable = self._made(name, self.options._replace(compile=ALWAYS))
+            results = executable.run(state, arguments)
+        self.compiled |= not executable.interpreted
+        return results
+
+    def _made(self, name: str, options: Options) -> Executable:
+        with self._building():
+            self.binding.make(name, self.instance, self.solver, options)
+        self.compile_time += self.binding.take_compile_time()
+        return getattr(self.binding, name)
+
+    @contextlib.contextmanager
+    def _building(self) -> Iterator[None]:
+        """The time within is not that of solving."""
         began = time.perf_counter()
-        self.state, outputs = loop.run(self.state, loop.controlled(self.arguments, controls))
-        return began, outputs
+        try:
+            yield
+        finally:
+            self.paused += time.perf_counter() - began
 
     def adopt(self, state: Buffers, outputs: Outputs, began: float, controls: Controls) -> None:
-        """Go on from a first slice that ran without a session."""
-        self.state, self.began = state, began
-        self._note(outputs, began, controls)
+        """Go on from a first slice that ran compiled, without a session."""
+        self.state, self.began, self.compiled = state, began, True
+        self._note(outputs, 0.0, controls)
 
     def _note(self, outputs: Outputs, began: float, controls: Controls) -> None:
+        """`began` is in the solve's own `seconds`."""
         before, (report, work) = self.iteration, outputs.layout.places
         if outputs.integer(report.retcode) == NEEDS_FULL and not any(box.error for box in self.blackboxes):
             self.full, before = True, outputs.integer(report.iterations)
-            began, outputs = self._run(controls._replace(entry=RESUME))
+            began = self.seconds
+            outputs = self._run(controls._replace(entry=RESUME))
         self.code, self.iteration = outputs.integer(report.retcode), outputs.integer(report.iterations)
         self.outputs, self.trees = outputs, self.instance.model.trees
         self.entry, self.in_flight = RESUME, False
         missed = self.code == NEEDS_PATTERN
         if done := self.iteration - before:
             work = float(outputs.array(work))
-            self.pace = Pace.after(self.pace, time.perf_counter() - began, done, work)
+            self.pace = Pace.after(self.pace, self.seconds - began, done, work)
             self.longest, self.planned = max(self.longest, _GROWTH * done), _LONGEST_SLICE
             if not self.staged:
                 self.binding.loop.pace = self.pace
@@ -142,11 +172,11 @@ class Session(Job):
 
     def _widen_patterns(self) -> None:
         """Go on with a program that has the entries which the last slice missed."""
-        began, instance = time.perf_counter(), self.instance
+        instance, needs = self.instance, self.solver._needs
         u = [self.outputs.array(place) for place in self.outputs.layout.places.report.u]
-        found = not self.binding.fits(instance) or examine_again(instance, self.solver._needs, u)
+        with self._building():
+            found = not self.binding.fits(instance) or examine_again(instance, needs, u, self.options.compile)
         self.code = ReturnCode.Default if found else ReturnCode.Stalled
-        self.paused += time.perf_counter() - began
         if found:
             self.solver._check(instance)
             self.rebind(*self.prepare(instance))
@@ -167,9 +197,7 @@ class Session(Job):
                 if isinstance(leaf, jax.Array):
                     leaf.delete()
         elif self.entry == REFRESH and start is not None:
-            refresh = self.binding.refresh(self.instance, self.solver, self.options)
-            self._count_compiling(self.binding)
-            self.state = refresh.run(self.state, self.arguments)[0]
+            self.state = self._call("refresh", self.state, self.arguments)[0]
 
     def _start(self, start: Executable) -> Buffers:
         """A large NumPy `u0` is moved only for this, so that no copy stays on the device."""
@@ -177,7 +205,9 @@ class Session(Job):
             u0 = [self.placement.put(x) for x in self.u0]
         if self.options.donate:  # XLA cannot take one buffer twice
             u0 = [copied(x) if any(x is y for y in u0[:index]) else x for index, x in enumerate(u0)]
-        return jax.block_until_ready(start.run((None, jax.block_until_ready(u0)), self.arguments)[0])
+        return jax.block_until_ready(
+            self._call("start", (None, jax.block_until_ready(u0)), self.arguments)[0]
+        )
 
     def _record(self, history: list[np.ndarray], done: int) -> None:
         rows = np.stack(
@@ -187,18 +217,14 @@ class Session(Job):
         if len(history) > HISTORY_BUFFER:
             history[:] = [np.concatenate(history, axis=1)]
 
-    def _count_compiling(self, binding: Binding) -> None:
-        seconds = binding.take_compile_time()
-        self.compile_time += seconds
-        self.paused += seconds
-
     def prepare(
         self, instance: Instance, binding: Binding | None = None
     ) -> tuple[Instance, Binding, Arguments]:
         """What `rebind` takes, for other data. It may compile, unless the given binding fits them."""
         if binding is None or not binding.fits(instance):
-            binding = bind(instance, self.solver, self.options)
-            self._count_compiling(binding)
+            with self._building():
+                binding = bind(instance, self.solver, self.options)
+            self.compile_time += binding.take_compile_time()
         return instance, binding, binding.arguments(instance, self.copies)
 
     def rebind(
@@ -231,13 +257,16 @@ class Session(Job):
             raise RuntimeError("The solve has not begun.")
         if outputs.layout.borrowed:
             outputs = outputs.with_borrowed(self.state, copy=not final)
-        reading = Reading(binding, self.trees, outputs, code, (self.seconds, self.compile_time))
+        reading = Reading(
+            binding, self.trees, outputs, code, (self.seconds, self.compile_time, self.compiled)
+        )
         if self.history is not None and history:
             self.history[:] = [np.concatenate(self.history, axis=1)]
             reading.history = History(*self.history[0].copy())
         if final and binding.start is None and not outputs.layout.borrowed:
             binding.loop.spare[:], self.state = [self.state], None
-        return Solution.deferred(self.statics, reading)
+        solution = Solution.deferred(self.statics, reading)
+        return diagnosed(solution, self.instance) if code == ReturnCode.InitialFailure else solution
 
 
 def check_start(instance: Instance) -> None:

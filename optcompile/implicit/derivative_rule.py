@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from optcompile.base.arrays import Array, Leaves, PyTree, cast, is_inexact
 from optcompile.base.context import is_tracer, tracing
+from optcompile.base.primitives import CUSTOM_RULES
 from optcompile.core import ReturnCode
 from optcompile.core.plan import Operands, Plan
 from optcompile.core.report import Report
@@ -23,7 +24,6 @@ from optcompile.implicit.preconditioners import sparse_matrices
 from optcompile.implicit.tangents import inexact_leaves, solution_tangents, undefined
 from optcompile.problem import Inputs
 from optcompile.problem.derivatives import Traces
-from optcompile.problem.fingerprint import CUSTOM_RULES
 from optcompile.problem.model import WHOLE
 from optcompile.xla.inlining import reusable
 

@@ -25,5 +25,5 @@ def solve_inline(instance: Instance, solver: Solver, options: Options) -> Soluti
     run, consts = reusable(("inline", plan.outline), solve, args, by_trace=bool(solver._foreign()))
     unknown = np.full((), np.nan, model.real)
     return differentiable(plan, run)(consts, *args).solution(
-        model, Statics.of(model, solver), unknown, unknown
+        model, Statics.of(model, solver), unknown, unknown, np.array(True)
     )

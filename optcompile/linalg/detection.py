@@ -68,7 +68,7 @@ def _refined(
     column_colours, entry_colours = colours[parts // PROBES], colours[entries.col]
     order = np.argsort(entry_colours, kind="stable")
     ends = np.searchsorted(entry_colours[order], np.arange(colours.max() + 2))
-    found, count, groups = [np.zeros((2, 0), np.int32)], 0, parts[-1] + 1
+    found, count, groups = [np.zeros((2, 0), np.int32)], 0, int(parts[-1]) + 1
     for colour in range(colours.max() + 1):
         chosen, own = np.flatnonzero(column_colours == colour), order[ends[colour] : ends[colour + 1]]
         directions = np.zeros((PROBES, columns))

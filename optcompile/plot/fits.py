@@ -14,6 +14,7 @@ from optcompile.core.solution import Solution
 from optcompile.fitting.errors import OWN_DATA, Uncertainty
 from optcompile.plot.panels import panels, refuse_batch
 from optcompile.problem import CurveFitProblem, instance_of
+from optcompile.problem.tracing import evaluated
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -151,7 +152,7 @@ def _evaluate(
         found, stderr = result.propagate(values)
     else:
         with precision(result.objective.dtype == np.float64):
-            found, stderr = values(result.u), [np.nan]
+            found, stderr = evaluated(values, result.u), [np.nan]
     return np.array([np.broadcast_to(found[i], shape) for i in range(len(found))]), np.broadcast_to(
         stderr[0], shape
     )

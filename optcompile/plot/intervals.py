@@ -46,7 +46,7 @@ def profile(intervals: Profile, names: Sequence[str] | None = None, *, axes: Any
             panel.plot(
                 values, ((values - intervals.values[name]) / stderr) ** 2, ":", color="0.3", label="parabola"
             )
-        panel.axhline(level, color="0.6", linewidth=0.8)
+        panel.axhline(float(level), color="0.6", linewidth=0.8)
         lowest = np.nanmin(np.append(rise, 0)) - 0.05 * level
         panel.set(xlabel=name, xlim=values[[0, -1]], ylim=(lowest, _HEADROOM * level))
         panel.locator_params(axis="x", nbins=4)

@@ -39,9 +39,9 @@ from optcompile.base.arrays import (
     unflatten_real,
 )
 from optcompile.base.hints import kept_in_loop
+from optcompile.base.primitives import CUSTOM_RULES
 from optcompile.problem.blackbox import calls_in
 from optcompile.problem.differencing import differenced
-from optcompile.problem.fingerprint import CUSTOM_RULES
 from optcompile.problem.tracing import Data, Domain, Evaluation, Function
 
 _LONGEST_STEP = 0.25  # of an unknown's size or its box, by which a gradient is differenced

@@ -9,10 +9,8 @@ import numpy as np
 from jax.extend import core
 
 from optcompile.base.arrays import is_array, is_key
+from optcompile.base.primitives import CUSTOM_RULES
 
-# A traced function is only ever evaluated: its derivatives are traces of their own. So the rules of these
-# primitives, which are new closures in every trace, are no part of what it computes.
-CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 _IDLE_PARAMETERS = {"jit": "name", "reduce": "computation"}  # their jaxprs say all that is computed
 _JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
 

@@ -19,7 +19,7 @@ from optcompile.problem.inputs import as_arrays
 from optcompile.problem.labels import Axes
 from optcompile.problem.names import Names, Selection
 from optcompile.problem.template import Raveling
-from optcompile.problem.tracing import Function, call_user
+from optcompile.problem.tracing import Function, call_user, evaluated
 
 
 class _Tie(NamedTuple):
@@ -83,7 +83,8 @@ class Ties:
         if any(map(is_tracer, (*u, *self._function.consts))):
             return fn(u)
         with jax.core.eval_context(), precision(self._x64):
-            pairs = zip(fn(u), u, strict=True)
+            alone = u[0].ndim == self.flags[0].ndim and not any(isinstance(x, jax.Array) for x in u)
+            pairs = zip(self._function.evaluate(u) if alone else fn(u), u, strict=True)
             return [(jnp.asarray if isinstance(old, jax.Array) else np.array)(new) for new, old in pairs]
 
     def unflatten(self, u: Leaves) -> PyTree:
@@ -126,20 +127,22 @@ class Ties:
 
         def gaps(tie: _Tie, leaves: Leaves) -> int:
             with contextlib.suppress(jax.errors.TracerArrayConversionError):  # it closes over a traced value
-                return sum(int(np.isnan(np.asarray(x)).sum()) for x in self._evaluated(tie, leaves))
+                values = evaluated(functools.partial(self._evaluated, tie), leaves)
+                return sum(int(np.isnan(np.asarray(x)).sum()) for x in values)
             return 0
 
         def ready_among(pending: list[_Tie]) -> list[_Tie]:
             ready = pending
             for point in points:
-                blank = whole = list(map(jnp.asarray, point))
+                blank = list(map(np.array, point))
                 for tie in pending:
-                    blank = _with(blank, tie.place, [np.nan] * len(tie.place.leaves))
-                ready = [tie for tie in ready if gaps(tie, blank) <= gaps(tie, whole)]
+                    for leaf in tie.place.leaves:
+                        blank[leaf][tie.place.index] = np.nan
+                ready = [tie for tie in ready if gaps(tie, blank) <= gaps(tie, point)]
             return ready
 
         done: list[_Tie] = []
-        with jax.ensure_compile_time_eval():
+        with jax.core.eval_context():
             while ties:
                 if not (ready := ready_among(ties)):
                     raise ValueError(
@@ -151,7 +154,9 @@ class Ties:
 
 
 def _clipped(x: Array, low: Array, high: Array) -> Array:
-    if x.dtype.kind == "c" or (isinstance(low, np.ndarray | np.generic) and np.isinf([low, high]).all()):
+    if x.dtype.kind == "c" or (
+        isinstance(low, np.ndarray | np.generic) and np.isinf(np.array([low, high])).all()
+    ):
         return x
     return jnp.where(x < low, low, jnp.where(x > high, high, x))
 

@@ -1,20 +1,27 @@
 """Trace a function into a jaxpr whose closed-over arrays are arguments, or explain why it cannot be."""
 
+import contextlib
 import copy
 import functools
 import os
 import sysconfig
 import traceback
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, PyTree, spec
+from optcompile.base.context import is_tracer
+from optcompile.interpreter import NoRuleError, Program, WorkLimitError
 from optcompile.problem.fingerprint import Key, equations, fingerprint
 from optcompile.problem.jaxprs import closed_jaxpr, detached, exact_except_on_cpu, rewritten
 from optcompile.problem.special import on_floats
+
+T = TypeVar("T")
+
+_MOST_WORK = 200_000  # operations in one evaluation, beyond which compiling them is quicker
 
 
 class UntraceableError(TypeError):
@@ -74,10 +81,26 @@ class Function:
             self._output_tree, jax.core.eval_jaxpr(self.closed.jaxpr, consts[: self._own], *operands)
         )
 
+    def operands(self, *args: PyTree) -> Leaves:
+        """The arguments of `closed`."""
+        return [*self.consts[self._own :], *jax.tree.leaves(args)]
+
+    def evaluate(self, *args: PyTree) -> PyTree:
+        """On arrays that are not traced. Unless it is interpreted, JAX compiles each operation by itself."""
+        operands = self.operands(*args)
+        if not any(map(is_tracer, [*self.consts, *operands])):
+            with contextlib.suppress(NoRuleError, WorkLimitError):
+                return self._output_tree.unflatten(self._program(operands, _MOST_WORK))
+        return self(self.consts, *args)
+
+    @functools.cached_property
+    def _program(self) -> Program:
+        return Program(self.closed)
+
     def rewrite(self, change: Callable[[Any], Any]) -> None:
         """Put in a closed jaxpr that computes the same from the same constants."""
         self.closed = change(self.closed)
-        for name in ("key", "primitives", "portable"):
+        for name in ("key", "primitives", "portable", "_program"):
             self.__dict__.pop(name, None)
 
     @functools.cached_property
@@ -94,6 +117,15 @@ class Function:
     @functools.cached_property
     def primitives(self) -> frozenset[str]:
         return frozenset(equation.primitive.name for equation in equations(self.closed))
+
+
+def evaluated(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """`fn(*args)`, by `Function.evaluate` if it can be traced."""
+    try:
+        function = Function(fn, args)
+    except Exception:  # NumPy's code, perhaps; if it is a mistake, the call shows it
+        return fn(*args)
+    return function.evaluate(*args)
 
 
 _CURES: tuple[tuple[type[Exception], str], ...] = (
@@ -121,10 +153,8 @@ _CURES_BY_TEXT = {  # JAX raises these as plain TypeError, ValueError or IndexEr
     "Slice entries must be static": _CURES[2][1],
 }
 _OR = "Or, for code that must stay as it is, pass `optcompile.blackbox(f)` in place of the function `f`."
-_LIBRARIES = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    *(sysconfig.get_path(name) + os.sep for name in ("purelib", "platlib", "stdlib")),
-)
+_OURS_AND_JAX = os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(jax.__file__) + os.sep
+_LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("purelib", "platlib", "stdlib"))
 
 
 def _cure(error: BaseException | None) -> str | None:
@@ -146,9 +176,14 @@ def call_user(name: str, fn: Callable[..., Any], *args: Any) -> Any:
         raise UntraceableError(f"JAX cannot trace `{name}`{user_line(error)}\n{cure}\n{_OR}") from error
 
 
+def users_own(frames: Sequence[T], file_of: Callable[[T], str]) -> T | None:
+    """Of a stack that starts at our call, the last frame outside any library, or else the one we called."""
+    foreign = [frame for frame in frames if not file_of(frame).startswith(_OURS_AND_JAX)]
+    own = [frame for frame in foreign if not file_of(frame).startswith(_LIBRARIES)] or foreign[:1]
+    return own[-1] if own else None
+
+
 def user_line(error: BaseException) -> str:
     """The end of a sentence that shows the last line of the user's own code in a traceback."""
-    frames = traceback.extract_tb(error.__traceback__)[1:]
-    foreign = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES[0])]
-    frames = [frame for frame in foreign if not frame.filename.startswith(_LIBRARIES)] or foreign[:1]
-    return "".join(f" at {x.filename}, line {x.lineno}:\n\n    {x.line}\n" for x in frames[-1:]) or "."
+    frame = users_own(traceback.extract_tb(error.__traceback__)[1:], lambda frame: frame.filename)
+    return f" at {frame.filename}, line {frame.lineno}:\n\n    {frame.line}\n" if frame else "."

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from scipy.optimize import OptimizeResult
 
+from optcompile.base.modes import default_mode
 from optcompile.core import ReturnCode, Solver
+from optcompile.core.options import Options
 from optcompile.problem import OptimizationProblem, instance_of
 from optcompile.request import default_solver
 from optcompile.scipy import fields
@@ -43,7 +45,7 @@ def is_served(method: str, options: dict[str, Any], curved: bool) -> bool:
 
 def _counterpart(method: str, problem: OptimizationProblem, options: dict[str, Any]) -> Solver:
     if problem.cons is not None:
-        return default_solver(instance_of(problem))
+        return default_solver(instance_of(problem), Options(compile=default_mode()))
     return LBFGS(options["maxcor"]) if "maxcor" in options else _COUNTERPARTS[method]()
 
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, nbytes, zeros_like
 from optcompile.base.context import exact_products, precision
+from optcompile.base.primitives import CUSTOM_RULES
 from optcompile.problem import LeastSquaresProblem
-from optcompile.problem.fingerprint import CUSTOM_RULES, Key, equations, fingerprint
+from optcompile.problem.fingerprint import Key, equations, fingerprint
 from optcompile.problem.inputs import as_array
 from optcompile.problem.jaxprs import bare, closed_jaxpr, detached, rewritten
 from optcompile.problem.tracing import call_user

@@ -23,6 +23,9 @@ class Binding:
     Attributes:
         start: Makes the state from `u0`, or is None where the first slice does.
         loop: Runs a slice.
+        refresh: Where there is a `start`, it evaluates the state again after the data have changed.
+        full: Takes the place of `loop`, once that has paused for work that it leaves out. It is None until
+            it is needed, as `refresh` is.
         settings: The first arguments of each, from the solver and the options.
         shardings: Of the leaves of `u0`, for results to follow; None where they came from NumPy.
         compile_time: The seconds that making it spent compiling, until a solve has taken them.
@@ -31,26 +34,27 @@ class Binding:
     def __init__(self, instance: Instance, solver: Solver, options: Options) -> None:
         self.needs, self.compile_time = solver._needs, 0.0
         self.signature = instance.signature(self.needs)
+        mode = options.compile
         with precision(instance.model.x64):
             slices = Slices(instance, solver, options)
-            self.start = self._build(slices.start()) if slices.large else None
-            self.loop = self._build(slices.slice(self.start))
+            self.start = self._build(slices.start(), mode) if slices.large else None
+            self.loop = self._build(slices.slice(self.start), mode)
             if self.start is None and not self.loop.layout.small:
-                self.start = self._build(slices.start())
+                self.start = self._build(slices.start(), mode)
         self.placement = placement = slices.placement
         self.variable_cost = slices.plan.variable_cost
         self._unpassed = 0 if slices.passes_u0 else len(instance.inputs.u0)
         self.settings = self.loop.prepare(jax.tree.leaves((Controls(), slices.operands.settings)))
-        self._refresh: Executable | None = None
-        self._full: Executable | None = None
+        self.refresh: Executable | None = None
+        self.full: Executable | None = None
         self.shardings = (
             [getattr(x, "sharding", None) for x in instance.inputs.u0] if instance.on_device else None
         )
         if self.shardings and not placement.sharded:
             self.shardings = [x if x and x.device_set == {placement.where} else None for x in self.shardings]
 
-    def _build(self, computation: Computation) -> Executable:
-        executable, seconds = build(computation)
+    def _build(self, computation: Computation, mode: str) -> Executable:
+        executable, seconds = build(computation, mode)
         self.compile_time += seconds
         return executable
 
@@ -70,25 +74,21 @@ class Binding:
         arrays = self.arrays(instance)
         return self.loop.prepare([copies.get(id(x), x) for x in arrays] if copies else arrays, self.settings)
 
-    def refresh(self, instance: Instance, solver: Solver, options: Options) -> Executable:
-        """Where there is a `start`, what evaluates the state again after the data have changed."""
-        if self._refresh is None:
-            with precision(instance.model.x64):
-                self._refresh = self._build(Slices(instance, solver, options).refresh(self.start))
-        return self._refresh
-
-    def full(self, instance: Instance, solver: Solver, options: Options) -> Executable:
-        """What takes the place of `loop`, once that has paused for work that it leaves out."""
-        if self._full is None:
-            with precision(instance.model.x64):
-                self._full = self._build(Slices(instance, solver, options, full=True).slice(self.start))
-        return self._full
+    def make(self, name: str, instance: Instance, solver: Solver, options: Options) -> None:
+        """Build the executable of this name, or build it again with another value of `options.compile`."""
+        with precision(instance.model.x64):
+            slices = Slices(instance, solver, options, full=name == "full")
+            if name == "start":
+                computation = slices.start()
+            else:
+                computation = slices.refresh(self.start) if name == "refresh" else slices.slice(self.start)
+            setattr(self, name, self._build(computation, options.compile))
 
 
 def bind(instance: Instance, solver: Solver, options: Options) -> Binding:
     """The binding, which is made anew for each solve only if the solver may have changed."""
     chosen = options.reltol, options.abstol, options.history, options.save_best, options.donate
-    key: Hashable = instance.signature(solver._needs), solver, chosen, ambient()
+    key: Hashable = instance.signature(solver._needs), solver, chosen, options.compile, ambient()
     try:
         binding = _bindings.get(key)
     except TypeError:  # an array as a field or an option

@@ -1,9 +1,11 @@
 """The one builder: from a pure function of arrays to a packed, tuned and cached executable."""
 
+import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +14,11 @@ import numpy as np
 from optcompile.base.arrays import Array, Leaves, PyTree, nbytes, spec, zeros_like
 from optcompile.base.context import compiling_for, precision, tracing
 from optcompile.base.memory import require_bytes
+from optcompile.base.modes import ALWAYS, AUTO, NEVER
+from optcompile.interpreter import NoRuleError
 from optcompile.problem.fingerprint import Key
 from optcompile.xla import cache, disk
+from optcompile.xla.interpreted import Interpreted
 from optcompile.xla.kernel import Kernel
 from optcompile.xla.packing import Packing
 from optcompile.xla.placement import Placement, aligned, copied, lacking_precision
@@ -120,7 +125,7 @@ class Outputs:
 class Executable:
     """Problems that compute the same thing share one, so it holds none of their inputs."""
 
-    compiled: Any
+    compiled: Any  # or `Interpreted`, in its place
     layout: Layout
     one_kernel: bool
     compile_seconds: float
@@ -131,6 +136,10 @@ class Executable:
     @functools.cached_property
     def x64(self) -> bool:
         return self.layout.arguments.word.itemsize == 8
+
+    @functools.cached_property
+    def interpreted(self) -> bool:
+        return isinstance(self.compiled, Interpreted)
 
     def prepare(
         self, arrays: Sequence[Array], first: Arguments | None = None, lasting: bool = True
@@ -154,7 +163,7 @@ class Executable:
             return arguments._replace(words=jax.tree.map(self.placement.put, words))
 
     def run(self, state: Buffers, arguments: Arguments) -> tuple[Buffers, Outputs]:
-        """One call."""
+        """One call. Under `"auto"` the interpreter may raise `WorkLimitError`, and leave the state whole."""
         words = (self.placed(arguments) if self.placement.sharded else arguments).words
         if type(words) is bytearray:  # the call moves them faster than `placed` does
             words = self.layout.arguments.as_array(words)
@@ -210,37 +219,103 @@ def code_of(fn: Callable[..., Any]) -> Hashable:
     return (fn.func, *fn.args) if isinstance(fn, functools.partial) else fn
 
 
-def build(computation: Computation) -> tuple[Executable, float]:
-    """The executable, from memory, from disk or compiled now; and the seconds spent on the last."""
-    placement, seconds = computation.placement, 0.0
-    leaves, tree = jax.tree.flatten(computation.args)
-    kinds = tuple((x.shape, x.dtype, _travels_packed(x) or placement.sharding(x)) for x in leaves)
-    key = Key((computation.key, tree, kinds, placement.where, computation.donate, cache.settings()))
-
-    def compile_now() -> tuple[Any, tuple[Layout, bool, float]]:
-        nonlocal seconds
-        began = time.perf_counter()
-        with tracing(), compiling_for(placement.platform, placement.sharded):
-            kernel, layout = trace(computation)
-            compiled = kernel.compile(layout.state.specs if layout.results.size else [])
-        seconds = time.perf_counter() - began
-        return compiled, (layout._replace(scratch=tuple(map(spec, kernel.scratch))), kernel.fused, seconds)
-
-    def load_or_compile() -> Executable:
-        compiled, (layout, fused, spent) = disk.cached(key, placement.devices, compile_now)
-        _check_room(compiled, placement)
-        return Executable(compiled, layout, fused, spent, placement)
-
-    return cache.programs.fetch(key, load_or_compile), seconds
+def build(computation: Computation, mode: str = ALWAYS) -> tuple[Executable, float]:
+    """An executable for this value of the option `compile`, and the seconds spent compiling it now."""
+    builder = _Builder(computation)
+    if mode == NEVER:
+        return cache.programs.fetch((builder.key, NEVER), builder.interpreted_or_refused), 0.0
+    executable = cache.programs.get(builder.key)
+    if executable is None and mode == AUTO and not builder.has_jax_arrays:
+        executable = cache.programs.get((builder.key, AUTO)) or builder.loaded() or builder.provisional()
+    return executable or builder.loaded() or builder.compiled(), builder.compile_seconds
 
 
-def _check_room(compiled: Any, placement: Placement) -> None:
+class _Builder:
+    """The ways to come by a computation's executable. It traces at most once."""
+
+    def __init__(self, computation: Computation) -> None:
+        self.computation = computation
+        self.placement = placement = computation.placement
+        leaves, tree = jax.tree.flatten(computation.args)
+        kinds = tuple((x.shape, x.dtype, _travels_packed(x) or placement.sharding(x)) for x in leaves)
+        self.key = Key((computation.key, tree, kinds, placement.where, computation.donate, cache.settings()))
+        self.has_jax_arrays = any(isinstance(x, jax.Array) for x in leaves)
+        self.compile_seconds = 0.0
+        self._began = time.perf_counter()
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        with tracing(), compiling_for(self.placement.platform, self.placement.sharded):
+            yield
+
+    @functools.cached_property
+    def _traced(self) -> tuple[Kernel, Layout]:
+        with self._tracing():
+            return trace(self.computation)
+
+    @functools.cached_property
+    def _entry(self) -> Path | None:
+        return disk.entry(self.key, self.placement.devices)
+
+    def _interpreted(self, impatient: bool) -> Executable:
+        kernel, layout = self._traced
+        with self._tracing():
+            function = Interpreted(kernel.traced, self.placement, impatient)
+        _require_room(function.program.largest, self.placement)
+        return Executable(function, layout, one_kernel=False, compile_seconds=0.0, placement=self.placement)
+
+    def interpreted_or_refused(self) -> Executable:
+        try:
+            return self._interpreted(impatient=False)
+        except NoRuleError as error:
+            raise ValueError(
+                f"compile='never' cannot be honoured, since the interpreter cannot run {error}. "
+                "Use compile='auto', which compiles what it cannot interpret."
+            ) from None
+
+    def provisional(self) -> Executable | None:
+        """The interpreter until compiling pays, if it has a rule for everything."""
+        try:
+            return cache.programs.put((self.key, AUTO), self._interpreted(impatient=True))
+        except NoRuleError:
+            return None
+
+    def loaded(self) -> Executable | None:
+        found = disk.load(self._entry, self.placement.devices)
+        return found and self._kept(found[0], *found[1])
+
+    def compiled(self) -> Executable:
+        """If its key has no name on disk, as with another library's primitives, its text stands in."""
+        (kernel, layout), devices, entry = self._traced, self.placement.devices, self._entry
+
+        def compile_now() -> tuple[Any, tuple[Layout, bool, float]]:
+            function = kernel.compile(layout.state.specs if layout.results.size else [])
+            self.compile_seconds = time.perf_counter() - self._began
+            scratch = tuple(map(spec, kernel.scratch))
+            return function, (layout._replace(scratch=scratch), kernel.fused, self.compile_seconds)
+
+        found = None
+        with self._tracing():
+            if entry is None and disk.is_on(devices) and (text := kernel.text_key()):
+                entry = disk.entry(text, devices)
+                found = disk.load(entry, devices)
+            function, (stored, fused, seconds) = found or disk.stored(entry, compile_now)
+        return self._kept(function, layout._replace(scratch=stored.scratch), fused, seconds)
+
+    def _kept(self, function: Any, layout: Layout, one_kernel: bool, seconds: float) -> Executable:
+        """In memory, where it supersedes the interpreter."""
+        if (memory := function.memory_analysis()) is not None:
+            _require_room(memory.temp_size_in_bytes + memory.output_size_in_bytes, self.placement)
+        if provisional := cache.programs.get((self.key, AUTO)):
+            provisional.compiled.budget = 0
+        return cache.programs.put(self.key, Executable(function, layout, one_kernel, seconds, self.placement))
+
+
+def _require_room(needed: int, placement: Placement) -> None:
     """Where an array cannot be allocated, XLA may abort the process."""
-    if (memory := compiled.memory_analysis()) is not None:
-        needed = memory.temp_size_in_bytes + memory.output_size_in_bytes
-        advice = "Use fewer unknowns or data, and look in its functions for arrays that broadcast by mistake."
-        device = [x for x in placement.devices if x.process_index == jax.process_index()][:1]
-        require_bytes(needed, "The problem", "its intermediate arrays and results", advice, device)
+    advice = "Use fewer unknowns or data, and look in its functions for arrays that broadcast by mistake."
+    device = [x for x in placement.devices if x.process_index == jax.process_index()][:1]
+    require_bytes(needed, "The problem", "its intermediate arrays and results", advice, device)
 
 
 def is_small(state: PyTree, placement: Placement) -> bool:

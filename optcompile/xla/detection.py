@@ -28,7 +28,7 @@ _PRODUCTS = {
 _PERTURBATION = 1e-2  # relative; it moves the point off the zeros and symmetries of a start
 
 
-def examine(instance: Instance, needs: Collection[str]) -> None:
+def examine(instance: Instance, needs: Collection[str], mode: str) -> None:
     """Find the structure of each matrix among a solver's `needs`, unless that has been done."""
     model = instance.model
     for need in needs:
@@ -38,21 +38,21 @@ def examine(instance: Instance, needs: Collection[str]) -> None:
         if name == RESIDUAL_MATRIX and (model.loss is None or model.given("jac")):
             continue
         if model.sparsity.given is not None or (model.size >= _DETECTED_FROM[name] and not model.blackboxes):
-            _learn(instance, name, instance.inputs.u0, again=False)
+            _learn(instance, name, instance.inputs.u0, mode, again=False)
 
 
-def examine_again(instance: Instance, needs: Collection[str], u: Leaves) -> bool:
+def examine_again(instance: Instance, needs: Collection[str], u: Leaves, mode: str) -> bool:
     """After a solve has met an entry outside a pattern, at `u`. Returns whether any was found."""
     sparse = [name for name in MATRICES if name in needs and instance.model.sparsity.sparse(name)]
-    return sum(_learn(instance, name, u, again=True) for name in sparse) > 0
+    return sum(_learn(instance, name, u, mode, again=True) for name in sparse) > 0
 
 
-def _learn(instance: Instance, name: str, u: Leaves, again: bool) -> bool:
+def _learn(instance: Instance, name: str, u: Leaves, mode: str, again: bool) -> bool:
     model = instance.model.on_whole_data() if instance.model.feeds else instance.model
     sparsity, size, generator = model.sparsity, model.size, np.random.default_rng(0)
     rows = model.constraint_count if name == KKT else model.residual_count
     inputs = jax.tree.map(_concrete, instance.inputs._replace(u0=u))
-    probe = _Probe(instance.replace(model=model, inputs=inputs), _products, _PRODUCTS[name])
+    probe = _Probe(instance.replace(model=model, inputs=inputs), _products, _PRODUCTS[name], mode)
     start = flatten_real(list(map(np.asarray, inputs.u0)), model.real, np)
     points = [_nearby(start, inputs, generator), *[start] * again]
     multipliers = generator.uniform(0.5, 1.5, rows if name == KKT else 0).astype(model.real)

@@ -18,21 +18,12 @@ import numpy as np
 from jax.extend import core
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec, Sharding
 
+from optcompile.base.primitives import is_jax_primitive
 from optcompile.problem.fingerprint import Key, freeze
 
 # The packages whose code can end up in a program without being traced for its key.
 _PACKAGES = ("jax", "jaxlib", "numpy", "scipy", "optax", "jaxopt")
 _KNOWN_MODULES = {"builtins", "abc", "ml_dtypes", "optcompile", *_PACKAGES}
-
-# Whatever JAX exports computes what its name says. A callback or another library's primitive may not.
-_PRIMITIVES = {
-    x for module in (core.primitives, jax.lax, jax.lax.linalg) for x in vars(module).values()
-    if isinstance(x, core.Primitive)
-}  # fmt: skip
-_UNEXPORTED = {
-    "call_hi_primitive", "empty", "eval_jaxpr", "geqrf", "platform_index", "random_unwrap", "random_wrap",
-    "remat_opt",
-}  # fmt: skip
 
 # The printed forms of these say all that there is to them. JAX does not export those that are given by name.
 _PRINTED = (
@@ -82,7 +73,7 @@ def _spelt(part: Any) -> str:
         return _spelt(tuple(sorted(map(_spelt, part))))
     if isinstance(part, Mesh):
         return f"{part!r}{[] if part.empty else part.device_ids.tolist()}"
-    if isinstance(part, core.Primitive) and (part in _PRIMITIVES or part.name in _UNEXPORTED):
+    if isinstance(part, core.Primitive) and is_jax_primitive(part):
         return part.name
     if isinstance(part, type | types.FunctionType) and _is_known(part) and "<" not in part.__qualname__:
         return f"{part.__module__}.{part.__qualname__}"

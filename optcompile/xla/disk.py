@@ -27,13 +27,29 @@ _VARIABLE = "OPTCOMPILE_CACHE_DIR"
 _chosen: Path | None = None  # by `enable_persistent_cache`
 
 
-def cached(key: Hashable, devices: Sequence[Any], build: Callable[[], tuple[Any, T]]) -> tuple[Any, T]:
-    """A compiled function and some notes on it: from the disk, or else from `build`."""
-    path = None
+def is_on(devices: Sequence[Any]) -> bool:
+    """Processes that compile together would wait for one that found the program on its disk."""
+    return os.environ.get(_VARIABLE) != "" and all(x.process_index == jax.process_index() for x in devices)
+
+
+def entry(key: Hashable, devices: Sequence[Any]) -> Path | None:
+    """Where a key's program is kept; None if the key has no name beyond this process, or the cache is off."""
     with contextlib.suppress(Exception):
-        path = _path(key, devices)
+        if is_on(devices) and (name := digest(key, devices)):
+            return (_chosen or _default_folder()) / "programs" / name
+    return None
+
+
+def load(path: Path | None, devices: Sequence[Any]) -> tuple[Any, Any] | None:
+    """A compiled function and some notes on it, if the entry is there and whole."""
+    with contextlib.suppress(Exception):
         if path is not None:
             return _load(path, devices)
+    return None
+
+
+def stored(path: Path | None, build: Callable[[], tuple[Any, T]]) -> tuple[Any, T]:
+    """What `build` returns, which is then kept for `load`."""
     with _hits_in_the_cache_of_jax() as hits:
         compiled, notes = build()
     if path is not None and not hits:  # what XLA has loaded, it saves without its machine code
@@ -45,14 +61,6 @@ def cached(key: Hashable, devices: Sequence[Any], build: Callable[[], tuple[Any,
 def _default_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "optcompile")
     return Path(os.environ.get(_VARIABLE) or default).expanduser()
-
-
-def _path(key: Hashable, devices: Sequence[Any]) -> Path | None:
-    # Processes that compile together would wait for one that found the program on its disk.
-    if os.environ.get(_VARIABLE) == "" or any(x.process_index != jax.process_index() for x in devices):
-        return None
-    name = digest(key, devices)
-    return None if name is None else (_chosen or _default_folder()) / "programs" / name
 
 
 def _checksum(path: Path, content: bytes) -> bytes:

@@ -1,13 +1,16 @@
 """Any function of a problem's objective, compiled: for derivatives, error bars and loops on the host."""
 
 import functools
+import time
 from collections.abc import Callable, Collection, Hashable
 
 import jax
 
 from optcompile.base.arrays import Leaves, PyTree
 from optcompile.base.context import precision, tracing, transforming
+from optcompile.base.modes import ALWAYS, default_mode
 from optcompile.core import Objective
+from optcompile.interpreter import WorkLimitError
 from optcompile.problem import Inputs, Instance
 from optcompile.problem.blackbox import deferring_errors
 from optcompile.problem.model import WHOLE, Functions
@@ -16,7 +19,7 @@ from optcompile.xla.placement import Placement
 
 
 class Compiled:
-    """`fn(objective, u, *args)`, compiled at its first call. All calls must pass the same types.
+    """`fn(objective, u, *args)`, built at its first call. All calls must pass the same types.
 
     Results are NumPy arrays, or large ones JAX arrays; `on_device` makes them all the latter.
 
@@ -25,6 +28,12 @@ class Compiled:
         fn: A function of ours that holds no data, or a `functools.partial` of one with plain arguments.
         names: Those of the problem's functions that `fn` calls. With the prefix `WHOLE`, the objective is
             that on all of the minibatch data.
+        mode: The option `compile`; by default that of the process.
+
+    Attributes:
+        compiled: Whether XLA has run any call.
+        build_time: The seconds spent on anything but running it.
+        compile_time: Those of them in which it was compiled.
     """
 
     def __init__(
@@ -32,10 +41,13 @@ class Compiled:
         instance: Instance,
         fn: Callable[..., PyTree],
         names: Collection[str],
+        mode: str | None = None,
         on_device: bool = False,
     ) -> None:
         self.instance, self.fn, self.names = instance, fn, names
-        self.on_device, self.compile_time = on_device, 0.0
+        self.mode, self.on_device = mode or default_mode(), on_device
+        self.compiled = False
+        self.build_time = self.compile_time = 0.0
         self._ready: tuple[Executable, Arguments] | None = None
 
     @property
@@ -63,25 +75,33 @@ class Compiled:
         if transforming():
             with tracing():
                 return self.apply(*self.operands, u, args)
-        if self._ready is None:
-            self._ready = self._build(u, args)
-        executable, operands = self._ready
-        arguments = executable.prepare(jax.tree.leaves((u, args)), operands, lasting=False)
+        try:
+            return self._run(self._ready or self._build(self.mode, u, args), u, args)
+        except WorkLimitError:
+            return self._run(self._build(ALWAYS, u, args), u, args)
+
+    def _run(self, ready: tuple[Executable, Arguments], *given: PyTree) -> PyTree:
+        executable, operands = ready
+        self.compiled |= not executable.interpreted
+        arguments = executable.prepare(jax.tree.leaves(given), operands, lasting=False)
         if not (boxes := self.instance.model.blackboxes):
             return executable.run((None, []), arguments)[1].all()
         with deferring_errors(boxes):
             return jax.block_until_ready(executable.run((None, []), arguments)[1].all())
 
-    def _build(self, *given: PyTree) -> tuple[Executable, Arguments]:
+    def _build(self, mode: str, *given: PyTree) -> tuple[Executable, Arguments]:
         def stateless(_: None, *args: PyTree) -> tuple[None, PyTree]:
             results = self.apply(*args)
             return None, Loose(results) if self.on_device else results
 
+        began = time.perf_counter()
         with precision(self.instance.model.x64):
             key, args = (self.key, self.on_device), (*self.operands, *given)
             computation = Computation(key, stateless, args, self.placement, sparse=self.sparse)
-            executable, self.compile_time = build(computation)
-        return executable, executable.prepare(jax.tree.leaves(self.operands))
+            executable, self.compile_time = build(computation, mode)
+        self._ready = executable, executable.prepare(jax.tree.leaves(self.operands))
+        self.build_time += time.perf_counter() - began
+        return self._ready
 
     def apply(self, consts: Leaves, inputs: Inputs, u: PyTree, args: PyTree) -> PyTree:
         """In a trace, with arrays in the place of the `operands`."""

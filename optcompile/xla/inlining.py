@@ -9,7 +9,8 @@ from jax.extend import core
 
 from optcompile.base.arrays import Leaves, PyTree, spec
 from optcompile.base.context import target, tracing
-from optcompile.problem.fingerprint import CUSTOM_RULES, Key, fingerprint
+from optcompile.base.primitives import CUSTOM_RULES
+from optcompile.problem.fingerprint import Key, fingerprint
 from optcompile.problem.jaxprs import bare, calling, rewritten
 from optcompile.xla import cache
 

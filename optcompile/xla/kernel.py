@@ -7,7 +7,7 @@ only on versions that were tested, and where every primitive is known to be safe
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -132,7 +132,9 @@ class Kernel:
         self._args, self._loose, self._platform = args, loose, placement.platform
         self._on_cpu = placement.platform == "cpu" and not placement.sharded
         self._inner = jax.jit(fn)
-        self._jaxpr = self._inner.trace(*args).jaxpr
+        self.traced = self._inner.trace(*args)
+        self._jaxpr = self.traced.jaxpr
+        self._lowered: Any = None  # by `text_key`, for the first compilation
         self._jit: dict[str, Any] = {"donate_argnums": (0,) if donate else (), "keep_unused": True}
         if placement.sharded:
             arrays = None if loose else [x.sharding for x in args[0][1]]
@@ -185,6 +187,14 @@ class Kernel:
             return program.trace(self.scratch, *self._args).lower()
         return jax.jit(optcompile_program, **self._jit).trace(*self._args).lower()
 
+    def text_key(self) -> Hashable | None:
+        """All that XLA would be given. None with a Python callback, which the text only numbers."""
+        self._lowered = lowered = self.lower()
+        text = lowered.as_text()
+        if "callback" in text:
+            return None
+        return text, lowered.in_tree, lowered.out_tree, tuple(self.options.items())
+
     def compile(self, state: Sequence[Any]) -> Any:
         """With what was asked for, and with `scratch` if the arrays of this new state are long enough."""
         compiled = self._compile_or_fall_back()
@@ -205,7 +215,8 @@ class Kernel:
         return self._compile({})
 
     def _compile(self, options: dict[str, Any]) -> Any:
-        lowered = self.lower()
+        lowered = self._lowered or self.lower()
+        self._lowered = None
         if self._platform == "cpu":
             _drop_precisions(lowered.compiler_ir())
         return lowered.compile(compiler_options=options)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base.arrays import Leaves, PyTree, spec
+from optcompile.base.modes import at_once
 from optcompile.xla.builder import Computation, Loose, build, code_of
 from optcompile.xla.placement import Placement
 
@@ -17,6 +18,9 @@ class Routines:
     """Compiles each function at its first call, and adds up the time. No array that they return is packed."""
 
     compile_time = 0.0
+
+    def __init__(self, mode: str) -> None:
+        self.mode = at_once(mode)
 
     def update(self, fn: Callable[..., PyTree], placement: Placement, owned: PyTree, *args: PyTree) -> PyTree:
         """`fn(owned, *args)`, which returns a tree like `owned` in the memory that this had."""
@@ -42,7 +46,8 @@ class Routines:
 
         key = code_of(fn), tree, tuple((x.shape, x.dtype) for x in owned)
         executable, seconds = build(
-            Computation(key, call, args, placement, lambda: Loose(list(map(spec, owned))), fusable=False)
+            Computation(key, call, args, placement, lambda: Loose(list(map(spec, owned))), fusable=False),
+            self.mode,
         )
         self.compile_time += seconds
         arguments = executable.prepare(jax.tree.leaves(args), lasting=False)

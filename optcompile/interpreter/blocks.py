@@ -1,0 +1,85 @@
+"""A jaxpr as a list of steps on numbered slots, and the loop that runs them."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from optcompile.base.arrays import is_key
+from optcompile.interpreter import randomness
+from optcompile.interpreter.values import NoRuleError, Operation, Value, WorkLimitError, flushed
+
+RUN = 0  # the slot that holds the `Run`; the arguments follow it
+
+# XLA computes narrower floats with more digits than they hold, as it sees fit.
+_TYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8 c8 c16".split()))  # noqa: SIM905
+
+
+def like_of(aval: Any) -> Any:
+    """The shape and type in which the interpreter holds an array."""
+    dtype = getattr(aval, "dtype", None)
+    if dtype in _TYPES:
+        return aval
+    if dtype is not None and is_key(aval) and str(dtype) == "key<fry>":
+        return jax.ShapeDtypeStruct(aval.shape, randomness.KEY_TYPE)
+    raise NoRuleError(f"arrays of type {aval if dtype is None else dtype}")
+
+
+def as_value(array: Any, aval: Any) -> Value:
+    """An argument or a constant, as the interpreter holds it."""
+    if like_of(aval) is not aval:
+        return randomness.key_from_words(np.asarray(jax.random.key_data(array)))
+    return flushed(np.asarray(array, aval.dtype)[()])
+
+
+class Run:
+    """What belongs to one call of a program.
+
+    Attributes:
+        work: Done so far, in operations.
+        underflows: NumPy adds to it when an operation underflows, so that only such results need flushing.
+        outer_errors: How the caller has NumPy handle errors.
+    """
+
+    def __init__(self, limit: float) -> None:
+        self.work, self.limit = 0.0, limit
+        self.underflows: list[str] = []
+        self.outer_errors: dict[str, Any] = {**np.geterr(), "call": np.geterrcall()}
+
+    def silently(self) -> np.errstate:
+        return np.errstate(all="ignore", under="call", call=lambda kind, _: self.underflows.append(kind))
+
+
+class Step(NamedTuple):
+    operation: Operation
+    operands: Callable[[list[Value]], Sequence[Value]]  # picks them from the slots
+    results: int | slice  # a slice, for an operation that returns a list
+
+
+def picker(slots: Sequence[int]) -> Callable[[list[Value]], Sequence[Value]]:
+    if len(slots) > 1:
+        return operator.itemgetter(*slots)
+    return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
+
+
+class Block(NamedTuple):
+    """Steps that run in order. A loop or a branch is one step, with blocks of its own."""
+
+    initial: list[Value]  # of the slots after the arguments: a constant, or None
+    steps: list[Step]
+    outputs: Callable[[list[Value]], Sequence[Value]]
+    work: float  # of its own steps
+
+    def __call__(self, run: Run, arguments: Sequence[Value]) -> Sequence[Value]:
+        run.work += self.work
+        if run.work > run.limit:
+            raise WorkLimitError
+        slots, underflows = [run, *arguments, *self.initial], run.underflows
+        for operation, operands, results in self.steps:
+            slots[results] = operation(*operands(slots))
+            if underflows:
+                slots[results] = jax.tree.map(flushed, slots[results])
+                underflows.clear()
+        return self.outputs(slots)

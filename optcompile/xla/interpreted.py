@@ -1,0 +1,51 @@
+"""The interpreter in the place of a compiled function, and the rule for when compiling pays."""
+
+import math
+from typing import Any
+
+import jax
+
+from optcompile.base.arrays import PyTree
+from optcompile.interpreter import NoRuleError, Program, WorkLimitError
+from optcompile.xla.placement import Placement
+
+# The time of a compilation, in interpreted operations. Fitted to programs of 60 to 3,600 equations.
+_COMPILING_ANYTHING = 50_000
+_COMPILING_AN_EQUATION = 1_000
+_PATIENCE = 0.25  # the share of that time which is spent interpreting first
+_CALL = 300  # operations, which stand for the host's work on each call
+
+
+class Interpreted:
+    """It takes and returns the buffers that the compiled function would, but consumes none of them.
+
+    Args:
+        traced: What `jax.jit(fn).trace` returned.
+        impatient: Whether to give way to XLA once that pays. A call then raises `WorkLimitError`, and the
+            caller repeats it compiled.
+
+    Attributes:
+        budget: The work of all calls together, after which it gives way.
+    """
+
+    def __init__(self, traced: Any, placement: Placement, impatient: bool) -> None:
+        if placement.sharded or placement.platform != "cpu":
+            raise NoRuleError(
+                "arrays on several devices" if placement.sharded else f"arrays on {placement.where}"
+            )
+        self.program = Program(traced.jaxpr)
+        self._results, self._placement = traced.out_tree, placement
+        self.output_shardings = self._results.unflatten([placement.everywhere] * self._results.num_leaves)
+        compiling = _COMPILING_ANYTHING + _COMPILING_AN_EQUATION * self.program.equations
+        self.budget = _PATIENCE * compiling if impatient else math.inf
+
+    def __call__(self, *arguments: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+        self.budget -= _CALL
+        left = self.budget - self.program.work
+        if left <= 0:
+            raise WorkLimitError
+        # Repeating a call would repeat its callbacks, which may be slow, so such a call may run over.
+        limit = left + self.budget / _PATIENCE if self.program.calls_back else left
+        state, loose, words = self._results.unflatten(self.program(jax.tree.leaves(arguments), limit))
+        state, loose = jax.device_put((state, loose), self._placement.everywhere, may_alias=False)
+        return state, loose, words
