@@ -4,12 +4,14 @@ Python's operators stand wherever they can, since on a scalar they are ten times
 """
 
 import functools
+import math
 import operator
 
 import numpy as np
 import scipy.special
 
 from optcompile.interpreter.values import (
+    NoRuleError,
     Operation,
     Rule,
     Types,
@@ -20,6 +22,8 @@ from optcompile.interpreter.values import (
     limits,
     plain,
 )
+
+_LOG_2 = math.log(2)
 
 
 def _multiply(types: Types, out_dtype: np.dtype | None = None) -> Operation:
@@ -45,7 +49,7 @@ def _remainder(types: Types) -> Operation:
 
 def _power(types: Types) -> Operation:
     dtype = types.result.dtype
-    return lambda x, y: np.power(x, y.astype(dtype, copy=False))
+    return lambda x, y: x ** y.astype(dtype, copy=False)
 
 
 def _integer_power(types: Types, y: int) -> Operation:
@@ -123,6 +127,14 @@ def _convert(types: Types, new_dtype: np.dtype) -> Operation:
     return lambda x: x.astype(new_dtype, copy=False)
 
 
+def _reduce_precision(types: Types, exponent_bits: int, mantissa_bits: int) -> Operation:
+    """`jax.checkpoint` rounds what it saves to the precision that it has already."""
+    precision = np.finfo(types.result.dtype)
+    if exponent_bits < precision.nexp or mantissa_bits < precision.nmant:
+        raise NoRuleError("reduce_precision to fewer bits")
+    return lambda x: x
+
+
 def _polynomial(types: Types, unroll: int | None = None) -> Operation:
     """Horner's rule. The constant term comes first."""
 
@@ -134,8 +146,9 @@ def _polynomial(types: Types, unroll: int | None = None) -> Operation:
 
 
 def _sinpi(x: Value) -> Value:
+    """At an integer it is a zero with the sign of `x`."""
     whole = np.rint(x)
-    return np.sin(np.pi * (x - whole)) * (1 - 2 * (whole % 2))
+    return np.where(x == whole, 0 * x, np.sin(np.pi * (x - whole)) * (1 - 2 * (whole % 2)))[()]
 
 
 def _cospi(x: Value) -> Value:
@@ -165,6 +178,7 @@ _PLAIN: dict[str, Operation] = {
     "neg": operator.neg,
     "abs": abs,
     "sign": _sign,
+    "fmuladd": lambda x, y, z: x * y + z,
     "square": lambda x: x * x,
     "one_minus_square": lambda x: (1 - x) * (1 + x),
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
@@ -192,10 +206,12 @@ _PLAIN: dict[str, Operation] = {
     "sqrt": np.sqrt,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "cbrt": np.cbrt,
-    "exp": np.exp,
-    "exp2": np.exp2,
+    "exp": lambda x: flushed(np.exp(x)),  # NumPy's vectorised loops do not report every underflow
+    "exp2": lambda x: flushed(np.exp2(x)),
     "expm1": np.expm1,
+    "exp2m1": lambda x: np.where(abs(x) < 1, np.expm1(x * _LOG_2), np.exp2(x) - 1)[()],
     "log": np.log,
+    "log2p1": lambda x: np.log1p(x) / _LOG_2,
     "log2": np.log2,
     "log1p": np.log1p,
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
@@ -204,6 +220,11 @@ _PLAIN: dict[str, Operation] = {
     "tan": np.tan,
     "sinpi": _sinpi,
     "cospi": _cospi,
+    "tanpi": lambda x: _sinpi(x) / _cospi(x),
+    "asinpi": lambda x: np.arcsin(x) / np.pi,
+    "acospi": lambda x: np.arccos(x) / np.pi,
+    "atanpi": lambda x: np.arctan(x) / np.pi,
+    "atan2pi": lambda y, x: np.arctan2(y, x) / np.pi,
     "asin": np.arcsin,
     "acos": np.arccos,
     "atan": np.arctan,
@@ -247,5 +268,6 @@ RULES: dict[str, Rule] = {
     "shift_right_arithmetic": _shift_right("i"),
     "conj": lambda types, input_dtype: lambda x: np.conj(x.astype(types.result.dtype)),
     "convert_element_type": _convert,
+    "reduce_precision": _reduce_precision,
     "polynomial": _polynomial,
 }

@@ -211,6 +211,7 @@ def _scatter(
 RULES: dict[str, Rule] = {
     "empty": _zeros,
     "empty2": _zeros,
+    "device_put": lambda types, devices, srcs, copy_semantics: lambda *arrays: list(arrays),
     "iota": _iota,
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,

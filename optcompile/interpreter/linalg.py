@@ -72,12 +72,22 @@ def _lu(types: Types) -> Operation:
 
     def factorise(matrix: Value) -> list[Value]:
         factors, pivots, _ = getrf(matrix)
-        permutation = list(range(len(matrix)))
-        for row, pivot in enumerate(pivots):
-            permutation[row], permutation[pivot] = permutation[pivot], permutation[row]
-        return [factors, pivots, permutation]
+        return [factors, pivots, _permutation(pivots, len(matrix))]
 
     return _for_each_matrix(factorise, types)
+
+
+def _permutation(pivots: Value, size: int) -> list[int]:
+    """What exchanging each row in turn with its pivot's comes to."""
+    permutation = list(range(size))
+    for row, pivot in enumerate(pivots):
+        if 0 <= pivot < size:
+            permutation[row], permutation[pivot] = permutation[pivot], permutation[row]
+    return permutation
+
+
+def _pivots_to_permutation(types: Types, permutation_size: int) -> Operation:
+    return _single(_for_each_matrix(lambda x: [_permutation(x, permutation_size)], types, core_rank=1))
 
 
 def _triangular_solve(
@@ -107,6 +117,11 @@ def _qr(types: Types, pivoting: bool, full_matrices: bool, use_magma: Any) -> Op
     mode = "full" if full_matrices else "economic"
     factorise = functools.partial(scipy.linalg.qr, mode=mode, pivoting=pivoting, check_finite=False)
     return _for_each_matrix(factorise, types)
+
+
+def _householder_product(types: Types) -> Operation:
+    orgqr = scipy.linalg.get_lapack_funcs("orgqr", dtype=types.result.dtype)
+    return _single(_for_each_matrix(lambda reflectors, scales: orgqr(reflectors, scales)[:1], types))
 
 
 def _eigh(
@@ -158,9 +173,11 @@ RULES: dict[str, Rule] = {
     "dot_general": _dot,
     "cholesky": _cholesky,
     "lu": _lu,
+    "lu_pivots_to_permutation": _pivots_to_permutation,
     "triangular_solve": _triangular_solve,
     "tridiagonal_solve": _tridiagonal_solve,
     "qr": _qr,
+    "householder_product": _householder_product,
     "eigh": _eigh,
     "eig": _eig,
     "svd": _svd,

@@ -61,13 +61,17 @@ def _split(types: Types, shape: Sequence[int]) -> Operation:
     return split
 
 
-def _bits(types: Types, bit_width: int, shape: Sequence[int], num_streams: int = 1) -> Operation:
-    if num_streams != 1:
+def _bits(types: Types, bit_width: int, shape: Sequence[int], num_streams: int | None = None) -> Operation:
+    """Where JAX has `num_streams`, the result is a list with an array for each stream."""
+    if num_streams not in (None, 1):
         raise NoRuleError("random_bits with several streams")
     draw = _split(types, shape)
-    if bit_width == 64:
-        return draw
-    return lambda keys: np.bitwise_xor(*_halves(draw(keys))).astype(types.result.dtype)
+
+    def bits(keys: Value) -> Value:
+        wide = draw(keys)
+        return wide if bit_width == 64 else np.bitwise_xor(*_halves(wide)).astype(types.result.dtype)
+
+    return bits if num_streams is None else lambda keys: [bits(keys)]
 
 
 def _seed(types: Types, impl: Any) -> Operation:
