@@ -95,7 +95,7 @@ def away_from_poles(x):
 
 
 def within_polygamma_domain(x):
-    """Below zero, XLA's series has too few terms. At zero it may have NaN, and far out its terms underflow."""
+    """Below zero, XLA's series is too short. At zero it may have NaN, and far out its terms underflow."""
     return ~((x < np.finfo(x.dtype).smallest_normal) | (x > 1e9))
 
 
