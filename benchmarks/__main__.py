@@ -18,6 +18,7 @@ WORKLOADS = (
     "control",
     "sparse",
     "cold",
+    "edit",
     "rerun",
     "leaves",
     "nist",
@@ -52,6 +53,7 @@ def prepare_process() -> None:
     os.environ.pop("OPENBLAS_L2_SIZE", None)
     # A cache on disk would turn first solves into second ones.
     os.environ["OPTCOMPILE_CACHE_DIR"] = ""
+    os.environ["OPTCOMPILE_COMPILE"] = "always"
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
     # Child processes share the GPU with this one.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 from benchmarks import cold_cases, small
-from benchmarks.cold_cases import CACHED, GRADIENT, ODE_TOLERANCE, UNCERTAINTY, Entry, N
+from benchmarks.cold_cases import AUTO, CACHED, GRADIENT, ODE_TOLERANCE, UNCERTAINTY, Entry, N
 from benchmarks.harness import peers
 from benchmarks.harness.report import Report, Speedup, Table, Target, duration, figure, timing_table
 from benchmarks.harness.timing import (
@@ -56,6 +56,8 @@ def first_call(case: str, arguments: list[Any], name: str, cache: str) -> dict[s
     """Runs in a process of its own."""
     if name == CACHED:
         os.environ["OPTCOMPILE_CACHE_DIR"] = cache
+    if name == AUTO:
+        os.environ["OPTCOMPILE_COMPILE"] = "auto"
     entry: Entry = next(x for x in getattr(cold_cases, case)(*arguments) if x.contender.name == name)
     entry.before()
     earlier = live_programs()  # this also starts the backend, which counts with the imports
@@ -126,6 +128,9 @@ def run(only: str) -> Report:
     ode = measure("L-BFGS through Diffrax", only, cold_cases.through_diffrax)
 
     lbfgs_over_jax, fit_over_jax = (speedup(case.first, *peers.JAX_PEERS) for case in (lbfgs, fit))
+    lbfgs_auto, fit_auto = (
+        ratio(fastest(case.first, *peers.JAX_PEERS), fastest(case.first, AUTO)) for case in (lbfgs, fit)
+    )
     cached = ratio(fastest(lbfgs.first, CACHED), fastest(lbfgs.first, OURS))
     errors = ratio(fastest(fit.first, UNCERTAINTY), fastest(fit.first, OURS))
     return Report(
@@ -137,6 +142,8 @@ def run(only: str) -> Report:
         "one left. Fusions are counted in the optimised HLO of the programs built.",
         [lbfgs.table, break_evens(lbfgs), fit.table, ode.table],
         [
+            Target('With `"auto"`, speed over the fastest JAX peer, L-BFGS', lbfgs_auto, "at least", 2),
+            Target('With `"auto"`, speed over the fastest JAX peer, curve fit', fit_auto, "at least", 2),
             Target("Speed over the fastest JAX peer, L-BFGS", lbfgs_over_jax, "at least", 0.7),
             Target("Speed over the fastest JAX peer, curve fit", fit_over_jax, "at least", 0.8),
             Target(
@@ -145,5 +152,14 @@ def run(only: str) -> Report:
             Target("Time of the first `uncertainty` over the first fit's", errors, "at most", 0.5),
             Target("Time with the cache on disk over time without", cached, "at most", 0.6),
         ],
-        [Speedup("cold: first solve, compiling included", speedup(lbfgs.first, small.SCIPY), lbfgs_over_jax)],
+        [
+            Speedup(
+                "cold: first solve, compiling included", speedup(lbfgs.first, small.SCIPY), lbfgs_over_jax
+            ),
+            Speedup(
+                "cold: first solve, interpreted",
+                ratio(fastest(lbfgs.first, small.SCIPY), fastest(lbfgs.first, AUTO)),
+                lbfgs_auto,
+            ),
+        ],
     )

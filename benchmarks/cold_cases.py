@@ -20,6 +20,7 @@ JAX_TOLERANCE = 1e-7  # not tuned, since a few iterations are nothing beside the
 ODE_TOLERANCE = 1e-8
 STDERR_DIGITS = 8
 GRADIENT_DIGITS = 4  # of agreement between two integrators
+AUTO = 'With `compile="auto"`, optcompile'
 CACHED = "Second process with a cache, optcompile"
 UNCERTAINTY = "Then `uncertainty`, optcompile"
 GRADIENT = "A jitted value and gradient"
@@ -42,6 +43,7 @@ def lbfgs(scipy_tolerance: float) -> list[Entry]:
     ours = functools.partial(small.ours, N)
     return [
         Entry(Contender(OURS, ours), small.check),
+        Entry(Contender(AUTO, ours), small.check),
         Entry(Contender(CACHED, ours), small.check),
         Entry(Contender(small.SCIPY, lambda: small.scipy_lbfgsb(N)(scipy_tolerance)), small.check),
         *(
@@ -76,6 +78,7 @@ def curve_fit() -> list[Entry]:
 
     return [
         Entry(Contender(OURS, ours), check),
+        Entry(Contender(AUTO, ours), check),
         Entry(Contender(UNCERTAINTY, lambda: lambda: oc.uncertainty(*fitted()).stderr), check_errors, fitted),
         *(
             _jax_peer(name, functools.partial(peers.jitted, solve, batch.residual, batch.START, data), check)
@@ -122,6 +125,7 @@ def through_diffrax() -> list[Entry]:
 
     return [
         Entry(Contender(OURS, ours), ode.check),
+        Entry(Contender(CACHED, ours), ode.check),
         Entry(Contender(GRADIENT, lambda: value_and_gradient(_pelts_objective), x64=True), check_gradient),
     ]
 

@@ -1,5 +1,6 @@
 """`solve_batch`."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 from optcompile.base import checks
 from optcompile.base.arrays import Leaves, PyTree
 from optcompile.base.context import in_lanes, precision, transforming
-from optcompile.base.modes import at_once, read_mode
+from optcompile.base.modes import ALWAYS, at_once
 from optcompile.batch.arguments import Batch, read_batch
 from optcompile.batch.running import BatchJob
 from optcompile.core import Solver
@@ -17,6 +18,7 @@ from optcompile.core.plan import Plan
 from optcompile.core.solution import Solution
 from optcompile.host.driver import Driver
 from optcompile.implicit.inline import solve_inline
+from optcompile.interpreter import WorkLimitError
 from optcompile.problem import OptimizationProblem
 from optcompile.problem.problem import check_problem
 from optcompile.request import read_request
@@ -79,16 +81,22 @@ def solve_batch(
     own = "u0", "p", "lb", "ub", "mask", "x", "y", "sigma", "devices", "schedule"
     checks.check_names(options, (*Options._fields, *own), "option")
     batch = read_batch(problem, u0, p, lb, ub, mask, devices, schedule, x=x, y=y, sigma=sigma)
-    return solve_all(batch, solver, options | {"compile": at_once(read_mode(options.get("compile")))})
+    return solve_all(batch, solver, options)
 
 
-def solve_all(batch: Batch, solver: Solver | None, options: Mapping[str, Any]) -> Solution:
+def solve_all(
+    batch: Batch, solver: Solver | None, options: Mapping[str, Any], small: bool = False
+) -> Solution:
+    """Under `compile="auto"`, a `small` batch is interpreted, and begun again once compiling pays."""
     solver, checked = read_request(batch.instance, solver, options)
     checked.refuse(_FOR_ONE_SOLVE, "in a batch; leave it out, or call solve for each fit.")
     plan = Plan.uninterrupted(batch.instance.model, solver, checked, "in a batch")
     if not transforming():
         with precision(plan.model.x64):
-            return Driver(BatchJob(plan, batch), checked).solve()
+            mode = checked.compile if small else at_once(checked.compile)
+            with contextlib.suppress(WorkLimitError):
+                return Driver(BatchJob(plan, batch, mode), checked).solve()
+            return Driver(BatchJob(plan, batch, ALWAYS), checked).solve()
 
     def solve_one(rows: Leaves) -> Solution:
         inputs = batch.instance.inputs.with_leaves(batch.stacks, rows)

@@ -8,7 +8,6 @@ import numpy as np
 from optcompile.base import checks
 from optcompile.base.arrays import PyTree
 from optcompile.base.context import transforming
-from optcompile.base.modes import ALWAYS, at_once
 from optcompile.batch.arguments import Batch
 from optcompile.batching import solve_all
 from optcompile.core import Solver
@@ -17,7 +16,6 @@ from optcompile.fitting.holding import Fits, Holder
 from optcompile.fitting.profiles import Profile
 from optcompile.fitting.quantities import Quantities
 from optcompile.fitting.uncertainty import errors_of, mismatch, read_fits, with_derived
-from optcompile.interpreter import WorkLimitError
 from optcompile.problem import OptimizationProblem
 from optcompile.problem.problem import axes_of_unknowns
 
@@ -110,12 +108,7 @@ def profile(
 
     def solve(batch: Batch) -> Solution:
         chosen = solver if batch.instance.model is model else None
-        try:
-            return solve_all(
-                batch, chosen, options | {"compile": at_once(fits.mode) if fits.shape else fits.mode}
-            )
-        except WorkLimitError:
-            return solve_all(batch, chosen, options | {"compile": ALWAYS})
+        return solve_all(batch, chosen, options | {"compile": fits.mode}, small=not fits.shape)
 
     u = quantities.values[:, : model.size]
     value = np.ravel(np.asarray(errors._measured.value, float))

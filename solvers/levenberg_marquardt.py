@@ -120,11 +120,11 @@ class LevenbergMarquardt(Descent):
                 jnp.where(inverse_norms > 0, (x - point.u) * model.norms, 0)
                 for x in (objective.lower, objective.upper)
             )
-            step = within_box(model, weights, state.radius, low, high, objective.lean)
+            step = within_box(model, weights, state.radius, low, high, lean=objective.lean)
             u = jnp.where((step < 0) & (step <= low), objective.lower, point.u + step * inverse_norms)
             u = jnp.where((step > 0) & (step >= high), objective.upper, u)
         else:
-            u = point.u + within_region(model, weights, state.radius, objective.lean) * inverse_norms
+            u = point.u + within_region(model, weights, state.radius, lean=objective.lean) * inverse_norms
         return jnp.where(lax.is_finite(u), u, point.u), state
 
     def _evaluate(self, objective: Objective, u: Array, state: FitState) -> tuple[Point, RFactor, Array]:

@@ -17,13 +17,17 @@ from hypothesis import settings
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a job started in the background ignores Ctrl-C
 os.environ.setdefault("MPLBACKEND", "Agg")
-# Each process of a test run has a cache of its own, so none depends on another or writes to the user's.
-os.environ["OPTCOMPILE_CACHE_DIR"] = tempfile.mkdtemp(prefix="optcompile-tests-")
-atexit.register(shutil.rmtree, os.environ["OPTCOMPILE_CACHE_DIR"], ignore_errors=True)
+# The processes of a test run share one cache, which is not the user's.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["OPTCOMPILE_CACHE_DIR"] = tempfile.mkdtemp(prefix="optcompile-tests-")
+    atexit.register(shutil.rmtree, os.environ["OPTCOMPILE_CACHE_DIR"], ignore_errors=True)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # those processes share any GPU
+# Under "auto", what earlier tests had compiled would decide how a test runs.
+os.environ.setdefault("OPTCOMPILE_COMPILE", "never" if jax.default_backend() == "cpu" else "always")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
+SHARED_CACHE = os.environ["OPTCOMPILE_CACHE_DIR"]
 ROOT = Path(__file__).resolve().parent.parent
 # So that a test's own processes find the package in a checkout where it is not installed.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -33,9 +37,22 @@ jax.monitoring.register_event_duration_secs_listener(
 )
 
 
+@pytest.fixture(autouse=True)
+def compiled_if_marked(request, monkeypatch):
+    """Other tests are interpreted."""
+    if request.node.get_closest_marker("compiled"):
+        monkeypatch.setenv("OPTCOMPILE_COMPILE", "always")
+
+
 @pytest.fixture
-def compiles():
-    """`with compiles(n):` asserts that the block makes exactly n XLA compilations."""
+def compiles(monkeypatch, tmp_path_factory):
+    """`with compiles(n):` asserts that the block makes exactly n XLA compilations.
+
+    The test runs compiled, and cannot find on disk what another process has left there.
+    """
+    monkeypatch.setenv("OPTCOMPILE_COMPILE", "always")
+    if os.environ["OPTCOMPILE_CACHE_DIR"] == SHARED_CACHE:
+        monkeypatch.setenv("OPTCOMPILE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
 
     @contextlib.contextmanager
     def expect(count):

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import gc
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -62,6 +63,18 @@ def tracing() -> Iterator[None]:
         jax.numpy_dtype_promotion("standard"),
     ):
         yield
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """For a long trace, whose many objects would have Python search the whole heap for cycles, in vain."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class Target(NamedTuple):

@@ -1,5 +1,7 @@
 """The tricks by which an algorithm steers XLA. Only `coarsened` changes what is computed."""
 
+import functools
+import typing
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -9,9 +11,10 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
-from optcompile.base.context import launches_kernels, on_accelerator, target
+from optcompile.base.context import Target, launches_kernels, on_accelerator, target
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 _LARGE = 1 << 12  # elements
 _COARSENED = 1 << 12  # elements, from which the memory saved is worth the conversions
@@ -25,6 +28,24 @@ def computed_once(value: T) -> T:
     if launches_kernels() and all(x.size < _LARGE for x in jax.tree.leaves(value)):
         return value
     return lax.optimization_barrier(value)
+
+
+def traced_once(fn: F) -> F:
+    """A function of arrays alone, traced once for their types and the target, and not again for each model.
+
+    Its arguments that are not arrays must be given by keyword.
+    """
+
+    def for_target(_: Target, options: tuple[Any, ...], *arrays: Any) -> Any:
+        return fn(*arrays, **dict(options))
+
+    jitted = jax.jit(functools.wraps(fn, ("__name__",))(for_target), static_argnums=(0, 1))
+
+    @functools.wraps(fn)
+    def call(*arrays: Any, **options: Any) -> Any:
+        return jitted(target(), tuple(options.items()), *arrays)
+
+    return typing.cast(F, call)
 
 
 def kept_in_loop(constant: Array, varying: Array) -> Array:

@@ -50,14 +50,15 @@ class BatchJob(Job):
     abandoned = False
     compiled = False  # whether XLA runs any pass
 
-    def __init__(self, plan: Plan, batch: Batch) -> None:
+    def __init__(self, plan: Plan, batch: Batch, mode: str) -> None:
+        self.mode = mode
         self.plan, self.batch, model = plan, batch, plan.model
         shared = jax.tree.leaves(plan.operands(batch.instance.inputs))
         self.group = group = DeviceGroup(batch, list(batch.stacks.values()), shared)
         # Before compiling, by the least that a report holds. What else it holds is known only then.
         least = (model.size + model.residual_count + _SCALARS) * model.real.itemsize
         require_results("solve_batch", batch.size, least)
-        self.routines, self.total = Routines(plan.options.compile), len(group.rows)
+        self.routines, self.total = Routines(mode), len(group.rows)
         self.results: Any = None
         self.blackboxes = model.blackboxes
         self.first = self.current = self._prepare(plan.leaner(), None)
@@ -68,7 +69,7 @@ class BatchJob(Job):
         budget = LaneBudget.on(group.places[0], math.ceil(size / len(group.places)))
         program = Lanes(plan, self.batch, budget) if group.vectorized else Sequence(plan, self.batch)
         computations = [program.computation(place) for place in group.places]
-        executables, seconds = zip(*(build(x, plan.options.compile) for x in computations), strict=True)
+        executables, seconds = zip(*(build(x, self.mode) for x in computations), strict=True)
         self.compiled |= not executables[0].interpreted
         self.routines.compile_time += sum(seconds)
         if self.results is None:

@@ -17,7 +17,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from optcompile.base.arrays import Array
-from optcompile.base.hints import computed_once, when
+from optcompile.base.hints import computed_once, traced_once, when
 from optcompile.base.trees import anywhere
 from optcompile.linalg import unrolled
 from optcompile.linalg.products import FEW, gram_of
@@ -50,6 +50,7 @@ def triangularize(columns: Array, residuals: Array, gradient: Array, wanted: Arr
     return when(doubtful, carefully, model)
 
 
+@traced_once
 def by_normal_equations(gram: Array, gradient: Array, wanted: Array | None = None) -> tuple[RFactor, Array]:
     """The same from the Gram matrix alone, and whether the matrix is too ill-conditioned for that."""
     if wanted is not None:

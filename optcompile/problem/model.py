@@ -307,7 +307,8 @@ class Functions:
         given, known = dict(zip(map(id, self.consts), consts, strict=True)), target().platform is not None
         return {
             name: functools.partial(
-                function if known else function.portable, [given.get(id(x), x) for x in function.consts]
+                function.jitted if known else function.portable,
+                [given.get(id(x), x) for x in function.consts],
             )
             for name, function in self._traced().items()
         } | {name: lambda structure=structure: structure for name, structure in self.structures.items()}

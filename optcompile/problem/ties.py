@@ -77,14 +77,16 @@ class Ties:
 
     def completed(self, u: Leaves) -> Leaves:
         """As a call, for results: they may have leading axes, and NumPy's stay NumPy's."""
-        fn: Any = self
-        for _ in range(u[0].ndim - self.flags[0].ndim):
+        fn: Callable[[Leaves], Leaves] = self
+        axes = u[0].ndim - self.flags[0].ndim
+        for _ in range(axes):
             fn = jax.vmap(fn)
         if any(map(is_tracer, (*u, *self._function.consts))):
             return fn(u)
+        if not (axes or any(isinstance(x, jax.Array) for x in u)):
+            fn = self._function.evaluate
         with jax.core.eval_context(), precision(self._x64):
-            alone = u[0].ndim == self.flags[0].ndim and not any(isinstance(x, jax.Array) for x in u)
-            pairs = zip(self._function.evaluate(u) if alone else fn(u), u, strict=True)
+            pairs = zip(fn(u), u, strict=True)
             return [(jnp.asarray if isinstance(old, jax.Array) else np.array)(new) for new, old in pairs]
 
     def unflatten(self, u: Leaves) -> PyTree:

@@ -100,8 +100,13 @@ class Function:
     def rewrite(self, change: Callable[[Any], Any]) -> None:
         """Put in a closed jaxpr that computes the same from the same constants."""
         self.closed = change(self.closed)
-        for name in ("key", "primitives", "portable", "_program"):
+        for name in ("key", "primitives", "portable", "jitted", "_program"):
             self.__dict__.pop(name, None)
+
+    @functools.cached_property
+    def jitted(self) -> Callable[..., PyTree]:
+        """The same as a call, but in a trace it is one equation, so that only its first use takes time."""
+        return jax.jit(lambda *args: self(*args))
 
     @functools.cached_property
     def portable(self) -> "Function":

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, PyTree, nbytes, spec, zeros_like
-from optcompile.base.context import compiling_for, precision, tracing
+from optcompile.base.context import compiling_for, precision, tracing, without_collecting
 from optcompile.base.memory import require_bytes
 from optcompile.base.modes import ALWAYS, AUTO, NEVER
 from optcompile.interpreter import NoRuleError
@@ -250,7 +250,7 @@ class _Builder:
 
     @functools.cached_property
     def _traced(self) -> tuple[Kernel, Layout]:
-        with self._tracing():
+        with self._tracing(), without_collecting():
             return trace(self.computation)
 
     @functools.cached_property
@@ -259,7 +259,7 @@ class _Builder:
 
     def _interpreted(self, impatient: bool) -> Executable:
         kernel, layout = self._traced
-        with self._tracing():
+        with self._tracing(), without_collecting():
             function = Interpreted(kernel.traced, self.placement, impatient)
         _require_room(function.program.largest, self.placement)
         return Executable(function, layout, one_kernel=False, compile_seconds=0.0, placement=self.placement)
@@ -286,7 +286,9 @@ class _Builder:
 
     def compiled(self) -> Executable:
         """If its key has no name on disk, as with another library's primitives, its text stands in."""
-        (kernel, layout), devices, entry = self._traced, self.placement.devices, self._entry
+        kernel, layout = self._traced
+        tune(kernel, layout, self.computation)
+        devices, entry = self.placement.devices, self._entry
 
         def compile_now() -> tuple[Any, tuple[Layout, bool, float]]:
             function = kernel.compile(layout.state.specs if layout.results.size else [])
@@ -352,15 +354,18 @@ def trace(computation: Computation) -> tuple[Kernel, Layout]:
 
     buffers = specs(old, old_leaves, lambda x: x.sharding if placement.sharded else placement.everywhere)
     args = buffers, *specs(arguments, leaves, placement.sharding)
-    loose = isinstance(state, Loose)
-    kernel = Kernel(program, args, placement, computation.donate, loose)
+    return Kernel(program, args, placement, computation.donate, isinstance(state, Loose)), layouts[0]
+
+
+def tune(kernel: Kernel, layout: Layout, computation: Computation) -> None:
+    """Choose what the kernel asks of XLA."""
+    large = not (kernel.loose or layout.small)
     if computation.sparse:
         kernel.run_serially()
-    elif computation.fusable and (loose or layouts[0].small):
-        kernel.try_to_fuse()
-    elif not (loose or layouts[0].small):
+    elif large:
         kernel.save_memory()
-    return kernel, layouts[0]
+    elif computation.fusable:
+        kernel.try_to_fuse()
 
 
 def _travels_packed(leaf: Array) -> bool:

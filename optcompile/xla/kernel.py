@@ -129,7 +129,7 @@ class Kernel:
         donate: bool,
         loose: bool,
     ) -> None:
-        self._args, self._loose, self._platform = args, loose, placement.platform
+        self._args, self.loose, self._platform = args, loose, placement.platform
         self._on_cpu = placement.platform == "cpu" and not placement.sharded
         self._inner = jax.jit(fn)
         self.traced = self._inner.trace(*args)
@@ -167,7 +167,7 @@ class Kernel:
 
         def kernel(state: PyTree, *args: PyTree) -> PyTree:
             *results, words = self._inner(*jax.tree.map(whole, self._args, (state, *args)))
-            operands = args if self._loose else (state, args)  # XLA would copy a loose state that is touched
+            operands = args if self.loose else (state, args)  # XLA would copy a loose state that is touched
             touched = jnp.asarray(_touch(jax.tree.leaves(operands)), word_type())[None]
             return *results, touched if words is None else jnp.concatenate([words, touched])
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
-from optcompile.base.hints import flagged_loop, when
+from optcompile.base.hints import flagged_loop, traced_once, when
 from optcompile.base.trees import anywhere, dot, select
 from optcompile.linalg.products import gram_of, times
 from optcompile.linalg.triangular import RFactor, by_normal_equations, inverse_or_zero, solve, triangularize
@@ -29,7 +29,8 @@ def reduction(model: RFactor, step: Array) -> Array:
     return -dot(change, model.qtr + change / 2)
 
 
-def within_region(model: RFactor, weights: Array, radius: Array, lean: bool) -> Array:
+@traced_once
+def within_region(model: RFactor, weights: Array, radius: Array, *, lean: bool) -> Array:
     """The Gauss-Newton step if it is unique and short enough, or else a damped one.
 
     The damping comes from Newton's method on `1 / |weights * step| = 1 / radius`. That equation is concave,
@@ -72,7 +73,10 @@ def within_region(model: RFactor, weights: Array, radius: Array, lean: bool) -> 
     return lax.while_loop(unfinished, damp, start)[0]
 
 
-def within_box(model: RFactor, weights: Array, radius: Array, low: Array, high: Array, lean: bool) -> Array:
+@traced_once
+def within_box(
+    model: RFactor, weights: Array, radius: Array, low: Array, high: Array, *, lean: bool
+) -> Array:
     """A step that also lies between `low` and `high`, and equals them exactly where it is stopped.
 
     Each round walks towards the best step for the free unknowns, and pins those that meet a bound.
@@ -85,7 +89,7 @@ def within_box(model: RFactor, weights: Array, radius: Array, low: Array, high: 
             qtr=model.qtr + times(model.factor, jnp.where(pinned, step, 0)),
             regular=model.regular & ~anywhere(pinned),
         )
-        goal = jnp.where(pinned | (model.norms == 0), step, within_region(rest, weights, radius, lean))
+        goal = jnp.where(pinned | (model.norms == 0), step, within_region(rest, weights, radius, lean=lean))
         outside = (goal < low) | (goal > high)
 
         def stop(_: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -63,6 +63,7 @@ def test_fits_match_gauss_newton(schedule):
 
 
 @SCHEDULES
+@pytest.mark.compiled
 def test_nan_fits_change_no_other(schedule):
     spoiled = CURVES[:500].copy()
     spoiled[::100, 3] = np.nan
@@ -85,6 +86,7 @@ def test_new_lengths_and_values_compile_nothing(compiles):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="60,000 fits in sequence are for a CPU")
+@pytest.mark.compiled
 def test_memory_beyond_inputs_and_results_is_bounded():
     curves = np.tile(CURVES, (20, 1))
     oc.solve_batch(PEAKS, p=(X, CURVES[:2]), schedule="sequential")
@@ -99,6 +101,7 @@ def test_memory_beyond_inputs_and_results_is_bounded():
 
 @SCHEDULES
 @given(st.lists(st.sampled_from([1.0, 0.5, 0.01, 0.002, ENDLESS, 3.0, np.nan]), min_size=1, max_size=150))
+@pytest.mark.compiled
 def test_each_fit_gives_what_it_would_alone(schedule, curvatures):
     at, sol = bowls(np.array(curvatures), schedule, maxiters=3000)
     for i in {0, len(at) // 2, len(at) - 1}:
@@ -108,6 +111,7 @@ def test_each_fit_gives_what_it_would_alone(schedule, curvatures):
 
 
 @SCHEDULES
+@pytest.mark.compiled
 def test_endless_fits_hold_up_neither_the_others_nor_maxtime(schedule):
     curvature = np.full(400, 0.5)
     curvature[:8] = curvature[::100] = ENDLESS

@@ -13,6 +13,8 @@ from optcompile.batch import devices, lanes
 from optcompile.xla.builder import Executable
 from tests.batch.test_batch import BOWL, CURVES, DESCENT, ENDLESS, PEAKS, X, bowls
 
+pytestmark = pytest.mark.compiled
+
 WIDTH = 128
 LANES = {"schedule": "vectorized"}
 WORDS = 32 * 8  # bytes in a call, which also carry the small arrays that all fits share

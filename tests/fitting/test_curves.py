@@ -140,6 +140,7 @@ def test_the_residual_of_a_count_squares_to_its_deviance(exponent, count):
     assert_array_equal(np.sign(roots), np.sign(means - count))
 
 
+@pytest.mark.compiled
 def test_sparse_counts_reach_the_likelihoods_minimum_even_from_a_bound():
     x = np.linspace(0, 10, 30)
     shape = np.exp(-2 * (x - 5) ** 2)

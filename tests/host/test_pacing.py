@@ -13,6 +13,8 @@ import pytest
 import optcompile as oc
 from optcompile import ReturnCode
 
+pytestmark = pytest.mark.compiled
+
 SLOW = 2_000_000  # trips of the inner loop: a few milliseconds on any machine
 ENDLESS = {"solver": oc.GradientDescent(1.0), "reltol": 0}
 

@@ -89,6 +89,7 @@ def test_errors_and_profiles_are_those_of_the_traced_model(noise):
 
 
 @pytest.mark.slow
+@pytest.mark.compiled
 def test_unknowns_that_act_only_together_are_not_identifiable():
     model = oc.blackbox(lambda u, t: u[0] * np.exp(-(u[1] + u[2]) * t))
     problem = oc.CurveFitProblem(model, [1.0, 0.1, 0.9], T, Y)
@@ -96,6 +97,7 @@ def test_unknowns_that_act_only_together_are_not_identifiable():
 
 
 @pytest.mark.slow
+@pytest.mark.compiled
 def test_a_constraint_and_a_part_of_an_objective():
     norm = oc.blackbox(lambda u, power: np.linalg.norm(u, power))
     problem = oc.OptimizationProblem(

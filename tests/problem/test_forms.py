@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose
 import optcompile as oc
 from optcompile import scipy as ours
 
+pytestmark = pytest.mark.compiled
+
 pd, xr = pytest.importorskip("pandas"), pytest.importorskip("xarray")
 
 POINTS, START = 6, np.array([1.0, 2.0])

@@ -27,6 +27,7 @@ NEWTON = oc.AugmentedLagrangian(oc.TrustRegionNewton())
 
 @pytest.mark.slow
 @given(powers(1), powers(4), powers(2))
+@pytest.mark.compiled
 def test_the_answer_is_the_same_in_any_units(f, u, cons):
     sol = oc.solve(SCALABLE.remake(**rescaled_hs71(f[0], u, cons)), AL)
     assert sol.success
@@ -61,6 +62,7 @@ def test_contradictory_constraints_are_infeasible():
     assert oc.solve(drifting, AL).retcode == oc.ReturnCode.Infeasible
 
 
+@pytest.mark.compiled
 def test_no_minimum_and_no_start():
     parabola = quadratics([0, 0, 1, 0], ([-3, 0, 3, 2], -4, -4), u0=(3, 1))
     assert oc.solve(parabola, AL).retcode == oc.ReturnCode.Unstable
@@ -71,6 +73,7 @@ def test_no_minimum_and_no_start():
 
 
 @pytest.mark.slow
+@pytest.mark.compiled
 def test_every_iterate_reports_the_true_objective_and_slicing_changes_nothing(compiles):
     whole, seen = oc.solve(SCALABLE, AL), []
     with compiles(0):
@@ -114,6 +117,7 @@ def test_least_squares_in_complex_unknowns_by_newton():
 
 
 @pytest.mark.slow
+@pytest.mark.compiled
 def test_a_hanging_chain_of_many_links():
     links = 60
 
@@ -131,6 +135,7 @@ def test_a_hanging_chain_of_many_links():
 
 
 @pytest.mark.slow
+@pytest.mark.compiled
 def test_multipliers_are_right_from_any_start_and_make_a_warm_one():
     problem, expected = control.double_integrator(20), -2 * control.double_integrator_minimum(20)
     cold = oc.solve(problem, AL, maxiters=200_000)
@@ -151,6 +156,7 @@ PROJECTION = oc.OptimizationProblem(
 
 @pytest.mark.slow
 @given(st.integers(0, 2**32), st.integers(-20, -3))
+@pytest.mark.compiled
 def test_unknowns_that_are_only_noise_hide_no_wrong_multiplier(seed, power):
     random = np.random.default_rng(seed)
     rows = np.eye(3, 6) + np.triu(random.normal(size=(3, 6)) * (random.random((3, 6)) < 0.3), 1)
@@ -180,6 +186,7 @@ def test_the_derivative_of_the_minimum_of_a_long_chain():
     ],
     ids=["double integrator", "controller", "cart-pole"],
 )
+@pytest.mark.compiled
 def test_trajectories(problem, solver, minima):
     sol = oc.solve(problem, solver, maxiters=500_000)
     # These are so ill-conditioned that rounding decides whether the last test is met.
@@ -188,6 +195,7 @@ def test_trajectories(problem, solver, minima):
 
 
 @pytest.mark.slow
+@pytest.mark.compiled
 def test_an_inner_solver_without_derivatives():
     sol = oc.solve(HS71.problem(), oc.AugmentedLagrangian(oc.NelderMead()))
     assert sol.success and sol.violation < 1e-6

@@ -78,6 +78,7 @@ def test_solved_in_any_units(case, units, gain):
     [("slope", (0, 1), {}), ("endless valley", (1, 2), {}), ("logarithm", (1, 1), {"lb": 0})],
 )
 @given(units=st.tuples(powers, powers), gain=powers)
+@pytest.mark.compiled
 def test_no_minimum_is_no_success(name, u0, box, units, gain):
     sol, _ = solve(name, u0, units=units, gain=gain, **box)
     assert not sol.success

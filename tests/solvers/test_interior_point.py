@@ -66,6 +66,7 @@ def three_quadratics(u, p):
 
 
 @pytest.mark.slow
+@pytest.mark.compiled
 def test_infeasible_is_said_only_where_the_violations_oppose_each_other():
     problem = oc.OptimizationProblem(
         lambda u, p: three_quadratics(u, p)[0],
@@ -120,6 +121,7 @@ def test_an_inequality_that_the_data_make_zero_changes_nothing(f, u0):
 
 @pytest.mark.parametrize("u0", [(1, 2), (-3, 0.5), (0.1, -4)])
 @pytest.mark.parametrize("f, line", [([1, -4, 0, 0], [0, 0, 1, 2]), ([-1, 1, 0, 1], [0, 0, -1, 1])])
+@pytest.mark.compiled
 def test_a_slope_that_never_ends_between_steep_walls_is_no_success(f, line, u0):
     assert not oc.solve(quadratics(f, (line, 3, 3), u0=u0), IP).success
 
@@ -163,6 +165,7 @@ def test_a_subclass_may_add_fields_or_wrap_the_steps():
         assert_allclose(sol.multipliers, HS71_MULTIPLIERS, rtol=1e-6)
 
 
+@pytest.mark.compiled
 def test_every_iterate_reports_the_true_objective_and_slicing_changes_nothing(compiles):
     whole, seen = oc.solve(SCALABLE, IP), []
     with compiles(0):
@@ -288,6 +291,7 @@ def test_collocation():
 
 
 @pytest.mark.slow
+@pytest.mark.compiled
 def test_a_controller_in_closed_loop():
     problem, rng, iterations = control.controller(), np.random.default_rng(0), []
     sol, state = oc.solve(problem), problem.p

@@ -287,6 +287,7 @@ def test_a_huge_jacobian_that_proves_dense_is_refused():
         oc.solve(oc.LeastSquaresProblem(lambda u: u + u.sum() ** 2, np.ones(300_000)))
 
 
+@pytest.mark.compiled
 def test_an_inexact_jacobian_ends_in_a_verdict_and_never_climbs_until_maxiters():
     t, rng = np.linspace(0, 4, 30), np.random.default_rng(0)
 

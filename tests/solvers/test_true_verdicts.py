@@ -26,6 +26,7 @@ def name_of(solver):
     return type(solver).__name__
 
 
+@pytest.mark.compiled
 def test_a_steep_start_ends_at_the_minimum_or_without_success():
     t = np.linspace(0, 10, 40)
     y = 0.5 * np.exp(0.4 * t) + 3
@@ -109,6 +110,7 @@ def test_a_users_solver_can_build_on_a_flat_one():
     assert_allclose(sol.u, 1, rtol=1e-7)
 
 
+@pytest.mark.compiled
 def test_bfloat16_gives_no_false_success():
     def valley(u):
         return 1 + (1 - u[0]) ** 2 + 10 * (u[1] - u[0] ** 2) ** 2

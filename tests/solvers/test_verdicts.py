@@ -6,6 +6,8 @@ import pytest
 from benchmarks.verdict_problems import FAMILIES, case, solved, stationary
 from benchmarks.verdicts import DTYPES, tally
 
+pytestmark = pytest.mark.compiled
+
 COUNT = 12
 # Each size of problem costs a compilation for each solver and precision.
 SAMPLES = [

@@ -13,6 +13,8 @@ from optcompile.base.hints import when
 from optcompile.xla import graphs, kernel
 from optcompile.xla.placement import Placement
 
+pytestmark = pytest.mark.compiled
+
 MATRIX = np.ones((64, 37), np.float32)
 
 

@@ -8,6 +8,8 @@ import textwrap
 
 import pytest
 
+pytestmark = pytest.mark.compiled
+
 PREAMBLE = """
 import jax, jax.numpy as jnp, numpy as np, optcompile as oc
 from jax.sharding import AxisType, NamedSharding, PartitionSpec

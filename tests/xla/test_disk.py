@@ -10,10 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend import core
+from jax.interpreters import mlir
 
 import optcompile as oc
 from optcompile.xla import binding, cache, disk
 
+pytestmark = pytest.mark.compiled
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
 
 EVERYTHING = """
@@ -211,3 +214,34 @@ def test_beside_the_cache_of_jax(python, tmp_path):
                 shutil.rmtree(sys.argv[1] + "/programs")
     """
     assert python(script, tmp_path / "cache").split() == ["9.0", "9.0", "hit", "9.0", "hit", "9.0"]
+
+
+def test_another_librarys_primitive_is_kept_by_what_it_lowers_to(folder, afresh, compiles):
+    def value(factor):
+        own = core.Primitive("own")
+        own.def_abstract_eval(lambda x: x)
+        mlir.register_lowering(own, mlir.lower_fun(lambda x: factor * x, multiple_results=False))
+        return oc.derivatives(oc.OptimizationProblem(lambda u: own.bind(u), 0.0)).value(5.0)
+
+    with compiles(2):
+        assert [value(2), value(3), value(2), value(3)] == [10, 15, 10, 15]
+
+
+@pytest.mark.slow
+def test_a_later_process_loads_a_fit_through_diffrax(python, tmp_path):
+    pytest.importorskip("diffrax")
+    script = """
+        import sys, diffrax, numpy as np, optcompile as oc
+
+        def decayed(rate, _):
+            term = diffrax.ODETerm(lambda t, y, _: -rate * y)
+            return diffrax.diffeqsolve(
+                term, diffrax.Euler(), 0.0, 1.0, 0.125, 1.0, adjoint=diffrax.ForwardMode(), throw=False
+            ).ys
+
+        sol = oc.solve(oc.CurveFitProblem(decayed, 1.0, None, [float(sys.argv[1])]))
+        print(sol.u, sol.stats.compile_time)
+    """
+    for y, compiling in ((0.5, True), (0.25, False)):
+        rate, seconds = map(float, python(script, y, OPTCOMPILE_CACHE_DIR=str(tmp_path / "cache")).split())
+        assert rate == pytest.approx(8 * (1 - y**0.125)) and (seconds > 0) == compiling

@@ -10,6 +10,8 @@ import optcompile as oc
 from optcompile.xla import binding, cache
 from optcompile.xla.versions import is_tested
 
+pytestmark = pytest.mark.compiled
+
 
 @pytest.mark.slow
 def test_odd_objectives_neither_abort_nor_warn(python):

@@ -14,6 +14,8 @@ import optcompile as oc
 from optcompile.problems import rosenbrock
 from optcompile.xla import scratch
 
+pytestmark = pytest.mark.compiled
+
 
 def squares(u, p):
     return jnp.sum((u - p) ** 2)
