@@ -12,7 +12,7 @@ demo: $(VENV)/.plot
 test: $(VENV)/.dev
 	$(PYTEST) -m "not slow"
 
-# The tests that compile the most, kept apart so that `make test` stays under ten minutes on two cores.
+# The tests that take longest, kept apart so that `make test` stays under ten minutes on two cores.
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow --dist load
 
@@ -21,7 +21,8 @@ LOWEST = .venv-lowest
 test-lowest: $(LOWEST)/.installed
 	$(subst $(BIN),$(LOWEST)/bin,$(PYTEST)) -m "not slow" tests/core/test_solve.py tests/host/test_checkpoints.py \
 	    tests/problem/test_data_types.py tests/scipy tests/solvers/test_jaxopt.py tests/test_export.py \
-	    tests/fitting/test_uncertainty.py tests/solvers/test_toolbox.py::test_a_line_search_of_optax_on_complex_unknowns
+	    tests/fitting/test_uncertainty.py tests/interpreter \
+	    tests/solvers/test_toolbox.py::test_a_line_search_of_optax_on_complex_unknowns
 
 $(LOWEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(LOWEST)

@@ -37,20 +37,21 @@ jax.monitoring.register_event_duration_secs_listener(
 )
 
 
-@pytest.fixture(autouse=True)
-def compiled_if_marked(request, monkeypatch):
-    """Other tests are interpreted."""
-    if request.node.get_closest_marker("compiled"):
-        monkeypatch.setenv("OPTCOMPILE_COMPILE", "always")
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A test that is marked `compiled`, or counts compilations, runs compiled. So do its fixtures."""
+    with pytest.MonkeyPatch.context() as patch:
+        if item.get_closest_marker("compiled") or "compiles" in item.fixturenames:
+            patch.setenv("OPTCOMPILE_COMPILE", "always")
+        return (yield)
 
 
 @pytest.fixture
 def compiles(monkeypatch, tmp_path_factory):
     """`with compiles(n):` asserts that the block makes exactly n XLA compilations.
 
-    The test runs compiled, and cannot find on disk what another process has left there.
+    The test cannot find on disk what another process has left there.
     """
-    monkeypatch.setenv("OPTCOMPILE_COMPILE", "always")
     if os.environ["OPTCOMPILE_CACHE_DIR"] == SHARED_CACHE:
         monkeypatch.setenv("OPTCOMPILE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
 

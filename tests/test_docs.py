@@ -14,8 +14,12 @@ from tests.running import Checks
 
 ROOT = Path(__file__).parent.parent
 SLOW = {"batches", "blackbox", "differentiation", "fitting", "profiles", "roots", "sparsity", "training"}
+COMPILED = {"README", "batches", "caching", "training"}
 PAGES = [
-    pytest.param(page, marks=[pytest.mark.slow] * (page.stem in SLOW))
+    pytest.param(
+        page,
+        marks=[pytest.mark.slow] * (page.stem in SLOW) + [pytest.mark.compiled] * (page.stem in COMPILED),
+    )
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if "```python" in page.read_text()
 ]

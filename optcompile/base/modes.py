@@ -10,14 +10,17 @@ from optcompile.base.context import transforming
 ALWAYS, AUTO, NEVER = MODES = "always", "auto", "never"
 
 _VARIABLE = "OPTCOMPILE_COMPILE"
+# Within `os.environ.get`, a missing name raises an exception, which would add a tenth to a small solve.
+_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
+_ENCODED = os.environ.encodekey(_VARIABLE)
 
 
 def default_mode() -> str:
     """Python defines `sys.ps1` only at a prompt, and IPython in a notebook too."""
-    mode = os.environ.get(_VARIABLE)
+    mode = os.environ[_VARIABLE] if _ENCODED in _ENVIRONMENT else ""
     if not mode:
-        return AUTO if hasattr(sys, "ps1") else ALWAYS
-    check_choice(f"The environment variable {_VARIABLE}", mode, MODES)
+        return AUTO if "ps1" in sys.__dict__ else ALWAYS
+    check_choice("The environment variable OPTCOMPILE_COMPILE", mode, MODES)
     return mode
 
 

@@ -29,7 +29,7 @@ _IDLE = frozenset(
     {"accuracy", "indices_are_sorted", "out_sharding", "sharding", "unique_indices", "weak_type"}
 )
 
-_ELEMENTS_PER_OPERATION = 500  # NumPy gets through these in the time that it takes to start an operation
+_ELEMENTS_PER_OPERATION = 1000  # NumPy gets through these in the time that it takes to start an operation
 _FREED_FROM = 1 << 12  # elements; a smaller array keeps its slot until its block ends
 
 

@@ -50,7 +50,6 @@ def triangularize(columns: Array, residuals: Array, gradient: Array, wanted: Arr
     return when(doubtful, carefully, model)
 
 
-@traced_once
 def by_normal_equations(gram: Array, gradient: Array, wanted: Array | None = None) -> tuple[RFactor, Array]:
     """The same from the Gram matrix alone, and whether the matrix is too ill-conditioned for that."""
     if wanted is not None:
@@ -64,6 +63,7 @@ def by_normal_equations(gram: Array, gradient: Array, wanted: Array | None = Non
     return model, doubtful
 
 
+@traced_once
 def _in_arrays(gram: Array, gradient: Array) -> tuple[RFactor, Array]:
     squares, norms = diagonal_of(gram), lax.sqrt(diagonal_of(gram))
     factor, qtr, step, pivots = (_eliminate if len(gram) <= FEW else _cholesky)(gram, gradient)

@@ -9,11 +9,11 @@ from optcompile.base.arrays import PyTree
 from optcompile.interpreter import NoRuleError, Program, WorkLimitError
 from optcompile.xla.placement import Placement
 
-# The time of a compilation, in interpreted operations. Fitted to programs of 60 to 3,600 equations.
+# The time of a compilation, in interpreted operations. It lies between those of JAX 0.10 and 0.12.
 _COMPILING_ANYTHING = 50_000
-_COMPILING_AN_EQUATION = 1_000
+_COMPILING_AN_EQUATION = 800
 _PATIENCE = 0.25  # the share of that time which is spent interpreting first
-_CALL = 300  # operations, which stand for the host's work on each call
+_CALL = 500  # operations, which stand for the host's work on each call
 
 
 class Interpreted:

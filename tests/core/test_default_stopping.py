@@ -33,6 +33,7 @@ def valleys(dtype, steepest):
         ("f4", 1e5, lambda rate, p: oc.Adam(rate * float(p["unit"]))),
     ],
 )
+@pytest.mark.compiled
 def test_success_is_true_in_narrow_valleys_at_any_scale_and_rate(dtype, steepest, solver):
     problem, successes = None, 0
     for u0, p, rate in valleys(dtype, steepest):

@@ -94,6 +94,7 @@ def test_matches_a_plain_optax_loop(solver, transformation, x64):
     assert_allclose(sol.u, u, rtol=1e-11)
 
 
+@pytest.mark.compiled
 def test_evaluations_are_counted_and_stay_in_the_box():
     seen = []
 

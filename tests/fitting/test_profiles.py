@@ -30,6 +30,7 @@ def ends(intervals, name):
     return np.array([intervals.lower[name], intervals.upper[name]])
 
 
+@pytest.mark.compiled
 def test_counts_have_iminuits_errors_intervals_and_contours():
     iminuit = pytest.importorskip("iminuit")
     cost = pytest.importorskip("iminuit.cost")
@@ -65,6 +66,7 @@ def test_counts_have_iminuits_errors_intervals_and_contours():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The profile met a lower minimum")
+@pytest.mark.compiled
 def test_the_interval_covers_the_truth_in_low_count_experiments():
     truth = START | {"background": 0.5}
     counts = np.random.default_rng(0).poisson(peak(truth, X, np), (40, 50, X.size))
@@ -178,6 +180,7 @@ def test_every_end_is_at_the_level_however_many_rounds_it_takes():
         assert_allclose(rise[closed], scipy.stats.chi2.ppf(0.95, 1), rtol=1e-3)
 
 
+@pytest.mark.compiled
 def test_a_background_that_empty_bins_press_onto_zero_inflates_no_error():
     counts = np.random.default_rng(2).poisson(
         peak(START | {"signal": 20, "background": 0}, X, np), (300, len(X))

@@ -129,6 +129,7 @@ def test_a_signal_of_zero_does_not_shrink_the_backgrounds_error(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.compiled
 def test_a_loose_integration_still_has_errors():
     diffrax = pytest.importorskip("diffrax")
     truth, years = lynx_hare().solution, np.arange(21.0)

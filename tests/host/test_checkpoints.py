@@ -17,6 +17,8 @@ from optcompile.host.archive import Archive
 from optcompile.host.checkpoint_check import CheckpointCheck
 from optcompile.xla.placement import Placement
 
+pytestmark = pytest.mark.compiled
+
 pytest.importorskip("orbax.checkpoint")
 
 RNG = np.random.default_rng(0)

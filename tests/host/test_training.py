@@ -200,6 +200,7 @@ def test_flax_statistics_and_keys_go_in_state():
 
 
 @pytest.mark.slow
+@pytest.mark.compiled
 def test_memory_stays_flat_over_a_million_steps_and_a_thousand_solves():
     problem = oc.OptimizationProblem(squares, np.zeros(3), oc.Minibatches((X, Y), 11, shuffle=False))
     held = []

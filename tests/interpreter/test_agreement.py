@@ -9,7 +9,7 @@ from optcompile import problems
 from tests.solvers.test_least_squares import nist
 
 # A sample, since each case is a compilation. The other tests hold all of them, interpreted, to their minima.
-CASES = [*problems.unconstrained()[::12], *problems.bounded()[::8], *problems.constrained()[::16]]
+CASES = [*problems.unconstrained()[::10], *problems.bounded()[::5], *problems.constrained()[::12]]
 
 
 def solved_both_ways(problem):

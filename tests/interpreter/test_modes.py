@@ -127,9 +127,9 @@ def test_a_loop_of_small_solves_soon_compiles_and_stays_so(size, compiles):
     offset = next(_offsets)
     problem = oc.OptimizationProblem(lambda u, p: jnp.sum((u - p) ** 2) / 2 + offset, np.zeros(size), 0.0)
     solutions = [
-        oc.solve(problem.remake(p=float(p)), oc.GradientDescent(1.0), compile="auto") for p in range(1, 200)
+        oc.solve(problem.remake(p=float(p)), oc.GradientDescent(1.0), compile="auto") for p in range(1, 300)
     ]
-    assert [sol.u[-1] for sol in solutions] == list(range(1, 200))
+    assert [sol.u[-1] for sol in solutions] == list(range(1, 300))
     compiled = [sol.stats.compiled for sol in solutions]
     assert not compiled[0] and compiled[-1] and compiled == sorted(compiled)
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *solutions)

@@ -92,6 +92,7 @@ def test_nested_chains_run_under_jit_and_end_at_the_last_cap():
 
 
 @pytest.mark.slow
+@pytest.mark.compiled
 def test_a_slow_stage_does_not_inherit_the_long_slices_of_a_fast_one():
     class Slow(oc.Solver):
         def step(self, objective, point, state):

@@ -37,13 +37,17 @@ def test_the_answer_is_the_same_in_any_units(f, u, cons):
 
 
 @pytest.mark.slow
+@pytest.mark.compiled
 def test_constraints_that_differ_a_millionfold():
     sol = oc.solve(CASES["hs106"].problem(), AL)
     assert sol.success and sol.violation < 1e-6
     assert_allclose(sol.objective, CASES["hs106"].minimum, rtol=1e-8)
 
 
-@pytest.mark.parametrize(("problem", "answer"), HARD.values(), ids=HARD)
+@pytest.mark.parametrize(
+    ("problem", "answer"),
+    [pytest.param(*x, id=name, marks=[pytest.mark.compiled] * (name == "flat")) for name, x in HARD.items()],
+)
 def test_hard_cases(problem, answer):
     sol = oc.solve(problem, AL)
     assert sol.success

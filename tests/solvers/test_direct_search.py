@@ -38,6 +38,7 @@ def test_a_location_far_from_zero(solver):
 
 @both
 @pytest.mark.parametrize("dtype", [np.float64, pytest.param(np.float32, marks=pytest.mark.slow)])
+@pytest.mark.compiled
 def test_logistic_regression_succeeds_unless_it_is_separable(solver, dtype):
     def loss(u, signed_rows):
         return jnp.mean(jnp.logaddexp(0, -signed_rows @ u))
@@ -50,6 +51,7 @@ def test_logistic_regression_succeeds_unless_it_is_separable(solver, dtype):
     assert sol.success.tolist() == (~separable).tolist()
 
 
+@pytest.mark.compiled
 def test_ill_conditioned_float32_gives_the_minimum_or_no_success():
     rng = np.random.default_rng(2)
     rotations = np.linalg.qr(rng.normal(size=(40, 6, 6)))[0]
@@ -61,6 +63,7 @@ def test_ill_conditioned_float32_gives_the_minimum_or_no_success():
 
 
 @both
+@pytest.mark.compiled
 def test_bfloat16_gives_no_false_success(solver):
     def f(u, p):
         return p[0] + jnp.where(p[1] > 0, rosenbrock(u), jnp.sum((u - 1) ** 2))
@@ -72,6 +75,7 @@ def test_bfloat16_gives_no_false_success(solver):
 
 
 @both
+@pytest.mark.compiled
 def test_minima_that_are_not_isolated_or_not_smooth(solver):
     functions = [
         lambda u: (u[0] - 1) ** 2,

@@ -44,6 +44,7 @@ def test_a_search_cut_short_gives_its_best_so_far():
     assert values == sorted(values, reverse=True) and values[-1] < values[0]
 
 
+@pytest.mark.compiled
 def test_starts_fill_the_box_evenly_and_each_gets_its_own_limit():
     """At a rate of zero nothing moves, so each fit of this batch returns the start nearest to its target."""
     problem = oc.OptimizationProblem(lambda u, p: (u - p) ** 2, 0.0, 1.0, lb=-8, ub=8)

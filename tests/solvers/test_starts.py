@@ -25,6 +25,7 @@ def wells(u):
 
 
 @pytest.mark.slow
+@pytest.mark.compiled
 def test_starts_spread_over_signs_and_magnitudes():
     problem = oc.OptimizationProblem(wells, np.ones(3), lb=[None, 0, 0])
     assert_allclose(oc.solve(problem, oc.LBFGS()).u, 1)
@@ -44,6 +45,7 @@ def test_a_fit_leaves_its_plateau():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("function", "side"), [(rastrigin, 5.12), (schwefel, 500)])
+@pytest.mark.compiled
 def test_restarts_find_the_global_minimum_from_most_seeds(function, side):
     problem = oc.OptimizationProblem(function, np.full(10, -0.6 * side), lb=-side, ub=side)
     solutions = [oc.solve(problem, oc.CMAES(restarts=8, seed=seed)) for seed in range(10, 13)]

@@ -124,6 +124,7 @@ def test_a_line_of_minima_is_a_success(solver):
 
 @every_solver
 @given(st.integers(-8, 8), st.integers(-8, 8), st.integers(-30, 30))
+@pytest.mark.compiled
 def test_units_do_not_matter(solver, first, second, gain):
     sol, u = solve(solver, "rosenbrock", (-1.2, 1), units=(10.0**first, 10.0**second), gain=10.0**gain)
     assert sol.success
@@ -153,6 +154,7 @@ def test_no_minimum_is_no_success(solver, case, u0):
 
 
 @each_of(NEWTON, SIMPLEX, CMAES)
+@pytest.mark.compiled
 def test_rounding_does_not_make_a_minimum(solver):
     assert not solve(solver, "endless valley", (1, 2), units=(3.0, 0.07))[0].success
     assert solve(solver, "pit", (1, 1), lb=0)[0].retcode == oc.ReturnCode.Unstable
