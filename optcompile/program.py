@@ -19,7 +19,7 @@ from optcompile.problem import OptimizationProblem, instance_of
 from optcompile.request import read_request
 from optcompile.solving import solve
 from optcompile.xla.binding import Binding
-from optcompile.xla.builder import trace, tune
+from optcompile.xla.builder import trace
 from optcompile.xla.slices import Slices
 
 
@@ -102,9 +102,8 @@ class Program:
         place = self._binding.placement
         with precision(self._instance.model.x64), tracing(), compiling_for(place.platform, place.sharded):
             slices = Slices(self._instance, self._solver, self._options)
-            computation = slices.slice(self._binding.start)
-            kernel, layout = trace(computation)
-            tune(kernel, layout, computation)
+            kernel, _, tune = trace(slices.slice(self._binding.start))
+            tune(kernel)
             return kernel.lower().as_text()
 
     def export(self, platforms: Sequence[str] | None = None) -> jax.export.Exported:

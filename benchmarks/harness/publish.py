@@ -75,25 +75,36 @@ def save(name: str, report: Report, setting: str) -> None:
     results_path().write_text(json.dumps(results, indent=1, default=float))
 
 
-def record(order: Sequence[str]) -> tuple[Path, Path]:
-    """Write the page and its chart from the saved results of this hardware and these versions."""
+def record(order: Sequence[str]) -> list[Path]:
+    """Write the saved results of this hardware and these versions into their page.
+
+    If that is every workload, the page and its chart are made anew. Otherwise the other sections stay, and
+    each new one says where it ran.
+    """
     from benchmarks.harness.chart import draw_chart  # only recording needs Matplotlib
 
     results, setting = _load(), describe_setting()
-    reports = {}
-    for name in order:
-        if results.get(name, {}).get("setting") == setting:
-            reports[name] = Report.from_json(results[name])
-        else:
-            print(f"Not recorded: {name} has not been run on this hardware with these versions.")
+    current = [name for name in order if results.get(name, {}).get("setting") == setting]
+    reports = {name: Report.from_json(results[name]) for name in current}
 
     series = ".".join(jax.__version__.split(".")[:2])
     folder = ROOT / "docs" / "benchmarks"
     folder.mkdir(parents=True, exist_ok=True)
     page, chart = (folder / f"jax-{series}{_suffix()}.{kind}" for kind in ("md", "png"))
-    introduction = INTRODUCTION.format(series=series, setting=setting, chart=chart.name)
-    sections = [render.as_markdown(name, report) for name, report in reports.items()]
-    page.write_text("\n\n".join([introduction, *sections]) + "\n", encoding="utf-8")
+    anew = len(current) == len(order) or not page.exists()
+    if anew:
+        introduction, sections = INTRODUCTION.format(series=series, setting=setting, chart=chart.name), {}
+    else:
+        introduction, *old = re.split(r"\n\n(?=## )", page.read_text(encoding="utf-8").rstrip())
+        sections = {section.split("`")[1]: section for section in old}
+    for name, report in reports.items():
+        sections[name] = render.as_markdown(name, report)
+        if setting not in introduction:
+            sections[name] += f"\n\nThis section has a setting of its own. {setting}"
+    kept = [sections[name] for name in order if name in sections]
+    page.write_text("\n\n".join([introduction, *kept]) + "\n", encoding="utf-8")
+    if not anew:
+        return [page]
     speedups = [speedup for report in reports.values() for speedup in report.speedups]
     draw_chart(speedups, f"JAX {jax.__version__}; {describe_hardware()}", chart)
-    return page, chart
+    return [page, chart]

@@ -69,7 +69,8 @@ def tracing() -> Iterator[None]:
 def without_collecting() -> Iterator[None]:
     """For a long trace, whose many objects would have Python search the whole heap for cycles, in vain."""
     collecting = gc.isenabled()
-    gc.disable()
+    if collecting:  # or another thread is tracing, and will turn it on again
+        gc.disable()
     try:
         yield
     finally:

@@ -20,7 +20,8 @@ from optcompile.batch.devices import DeviceGroup
 from optcompile.batch.lanes import LaneBudget
 from optcompile.batch.programs import plain, sequence_length
 from optcompile.batch.results import one_row, stacked
-from optcompile.xla.builder import Arguments, Computation, Executable, Loose, build
+from optcompile.xla.builder import Computation, Loose, build
+from optcompile.xla.executable import Arguments, Executable
 from optcompile.xla.placement import Placement, aligned
 from optcompile.xla.routines import Routines
 

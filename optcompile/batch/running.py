@@ -125,11 +125,13 @@ class BatchJob(Job):
         if not self.code:
             results = results.on_host()
             self._close(results, code)
-        spent = (
+        last_stats = (
             np.full(self.batch.size, x) for x in (self.seconds, self.routines.compile_time, self.compiled)
         )
         report = self.group.pooled(results).delivered(self.group.deliver)
-        return report.solution(model, Statics.of(model, self.plan.solver), *spent)._reshaped(self.batch.shape)
+        return report.solution(model, Statics.of(model, self.plan.solver), *last_stats)._reshaped(
+            self.batch.shape
+        )
 
     def _close(self, results: Results, code: int) -> None:
         """Give unfinished fits this code. One that never started has its `u0`, and NaN for the rest."""

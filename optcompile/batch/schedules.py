@@ -17,7 +17,7 @@ from optcompile.core import ReturnCode
 from optcompile.core.codes import NEEDS_FULL
 from optcompile.core.plan import Plan
 from optcompile.host.job import Pace
-from optcompile.xla.builder import Arguments, Buffers, Executable
+from optcompile.xla.executable import Arguments, Buffers, Executable
 from optcompile.xla.placement import aligned, copied
 from optcompile.xla.routines import Routines
 

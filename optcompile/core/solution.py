@@ -1,7 +1,8 @@
 """`Solution`: what a solve returns."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
@@ -40,7 +41,7 @@ class Stats(_Counters):
             interpreted it.
     """
 
-    _compiled: Any  # as an integer, since the leaves of a solution are numbers
+    _compiled: Any = 1  # as an integer, since the leaves of a solution are numbers
 
     def __new__(
         cls, iterations: Any, fevals: Any, gevals: Any, time: Any, compile_time: Any, compiled: Any = True
@@ -152,8 +153,16 @@ class Solution(Storable):
     _statics: Statics
     _notes: Notes | None = dataclasses.field(default_factory=lambda: None)  # a plain default would hide it
 
-    # What an `InitialFailure` came from. It is no part of the pytree, so that solutions can be stacked.
-    _cause = ""
+    @functools.cached_property
+    def _cause(self) -> str:
+        """That of an `InitialFailure`. It is no part of the pytree, so that solutions can be stacked."""
+        find = self.__dict__.pop("_find_cause", None)
+        return find(self.u) if find else ""
+
+    def _explained_by(self, find: Callable[[PyTree], str]) -> Self:
+        """`find(u)` gives the cause, and is called only if the message is read."""
+        self.__dict__["_find_cause"] = find
+        return self
 
     @property
     def success(self) -> Any:
@@ -174,7 +183,10 @@ class Solution(Storable):
             return MISSED_ENTRY
         if code == ReturnCode.Stalled and self._notes is not None and self._notes.rootless:
             return NO_ROOT
-        return dict(self._statics.messages).get(code, MESSAGES[code]) + self._cause + remarks(self)
+        text = dict(self._statics.messages).get(code, MESSAGES[code])
+        if self._cause:  # in the place of the general advice, which follows the first sentence
+            text = f"{text.partition('. ')[0]}. {self._cause}"
+        return text + remarks(self)
 
     def __getitem__(self, index: Any) -> Self:
         """One fit of a batch, or some of them."""

@@ -6,18 +6,18 @@ import linecache
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
-from optcompile.base.arrays import Leaves, PyTree, is_inexact, leaf_names
+from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, leaf_names
 from optcompile.base.context import precision, tracing
-from optcompile.core.solution import Solution
 from optcompile.interpreter.flattening import Node
 from optcompile.interpreter.origins import find_origin
 from optcompile.problem import Instance, Model
 from optcompile.problem import tracing as user_tracing
 from optcompile.problem.tracing import Function, users_own
 
-_MOST_WORK = 300_000  # operations in one evaluation; following them takes a few seconds
+_MOST_WORK = 200_000  # operations in one evaluation; following them takes a few seconds
 
 _OPERATIONS = {
     "add": "a sum",
@@ -31,37 +31,31 @@ _OPERATIONS = {
 }
 
 
-def diagnosed(solution: Solution, instance: Instance) -> Solution:
-    """With the cause in its message, where that can be found."""
-    with contextlib.suppress(Exception):  # as on a stream, or on arrays that other processes hold
-        model = instance.model.on_whole_data()
-        u = model.unknowns.join(model.unknowns.template.arrays(solution.u))
-        cause = _in_data(model, instance)
-        with contextlib.suppress(Exception), precision(model.x64), tracing():  # it may not be interpretable
-            cause = _by_interpreting(model, instance, u)
-        solution.__dict__["_cause"] = cause
-    return solution
+def cause_of_failure(instance: Instance, u: PyTree) -> str:
+    """A sentence on why the problem is not finite at `u`; or none, where that cannot be found."""
+    cause = ""
+    # It fails on a stream, on arrays that other processes hold, and on what the interpreter cannot run.
+    with contextlib.suppress(Exception), jax.core.eval_context(), precision(instance.model.x64), tracing():
+        masks = [np.asarray(mask) for mask in instance.inputs.data.masks]
+        if masks and not any(mask.any() for mask in masks):
+            return "No point is left to fit: each has NaN in its data, or is hidden by the mask."
+        if all(mask.all() for mask in masks):
+            cause = _any_nan_in_data(instance)
+        unknowns = instance.model.unknowns
+        cause = _by_interpreting(instance, unknowns.join(unknowns.template.arrays(u)))
+    return cause
 
 
-def _data_names(model: Model, instance: Instance) -> dict[int, str]:
-    """By the identities of the arrays."""
-    p = instance.inputs.data.p
-    return dict(zip(map(id, p), leaf_names({"p": model.p.only(p)}), strict=True))
+def _any_nan_in_data(instance: Instance) -> str:
+    for array in instance.inputs.data.p:
+        if is_inexact(array) and np.isnan(np.asarray(array)).any():
+            return _in_data(instance, array, infinite=False)
+    return ""
 
 
-def _in_data(model: Model, instance: Instance) -> str:
-    """Any NaN in the data, unless a mask may have left it out."""
-    data, names = instance.inputs.data, _data_names(model, instance)
-    if not all(np.asarray(mask).all() for mask in data.masks):
-        return ""
-    return next(
-        (_held(names[id(x)], x, False) for x in data.p if is_inexact(x) and np.isnan(np.asarray(x)).any()), ""
-    )
-
-
-def _by_interpreting(model: Model, instance: Instance, u: Leaves) -> str:
+def _by_interpreting(instance: Instance, u: Leaves) -> str:
+    model = instance.model.on_whole_data()
     args = u, instance.inputs.data, instance.inputs.state
-    names = _data_names(model, instance)
     parts: dict[str, Callable[[PyTree], PyTree]] = {"value": lambda evaluation: evaluation.value}
     if model.constrained:
         parts["constraints"] = lambda values: values
@@ -73,45 +67,53 @@ def _by_interpreting(model: Model, instance: Instance, u: Leaves) -> str:
         if origin is None:
             continue
         if origin.argument is not None:
-            array = arguments[origin.argument]
-            unnamed = f"an array of shape {array.shape} that your function reads"
-            return _held(names.get(id(array), unnamed), array, origin.infinite)
+            return _in_data(instance, arguments[origin.argument], origin.infinite)
         assert origin.node is not None
-        where = "In the gradient, the" if name == "gradient" else "The"
-        return f" {where} first {_kind(origin.infinite)} came from {_operation(origin.node, model)}."
+        if source := _source(origin.node, model):
+            where = "In the gradient, the" if name == "gradient" else "The"
+            return f"{where} first {'infinity' if origin.infinite else 'NaN'} came from {source}."
+        return _in_our_loss(model, origin.infinite) if name == "value" else ""
     return ""
 
 
-def _kind(infinite: bool) -> str:
-    return "infinity" if infinite else "NaN"
-
-
-def _held(name: str, array: Any, infinite: bool) -> str:
+def _in_data(instance: Instance, array: Array, infinite: bool) -> str:
+    p = instance.inputs.data.p
+    names = dict(zip(map(id, p), leaf_names({"p": instance.model.p.only(p)}), strict=True))
+    name = names.get(id(array), f"an array of shape {array.shape} that your function reads")
     count = np.count_nonzero((np.isinf if infinite else np.isnan)(np.asarray(array)))
     how_many = f", in {count:,} of its {array.size:,} entries" if array.shape else ""
-    return f" There is {'an infinity' if infinite else 'NaN'} in {name}{how_many}."
+    remedy = "" if instance.model.loss is None else " A `mask` can leave points out."
+    return f"There is {'an infinity' if infinite else 'NaN'} in {name}{how_many}.{remedy}"
 
 
-def _operation(node: Node, model: Model) -> str:
-    """Its name, or that of the function of JAX's that it is a part of; and the user's line."""
+def _in_our_loss(model: Model, infinite: bool) -> str:
+    """The user's function was finite."""
+    if model.traces.likelihood:
+        return "The model is zero or negative at some point, where the mean of a count must be positive."
+    if infinite and model.loss is not None:
+        return "The residuals are so large that their squares overflow; start nearer to the data."
+    return ""
+
+
+def _source(node: Node, model: Model) -> str:
+    """The operation, or the function of JAX's that it is a part of, and the user's line; or nothing."""
     name = node.equation.primitive.name
-    if model.blackboxes and name in ("pure_callback", "bitcast_convert_type"):  # which unpacks its results
-        name = "a black box"
-    else:
-        name = _OPERATIONS.get(name, f"`{name}`")
+    black_box = bool(model.blackboxes) and name in ("pure_callback", "bitcast_convert_type")  # its unpacking
+    operation = "a black box" if black_box else _OPERATIONS.get(name, f"`{name}`")
     for equation in reversed((*node.callers, node.equation)):
         if frame := _users_frame(equation):
-            if equation is not node.equation and equation.primitive.name == "jit":
-                name = f"`{equation.params['name'].lstrip('_')}`"
+            if equation.primitive.name == "jit":
+                operation = f"`{equation.params['name'].lstrip('_')}`"
             code = linecache.getline(frame.file_name, frame.line_num).strip()
-            return f"{name} at {frame.file_name}, line {frame.line_num}" + (f": `{code}`" if code else "")
-    return f"{name} in forming the objective from what your function returned"
+            return f"{operation} at {frame.file_name}, line {frame.line_num}" + (
+                f": `{code}`" if code else ""
+            )
+    return operation if black_box else ""
 
 
 def _users_frame(equation: Any) -> Any:
     """The innermost one of the user's own code, within our call of it; or None."""
     stack = equation.source_info.traceback
-    frames = itertools.takewhile(
-        lambda x: x.file_name != user_tracing.__file__, stack.frames if stack else ()
-    )
-    return users_own(list(frames)[::-1], lambda frame: frame.file_name)
+    frames = stack.frames if stack else ()
+    within = itertools.takewhile(lambda frame: frame.file_name != user_tracing.__file__, frames)
+    return users_own(list(within)[::-1], lambda frame: frame.file_name)

@@ -1,6 +1,7 @@
 """A solver whose loop runs on the host, as a job: compiled functions in, a `Solution` out."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from optcompile.core.options import Options
 from optcompile.core.report import Report, multiplier_leaves
 from optcompile.core.roots import root_verdict, within_abstol
 from optcompile.core.solution import History, Solution, Statics
-from optcompile.host.diagnosis import diagnosed
+from optcompile.host.diagnosis import cause_of_failure
 from optcompile.host.driver import Driver
 from optcompile.host.evaluator import Evaluator
 from optcompile.host.job import Job
@@ -214,7 +215,9 @@ class HostLoop(Job):
         programs = self.evaluator.programs.values()
         compile_time, compiled = sum(x.compile_time for x in programs), any(x.compiled for x in programs)
         solution = report.solution(model, statics, self.seconds, compile_time, compiled)
-        return diagnosed(solution, self.instance) if code == ReturnCode.InitialFailure else solution
+        if code == ReturnCode.InitialFailure:
+            return solution._explained_by(functools.partial(cause_of_failure, self.instance))
+        return solution
 
     def as_wanted(self, leaf: Array, like: Array = None) -> Array:
         """NumPy in gives NumPy out, and JAX arrays in give JAX arrays out."""

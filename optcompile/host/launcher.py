@@ -17,7 +17,7 @@ from optcompile.host.session import FIRST_SLICE, Session, check_start
 from optcompile.host.streaming import Streaming
 from optcompile.problem import Instance, OptimizationProblem, Stream
 from optcompile.xla.binding import Binding, bind
-from optcompile.xla.builder import Arguments
+from optcompile.xla.executable import Arguments
 from optcompile.xla.slices import START, Controls
 
 _INITIAL_FAILURE = ReturnCode.InitialFailure.value  # which the session diagnoses
@@ -90,8 +90,8 @@ class Launcher:
             raise
         if code > 0 and code != _INITIAL_FAILURE and not outputs.layout.borrowed:
             loop.spare[:] = [state]
-            spent, trees = (time.perf_counter() - began, 0.0, True), instance.model.trees
-            return Solution.deferred(self.statics, Reading(binding, trees, outputs, code, spent))
+            last_stats, trees = (time.perf_counter() - began, 0.0, True), instance.model.trees
+            return Solution.deferred(self.statics, Reading(binding, trees, outputs, code, last_stats))
         driver = self.driver(problem, instance)
         if self.binding is not binding:
             return driver.solve()

@@ -9,7 +9,7 @@ from optcompile.base.context import precision
 from optcompile.core import ReturnCode
 from optcompile.core.solution import History, Stats
 from optcompile.xla.binding import Binding
-from optcompile.xla.builder import Outputs
+from optcompile.xla.executable import Outputs
 
 _SCALARS = ("objective", "optimality", "violation")
 
@@ -17,7 +17,7 @@ _SCALARS = ("objective", "optimality", "violation")
 class Reading:
     """The source of a deferred `Solution`: NumPy in gives NumPy out, and JAX in gives JAX out."""
 
-    __slots__ = ("code", "history", "outputs", "placement", "shardings", "spent", "trees")
+    __slots__ = ("code", "history", "last_stats", "outputs", "placement", "shardings", "trees")
 
     def __init__(
         self,
@@ -25,10 +25,10 @@ class Reading:
         trees: dict[str, Any],
         outputs: Outputs,
         code: int,
-        spent: tuple[float, float, bool],
+        last_stats: tuple[float, float, bool],
     ) -> None:
         self.trees, self.placement, self.shardings = trees, binding.placement, binding.shardings
-        self.outputs, self.code, self.spent = outputs, code, spent  # the last fields of `Stats`
+        self.outputs, self.code, self.last_stats = outputs, code, last_stats
         self.history: History | None = None
 
     def read(self, name: str) -> Any:
@@ -39,7 +39,7 @@ class Reading:
             iterations, fevals, gevals = map(
                 outputs.integer, (report.iterations, report.fevals, report.gevals)
             )
-            return Stats(iterations, fevals, gevals, *self.spent)
+            return Stats(iterations, fevals, gevals, *self.last_stats)
         if name == "history":
             return jax.tree.map(self._as_wanted, self.history)
         if name == "_notes":

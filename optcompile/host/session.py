@@ -1,6 +1,7 @@
 """One solve by the compiled loop: its state on the device, and the report of its last slice."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,20 +11,19 @@ import numpy as np
 
 from optcompile.base.arrays import UNLIMITED, Array, Leaves, zeros_like
 from optcompile.base.context import precision
-from optcompile.base.modes import ALWAYS
 from optcompile.core import Solver
 from optcompile.core.codes import NEEDS_FULL, NEEDS_PATTERN, ReturnCode
 from optcompile.core.options import Options
 from optcompile.core.solution import History, Solution, Statics
-from optcompile.host.diagnosis import diagnosed
+from optcompile.host.diagnosis import cause_of_failure
 from optcompile.host.job import Job, Pace
 from optcompile.host.reading import Reading
 from optcompile.interpreter import WorkLimitError
 from optcompile.problem import Instance
 from optcompile.problem.blackbox import BlackBox
 from optcompile.xla.binding import Binding, bind
-from optcompile.xla.builder import Arguments, Buffers, Executable, Outputs
 from optcompile.xla.detection import examine_again
+from optcompile.xla.executable import Arguments, Buffers, Executable, Outputs
 from optcompile.xla.placement import copied
 from optcompile.xla.slices import HISTORY_BUFFER, REFRESH, RESUME, START, Controls, work_level
 
@@ -117,20 +117,21 @@ class Session(Job):
 
     def _call(self, name: str, state: Buffers, arguments: Arguments) -> tuple[Buffers, Outputs]:
         """Run one of the binding's executables. If the interpreter gives way, XLA goes on from this state."""
-        executable = getattr(self.binding, name) or self._made(name, self.options)
+        binding = self.binding
+        if getattr(binding, name) is None:
+            with self._building():
+                binding.make(name, self.instance, self.solver, self.options)
+        executable = getattr(binding, name)
         try:
             results = executable.run(state, arguments)
         except WorkLimitError:
-            executable = self._made(name, self.options._replace(compile=ALWAYS))
+            with self._building():
+                binding.compile(name, executable)
+            executable = getattr(binding, name)
             results = executable.run(state, arguments)
+        self.compile_time += binding.take_compile_time()
         self.compiled |= not executable.interpreted
         return results
-
-    def _made(self, name: str, options: Options) -> Executable:
-        with self._building():
-            self.binding.make(name, self.instance, self.solver, options)
-        self.compile_time += self.binding.take_compile_time()
-        return getattr(self.binding, name)
 
     @contextlib.contextmanager
     def _building(self) -> Iterator[None]:
@@ -266,7 +267,9 @@ class Session(Job):
         if final and binding.start is None and not outputs.layout.borrowed:
             binding.loop.spare[:], self.state = [self.state], None
         solution = Solution.deferred(self.statics, reading)
-        return diagnosed(solution, self.instance) if code == ReturnCode.InitialFailure else solution
+        if code == ReturnCode.InitialFailure:
+            return solution._explained_by(functools.partial(cause_of_failure, self.instance))
+        return solution
 
 
 def check_start(instance: Instance) -> None:

@@ -21,8 +21,8 @@ from optcompile.problem import Instance, OptimizationProblem, Stream, instance_o
 from optcompile.problem.data import CANNOT_RESTART, StreamReader, block_length, read_batch
 from optcompile.problem.operands import is_narrowed
 from optcompile.xla.binding import Binding
-from optcompile.xla.builder import Arguments
 from optcompile.xla.cache import Cache
+from optcompile.xla.executable import Arguments
 
 _PATIENCE = 0.2  # seconds of reading, after which a block goes as it is, so that callbacks and maxtime act
 _END = object()

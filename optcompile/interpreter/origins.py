@@ -1,11 +1,10 @@
 """Find where the NaN or the infinity in a program's results came from.
 
-Not every one matters: a mask or a `where` may discard it. So each NaN gets the number of its origin as its
-payload (IEEE 754, section 6.2.3), which goes with it through indexing and loops, and is read in the results.
-An infinity has no payload, so to follow one we run the program again with a NaN in its place.
+Not every one matters: a mask may discard it, and `1 / inf` is zero. So each gets the number of its origin,
+which goes with it through indexing and loops, and is read in the results. A NaN carries that number as its
+payload (IEEE 754, section 6.2.3). An infinity has no payload, so between operations a NaN stands in for it.
 """
 
-import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +15,12 @@ from optcompile.interpreter.flattening import Node
 from optcompile.interpreter.program import Program
 from optcompile.interpreter.values import Operation, Value, complex_from
 
-_PAYLOAD = (1 << 22) - 1  # the bits that `float32` has for one. They are the highest of those of `float64`.
+# A payload is the origin's number, and above it two bits that say whether the NaN stands for an infinity.
+# That fills the 22 bits that `float32` has, which are the highest of those of `float64`.
+_NUMBER = (1 << 20) - 1
+_PLUS_INFINITY, _MINUS_INFINITY = 1 << 20, 1 << 21
+
+_CONTROL_FLOW = ("cond", "scan", "while")
 
 
 class Origin(NamedTuple):
@@ -27,49 +31,48 @@ class Origin(NamedTuple):
     infinite: bool
 
 
-class _Following(enum.IntEnum):
-    """Which infinities are followed. Most are harmless, so each kind is tried only if those before fail."""
-
-    NONE = 0
-    COMPUTED = 1  # those in the arguments, and those made from finite numbers
-    WRITTEN = 2  # constants too
-
-
 def find_origin(closed: Any, arguments: Sequence[Array], limit: float) -> Origin | None:
-    """None if the results are finite. It raises what `Program` does."""
-    origin = None
-    for following in _Following:
-        tracker = _Tracker(following)
-        program = Program(closed, tracker.watched)
-        marked = [tracker.marked_argument(index, x) for index, x in enumerate(arguments)]
-        results = list(filter(is_inexact, program(marked, limit)))
-        if all(np.isfinite(x).all() for x in results):
-            break
-        if numbers := [n for x in results for n in np.unique(tracker.numbers(x)) if n]:
-            origin = tracker.origins[min(numbers) - 1]
-            if min(numbers) not in tracker.from_infinities:
-                break
-    return origin
+    """The earliest that reaches the results, or None if they are finite. It raises what `Program` does."""
+    tracker = _Tracker()
+    program = Program(closed, tracker.watched)
+    marked = [
+        tracker.marked(np.asarray(x), 0, argument=index) if is_inexact(x) else x
+        for index, x in enumerate(arguments)
+    ]
+    results = filter(is_inexact, program(marked, limit))
+    numbers = [number for x in results for number in np.unique(tracker.numbers(x)) if number]
+    return tracker.origins[min(numbers) - 1] if numbers else None
 
 
 class _Tracker:
     """Origins are numbered from one, in the order in which they first give something that is not finite."""
 
-    def __init__(self, following: _Following) -> None:
-        self.following = following
+    def __init__(self) -> None:
         self.origins: list[Origin] = []
-        self.from_infinities: set[int] = set()  # the numbers of NaNs such as that of `inf - inf`
-        self._known: dict[Any, int] = {}
-
-    def marked_argument(self, index: int, x: Array) -> Array:
-        return self._marked(np.asarray(x), (), index, None) if is_inexact(x) else x
+        self._numbers: dict[Any, int] = {}
 
     def watched(self, operation: Operation, node: Node) -> Operation:
-        def marking(*operands: Value) -> Any:
+        """It computes with the true operands. If they hold infinities, it also moves their stand-ins."""
+        primitive = node.equation.primitive
+        if primitive.name in _CONTROL_FLOW:  # their own steps are watched
+            return operation
+
+        def results_of(operands: Sequence[Any]) -> list[Value]:
             results = operation(*operands)
-            if node.equation.primitive.multiple_results:
-                return [self._marked(x, operands, None, node) for x in results]
-            return self._marked(results, operands, None, node)
+            return list(results) if primitive.multiple_results else [results]
+
+        def marking(*operands: Any) -> Any:
+            true_operands = [self._restored(x) if is_inexact(x) else x for x in operands]
+            results = moved = results_of(true_operands)
+            if not all(np.isfinite(x).all() for x in filter(is_inexact, results)):
+                stand_ins = any(x is not y for x, y in zip(operands, true_operands, strict=True))
+                if stand_ins and primitive.name != "pure_callback":
+                    moved = results_of(operands)
+                results = [
+                    self.marked(x, self._inherited(x, y, operands), node=node) if is_inexact(x) else x
+                    for x, y in zip(results, moved, strict=True)
+                ]
+            return results if primitive.multiple_results else results[0]
 
         return marking
 
@@ -77,41 +80,60 @@ class _Tracker:
         """For each element, that of its origin; or zero."""
         if x.dtype.kind == "c":
             return np.maximum(self.numbers(x.real), self.numbers(x.imag))
-        payload = (x.view(f"i{x.itemsize}") >> _shift(x)) & _PAYLOAD
-        return np.where(np.isnan(x) & (payload <= len(self.origins)), payload, 0)
+        return self._payloads(x) & _NUMBER
 
-    def _marked(self, x: Value, operands: Sequence[Any], argument: int | None, node: Node | None) -> Value:
-        if x.dtype.kind not in "fc" or np.isfinite(x).all():
+    def marked(
+        self, x: Value, numbers: Value, argument: int | None = None, node: Node | None = None
+    ) -> Value:
+        """With these numbers on what is not finite. Where they are zero, the origin is here."""
+        if x.dtype.kind == "c":
+            return complex_from(*(self.marked(part, numbers, argument, node) for part in (x.real, x.imag)))
+        for infinite, found in ((False, np.isnan(x)), (True, np.isinf(x))):
+            new = found & (numbers == 0)
+            if new.any():
+                numbers = np.where(new, self._number(Origin(argument, node, infinite)), numbers)
+        payloads = numbers | (x == np.inf) * _PLUS_INFINITY | (x == -np.inf) * _MINUS_INFINITY
+        integer = np.dtype(f"i{x.itemsize}")
+        nans = x.dtype.type(np.nan).view(integer) | payloads.astype(integer) << _shift(x)
+        return np.where(np.isfinite(x), x, nans.view(x.dtype))[()]
+
+    def _inherited(self, result: Value, moved: Value, operands: Sequence[Any]) -> Value:
+        """A NaN's own number, or else a stand-in's, or else an operand's: some functions drop a payload."""
+        numbers = self.numbers(result)
+        for source in filter(is_inexact, (moved, *operands)):
+            missing = (numbers == 0) & ~np.isfinite(result)
+            if not missing.any():
+                break
+            theirs = self.numbers(source)
+            numbers = np.where(
+                missing, theirs if source.shape == result.shape else theirs.max(initial=0), numbers
+            )
+        return numbers
+
+    def _restored(self, x: Value) -> Value:
+        """With infinities for their stand-ins. It is `x` itself if there are none."""
+        if not np.isnan(x).any():
             return x
         if x.dtype.kind == "c":
-            return complex_from(*(self._marked(part, operands, argument, node) for part in (x.real, x.imag)))
-        numbers, met_infinity = self.numbers(x), np.False_
-        for operand in filter(is_inexact, operands):  # not every function keeps a payload
-            inherited, infinite = self.numbers(operand), np.isinf(operand)
-            if operand.shape != x.shape:
-                inherited, infinite = inherited.max(initial=0), infinite.any()
-            numbers = np.where(np.isnan(x) & (numbers == 0), inherited, numbers)
-            met_infinity = met_infinity | infinite
-        if (new := np.isnan(x) & (numbers == 0)).any():
-            number = self._number(Origin(argument, node, infinite=False))
-            numbers = np.where(new, number, numbers)
-            if (new & met_infinity).any():
-                self.from_infinities.add(number)
-        followed = np.isinf(x) & (
-            self.following >= np.where(met_infinity, _Following.WRITTEN, _Following.COMPUTED)
-        )
-        if followed.any():
-            numbers = np.where(followed, self._number(Origin(argument, node, infinite=True)), numbers)
-        integer = np.dtype(f"i{x.itemsize}")
-        nans = x.dtype.type(np.nan).view(integer) | numbers.astype(integer) << _shift(x)
-        return np.where(numbers > 0, nans.view(x.dtype), x)[()]
+            return complex_from(self._restored(x.real), self._restored(x.imag))
+        payloads = self._payloads(x)
+        if not (payloads > _NUMBER).any():
+            return x
+        x = np.where(payloads & _PLUS_INFINITY, np.inf, x)
+        return np.where(payloads & _MINUS_INFINITY, -np.inf, x)[()]
+
+    def _payloads(self, x: Value) -> Value:
+        """Zero for a number, and for a NaN whose payload is not one of ours."""
+        payloads = (x.view(f"i{x.itemsize}") >> _shift(x)) & (_NUMBER | _PLUS_INFINITY | _MINUS_INFINITY)
+        numbers = payloads & _NUMBER
+        return np.where(np.isnan(x) & (numbers > 0) & (numbers <= len(self.origins)), payloads, 0)
 
     def _number(self, origin: Origin) -> int:
         key = origin.argument, id(origin.node), origin.infinite
-        if key not in self._known:
+        if key not in self._numbers:
             self.origins.append(origin)
-            self._known[key] = len(self.origins)
-        return self._known[key]
+            self._numbers[key] = len(self.origins)
+        return self._numbers[key]
 
 
 def _shift(x: Value) -> int:

@@ -135,7 +135,7 @@ def _elements(equation: Any, types: Types) -> int:
         kernel = types.operands[1]
         outputs = kernel.shape[equation.params["dimension_numbers"].rhs_spec[0]]
         return types.result.size * kernel.size // max(outputs, 1)
-    likes = types.operands if name in reductions.RULES else types.results
+    likes = types.operands if name in reductions.RULES or name.startswith("scatter") else types.results
     return sum(like.size for like in likes)
 
 

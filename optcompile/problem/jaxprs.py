@@ -13,6 +13,7 @@ from jax import lax
 from jax.extend import core
 
 from optcompile.base.arrays import spec
+from optcompile.base.primitives import CUSTOM_RULES
 
 _LARGE_OPERAND = 1 << 10  # elements
 
@@ -88,6 +89,13 @@ def rewritten(jaxpr: Any, change: Callable[[Any], Any], again: bool = True) -> A
         # `visit` is in a cycle. While an old constant lives, JAX 0.10 takes it for the user's array in any
         # later trace, even one of another precision.
         done.clear()
+
+
+def without_rule(node: Any) -> Any:
+    """A `change` from a call with a custom rule, whose closure may hold the user's data, to a plain call."""
+    if not isinstance(node, core.JaxprEqn) or node.primitive.name not in CUSTOM_RULES:
+        return node
+    return calling(node, node.params["call_jaxpr"])
 
 
 def exact_except_on_cpu(node: Any) -> Any:

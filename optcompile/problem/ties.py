@@ -87,7 +87,7 @@ class Ties:
             fn = self._function.evaluate
         with jax.core.eval_context(), precision(self._x64):
             pairs = zip(fn(u), u, strict=True)
-            return [(jnp.asarray if isinstance(old, jax.Array) else np.array)(new) for new, old in pairs]
+            return [jnp.asarray(new) if isinstance(old, jax.Array) else np.array(new) for new, old in pairs]
 
     def unflatten(self, u: Leaves) -> PyTree:
         return self.unknowns.unflatten(self.completed(list(u)))
@@ -144,7 +144,7 @@ class Ties:
             return ready
 
         done: list[_Tie] = []
-        with jax.core.eval_context():
+        with jax.ensure_compile_time_eval():
             while ties:
                 if not (ready := ready_among(ties)):
                     raise ValueError(

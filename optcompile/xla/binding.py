@@ -10,8 +10,9 @@ from optcompile.core import Solver
 from optcompile.core.fields import is_constant
 from optcompile.core.options import Options
 from optcompile.problem import Instance
-from optcompile.xla.builder import Arguments, Computation, Executable, build
+from optcompile.xla.builder import Computation, build
 from optcompile.xla.cache import Cache, ambient
+from optcompile.xla.executable import Arguments, Executable
 from optcompile.xla.slices import Controls, Slices
 
 _bindings: Cache["Binding"] = Cache(128)  # it spares a solve the work of describing its computations
@@ -75,14 +76,17 @@ class Binding:
         return self.loop.prepare([copies.get(id(x), x) for x in arrays] if copies else arrays, self.settings)
 
     def make(self, name: str, instance: Instance, solver: Solver, options: Options) -> None:
-        """Build the executable of this name, or build it again with another value of `options.compile`."""
+        """Build `refresh` or `full`."""
         with precision(instance.model.x64):
             slices = Slices(instance, solver, options, full=name == "full")
-            if name == "start":
-                computation = slices.start()
-            else:
-                computation = slices.refresh(self.start) if name == "refresh" else slices.slice(self.start)
+            computation = slices.slice(self.start) if name == "full" else slices.refresh(self.start)
             setattr(self, name, self._build(computation, options.compile))
+
+    def compile(self, name: str, interpreted: Executable) -> None:
+        """Put the compiled executable in the place of an interpreted one that has given way."""
+        executable, seconds = interpreted.successor()
+        self.compile_time += seconds
+        setattr(self, name, executable)
 
 
 def bind(instance: Instance, solver: Solver, options: Options) -> Binding:

@@ -4,30 +4,28 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, nbytes, spec, zeros_like
+from optcompile.base.arrays import Array, Leaves, PyTree, nbytes, spec
 from optcompile.base.context import compiling_for, precision, tracing, without_collecting
 from optcompile.base.memory import require_bytes
 from optcompile.base.modes import ALWAYS, AUTO, NEVER
 from optcompile.interpreter import NoRuleError
 from optcompile.problem.fingerprint import Key
 from optcompile.xla import cache, disk
+from optcompile.xla.executable import Buffers, Executable, Layout
 from optcompile.xla.interpreted import Interpreted
 from optcompile.xla.kernel import Kernel
 from optcompile.xla.packing import Packing
-from optcompile.xla.placement import Placement, aligned, copied, lacking_precision
+from optcompile.xla.placement import Placement, lacking_precision
 
 SMALL_STATE = 256_000  # bytes, up to which a state is one vector of words
 _SMALL_LEAF = 4_096  # bytes; packing more than this costs as much as passing it
-_POLLS = 300  # under 0.1 ms; to sleep and be woken would add a tenth to a small solve
-
-Buffers = tuple[Any, ...]  # words and loose arrays; after a call that has scratch, that too
 
 
 class Loose(NamedTuple):
@@ -66,181 +64,40 @@ class Computation:
     later: Callable[[], tuple[PyTree, ...]] = tuple
 
 
-class Layout(NamedTuple):
-    """How arrays lie in an executable's buffers."""
-
-    arguments: Packing
-    state: Packing  # the new one
-    small: bool  # whether all of that is packed, random keys aside
-    results: Packing
-    places: PyTree  # the results, with each array's number in its place
-    borrowed: dict[int, int]  # loose results that are the new state's own arrays
-    scratch: tuple[Any, ...] = ()  # the shapes of what the temporaries are kept in
-
-
-class Arguments(NamedTuple):
-    """The first `filled` arrays of a call, packed and placed."""
-
-    words: Any  # a `bytearray`, until they are `placed`
-    loose: Leaves
-    filled: int
-
-
-class Outputs:
-    """The results of a call. Reading one waits for the device."""
-
-    __slots__ = ("layout", "loose", "words")
-
-    def __init__(self, layout: Layout, loose: Leaves, words: Array) -> None:
-        self.layout, self.loose, self.words = layout, loose, words
-
-    def _host_words(self) -> np.ndarray:
-        if type(self.words) is not np.ndarray:
-            for _ in range(_POLLS):
-                if self.words.is_ready():
-                    break
-            self.words = np.asarray(self.words)
-        return self.words
-
-    def integer(self, place: int) -> int:
-        return self._host_words().item(self.layout.results.places[place].start)  # type: ignore[union-attr]
-
-    def array(self, place: int) -> Array:
-        """A NumPy array of its own if it was packed, else the one on the device."""
-        at = self.layout.results.places[place]
-        return self.loose[at] if type(at) is int else self.layout.results.read(place, self._host_words())
-
-    def all(self) -> PyTree:
-        return jax.tree.map(self.array, self.layout.places)
-
-    def with_borrowed(self, state: Buffers, copy: bool) -> "Outputs":
-        """With the results that are the state's own, or with copies of them if it is to be overwritten."""
-        loose = list(self.loose)
-        for index, place in self.layout.borrowed.items():
-            loose[index] = copied(state[1][place]) if copy else state[1][place]
-        return Outputs(self.layout, loose, self.words)
-
-
-@dataclasses.dataclass(eq=False)
-class Executable:
-    """Problems that compute the same thing share one, so it holds none of their inputs."""
-
-    compiled: Any  # or `Interpreted`, in its place
-    layout: Layout
-    one_kernel: bool
-    compile_seconds: float
-    placement: Placement
-    pace: Any = None  # as last measured, for whoever slices a run
-    spare: list[Buffers] = dataclasses.field(default_factory=list)  # a finished state, to be overwritten
-
-    @functools.cached_property
-    def x64(self) -> bool:
-        return self.layout.arguments.word.itemsize == 8
-
-    @functools.cached_property
-    def interpreted(self) -> bool:
-        return isinstance(self.compiled, Interpreted)
-
-    def prepare(
-        self, arrays: Sequence[Array], first: Arguments | None = None, lasting: bool = True
-    ) -> Arguments:
-        """Arguments: any `first` ones, then these. Arrays that are `lasting` never change."""
-        packing, place = self.layout.arguments, self.placement.resident if lasting else self.placement.passed
-        words, loose, filled = first or (bytearray(packing.size * packing.word.itemsize), [], 0)
-        words = words[:]
-        loose = loose + [place(x, self.x64) for x in packing.write(words, arrays, filled)]
-        return Arguments(words, loose, filled + len(arrays))
-
-    def controlled(self, arguments: Arguments, controls: Sequence[int]) -> Arguments:
-        """With `controls` in the place of the first arguments, which must be integers."""
-        leading = np.array(controls, self.layout.arguments.word).tobytes()
-        return arguments._replace(words=bytearray(leading) + arguments.words[len(leading) :])
-
-    def placed(self, arguments: Arguments) -> Arguments:
-        """With the words on the device."""
-        words = self.layout.arguments.as_array(arguments.words)
-        with precision(self.x64):
-            return arguments._replace(words=jax.tree.map(self.placement.put, words))
-
-    def run(self, state: Buffers, arguments: Arguments) -> tuple[Buffers, Outputs]:
-        """One call. Under `"auto"` the interpreter may raise `WorkLimitError`, and leave the state whole."""
-        words = (self.placed(arguments) if self.placement.sharded else arguments).words
-        if type(words) is bytearray:  # the call moves them faster than `placed` does
-            words = self.layout.arguments.as_array(words)
-        with jax.enable_x64(self.x64):
-            if not self.layout.scratch:
-                state, loose, results = self.compiled(state[:2], words, arguments.loose)
-                return state, Outputs(self.layout, loose, results)
-            scratch, (state, loose, results) = self.compiled(
-                self._scratch(state), state[:2], words, arguments.loose
-            )
-        return (*state, scratch), Outputs(self.layout, loose, results)
-
-    def _scratch(self, state: Buffers) -> Leaves:
-        """It goes with the state, so that the executable keeps nothing of a solve."""
-        if len(state) > 2 and tuple(map(spec, state[2])) == self.layout.scratch:
-            return state[2]
-        return [copied(self.placement.put(aligned(like))) for like in self.layout.scratch]
-
-    @property
-    def _state_shardings(self) -> Buffers:
-        shardings = self.compiled.output_shardings
-        return (shardings[1] if self.layout.scratch else shardings)[0]
-
-    def state_specs(self) -> Leaves:
-        """The shapes, types and shardings of the new state's leaves."""
-        packing, shardings = self.layout.state, self._state_shardings[1]
-        where = (shardings[at] if type(at) is int else self.placement.everywhere for at in packing.places)
-        return [x.update(sharding=sharding) for x, sharding in zip(packing.specs, where, strict=True)]
-
-    def state_from(self, leaves: Leaves) -> Buffers:
-        """Buffers of its own for the leaves of a state."""
-        buffers = self.layout.state.pack_on_host(leaves)
-        with precision(self.x64):
-            placed = jax.tree.map(self.placement.put, buffers, self._state_shardings)
-            return jax.block_until_ready(copied(placed))
-
-    def state_leaves(self, buffers: Buffers) -> Leaves:
-        """The leaves of a state. Loose ones are the buffers themselves, valid until the next call."""
-        packing, words = self.layout.state, np.array(buffers[0])
-        places = enumerate(packing.places)
-        return [buffers[1][at] if isinstance(at, int) else packing.read(index, words) for index, at in places]
-
-    def blank_state(self) -> Buffers:
-        """Buffers for a call that only overwrites them."""
-        try:
-            return self.spare.pop()
-        except IndexError:
-            return self.state_from([zeros_like(like) for like in self.layout.state.specs])
-
-
 def code_of(fn: Callable[..., Any]) -> Hashable:
     """For a key: a function of ours without data, or a `functools.partial` of one with plain arguments."""
     return (fn.func, *fn.args) if isinstance(fn, functools.partial) else fn
 
 
+class Trace(NamedTuple):
+    """A computation as a function of buffers: `(state, words, loose) -> (state, loose, words)`."""
+
+    kernel: Kernel
+    layout: Layout
+    tune: Callable[[Kernel], None]  # chooses what the kernel asks of XLA
+
+
 def build(computation: Computation, mode: str = ALWAYS) -> tuple[Executable, float]:
     """An executable for this value of the option `compile`, and the seconds spent compiling it now."""
-    builder = _Builder(computation)
+    placement = computation.placement
+    leaves, tree = jax.tree.flatten(computation.args)
+    kinds = tuple((x.shape, x.dtype, _travels_packed(x) or placement.sharding(x)) for x in leaves)
+    key = Key((computation.key, tree, kinds, placement.where, computation.donate, cache.settings()))
+    builder = _Builder(key, placement, functools.partial(trace, computation))
     if mode == NEVER:
-        return cache.programs.fetch((builder.key, NEVER), builder.interpreted_or_refused), 0.0
-    executable = cache.programs.get(builder.key)
-    if executable is None and mode == AUTO and not builder.has_jax_arrays:
-        executable = cache.programs.get((builder.key, AUTO)) or builder.loaded() or builder.provisional()
-    return executable or builder.loaded() or builder.compiled(), builder.compile_seconds
+        return cache.programs.fetch((key, NEVER), builder.interpreted_only), 0.0
+    if mode == AUTO and not any(isinstance(x, jax.Array) for x in leaves):
+        cached = cache.programs.get(key) or cache.programs.get((key, AUTO))
+        if executable := cached or builder.loaded() or builder.interpreted_at_first():
+            return executable, 0.0
+    return builder.compiled()
 
 
 class _Builder:
-    """The ways to come by a computation's executable. It traces at most once."""
+    """The ways to come by the executable for a key. It traces at most once."""
 
-    def __init__(self, computation: Computation) -> None:
-        self.computation = computation
-        self.placement = placement = computation.placement
-        leaves, tree = jax.tree.flatten(computation.args)
-        kinds = tuple((x.shape, x.dtype, _travels_packed(x) or placement.sharding(x)) for x in leaves)
-        self.key = Key((computation.key, tree, kinds, placement.where, computation.donate, cache.settings()))
-        self.has_jax_arrays = any(isinstance(x, jax.Array) for x in leaves)
-        self.compile_seconds = 0.0
+    def __init__(self, key: Key, placement: Placement, trace: Callable[[], Trace]) -> None:
+        self.key, self.placement, self._trace = key, placement, trace
         self._began = time.perf_counter()
 
     @contextlib.contextmanager
@@ -249,75 +106,90 @@ class _Builder:
             yield
 
     @functools.cached_property
-    def _traced(self) -> tuple[Kernel, Layout]:
+    def _traced(self) -> Trace:
         with self._tracing(), without_collecting():
-            return trace(self.computation)
+            return self._trace()
 
     @functools.cached_property
     def _entry(self) -> Path | None:
         return disk.entry(self.key, self.placement.devices)
 
-    def _interpreted(self, impatient: bool) -> Executable:
-        kernel, layout = self._traced
+    def _interpreted(self, gives_way: bool) -> Executable:
+        kernel, layout, _ = self._traced
         with self._tracing(), without_collecting():
-            function = Interpreted(kernel.traced, self.placement, impatient)
-        _require_room(function.program.largest, self.placement)
+            function = Interpreted(kernel.traced, self.placement, gives_way)
         return Executable(function, layout, one_kernel=False, compile_seconds=0.0, placement=self.placement)
 
-    def interpreted_or_refused(self) -> Executable:
+    def interpreted_only(self) -> Executable:
         try:
-            return self._interpreted(impatient=False)
+            return self._interpreted(gives_way=False)
         except NoRuleError as error:
             raise ValueError(
                 f"compile='never' cannot be honoured, since the interpreter cannot run {error}. "
                 "Use compile='auto', which compiles what it cannot interpret."
             ) from None
 
-    def provisional(self) -> Executable | None:
-        """The interpreter until compiling pays, if it has a rule for everything."""
+    def interpreted_at_first(self) -> Executable | None:
+        """None unless the interpreter has a rule for everything."""
         try:
-            return cache.programs.put((self.key, AUTO), self._interpreted(impatient=True))
+            executable = self._interpreted(gives_way=True)
         except NoRuleError:
             return None
+        kernel, layout, tune = self._traced
+        key, placement, x64, remake = self.key, self.placement, executable.x64, kernel.detached()
+
+        def successor() -> tuple[Executable, float]:
+            with precision(x64):
+                return _Builder(key, placement, lambda: Trace(remake(), layout, tune)).compiled()
+
+        executable.successor = successor
+        return cache.programs.put((key, AUTO), executable)
 
     def loaded(self) -> Executable | None:
         found = disk.load(self._entry, self.placement.devices)
         return found and self._kept(found[0], *found[1])
 
-    def compiled(self) -> Executable:
-        """If its key has no name on disk, as with another library's primitives, its text stands in."""
-        kernel, layout = self._traced
-        tune(kernel, layout, self.computation)
-        devices, entry = self.placement.devices, self._entry
+    def compiled(self) -> tuple[Executable, float]:
+        """From memory, from disk or compiled now; and the seconds spent on the last."""
+        if executable := cache.programs.get(self.key) or self.loaded():
+            return executable, 0.0
+        kernel, layout, tune = self._traced
+        tune(kernel)
 
         def compile_now() -> tuple[Any, tuple[Layout, bool, float]]:
             function = kernel.compile(layout.state.specs if layout.results.size else [])
-            self.compile_seconds = time.perf_counter() - self._began
             scratch = tuple(map(spec, kernel.scratch))
-            return function, (layout._replace(scratch=scratch), kernel.fused, self.compile_seconds)
+            return function, (
+                layout._replace(scratch=scratch),
+                kernel.fused,
+                time.perf_counter() - self._began,
+            )
 
-        found = None
+        devices, entry, found = self.placement.devices, self._entry, None
         with self._tracing():
+            # A key that has no name on disk, as with another library's primitives, gives way to the text.
             if entry is None and disk.is_on(devices) and (text := kernel.text_key()):
                 entry = disk.entry(text, devices)
                 found = disk.load(entry, devices)
             function, (stored, fused, seconds) = found or disk.stored(entry, compile_now)
-        return self._kept(function, layout._replace(scratch=stored.scratch), fused, seconds)
+        executable = self._kept(function, layout._replace(scratch=stored.scratch), fused, seconds)
+        return executable, 0.0 if found else seconds
 
     def _kept(self, function: Any, layout: Layout, one_kernel: bool, seconds: float) -> Executable:
-        """In memory, where it supersedes the interpreter."""
-        if (memory := function.memory_analysis()) is not None:
-            _require_room(memory.temp_size_in_bytes + memory.output_size_in_bytes, self.placement)
-        if provisional := cache.programs.get((self.key, AUTO)):
-            provisional.compiled.budget = 0
+        """In memory, where any interpreter for it gives way at its next call."""
+        _check_room(function, self.placement)
+        if interpreted := cache.programs.get((self.key, AUTO)):
+            interpreted.compiled.budget = 0
         return cache.programs.put(self.key, Executable(function, layout, one_kernel, seconds, self.placement))
 
 
-def _require_room(needed: int, placement: Placement) -> None:
+def _check_room(compiled: Any, placement: Placement) -> None:
     """Where an array cannot be allocated, XLA may abort the process."""
-    advice = "Use fewer unknowns or data, and look in its functions for arrays that broadcast by mistake."
-    device = [x for x in placement.devices if x.process_index == jax.process_index()][:1]
-    require_bytes(needed, "The problem", "its intermediate arrays and results", advice, device)
+    if (memory := compiled.memory_analysis()) is not None:
+        needed = memory.temp_size_in_bytes + memory.output_size_in_bytes
+        advice = "Use fewer unknowns or data, and look in its functions for arrays that broadcast by mistake."
+        device = [x for x in placement.devices if x.process_index == jax.process_index()][:1]
+        require_bytes(needed, "The problem", "its intermediate arrays and results", advice, device)
 
 
 def is_small(state: PyTree, placement: Placement) -> bool:
@@ -325,8 +197,7 @@ def is_small(state: PyTree, placement: Placement) -> bool:
     return not placement.sharded and sum(map(nbytes, jax.tree.leaves(state))) <= SMALL_STATE
 
 
-def trace(computation: Computation) -> tuple[Kernel, Layout]:
-    """The computation as a function of buffers: `(state, words, loose) -> (state, loose, words)`."""
+def trace(computation: Computation) -> Trace:
     placement, layouts = computation.placement, []
     leaves, tree = jax.tree.flatten(computation.args + computation.later())
     if refusal := lacking_precision([placement.platform], leaves):
@@ -354,18 +225,13 @@ def trace(computation: Computation) -> tuple[Kernel, Layout]:
 
     buffers = specs(old, old_leaves, lambda x: x.sharding if placement.sharded else placement.everywhere)
     args = buffers, *specs(arguments, leaves, placement.sharding)
-    return Kernel(program, args, placement, computation.donate, isinstance(state, Loose)), layouts[0]
-
-
-def tune(kernel: Kernel, layout: Layout, computation: Computation) -> None:
-    """Choose what the kernel asks of XLA."""
-    large = not (kernel.loose or layout.small)
+    loose = isinstance(state, Loose)
+    kernel = Kernel(program, args, placement, computation.donate, loose)
     if computation.sparse:
-        kernel.run_serially()
-    elif large:
-        kernel.save_memory()
-    elif computation.fusable:
-        kernel.try_to_fuse()
+        return Trace(kernel, layouts[0], Kernel.run_serially)
+    if not (loose or layouts[0].small):
+        return Trace(kernel, layouts[0], Kernel.save_memory)
+    return Trace(kernel, layouts[0], Kernel.try_to_fuse if computation.fusable else lambda _: None)
 
 
 def _travels_packed(leaf: Array) -> bool:

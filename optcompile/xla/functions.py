@@ -8,13 +8,14 @@ import jax
 
 from optcompile.base.arrays import Leaves, PyTree
 from optcompile.base.context import precision, tracing, transforming
-from optcompile.base.modes import ALWAYS, default_mode
+from optcompile.base.modes import default_mode
 from optcompile.core import Objective
 from optcompile.interpreter import WorkLimitError
 from optcompile.problem import Inputs, Instance
 from optcompile.problem.blackbox import deferring_errors
 from optcompile.problem.model import WHOLE, Functions
-from optcompile.xla.builder import Arguments, Computation, Executable, Loose, build, code_of
+from optcompile.xla.builder import Computation, Loose, build, code_of
+from optcompile.xla.executable import Arguments, Executable
 from optcompile.xla.placement import Placement
 
 
@@ -75,33 +76,35 @@ class Compiled:
         if transforming():
             with tracing():
                 return self.apply(*self.operands, u, args)
+        executable, operands = self._ready or self._build(functools.partial(self._first_executable, u, args))
         try:
-            return self._run(self._ready or self._build(self.mode, u, args), u, args)
+            return self._run(executable, operands, u, args)
         except WorkLimitError:
-            return self._run(self._build(ALWAYS, u, args), u, args)
+            return self._run(*self._build(executable.successor), u, args)
 
-    def _run(self, ready: tuple[Executable, Arguments], *given: PyTree) -> PyTree:
-        executable, operands = ready
+    def _run(self, executable: Executable, operands: Arguments, u: PyTree, args: PyTree) -> PyTree:
         self.compiled |= not executable.interpreted
-        arguments = executable.prepare(jax.tree.leaves(given), operands, lasting=False)
+        arguments = executable.prepare(jax.tree.leaves((u, args)), operands, lasting=False)
         if not (boxes := self.instance.model.blackboxes):
             return executable.run((None, []), arguments)[1].all()
         with deferring_errors(boxes):
             return jax.block_until_ready(executable.run((None, []), arguments)[1].all())
 
-    def _build(self, mode: str, *given: PyTree) -> tuple[Executable, Arguments]:
+    def _build(self, way: Callable[[], tuple[Executable, float]]) -> tuple[Executable, Arguments]:
+        began = time.perf_counter()
+        executable, self.compile_time = way()
+        self._ready = executable, executable.prepare(jax.tree.leaves(self.operands))
+        self.build_time += time.perf_counter() - began
+        return self._ready
+
+    def _first_executable(self, *given: PyTree) -> tuple[Executable, float]:
         def stateless(_: None, *args: PyTree) -> tuple[None, PyTree]:
             results = self.apply(*args)
             return None, Loose(results) if self.on_device else results
 
-        began = time.perf_counter()
         with precision(self.instance.model.x64):
             key, args = (self.key, self.on_device), (*self.operands, *given)
-            computation = Computation(key, stateless, args, self.placement, sparse=self.sparse)
-            executable, self.compile_time = build(computation, mode)
-        self._ready = executable, executable.prepare(jax.tree.leaves(self.operands))
-        self.build_time += time.perf_counter() - began
-        return self._ready
+            return build(Computation(key, stateless, args, self.placement, sparse=self.sparse), self.mode)
 
     def apply(self, consts: Leaves, inputs: Inputs, u: PyTree, args: PyTree) -> PyTree:
         """In a trace, with arrays in the place of the `operands`."""

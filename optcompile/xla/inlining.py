@@ -5,13 +5,11 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-from jax.extend import core
 
 from optcompile.base.arrays import Leaves, PyTree, spec
 from optcompile.base.context import target, tracing
-from optcompile.base.primitives import CUSTOM_RULES
 from optcompile.problem.fingerprint import Key, fingerprint
-from optcompile.problem.jaxprs import bare, calling, rewritten
+from optcompile.problem.jaxprs import bare, rewritten, without_rule
 from optcompile.xla import cache
 
 
@@ -41,7 +39,7 @@ def reusable(
     def build() -> Callable[..., PyTree]:
         closed, shape = trace()
         own = [] if by_trace else closed.consts
-        return jax.jit(_evaluator(rewritten(bare(closed), _without_rule), own, jax.tree.structure(shape)))
+        return jax.jit(_evaluator(rewritten(bare(closed), without_rule), own, jax.tree.structure(shape)))
 
     traced, consts = (fingerprint(trace()[0]), list(trace()[0].consts)) if by_trace else (None, [])
     return cache.programs.fetch(
@@ -54,10 +52,3 @@ def _evaluator(jaxpr: Any, own: Leaves, tree: Any) -> Callable[..., PyTree]:
         return tree.unflatten(jax.core.eval_jaxpr(jaxpr, [], *own, *consts, *jax.tree.leaves(args)))
 
     return optcompile_solve
-
-
-def _without_rule(node: Any) -> Any:
-    """A plain call in the place of one with a custom rule."""
-    if not isinstance(node, core.JaxprEqn) or node.primitive.name not in CUSTOM_RULES:
-        return node
-    return calling(node, node.params["call_jaxpr"])

@@ -6,6 +6,7 @@ only on versions that were tested, and where every primitive is known to be safe
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -16,7 +17,9 @@ import numpy as np
 from jax.extend.mlir import ir
 
 from optcompile.base.arrays import Array, Leaves, PyTree, raw
+from optcompile.base.primitives import CUSTOM_RULES
 from optcompile.problem.fingerprint import equations
+from optcompile.problem.jaxprs import rewritten, without_rule
 from optcompile.xla.graphs import ONE_GRAPH, is_sound
 from optcompile.xla.packing import word_type
 from optcompile.xla.placement import Placement
@@ -129,7 +132,8 @@ class Kernel:
         donate: bool,
         loose: bool,
     ) -> None:
-        self._args, self.loose, self._platform = args, loose, placement.platform
+        self._args, self._loose, self._platform = args, loose, placement.platform
+        self._again = functools.partial(Kernel, args=args, placement=placement, donate=donate, loose=loose)
         self._on_cpu = placement.platform == "cpu" and not placement.sharded
         self._inner = jax.jit(fn)
         self.traced = self._inner.trace(*args)
@@ -142,6 +146,17 @@ class Kernel:
         self.fused, self._large, self._everywhere = False, False, placement.everywhere
         self.scratch: Leaves = []  # the shapes of a further argument and result, if any
         self.options: dict[str, Any] = ONE_GRAPH if placement.makes_graphs else {}
+
+    def detached(self) -> Callable[[], "Kernel"]:
+        """Makes this kernel again, from its jaxpr. Unlike `fn`, that holds no data and reads no global."""
+        closed, results = self._jaxpr, self.traced.out_tree
+        if any(x.primitive.name in CUSTOM_RULES for x in equations(closed)):
+            closed = rewritten(closed, without_rule)
+
+        def program(*args: PyTree) -> PyTree:
+            return results.unflatten(jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *jax.tree.leaves(args)))
+
+        return functools.partial(self._again, program)
 
     def try_to_fuse(self) -> None:
         """Ask for one kernel, if there is a loop to gain from it and that is known to be safe."""
@@ -167,7 +182,7 @@ class Kernel:
 
         def kernel(state: PyTree, *args: PyTree) -> PyTree:
             *results, words = self._inner(*jax.tree.map(whole, self._args, (state, *args)))
-            operands = args if self.loose else (state, args)  # XLA would copy a loose state that is touched
+            operands = args if self._loose else (state, args)  # XLA would copy a loose state that is touched
             touched = jnp.asarray(_touch(jax.tree.leaves(operands)), word_type())[None]
             return *results, touched if words is None else jnp.concatenate([words, touched])
 

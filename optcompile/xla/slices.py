@@ -24,7 +24,8 @@ from optcompile.core.options import Options
 from optcompile.core.plan import Operands, Plan
 from optcompile.core.report import Report, summarize
 from optcompile.problem import Instance
-from optcompile.xla.builder import Computation, Executable, Loose, is_small
+from optcompile.xla.builder import Computation, Loose, is_small
+from optcompile.xla.executable import Executable
 from optcompile.xla.placement import Placement
 
 HISTORY_BUFFER = 1024  # iterations that a slice can record

@@ -10,7 +10,7 @@ import pytest
 import optcompile as oc
 from optcompile import ReturnCode
 from optcompile.batch import devices, lanes
-from optcompile.xla.builder import Executable
+from optcompile.xla.executable import Executable
 from tests.batch.test_batch import BOWL, CURVES, DESCENT, ENDLESS, PEAKS, X, bowls
 
 pytestmark = pytest.mark.compiled

@@ -136,3 +136,15 @@ def test_ties_are_ordered_even_where_one_is_nan_at_the_start():
 def test_refusals(changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         BOWL.remake(**changes)
+
+
+def test_a_tie_may_close_over_a_traced_value(x64):
+    def tied_value(ratio):
+        problem = oc.OptimizationProblem(
+            lambda u: (u["a"] - 1) ** 2 + (u["b"] - 1) ** 2,
+            {"a": 0.0, "b": 0.0},
+            tied={"b": lambda u: ratio * u["a"]},
+        )
+        return oc.solve(problem, oc.GradientDescent(0.1)).u["b"]
+
+    assert jax.jit(tied_value)(2.0) == pytest.approx(1.2)

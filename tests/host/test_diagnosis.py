@@ -20,7 +20,8 @@ def after_a_harmless_one(u):
 
 
 def by_zero(u):
-    return jnp.sum(u / X)  # here
+    absorbed = 1 / (1 + jnp.exp(1e4 * u)) + jnp.minimum(u, X + np.inf).sum()
+    return absorbed + jnp.sum(u / X)  # here
 
 
 def infinity_less_itself(u):
@@ -89,7 +90,9 @@ def test_compiled_and_repeated_and_after_a_pickle():
 
 def test_the_data_that_held_it():
     problem = oc.LeastSquaresProblem(lambda u, p: u * p["x"] - p["y"], 1.0, {"x": X, "y": GAP})
-    assert cause(problem).endswith("There is NaN in p.y, in 1 of its 5 entries.")
+    assert cause(problem).endswith(
+        "u0. There is NaN in p.y, in 1 of its 5 entries. A `mask` can leave points out."
+    )
     assert "There is an infinity in p.x" in cause(problem.remake(p={"x": X + np.inf, "y": X}))
     assert "NaN in an array of shape (5,)" in cause(oc.LeastSquaresProblem(lambda u: u - GAP, 1.0))
 
@@ -117,3 +120,23 @@ def test_data_are_named_even_where_the_function_cannot_be_interpreted():
         return jnp.sum(u * p.astype(jnp.float16))
 
     assert "There is NaN in p," in cause(oc.OptimizationProblem(f, 1.0, GAP), oc.GradientDescent(0.1))
+
+
+def test_a_harmless_infinity_in_the_data_is_not_blamed():
+    problem = oc.OptimizationProblem(lambda u, p: jnp.minimum(u, p) - jnp.log(u), 0.0, np.inf)
+    assert "infinity came from `log`" in cause(problem, oc.GradientDescent(0.1))
+
+
+def test_a_black_box_is_called_again_only_for_the_message_and_only_at_the_start():
+    calls = []
+    box = oc.blackbox(lambda u, p: calls.append((*u, p)) or np.inf)
+    sol = oc.solve(oc.OptimizationProblem(box, [0.5, 1.0], np.inf, lb=0), oc.NelderMead())
+    calls.clear()
+    assert "a black box" in sol.message and calls == [(0.5, 1.0, np.inf)]
+
+
+def test_where_the_users_function_is_finite():
+    line = oc.CurveFitProblem(lambda u, x: u * x, 1.0, X, np.ones(5))
+    assert "zero or negative" in cause(line.remake(noise="poisson"))
+    assert "squares overflow" in cause(line.remake(u0=1e200))
+    assert "No point is left" in cause(line.remake(mask=False))

@@ -1,11 +1,13 @@
 """The option `compile`: which programs are interpreted, and when XLA takes over."""
 
+import gc
 import itertools
 import os
 import pickle
 import re
 import signal
 import sys
+import weakref
 from pathlib import Path
 
 import jax
@@ -282,3 +284,49 @@ def test_stats_unpack_as_five_and_keep_how_they_ran():
     assert len(sol.stats) == 5 and "compiled=False" in repr(sol.stats)
     for other in (pickle.loads(pickle.dumps(sol)), jax.tree.map(lambda x: x, sol)):
         assert other.stats.compiled is other.stats._replace(time=0).compiled is False
+
+
+def test_arrays_too_large_for_the_interpreter_are_refused_at_once():
+    problem = oc.OptimizationProblem(
+        lambda u: jnp.sum(jnp.cos(u + jnp.arange(1e6)[:, None] * jnp.arange(1e6))), 0.0
+    )
+    with pytest.raises(ValueError, match=r"cannot run arrays of 8,000\.0 GB"):
+        oc.solve(problem, compile="never")
+
+
+def test_a_run_keeps_its_schedule_through_the_change(compiles):
+    rate = [1.0]
+    run = oc.init(slope(), oc.GradientDescent(lambda _: rate[0]), reltol=0, compile="auto")
+    rate[0] = 5.0
+    run.step(20_000)
+    assert run.solution().stats.compiled and run.solution().u == 20_000
+
+
+def test_new_data_and_a_stream_go_through_the_change(compiles):
+    problem = oc.OptimizationProblem(lambda u, p: -p * u, 0.0, 1.0)
+    run = oc.init(problem, compile="auto", **ENDLESS)
+    for step in range(1, 400):
+        run.step(p=float(step))
+    assert run.solution().stats.compiled and run.solution().u == 399 * 200
+    stream = oc.Stream([np.ones(1)] * 3000)
+    sol = oc.solve(
+        oc.OptimizationProblem(lambda u, p: -p[0] * u, 0.0, stream),
+        ENDLESS["solver"],
+        compile="auto",
+        epochs=1,
+    )
+    assert sol.stats.compiled and sol.u == 3000
+
+
+def test_an_interpreted_program_keeps_none_of_the_data(compiles):
+    def solved():
+        data = np.linspace(1, 2, 1000)
+        problem = oc.OptimizationProblem(
+            lambda u, p: jnp.sum((jax.nn.softplus(u) - p * data) ** 2), 0.0, data
+        )
+        assert not oc.solve(problem, maxiters=1, compile="auto").stats.compiled
+        return [weakref.ref(x) for x in (data, problem.p)]
+
+    references = solved()
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
