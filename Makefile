@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# Packages are installed without bytecode, so each process that a test starts would compile JAX's source again.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST = OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-slow test-lowest lint bench docs gpu-compile

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import os
 import shutil
 import signal
@@ -16,6 +17,7 @@ import pytest
 from hypothesis import settings
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a job started in the background ignores Ctrl-C
+gc.set_threshold(100_000)  # JAX's caches fill the heap, which Python would search again and again
 os.environ.setdefault("MPLBACKEND", "Agg")
 # The processes of a test run share one cache, which is not the user's.
 if "PYTEST_XDIST_WORKER" not in os.environ:

@@ -42,9 +42,12 @@ def _integer_quotient(x: Value, y: Value) -> Value:
 
 
 def _remainder(types: Types) -> Operation:
-    if types.result.dtype.kind == "f":
-        return np.fmod
-    return lambda x, y: np.where(y == 0, x, np.fmod(x, y))[()]
+    return np.fmod if types.result.dtype.kind == "f" else _integer_remainder
+
+
+def _integer_remainder(x: Value, y: Value) -> Value:
+    """Division by zero leaves all of `x`, where NumPy leaves zero."""
+    return np.fmod(x, y) + x * (y == 0)
 
 
 def _power(types: Types) -> Operation:

@@ -53,6 +53,7 @@ def test_random_linear_fits_in_any_units(seed, decades):
     assert_allclose(errors.stderr / units, np.sqrt(np.diag(exact(matrix, target))), rtol=1e-8)
 
 
+@pytest.mark.compiled
 def test_the_covariance_and_combinations_come_on_demand():
     errors, covariance = pickle.loads(pickle.dumps(fitted(*data(1)))), exact(*data(1))
     assert_allclose(errors.covariance, covariance, atol=1e-10)

@@ -37,6 +37,7 @@ BOWL = oc.OptimizationProblem(bowl, np.zeros(3), tied={"u[1]": lambda u: 2 * u[0
 LOWEST = [1.8, 3.6, 3]
 
 
+@pytest.mark.compiled
 def test_values_errors_and_criteria_are_lmfits():
     lmfit = pytest.importorskip("lmfit")
     y = peaks(TRUTH, X, np) + np.random.default_rng(0).normal(0, 0.2, X.size)

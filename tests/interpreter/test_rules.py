@@ -247,6 +247,7 @@ def test_every_rule_has_a_case():
     ]
     reached = set().union(*(traced.primitives for traced in traces))
     absent = {name for name in cases.NEWER if not hasattr(lax, name)}
+    absent |= {"empty2"} if jax.__version_info__ < (0, 10, 2) else set()  # which `scan` did not yet use
     assert {*program.RULES, *control.RULES} - reached - absent == set()
 
 

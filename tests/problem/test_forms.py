@@ -10,8 +10,6 @@ from numpy.testing import assert_allclose
 import optcompile as oc
 from optcompile import scipy as ours
 
-pytestmark = pytest.mark.compiled
-
 pd, xr = pytest.importorskip("pandas"), pytest.importorskip("xarray")
 
 POINTS, START = 6, np.array([1.0, 2.0])
@@ -134,8 +132,12 @@ def test_every_form_gives_the_clean_answer(way, tmp_path_factory, x, y):
         best = np.linalg.lstsq(np.column_stack([-x, x**2 / 100]), y)[0]
         assert_allclose(clean, best, atol=1e-6 * np.abs(best).max())
     for name, form in (FORMS | {"memory map": lambda a: mapped(a, folder)}).items():
+        with pytest.MonkeyPatch.context() as patch:
+            if name == "f2":  # which the interpreter leaves to XLA
+                patch.setenv("OPTCOMPILE_COMPILE", "always")
+            found = solve(form, x, y)
         # `float32` data keep their type, so what is computed from them alone has its rounding.
-        assert_allclose(solve(form, x, y), clean, atol=1e-4 * np.abs(clean).max(), err_msg=name)
+        assert_allclose(found, clean, atol=1e-4 * np.abs(clean).max(), err_msg=name)
 
 
 def hidden(array):

@@ -42,6 +42,7 @@ def test_what_bounds_add_to_a_program_does_not_grow_with_the_leaves():
     assert 0 < many < 1.5 * few
 
 
+@pytest.mark.compiled
 def test_bounds_errors_and_derivatives():
     problem = PROBLEM.remake(ub={"k10": 2, "block[1, 0]": 3}, fixed="k2", u0=START | {"k2": 0.5})
     expected = TARGET.copy()

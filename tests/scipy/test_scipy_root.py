@@ -22,6 +22,7 @@ def jacobian(x, a=0.5):
     return [[1 + bend, -bend], [-bend, 2 + bend]]
 
 
+@pytest.mark.compiled
 def test_the_signature_is_scipys():
     ours, theirs = (inspect.signature(f).parameters.values() for f in (root, optimize.root))
     assert [(x.name, x.default) for x in ours] == [(x.name, x.default) for x in theirs]

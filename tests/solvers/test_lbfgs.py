@@ -37,6 +37,7 @@ def test_solves_the_catalogue_in_about_as_many_evaluations_as_scipy(x64):
 
 
 @pytest.mark.slow
+@pytest.mark.compiled
 def test_many_active_bounds_on_a_large_pytree():
     """Leaves this large are kept apart, and are judged by probes that could cancel between neighbours."""
     target = np.random.default_rng(0).normal(size=(300, 300))

@@ -45,6 +45,7 @@ def test_random_linear_fits_in_a_box_and_in_any_units(seed, bound, decades):
     assert_allclose(sol.u / units, exact, atol=1e-7)
 
 
+@pytest.mark.compiled
 def test_ill_conditioning_beyond_the_normal_equations():
     matrix = np.vstack(
         [sparse.diags_array([1.0, -2, 1], offsets=[0, 1, 2], shape=BAND.shape).toarray(), 1e-8 * np.eye(SIZE)]
