@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -166,12 +166,14 @@ class _Builder:
             )
 
         devices, entry, found = self.placement.devices, self._entry, None
+        callbacks: Sequence[Any] = ()
         with self._tracing():
             # A key that has no name on disk, as with another library's primitives, gives way to the text.
-            if entry is None and disk.is_on(devices) and (text := kernel.text_key()):
+            if entry is None and disk.is_on(devices) and (lowered := kernel.text_key()):
+                text, callbacks = lowered
                 entry = disk.entry(text, devices)
-                found = disk.load(entry, devices)
-            function, (stored, fused, seconds) = found or disk.stored(entry, compile_now)
+                found = disk.load(entry, devices, callbacks)
+            function, (stored, fused, seconds) = found or disk.stored(entry, compile_now, bool(callbacks))
         executable = self._kept(function, layout._replace(scratch=stored.scratch), fused, seconds)
         return executable, 0.0 if found else seconds
 

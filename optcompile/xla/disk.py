@@ -17,6 +17,7 @@ import jax
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
+from optcompile.xla.callbacks import Attaching, left_out
 from optcompile.xla.digest import digest
 
 T = TypeVar("T")
@@ -40,20 +41,20 @@ def entry(key: Hashable, devices: Sequence[Any]) -> Path | None:
     return None
 
 
-def load(path: Path | None, devices: Sequence[Any]) -> tuple[Any, Any] | None:
+def load(path: Path | None, devices: Sequence[Any], callbacks: Sequence[Any] = ()) -> tuple[Any, Any] | None:
     """A compiled function and some notes on it, if the entry is there and whole."""
     with contextlib.suppress(Exception):
         if path is not None:
-            return _load(path, devices)
+            return _load(path, devices, callbacks)
     return None
 
 
-def stored(path: Path | None, build: Callable[[], tuple[Any, T]]) -> tuple[Any, T]:
+def stored(path: Path | None, build: Callable[[], tuple[Any, T]], calls_back: bool) -> tuple[Any, T]:
     """What `build` returns, which is then kept for `load`."""
     with _hits_in_the_cache_of_jax() as hits:
         compiled, notes = build()
     if path is not None and not hits:  # what XLA has loaded, it saves without its machine code
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception), left_out(compiled) if calls_back else contextlib.nullcontext():
             _store(path, compiled, notes)
     return compiled, notes
 
@@ -72,7 +73,7 @@ def _require_own(status: os.stat_result) -> None:
         raise PermissionError("Someone else could have written this.")
 
 
-def _load(path: Path, devices: Sequence[Any]) -> tuple[Any, Any]:
+def _load(path: Path, devices: Sequence[Any], callbacks: Sequence[Any]) -> tuple[Any, Any]:
     from jax.experimental.serialize_executable import deserialize_and_load
 
     with path.open("rb") as file:
@@ -84,7 +85,8 @@ def _load(path: Path, devices: Sequence[Any]) -> tuple[Any, Any]:
     if b"lapack_" in content:  # JAX finds LAPACK when it lowers a call to it; without that, XLA crashes
         one = jax.ShapeDtypeStruct((1, 1), np.float32)
         jax.jit(jax.lax.linalg.cholesky).trace(one).lower(lowering_platforms=("cpu",))
-    compiled = deserialize_and_load(serialized, arguments, results, devices[0].client, devices)
+    client: Any = Attaching(devices[0].client, callbacks) if callbacks else devices[0].client
+    compiled = deserialize_and_load(serialized, arguments, results, client, devices)
     with contextlib.suppress(OSError):  # a read-only cache still serves
         os.utime(path)
     return compiled, notes

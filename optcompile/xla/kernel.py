@@ -20,6 +20,7 @@ from optcompile.base.arrays import Array, Leaves, PyTree, raw
 from optcompile.base.primitives import CUSTOM_RULES
 from optcompile.problem.fingerprint import equations
 from optcompile.problem.jaxprs import rewritten, without_rule
+from optcompile.xla import callbacks
 from optcompile.xla.graphs import ONE_GRAPH, is_sound
 from optcompile.xla.packing import word_type
 from optcompile.xla.placement import Placement
@@ -202,13 +203,17 @@ class Kernel:
             return program.trace(self.scratch, *self._args).lower()
         return jax.jit(optcompile_program, **self._jit).trace(*self._args).lower()
 
-    def text_key(self) -> Hashable | None:
-        """All that XLA would be given. None with a Python callback, which the text only numbers."""
+    def text_key(self) -> tuple[Hashable, Sequence[Any]] | None:
+        """All that XLA would be given, and the Python callbacks, which the text only numbers.
+
+        None if those may not be left out of a stored program.
+        """
         self._lowered = lowered = self.lower()
         text = lowered.as_text()
-        if "callback" in text:
-            return None
-        return text, lowered.in_tree, lowered.out_tree, tuple(self.options.items())
+        key = text, lowered.in_tree, lowered.out_tree, tuple(self.options.items())
+        if "callback" not in text:
+            return key, ()
+        return (key, callbacks.callbacks_of(lowered)) if callbacks.can_be_kept(self._jaxpr) else None
 
     def compile(self, state: Sequence[Any]) -> Any:
         """With what was asked for, and with `scratch` if the arrays of this new state are long enough."""

@@ -1,4 +1,4 @@
-"""The versions of jaxlib on which we use what it does not promise: the kernel tag, and our own client."""
+"""The versions of jaxlib on which we use what it does not promise, such as the kernel tag."""
 
 import jaxlib
 

@@ -15,6 +15,7 @@ from jax.interpreters import mlir
 
 import optcompile as oc
 from optcompile.xla import binding, cache, disk
+from optcompile.xla.versions import is_tested
 
 pytestmark = pytest.mark.compiled
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
@@ -231,17 +232,20 @@ def test_another_librarys_primitive_is_kept_by_what_it_lowers_to(folder, afresh,
 def test_a_later_process_loads_a_fit_through_diffrax(python, tmp_path):
     pytest.importorskip("diffrax")
     script = """
-        import sys, diffrax, numpy as np, optcompile as oc
+        import sys, diffrax, jax, numpy as np, optcompile as oc
 
-        def decayed(rate, _):
-            term = diffrax.ODETerm(lambda t, y, _: -rate * y)
-            return diffrax.diffeqsolve(
-                term, diffrax.Euler(), 0.0, 1.0, 0.125, 1.0, adjoint=diffrax.ForwardMode(), throw=False
-            ).ys
+        def decayed(rate, end):
+            term, solver = diffrax.ODETerm(lambda t, y, _: -rate * y), diffrax.Euler()
+            return diffrax.diffeqsolve(term, solver, 0.0, end, 0.125, 1.0, throw=False).ys
 
-        sol = oc.solve(oc.CurveFitProblem(decayed, 1.0, None, [float(sys.argv[1])]))
-        print(sol.u, sol.stats.compile_time)
+        problem = oc.CurveFitProblem(decayed, 1.0, 1.0, [float(sys.argv[1])])
+        sol = oc.solve(problem)
+        try:
+            oc.solve(problem.remake(x=-1.0))
+        except Exception as error:  # from a check of Diffrax's, which is a callback
+            print(sol.u, sol.stats.compile_time, "(t1 - t0) * dt0" in str(error))
     """
     for y, compiling in ((0.5, True), (0.25, False)):
-        rate, seconds = map(float, python(script, y, OPTCOMPILE_CACHE_DIR=str(tmp_path / "cache")).split())
-        assert rate == pytest.approx(8 * (1 - y**0.125)) and (seconds > 0) == compiling
+        rate, seconds, checked = python(script, y, OPTCOMPILE_CACHE_DIR=str(tmp_path / "cache")).split()
+        assert float(rate) == pytest.approx(8 * (1 - y**0.125)) and checked == "True"
+        assert (float(seconds) > 0) == (compiling or not is_tested())
