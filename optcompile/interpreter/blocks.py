@@ -1,5 +1,7 @@
 """A jaxpr as a list of steps on numbered slots, and the loop that runs them."""
 
+import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,21 +19,34 @@ RUN = 0  # the slot that holds the `Run`; the arguments follow it
 _TYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8 c8 c16".split()))  # noqa: SIM905
 
 
-def like_of(aval: Any) -> Any:
+class Like(NamedTuple):
     """The shape and type in which the interpreter holds an array."""
-    dtype = getattr(aval, "dtype", None)
-    if dtype in _TYPES:
-        return aval
-    if dtype is not None and is_key(aval) and str(dtype) == "key<fry>":
-        return jax.ShapeDtypeStruct(aval.shape, randomness.KEY_TYPE)
-    raise NoRuleError(f"arrays of type {aval if dtype is None else dtype}")
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    size: int
+    ndim: int
+
+
+def like_of(aval: Any) -> Like:
+    if not isinstance(aval, jax.core.ShapedArray):
+        raise NoRuleError(f"values of type {aval}")
+    return _like(aval.shape, aval.dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _like(shape: tuple[int, ...], dtype: Any) -> Like:
+    if dtype not in _TYPES and str(dtype) != "key<fry>":
+        raise NoRuleError(f"arrays of type {dtype}")
+    return Like(shape, dtype if dtype in _TYPES else randomness.KEY_TYPE, math.prod(shape), len(shape))
 
 
 def as_value(array: Any, aval: Any) -> Value:
     """An argument or a constant, as the interpreter holds it."""
-    if like_of(aval) is not aval:
+    dtype = like_of(aval).dtype
+    if is_key(aval):
         return randomness.key_from_words(np.asarray(jax.random.key_data(array)))
-    return flushed(np.asarray(array, aval.dtype)[()])
+    return flushed(np.asarray(array, dtype)[()])
 
 
 class Run:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, nbytes
+from optcompile.base.arrays import Array, is_key, nbytes
 from optcompile.base.primitives import is_jax_primitive
 from optcompile.interpreter import control, elementwise, indexing, linalg, randomness, reductions
 from optcompile.interpreter.blocks import RUN, Block, Run, Step, as_value, like_of, picker
@@ -140,6 +140,6 @@ def _elements(equation: Any, types: Types) -> int:
 
 
 def _as_array(value: Value, aval: Any) -> Array:
-    if like_of(aval) is aval:
+    if not is_key(aval):
         return np.array(value)
     return jax.random.wrap_key_data(randomness.words_of_key(value), dtype=aval.dtype)

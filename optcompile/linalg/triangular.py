@@ -146,7 +146,9 @@ def _eliminate(gram: Array, gradient: Array) -> tuple[Array, Array, Array, Array
 
     def sweep(matrix: Array, pivot: tuple[Any, Array]) -> tuple[Array, None]:
         j, changed = pivot
-        eliminated = matrix - matrix[:, j, None] * (matrix[j] * (1 / matrix[j, j]))
+        pick = lax.index_in_dim if isinstance(j, int) else lax.dynamic_index_in_dim
+        row, column = pick(matrix, j, 0), pick(matrix, j, 1)
+        eliminated = matrix - column * (row * (1 / pick(row, j, 1)))
         return jnp.where(changed, eliminated, matrix), None
 
     matrix = jnp.concatenate([gram, gradient[None], gradient[None]])
