@@ -40,6 +40,7 @@ def test_refused_before_compiling(message, compiles):
         TOO_LARGE[message]()
 
 
+@pytest.mark.compiled
 def test_a_function_that_needs_too_much_is_refused_before_it_runs():
     def sorted_pairs(u):
         return jnp.sort((u[:, None] - u).ravel())[::7].sum()

@@ -184,8 +184,8 @@ class Solution(Storable):
         if code == ReturnCode.Stalled and self._notes is not None and self._notes.rootless:
             return NO_ROOT
         text = dict(self._statics.messages).get(code, MESSAGES[code])
-        if self._cause:  # in the place of the general advice, which follows the first sentence
-            text = f"{text.partition('. ')[0]}. {self._cause}"
+        if self._cause:  # after the first sentence, and before the general advice
+            text = text.replace(". ", f". {self._cause} ", 1)
         return text + remarks(self)
 
     def __getitem__(self, index: Any) -> Self:

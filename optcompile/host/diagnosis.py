@@ -82,8 +82,7 @@ def _in_data(instance: Instance, array: Array, infinite: bool) -> str:
     name = names.get(id(array), f"an array of shape {array.shape} that your function reads")
     count = np.count_nonzero((np.isinf if infinite else np.isnan)(np.asarray(array)))
     how_many = f", in {count:,} of its {array.size:,} entries" if array.shape else ""
-    remedy = "" if instance.model.loss is None else " A `mask` can leave points out."
-    return f"There is {'an infinity' if infinite else 'NaN'} in {name}{how_many}.{remedy}"
+    return f"There is {'an infinity' if infinite else 'NaN'} in {name}{how_many}."
 
 
 def _in_our_loss(model: Model, infinite: bool) -> str:
@@ -91,7 +90,7 @@ def _in_our_loss(model: Model, infinite: bool) -> str:
     if model.traces.likelihood:
         return "The model is zero or negative at some point, where the mean of a count must be positive."
     if infinite and model.loss is not None:
-        return "The residuals are so large that their squares overflow; start nearer to the data."
+        return "The residuals are so large that their squares overflow."
     return ""
 
 

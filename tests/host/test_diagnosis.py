@@ -74,7 +74,7 @@ def cause(problem, *solver, **options):
 )
 def test_the_operation_and_its_line(f, words, u0):
     message = cause(oc.OptimizationProblem(f, u0), oc.GradientDescent(0.1))
-    assert f"{words} at {__file__}, line " in message and message.endswith("# here`.")
+    assert f"{words} at {__file__}, line " in message and "# here`. " in message
 
 
 @pytest.mark.compiled
@@ -90,9 +90,7 @@ def test_compiled_and_repeated_and_after_a_pickle():
 
 def test_the_data_that_held_it():
     problem = oc.LeastSquaresProblem(lambda u, p: u * p["x"] - p["y"], 1.0, {"x": X, "y": GAP})
-    assert cause(problem).endswith(
-        "u0. There is NaN in p.y, in 1 of its 5 entries. A `mask` can leave points out."
-    )
+    assert "u0. There is NaN in p.y, in 1 of its 5 entries. " in cause(problem)
     assert "There is an infinity in p.x" in cause(problem.remake(p={"x": X + np.inf, "y": X}))
     assert "NaN in an array of shape (5,)" in cause(oc.LeastSquaresProblem(lambda u: u - GAP, 1.0))
 
