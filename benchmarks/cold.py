@@ -69,7 +69,9 @@ def first_call(case: str, arguments: list[Any], name: str, cache: str) -> dict[s
         answer = call()
         seconds = time.perf_counter() - start
     programs = events.count(COMPILE_EVENT)
-    built = [x for x in live_programs() if x not in earlier] if programs else []  # or else they were loaded
+    built = [x for x in live_programs() if x not in earlier]
+    if name == CACHED and len(built) > programs:  # the solve was loaded; Diffrax compiles trifles of its own
+        built.remove(max(built, key=fusions))
     assert len(built) == programs, "A program was freed before its fusions were counted."
     fused = sum(map(fusions, built))
     with jax.enable_x64(entry.contender.x64):
