@@ -1,0 +1,84 @@
+"""The one decision on whether a solve is over, and why. It holds in any units, and for any origin.
+
+A solver proposes a point, measures the `Evidence` there by whatever means it has, and `decide` reads the
+verdict from this table. The first row that fits counts.
+
+    violation         unknowns   Newton step   curvature   way forward   verdict
+    ----------------------------------------------------------------------------------
+    least, not zero                                                      Infeasible
+    none              diverged                                           Unstable
+    none                         converged     positive                  Success
+                                                           none          Stalled
+                                                                         go on
+
+The curvature is *positive* if it was measured reliably, is nowhere negative, and no unknown is on a plateau.
+
+The Newton step has *converged* in two cases:
+
+1. It is below `reltol` of every unknown, and predicts a negligible reduction. An unknown with a large offset,
+   such as a time, can do much within a small share of itself, so the step alone would not do.
+2. It makes no actual reduction, and rounding or noise explains that. This is how an unknown converges to
+   zero, of which no step is a small share.
+
+What grows with the unknowns, such as `|J| |u|` or the largest that one has been, excuses rounding only.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jax import lax
+
+from optcompile.base.arrays import Array
+from optcompile.core.codes import ReturnCode, first_code
+
+_MARGIN = 4  # times the rounding or the noise: a search cannot find a smaller reduction
+_LEAST_NOISE = 1e-8  # of the value, in any precision: adaptive integrators are no finer
+
+
+class Step(NamedTuple):
+    """What a Newton step says of the point that it starts from."""
+
+    length: Array  # its largest component, over the magnitude of that unknown
+    predicted: Array  # reduction of the value
+    value: Array
+    rounding: Array  # error of the value, with what rounding the unknowns and the constraints does to it
+    noise: Array = 0.0  # the change in the value that slopes have failed to explain
+    short: Array = np.False_  # whether it is within the looser tolerance for a noisy function
+    vanishing: Array = np.False_  # whether it is lost in rounding the largest that each unknown has been
+
+
+class Evidence(NamedTuple):
+    """What is known of one point. A field that does not apply keeps its default."""
+
+    converged: Array  # as `has_converged` says of the Newton step
+    exhausted: Array  # whether there is no way forward: no actual reduction, or no patience left
+    violation: Array = 0.0  # the largest of a constraint or an equation, over what is allowed
+    least_violation: Array = np.False_  # whether this is a local minimum of the violation
+    diverged: Array = np.False_  # whether the value has kept falling as the unknowns grew without limit
+    reliable: Array = np.True_  # whether the curvature could be measured, as it cannot across a kink
+    negative_curvature: Array = np.False_  # along some feasible direction
+    plateau: Array = np.False_  # whether the value depends on an unknown that shows no slope or curvature
+
+
+def has_converged(step: Step, exhausted: Array, reltol: Array) -> Array:
+    """The two cases above. `exhausted` says that the step has made no actual reduction."""
+    magnitude = lax.abs(step.value)
+    hidden_by_rounding = step.predicted <= _MARGIN * step.rounding
+    negligible = hidden_by_rounding | (step.predicted <= reltol * lax.sqrt(reltol) * magnitude)
+    within_tolerance = (step.length <= reltol) & negligible
+
+    noise = _MARGIN * (step.noise + step.rounding) + _LEAST_NOISE * magnitude
+    hidden_by_noise = step.short & (step.predicted <= noise)
+    return within_tolerance | (exhausted & (hidden_by_rounding | hidden_by_noise | step.vanishing))
+
+
+def decide(evidence: Evidence) -> Array:
+    """The return code, which is `Default` if the solve should go on."""
+    feasible = np.bool_(True) & (evidence.violation <= 1)
+    positive_curvature = evidence.reliable & ~evidence.negative_curvature & ~evidence.plateau
+    return first_code(
+        (~feasible & evidence.least_violation, ReturnCode.Infeasible),
+        (feasible & evidence.diverged, ReturnCode.Unstable),
+        (feasible & evidence.converged & positive_curvature, ReturnCode.Success),
+        (evidence.exhausted, ReturnCode.Stalled),
+    )
