@@ -5,7 +5,7 @@ So the rule reads every traced array from its arguments, never from the problem.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +21,7 @@ from optcompile.core import ReturnCode
 from optcompile.core.plan import Operands, Plan
 from optcompile.core.report import Report
 from optcompile.implicit.preconditioners import sparse_matrices
-from optcompile.implicit.tangents import inexact_leaves, solution_tangents, undefined
+from optcompile.implicit.tangents import inexact_leaves, solution_tangents
 from optcompile.problem import Inputs
 from optcompile.problem.derivatives import Traces
 from optcompile.problem.model import WHOLE
@@ -69,11 +69,13 @@ def _report_tangents(
     plan: Plan, identities: list[int], args: _Arguments, changes: _Arguments, report: Report
 ) -> Leaves:
     """Those of the report's floating-point leaves. In `changes`, None stands for zero."""
-    model, every = plan.model, jax.tree.leaves(changes)
+    model = plan.model
+    every = inexact_leaves(args), jax.tree.leaves(changes)
+    real = report.objective.dtype
     whole = model.changing and plan.solver._sees_whole_data
     # No batch shows convergence, and a `state` depends on the path taken, so neither has a derivative.
     if model.state is not None or (model.changing and not whole):
-        return _complete(report, {}, every, np.False_)
+        return _complete(report, {}, _undefined_link(real, *every), np.False_)
     names = ("gradient", "constraints", "pullback", *sparse_matrices(model))
     functions = model.functions([WHOLE + name for name in names])
 
@@ -82,9 +84,12 @@ def _report_tangents(
         consts = [captured.get(id(x), otherwise(x)) for x in functions.consts]
         return consts, inputs if inputs.fixed else inputs._replace(u0=[])
 
-    def tangents(u0: Leaves, operands: PyTree, report: Report, moved: PyTree, every: Leaves) -> Leaves:
+    def tangents(u0: Leaves, operands: PyTree, report: Report, moved: PyTree, every: PyTree) -> Leaves:
+        solved = report.retcode == ReturnCode.Success.value
+        # A failed solve may have NaN in its linear system. In reverse, this keeps that from the arguments.
+        moved = jax.tree.map(lambda change: jnp.where(solved, change, 0), moved)
         known = solution_tangents(model, functions, u0, operands, report, moved)
-        return _complete(report, known, every, report.retcode == ReturnCode.Success.value)
+        return _complete(report, known, _undefined_link(real, *every), solved)
 
     operands = operands_in(args, lambda x: x)
     structure: Any = jax.tree.structure(operands)
@@ -99,15 +104,36 @@ def _report_tangents(
     return run(consts, *inputs)
 
 
-def _complete(report: Report, known: dict[str, Leaves], changes: Leaves, solved: Array) -> Leaves:
-    """Tangents for all fields. If the solve failed, NaN links each of them to each argument."""
-    real = report.objective.dtype
-    link = sum((cast(jnp.sum(change).real, real) for change in changes), jnp.zeros((), real))
-    failure = link * jnp.where(solved, 0, np.nan).astype(real)
+def _complete(report: Report, known: dict[str, Leaves], link: Array, solved: Array) -> Leaves:
+    """Tangents for all fields. Those that are not known, or of a failed solve, have only the `link`."""
     tangents = []
     for name, field in report._asdict().items():
-        leaves = inexact_leaves(field)
-        found = known[name] if name in known else [undefined(leaf, link) for leaf in leaves]
-        pairs = zip(found, leaves, strict=False)  # a solver may report fewer fields than the problem has
-        tangents += [cast(x, leaf.dtype) + cast(failure, leaf.dtype) for x, leaf in pairs]
+        for index, leaf in enumerate(inexact_leaves(field)):
+            tangent = _nan_unless_zero(jnp.broadcast_to(cast(link, leaf.dtype), leaf.shape))
+            if name in known:
+                tangent = jnp.where(solved, cast(known[name][index], leaf.dtype), tangent)
+            tangents.append(tangent)
     return tangents
+
+
+def _undefined_link(dtype: np.dtype, arguments: Leaves, changes: Leaves) -> Array:
+    """A scalar tangent for a derivative that does not exist: NaN if any argument changes, or else zero."""
+
+    def total(leaves: Iterable[Array]) -> Array:
+        return sum((cast(jnp.sum(leaf).real, dtype) for leaf in leaves), jnp.zeros((), dtype))
+
+    # This is one, but depends on every argument. Without it the second derivative would be zero, not NaN.
+    one = 1 + total(jnp.where(jnp.isfinite(x), x - lax.stop_gradient(x), 0) for x in arguments)
+    return total(_nan_unless_zero(one * change) for change in changes)
+
+
+def _nan_unless_zero(tangent: Array) -> Array:
+    """A product with NaN in which zero stays zero, forwards and in reverse.
+
+    So a result that is masked out spoils no gradient. JAX transposes it because it is stated as a solve.
+    """
+
+    def solve(_: Callable[[Array], Array], rhs: Array) -> Array:
+        return jnp.where(rhs == 0, rhs, np.nan)
+
+    return lax.custom_linear_solve(lambda x: x, tangent, solve, symmetric=True)

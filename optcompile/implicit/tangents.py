@@ -22,7 +22,6 @@ from optcompile.base.arrays import (
     Array,
     Leaves,
     PyTree,
-    cast,
     flatten_real,
     is_inexact,
     real_size,
@@ -193,13 +192,3 @@ def _kkt_product(objective: Objective, x: Array, data: Leaves, linear: Smooth, l
         return jnp.where(live, linear(moved[:count], unchanged).conditions + pulled, step)
 
     return product
-
-
-def undefined(like: Array, change: Array) -> Array:
-    """The tangent of a field that has no derivative: NaN, but in reverse only if that field is used."""
-
-    def poisoned(_: Callable[[Array], Array], rhs: Array) -> Array:
-        return jnp.where(rhs == 0, rhs, np.nan)
-
-    spread = jnp.broadcast_to(cast(change, like.dtype), like.shape)
-    return lax.custom_linear_solve(lambda x: x, spread, poisoned, symmetric=True)

@@ -180,6 +180,42 @@ def test_a_failed_solve_gives_nan_and_spares_the_rest_of_a_batch():
         assert np.isnan(jacobian[1:]).all()
 
 
+def root(g, c):
+    return oc.NonlinearProblem(lambda u, c: g * u**2 - c, 1.0, c)
+
+
+def total_of(sol, unmasked):
+    return jnp.where(sol.success | unmasked, sol.u, 0).sum()
+
+
+def test_a_failure_spoils_a_derivative_only_if_it_is_used():
+    def total(g, unmasked):
+        return total_of(jax.vmap(lambda c: oc.solve(root(g, c)))(np.array([4.0, -1, 9])), unmasked)
+
+    run = jax.jit(lambda g, unmasked: jax.jvp(lambda g: jax.grad(total)(g, unmasked), (g,), (1.0,)))
+    assert_allclose(run(4.0, False), [-0.3125, 0.1171875], rtol=1e-6)
+    assert np.isnan(run(4.0, True)).all()
+
+
+def test_nan_data_in_a_batch_stay_with_their_fit():
+    def solved(x):
+        gain = x[0]
+        problem = oc.OptimizationProblem(lambda u, p: (gain * u - p) ** 2 / 2, 0.0, 1.0)
+        targets = x[1:] + np.array([0, np.nan, 0])
+        sol = oc.solve_batch(problem, oc.GradientDescent(0.25), p=targets, abstol=1e-10)
+        return jnp.append(sol.u, total_of(sol, False))
+
+    expected = [[-1, 0.5, 0, 0], [np.nan, 0, np.nan, 0], [-2, 0, 0, 0.5], [-3, 0.5, 0, 0.5]]
+
+    def derivatives(x):
+        linear = jax.linearize(solved, x)[1]
+        return jax.jacfwd(linear)(x), jax.jacrev(linear)(x), linear(np.array([1.0, 0, -1, 0]))
+
+    *found, cancelling = jax.jit(derivatives)(np.array([2.0, 4, 6, 8]))
+    assert_both(found, expected)
+    assert_allclose(cancelling, [-1, np.nan, -2, -3])
+
+
 def test_what_has_no_derivative_gives_nan_and_spares_the_rest():
     def solved(p):
         problem = oc.OptimizationProblem(lambda u: (u[0] + 3 * u[1] - p) ** 2 + p**2, np.zeros(2))
