@@ -1,22 +1,29 @@
 """Where a profile of the objective rises to a level: along many rays at once, with one batch for each round.
 
 The square root of the rise is nearly linear along a ray (Bates and Watts, 1988, section 6.1), so a secant
-method needs few rounds. Bisection guards it. Each fit starts from the farthest one below the level, so that a
-ray follows one valley.
+method needs few rounds. Bisection guards it.
+
+A fit is local, so it shows the profile only if it stays in the valley of the solution. A ray is therefore
+followed by predictor and corrector: each fit starts on the tangent at the farthest one below the level, and a
+step is shortened if its fit is not as predicted.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from optcompile.fitting.holding import Holder
+from optcompile.fitting.holding import Fits, Holder
 
 _TOLERANCE = 1e-4  # of the root of the rise, and of a distance
 _JUMP = 0.02  # in that root; where the bracket closes on a larger one, the profile is not continuous
 _GROWTH = 4  # the most by which a round lengthens a ray
 _OPEN = 1e6  # times the first guess: a ray that is still below the level there never reaches it
 _TRUSTED = 5  # rounds of the secant, after which every other one bisects
-_ROUNDS = 80
+_MISPREDICTED = (
+    0.25  # of the root of the rise: a fit that is farther from the secant may be in another valley
+)
+_SHORT = 0.25  # of the distance so far: a step that is no longer counts, however its fit turns out
+_ROUNDS = 200
 
 
 class Rays(NamedTuple):
@@ -30,6 +37,7 @@ class Rays(NamedTuple):
     quantity: np.ndarray  # which of them moves
     step: np.ndarray  # a guess of how far, with its sign
     tangent: np.ndarray  # and of how the unknowns change with it
+    reach: np.ndarray  # how far each unknown should move at most; infinite if that is not known
 
 
 class Ends(NamedTuple):
@@ -62,7 +70,9 @@ class _Search:
         self.inside, self.outside = np.zeros(count), np.full(count, np.inf)  # the bracket
         self.longest = np.full(count, np.inf)  # that the next step from `inside` may be
         self.u, self.tangent = rays.origin.copy(), rays.tangent * self.sign[:, None]
-        self.last, self.height = np.zeros(count), np.zeros(count)  # of the latest fit that had a value
+        self.last, self.height = np.zeros(count), np.zeros(count)  # of the latest fit that was accepted
+        with np.errstate(divide="ignore"):
+            self.slope = 1 / np.abs(rays.step)  # of the secant there
         self.converged = np.isfinite(rays.floor + rays.level)
         self.at_bound = self.converged & (self.limit == 0)
         self.going = self.converged & ~self.at_bound & (rays.floor < rays.level)
@@ -76,37 +86,84 @@ class _Search:
         )
 
     def advance(self, some: np.ndarray, bisect: bool) -> None:
-        rays, distance = self.rays, self.distance[some]
-        held, moved = rays.held[some], distance - self.inside[some]
-        held[np.arange(len(some)), rays.quantity[some]] = self._places(some)
-        fits = self.holder.fit(rays.rows[some], self.u[some] + self.tangent[some] * moved[:, None], held)
-        height = np.sqrt(np.maximum(fits.value - rays.floor[some], 0) / (rays.level - rays.floor)[some])
-        failed, below = np.isnan(height), height < 1
+        """One round, for these rays."""
+        distance, guess = self.distance[some], np.abs(self.rays.step[some])
+        moved = distance - self.inside[some]
+        short = np.maximum(_SHORT * self.inside[some], _TOLERANCE * guess)
+        fits, expected = self._fit(some, moved)
+        height = self._heights(some, fits)
+        failed = np.isnan(height)
+        accepted = ~failed & (expected | (distance <= self.inside[some] + short))
+        self._accept(some[accepted], fits.u[accepted], height[accepted])
+        shorter = np.where(failed, moved / 2, np.maximum(moved / 2, short))
+        self.longest[some] = longest = np.where(accepted, 2 * self.longest[some], shorter)
 
-        # A fit without a value may only have started badly, so that place is tried again from nearer by.
-        self.longest[some] = longest = np.where(failed, moved / 2, 2 * self.longest[some])
-        self.tangent[some] = np.where(failed[:, None], 0, (fits.u - self.u[some]) / moved[:, None])
-        self.u[some[below]] = fits.u[below]
-        self.inside[some] = inside = np.where(below, distance, self.inside[some])
-        self.outside[some] = outside = np.where(height >= 1, distance, self.outside[some])
-        secant = distance + (1 - height) * (distance - self.last[some]) / (height - self.height[some])
-        self.last[some[~failed]], self.height[some[~failed]] = distance[~failed], height[~failed]
-
-        bracketed, between = np.isfinite(outside), (inside < secant) & (secant < outside)
-        farthest = _GROWTH * np.maximum(inside, distance)
-        onward = np.where(between, np.minimum(secant, farthest), farthest)
-        new = np.where(bracketed, np.where(between & (not bisect), secant, (inside + outside) / 2), onward)
-        far = ~bracketed & (inside > _OPEN * np.abs(rays.step[some]))
-        new = np.minimum(np.minimum(np.where(far, np.inf, new), inside + longest), self.limit[some])
-
-        found, closed = np.abs(height - 1) < _TOLERANCE, outside - inside < _TOLERANCE**2 * outside
-        edge = failed & (longest < _TOLERANCE * np.maximum(inside, _TOLERANCE * np.abs(rays.step[some])))
+        inside, outside = self.inside[some], self.outside[some]
+        new = self._next_distance(some, bisect)
+        found = accepted & (np.abs(height - 1) < _TOLERANCE)
+        closed = outside - inside < _TOLERANCE**2 * outside
+        edge = failed & (longest < _TOLERANCE * np.maximum(inside, _TOLERANCE * guess))
         self.at_bound[some] = stopped = ~found & (edge | (inside >= self.limit[some]))
         self.distance[some] = np.where(found, distance / height, np.where(stopped, inside, new))
         self.going[some] = ~(found | closed | stopped | np.isinf(new))
         # Below the level even an unfinished fit shows that the point is inside.
         met = fits.success & (np.abs(height - 1) < _JUMP)
         self.converged[some] = np.where(found | closed, met, True)
+
+    def _fit(self, some: np.ndarray, moved: np.ndarray) -> tuple[Fits, np.ndarray]:
+        """The fits at the trial distances, and which of them are as predicted."""
+        rays = self.rays
+        held = rays.held[some]
+        held[np.arange(len(some)), rays.quantity[some]] = self._places(some)
+        predictor = self.tangent[some] * moved[:, None]
+        fits = self.holder.fit(rays.rows[some], self.u[some] + predictor, held)
+        # The tangent may itself have led astray, so the others are fitted again without it.
+        again = np.flatnonzero(~self._as_predicted(some, fits, predictor))
+        if again.size:
+            second = self.holder.fit(rays.rows[some[again]], self.u[some[again]], held[again])
+            lower = np.isnan(fits.value[again]) | (second.value < fits.value[again])
+            for field, new in zip(fits, second, strict=True):
+                field[again[lower]] = new[lower]
+        return fits, self._as_predicted(some, fits, predictor)
+
+    def _heights(self, some: np.ndarray, fits: Fits) -> np.ndarray:
+        floor = self.rays.floor[some]
+        return np.sqrt(np.maximum(fits.value - floor, 0) / (self.rays.level[some] - floor))
+
+    def _as_predicted(self, some: np.ndarray, fits: Fits, predictor: np.ndarray) -> np.ndarray:
+        """Above the level that takes a fit that has converged, since any other might yet fall below it."""
+        height = self._heights(some, fits)
+        predicted = self.height[some] + self.slope[some] * (self.distance[some] - self.last[some])
+        corrector = fits.u - self.u[some] - predictor
+        near = (np.abs(corrector) <= np.maximum(np.abs(predictor), self.rays.reach[some])).all(1)
+        on_secant = np.abs(height - predicted) < _MISPREDICTED * np.maximum(predicted, _JUMP)
+        return near & on_secant & (fits.success | (height < 1))
+
+    def _accept(self, some: np.ndarray, u: np.ndarray, height: np.ndarray) -> None:
+        """Narrow the bracket by these fits, and draw the secants through them."""
+        distance, below = self.distance[some], height < 1
+        self.tangent[some] = (u - self.u[some]) / (distance - self.inside[some])[:, None]
+        self.slope[some] = (height - self.height[some]) / (distance - self.last[some])
+        self.last[some] = distance
+        self.height[some] = height
+        self.u[some[below]] = u[below]
+        self.inside[some[below]] = distance[below]
+        self.outside[some[~below]] = distance[~below]
+
+    def _next_distance(self, some: np.ndarray, bisect: bool) -> np.ndarray:
+        """Infinite for a ray that never reaches the level."""
+        inside, outside = self.inside[some], self.outside[some]
+        secant = self.last[some] + (1 - self.height[some]) / self.slope[some]
+        between = (inside < secant) & (secant < outside)
+        bracketed = np.isfinite(outside)
+        narrowing = np.where(between & (not bisect), secant, (inside + outside) / 2)
+        farthest = _GROWTH * np.maximum(inside, self.distance[some])
+        onward = np.where(between, np.minimum(secant, farthest), farthest)
+        is_open = ~bracketed & (inside > _OPEN * np.abs(self.rays.step[some]))
+        new = np.where(is_open, np.inf, np.where(bracketed, narrowing, onward))
+        # An open ray goes straight to its bound. It has none if that is infinite.
+        longest = np.where(is_open & np.isinf(self.limit[some]), np.inf, self.longest[some])
+        return np.minimum(np.minimum(new, inside + longest), self.limit[some])
 
     def ends(self) -> Ends:
         with np.errstate(invalid="ignore"):

@@ -119,7 +119,15 @@ class Profile:
         left = np.maximum(self._solution.value + rise - floors.value, 0)
         step = self._quantities.scales[0, second] * np.sqrt(np.maximum(left / rise, _LOWER))
         rays = Rays(
-            rows, floors.u, held, floors.value, floors.value + left, rows + second, step, 0 * floors.u
+            rows=rows,
+            origin=floors.u,
+            held=held,
+            floor=floors.value,
+            level=floors.value + left,
+            quantity=rows + second,
+            step=step,
+            tangent=np.zeros_like(floors.u),
+            reach=self._quantities.reach(rows, self._deviations(rise)),
         )
         sides = self._both_ways(rays)
         _require_closed(b, sides, level)
@@ -238,20 +246,24 @@ class Profile:
         rise = np.ravel(self.errors._goodness.rise(level, dimensions))
         held = quantities.free(len(rows))
         held[np.arange(len(rows)), quantity] = quantities.values[rows, quantity]
-        with np.errstate(invalid="ignore"):
-            deviations = np.sqrt(2 * rise / np.ravel(self.errors._goodness.variance))
-        step = quantities.scales[rows, quantity] * np.nan_to_num(deviations, nan=1)[rows]
+        deviations = self._deviations(rise)
         rays = Rays(
-            rows,
-            u[rows],
-            held,
-            floor[rows],
-            (floor + rise)[rows],
-            quantity,
-            step,
-            quantities.tangents(rows, quantity),
+            rows=rows,
+            origin=u[rows],
+            held=held,
+            floor=floor[rows],
+            level=(floor + rise)[rows],
+            quantity=quantity,
+            step=quantities.scales[rows, quantity] * deviations[rows],
+            tangent=quantities.tangents(rows, quantity),
+            reach=quantities.reach(rows, deviations),
         )
         return Ends(*(x.reshape(2, len(columns), count, *x.shape[2:]) for x in self._both_ways(rays)))
+
+    def _deviations(self, rise: np.ndarray) -> np.ndarray:
+        """For each fit, at how many standard errors a parabola has risen so far."""
+        with np.errstate(invalid="ignore"):
+            return np.nan_to_num(np.sqrt(2 * rise / np.ravel(self.errors._goodness.variance)), nan=1)
 
     def _both_ways(self, rays: Rays) -> Ends:
         both = Rays(

@@ -85,6 +85,11 @@ class Quantities:
             slopes = self._covariance[rows, own] / self._covariance[rows, own, own, None]
         return np.where(np.isfinite(slopes) & (columns == own)[:, None], slopes, 0)
 
+    def reach(self, rows: np.ndarray, deviations: np.ndarray) -> np.ndarray:
+        """So many standard errors of each unknown, by fit; infinite for one that has no error."""
+        reach = self.stderr[rows, : self._size] * deviations[rows, None]
+        return np.where(reach > 0, reach, np.inf)
+
     def chosen(self, names: Any) -> dict[str, int]:
         """The columns for the argument `names`."""
         if names is None:

@@ -201,3 +201,39 @@ def test_a_fit_to_other_data_is_not_passed_off():
         oc.uncertainty(PROBLEM, sol)
     with pytest.raises(ValueError, match="give the problem that fit's data"):
         oc.profile(PROBLEM, sol)
+
+
+@pytest.mark.compiled
+def test_a_first_step_that_overshoots_is_taken_back():
+    """The ends are from SciPy's `leastsq`, continued in steps of 4% of the amplitude."""
+
+    def two_decays(u, t, xp=jnp):
+        return u[0] * xp.exp(-t / u[1]) + u[2] * xp.exp(-t / u[3])
+
+    t, truth = np.linspace(0.2, 12, 80), np.array([4, 2.5, -6, 9])
+    noise = [np.random.default_rng(seed).normal(0, sigma, t.size) for seed, sigma in [(5, 0.2), (41, 0.34)]]
+    y = two_decays(truth, t, np) + np.array(noise)
+    problem = oc.CurveFitProblem(two_decays, truth, t, y[0], ub=[100, np.inf, np.inf, np.inf])
+    intervals = oc.profile(problem, oc.solve_batch(problem, y=y), "u[0]", y=y, level=0.95)
+    assert_allclose(intervals.lower["u[0]"], [3.270, 2.1252], rtol=1e-3)
+
+
+@pytest.mark.parametrize(("flattening", "shift"), [(0.9, 0), (0, 10)], ids=["lower", "elsewhere"])
+def test_a_valley_beyond_a_ridge_is_not_taken_for_the_solutions(flattening, shift):
+    def beyond(x):
+        return (1 + jnp.tanh(30 * (x - 0.6))) / 2
+
+    def floor(x):
+        return x**2 / 2 * (1 - flattening * beyond(x)) + 3 * jnp.exp(-(((x - 0.6) / 0.12) ** 2))
+
+    problem = oc.OptimizationProblem(lambda u: floor(u[0]) + (u[1] - shift * beyond(u[0])) ** 2, np.zeros(2))
+    intervals = oc.profile(problem, oc.solve(problem), "u[0]")
+    upper = scipy.optimize.brentq(lambda x: floor(x) - RISE / 2, 0, 0.6, xtol=1e-6)
+    assert_allclose(ends(intervals, "u[0]"), [-1, upper], rtol=1e-3)
+    assert intervals.converged["u[0]"]
+
+
+def test_a_profile_that_jumps_below_the_level_goes_on():
+    problem = oc.OptimizationProblem(lambda u: u**2 / 2 + jnp.where(u > 0.2, 0.3, 0), 0.0)
+    intervals = oc.profile(problem, oc.solve(problem))
+    assert_allclose(list(intervals.upper.values()), np.sqrt(RISE - 0.6), rtol=1e-3)
