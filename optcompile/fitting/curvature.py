@@ -24,6 +24,7 @@ from optcompile.problem.tracing import Evaluation
 _ROUNDINGS = 32  # within which a singular value or an eigenvalue is zero
 _MOST_LEAK = 1e-2  # of a quantity along the flat directions, beyond which it is never called determined
 _BENT = 8  # a curved valley's floor has at most this many times the curvature that the gradient explains
+_NEGLIGIBLE = 1e-2  # of a standard error: the precision to which a report prints a value
 _SYMMETRIC = 1e-3  # relative to the diagonal: differences that agree so well across it are not repeated
 _STRETCH, _MOST_STRETCH = 8, 4096  # of their steps, which in float64 then reach 2% of each unknown
 
@@ -73,6 +74,7 @@ class Measured(NamedTuple):
     slack: Array  # by how much rounding could change that
     dof: Array | None
     active: Array | None = None  # the number of independent active constraints
+    chi2: Array | None = None  # only for a robust loss; otherwise it is twice the value
 
 
 class Position(NamedTuple):
@@ -84,6 +86,14 @@ class Position(NamedTuple):
     upper: Array | None
 
 
+class RobustTerms(NamedTuple):
+    """What a robust loss adds to a linear model."""
+
+    slopes: Array  # of the loss, by each real residual
+    curvatures: Array  # likewise
+    chi2: Array  # the plain sum of squares
+
+
 class LinearModel(NamedTuple):
     """The residuals near a fit."""
 
@@ -91,7 +101,7 @@ class LinearModel(NamedTuple):
     value: Array
     columns: Array  # of the Jacobian, one in each row
     counted: Array | None  # which real residuals are not masked
-    robust: tuple[Array, Array] | None  # the loss's first and second derivatives by each real residual
+    robust: RobustTerms | None
 
 
 class QuadraticModel(NamedTuple):
@@ -107,17 +117,18 @@ def linear_model(mends: bool, objective: Objective, unknowns: Leaves) -> LinearM
     return LinearModel(position_of(objective, u), out.value, columns, *residual_terms(objective, out))
 
 
-def residual_terms(objective: Objective, out: Evaluation) -> tuple[Array | None, tuple[Array, Array] | None]:
+def residual_terms(objective: Objective, out: Evaluation) -> tuple[Array | None, RobustTerms | None]:
     """The `counted` and `robust` of a `LinearModel`."""
     leaves, (_, scale, masks, _), robust = jax.tree.leaves(out.residual), objective.data, None
     if objective.loss not in (None, "linear"):
-        slope, bend = loss_weights(objective.loss, leaves, scale)
-        robust = slope * flatten_real(leaves, objective.dtype), bend
+        residuals = flatten_real(leaves, objective.dtype)
+        weights, curvatures = loss_weights(objective.loss, leaves, scale)
+        robust = RobustTerms(slopes=weights * residuals, curvatures=curvatures, chi2=(residuals**2).sum())
     return real_mask(masks, leaves) if masks else None, robust
 
 
 def scatter(
-    xp: Any, value: Array, rows: int, counted: Array | None, robust: tuple[Array, Array] | None
+    xp: Any, value: Array, rows: int, counted: Array | None, robust: RobustTerms | None
 ) -> tuple[Array, Array, Array | None]:
     """The number of points, the sum of squares that shows their noise, and any weights of the rows.
 
@@ -127,14 +138,10 @@ def scatter(
     points = rows if counted is None else counted.sum()
     if robust is None:
         return points, 2 * value, None
-    pulls, bend = robust
-    bend = bend if counted is None else xp.where(counted, bend, 0)
-    weights = xp.maximum(bend, 0)
-    return (
-        points,
-        (pulls**2).sum() * points * weights.sum() / xp.maximum(bend.sum(), 0) ** 2,
-        xp.sqrt(weights),
-    )
+    curvatures = robust.curvatures if counted is None else xp.where(counted, robust.curvatures, 0)
+    weights = xp.maximum(curvatures, 0)
+    squares = (robust.slopes**2).sum() * points * weights.sum() / xp.maximum(curvatures.sum(), 0) ** 2
+    return points, squares, xp.sqrt(weights)
 
 
 def noise_level(xp: Any, squares: Array, dof: Array, absolute_sigma: Array) -> Array:
@@ -151,8 +158,8 @@ def by_jacobian(
     xp: Any, eps: float, model: LinearModel, absolute_sigma: Array, constraints: ConstraintModel | None
 ) -> Measured:
     """For least squares."""
-    position, value, columns, *terms = model
-    points, squares, factors = scatter(xp, value, columns.shape[1], *terms)
+    position, value, columns, counted, robust = model
+    points, squares, factors = scatter(xp, value, columns.shape[1], counted, robust)
     held, on_bound = held_and_on_bound(xp, position)
     columns = _finite_rows(xp, columns if factors is None else columns * factors, held)
     maxima = xp.abs(columns).max(1)
@@ -172,9 +179,9 @@ def by_jacobian(
     dof = (points - (singular > least).sum()).astype(np.int32)
     sigma = xp.where(xp.isfinite(value), noise_level(xp, squares, dof, absolute_sigma), np.nan)
     spread = _spread(xp, eps, axes.T, singular, least, scaling, sigma)
-    return _measured(
-        xp, spread, space, on_bound, value, slack_of_squares(xp, eps, value, norms * position.u), dof
-    )
+    slack = slack_of_squares(xp, eps, value, norms * position.u)
+    measured = _measured(xp, spread, space, on_bound, value, slack, dof)
+    return measured._replace(chi2=None if robust is None else robust.chi2)
 
 
 def value_and_gradient(objective: Objective, u: Leaves) -> tuple[Array, Array, Array | None]:
@@ -228,16 +235,23 @@ def by_hessian(
     errordef: Array,
     constraints: ConstraintModel | None,
 ) -> Measured:
-    """For a general objective, which rises by `errordef` at one standard error."""
+    """For a general objective, which rises by `errordef` at one standard error.
+
+    At an active bound it rises by its slope too, and may have no curvature at all. The Hessian alone would
+    then inflate the error of that unknown, and of all that are correlated with it. So each such unknown gets
+    the curvature that makes its error the one-sided interval of the quadratic model.
+    """
     u, matrix, space = model.position.u, model.hessian, None
     if constraints is not None:
         gradient, matrix = gradient + constraints.gradient, matrix + constraints.hessian
     held, on_bound = held_and_on_bound(xp, model.position)
-    if points is not None:
-        # Empty bins press a background onto its bound by their slope, and add no curvature. So it gets the
-        # curvature that rises by `errordef` where that slope does. Without it, all errors are inflated.
-        multipliers = xp.where(on_bound & xp.isfinite(gradient), gradient, 0)
-        matrix = matrix + xp.diag(2 * multipliers**2 / errordef)
+    own_diagonal = xp.abs(matrix.diagonal())
+    own_diagonal = xp.where(xp.isfinite(own_diagonal), own_diagonal, 0)
+    slack = eps**0.5 * xp.abs(value) + _ROUNDINGS * eps * (own_diagonal * u**2).sum()
+    multipliers = xp.where(held, 0, _bound_multipliers(xp, model.position, gradient, own_diagonal, errordef))
+    on_bound |= multipliers > 0
+    # This much is enough where the slope alone decides, and gives a scale to an unknown with no curvature.
+    matrix = matrix + xp.diag(_bound_curvature(xp, multipliers, 0, errordef))
     diagonal = xp.abs(matrix.diagonal())
     diagonal = xp.where(xp.isfinite(diagonal), diagonal, 0)
     scaling = 1 / _or_one(xp, xp.sqrt(diagonal))
@@ -260,16 +274,53 @@ def by_hessian(
     if model.position.lower is not None:  # a minimum on a bound need not be convex across it
         # A signal of zero leaves its shape without curvature, but not without mixed derivatives.
         gone = held | ((diagonal == 0) & on_bound.any() & (space is None))
-        convex = xp.linalg.eigvalsh(xp.nan_to_num(without(gone), nan=-1, posinf=-1, neginf=-1))[0] > -least
-        gone |= on_bound & ~convex
+        curvatures, axes = xp.linalg.eigh(xp.nan_to_num(without(gone), nan=-1, posinf=-1, neginf=-1))
+        gone |= on_bound & ~(curvatures[0] > -least)
+        axes = axes if space is None else space.projector @ axes
+        variances = (axes**2 / xp.maximum(curvatures, least)).sum(1)
+        matrix = matrix + xp.diag(_remaining_curvature(xp, eps, multipliers * scaling, variances, errordef))
     finite = xp.isfinite(without(gone)).all() & xp.isfinite(value)
     curvatures, axes = xp.linalg.eigh(xp.where(finite, without(gone), 0))
     sigma = xp.where(finite, xp.sqrt(2 * errordef), np.nan)
     roots = xp.sqrt(xp.maximum(curvatures, 0))
     spread = _spread(xp, eps, axes, roots, xp.sqrt(least), xp.where(held, 0, scaling), sigma, power=2)
-    slack = eps**0.5 * xp.abs(value) + _ROUNDINGS * eps * (diagonal * u**2).sum()
     dof = None if points is None else (points - spread.rank + (space.rank if space else 0)).astype(np.int32)
     return _measured(xp, spread, space, on_bound, value, slack, dof)
+
+
+def _bound_multipliers(
+    xp: Any, position: Position, gradient: Array, diagonal: Array, errordef: Array
+) -> Array:
+    """The slope with which each unknown presses on a bound, or zero. `diagonal` is the Hessian's.
+
+    An interior-point method stops short of a bound. That counts if Newton's step would cross the bound, and
+    the rest of the way is a negligible part of the error.
+    """
+    if position.lower is None:
+        return xp.zeros_like(gradient)
+    distance = xp.where(gradient > 0, position.u - position.lower, position.upper - position.u)
+    slope = xp.where(xp.isfinite(gradient), xp.abs(gradient), 0)
+    active = (distance * diagonal < slope) & (distance * slope < _NEGLIGIBLE * errordef)
+    return xp.where(active, slope, 0)
+
+
+def _bound_curvature(xp: Any, slope: Array, curvature: Array, errordef: Array) -> Array:
+    """What to add to a parabola's `curvature`, so that it reaches `errordef` as soon as with the `slope`.
+
+    That is at the root `s` of `slope s + curvature s^2 / 2 = errordef`, and the sum is `2 errordef / s^2`.
+    """
+    return slope * (slope + xp.sqrt(slope**2 + 2 * curvature * errordef)) / errordef
+
+
+def _remaining_curvature(xp: Any, eps: float, slope: Array, variances: Array, errordef: Array) -> Array:
+    """What `_bound_curvature` lacks for a `curvature` of zero, given the inverse diagonal that includes it.
+
+    The curvature that counts is the profile's, with the other unknowns fitted again. An unknown that the
+    constraints decide has no variance but for rounding, and needs none.
+    """
+    included = _bound_curvature(xp, slope, 0, errordef)
+    curvature = xp.maximum(1 / xp.where(variances > eps**0.5, variances, np.inf) - included, 0)
+    return _bound_curvature(xp, slope, curvature, errordef) - included
 
 
 def position_of(objective: Objective, u: Array) -> Position:

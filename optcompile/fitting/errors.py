@@ -75,8 +75,8 @@ class Uncertainty(Storable):
     """The errors of a fit: a pytree that prints as a report. For a batch, every array has its leading axes.
 
     A fixed unknown has an error of zero. One that the data do not determine has an infinite error, and NaN
-    for its covariance with the others. One on a bound has the error that it would have without the bound; for
-    Poisson noise, the bound's multiplier narrows that.
+    for its covariance with the others. One on a bound has its one-sided interval as its error, for counts or
+    a general objective; in least squares it has the error that it would have without the bound.
 
     Where `u` is a dict, `values` and `stderr` also have an entry for each derived quantity.
     """
@@ -176,9 +176,9 @@ class Uncertainty(Storable):
 
     @property
     def chi2(self) -> Array | None:
-        """The sum of the (robustified) squared residuals, or the deviance; `None` for a general objective."""
+        """The sum of squared residuals under any loss, or the deviance; `None` for a general objective."""
         with own_precision():
-            return None if self._measured.dof is None else self._out(2 * self._measured.value)
+            return self._out(self._goodness.chi2)
 
     @property
     def dof(self) -> Array | None:
@@ -188,15 +188,12 @@ class Uncertainty(Storable):
     @property
     def redchi(self) -> Array | None:
         """`chi2 / dof`, or NaN where `dof` is zero; `None` for a general objective."""
-        value, dof = self._measured.value, self._measured.dof
-        if dof is None:
-            return None
         with own_precision():
-            return self._out(2 * value / namespace(dof).where(dof > 0, dof.astype(value.dtype), np.nan))
+            return self._out(self._goodness.redchi)
 
     @property
     def pvalue(self) -> Array | None:
-        """The chance of a larger `chi2` if the model is right; `None` where the noise is not known."""
+        """The chance of a larger `chi2` if the model is right; `None` for unknown noise or a robust loss."""
         with own_precision():
             return self._out(self._goodness.pvalue)
 

@@ -29,6 +29,24 @@ class Goodness(NamedTuple):
         return self.measured.dof is not None and not (self.absolute_sigma or self.noise.counts)
 
     @property
+    def robust(self) -> bool:
+        """Whether the loss discounts outliers, so that the fit does not minimise `chi2`."""
+        return self.measured.chi2 is not None
+
+    @property
+    def chi2(self) -> Array | None:
+        if self.measured.dof is None:
+            return None
+        return self.measured.chi2 if self.robust else 2 * self.measured.value
+
+    @property
+    def redchi(self) -> Array | None:
+        dof = self.measured.dof
+        if dof is None:
+            return None
+        return self.chi2 / namespace(dof).where(dof > 0, dof.astype(self.measured.value.dtype), np.nan)
+
+    @property
     def variance(self) -> np.ndarray:
         """On the host: twice the rise of the objective at one standard error."""
         return np.asarray(self.measured.spread.sigma, float) ** 2
@@ -44,7 +62,7 @@ class Goodness(NamedTuple):
 
     @property
     def log_likelihood(self) -> Array:
-        """But for a constant."""
+        """But for a constant. It is that of the loss, since outliers would decide one from `chi2`."""
         value, sigma = self.measured.value, self.measured.spread.sigma
         with np.errstate(all="ignore"):
             if self.scaled:
@@ -66,7 +84,7 @@ class Goodness(NamedTuple):
     @property
     def pvalue(self) -> Array | None:
         value, dof = self.measured.value, self.measured.dof
-        if dof is None or (self.scaled and not self.noise.weighted):
+        if dof is None or self.robust or (self.scaled and not self.noise.weighted):
             return None
         special = scipy.special if (xp := namespace(value, dof)) is np else jax.scipy.special
         return special.gammaincc(xp.where(dof > 0, dof.astype(value.dtype) / 2, np.nan), value)
@@ -83,7 +101,7 @@ class Goodness(NamedTuple):
 
     def heading(self) -> list[str]:
         """Of one fit's report."""
-        dof, chi2 = self.measured.dof, 2 * float(self.measured.value)
+        dof = self.measured.dof
         if dof is None:
             errordef = float(self.variance) / 2
             meaning = {
@@ -95,11 +113,14 @@ class Goodness(NamedTuple):
                 f"Errors from the Hessian, with errordef={errordef:.6g}"
                 + (f", as for {kind}" if kind else "")
             ]
-        lines = [f"{'deviance' if self.noise.counts else 'chi2'} {chi2:.6g} with {dof:,} degrees of freedom"]
+        statistic = "deviance" if self.noise.counts else "chi2"
+        lines = [f"{statistic} {self.chi2:.6g} with {dof:,} degrees of freedom"]
         if dof > 0:
-            lines[0] += f", reduced {chi2 / dof:.4g}" + (
-                "" if self.pvalue is None else f", p = {self.pvalue:.3g}"
-            )
+            lines[0] += f", reduced {self.redchi:.4g}"
+        if dof > 0 and self.pvalue is not None:
+            lines[0] += f", p = {self.pvalue:.3g}"
+        if self.robust:
+            lines.append("The loss is robust: the errors discount outliers, but chi2 counts them in full")
         if (missing := self.noise.rows - int(self.points)) > 0:
             lines.append(f"{missing:,} of {self.noise.rows:,} points left out")
         if self.noise.counts:

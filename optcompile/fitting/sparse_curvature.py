@@ -90,7 +90,8 @@ def by_sparse_jacobian(
     out = objective.call("value", u)
     jacobian, missed = residual_matrix(objective, u, out)
     ones, ridges = jnp.ones_like(residuals_in(objective, out)), _ridges(u)
-    points, squares, factors = scatter(jnp, out.value, ones.size, *residual_terms(objective, out))
+    counted, robust = residual_terms(objective, out)
+    points, squares, factors = scatter(jnp, out.value, ones.size, counted, robust)
     held, on_bound = held_and_on_bound(jnp, position_of(objective, u))
     jacobian = jacobian.scaled(rows=factors)
     jacobian, norms = normalized(jacobian, ~held & lax.is_finite(jacobian.tdot(ones)), ones)
@@ -109,7 +110,17 @@ def by_sparse_jacobian(
     scaling = jnp.where(held, 0, 1 / jnp.where(norms > 0, norms, 1))
     spread = SparseSpread(jacobian, scaling, sigma, _feels_ridge(variances), missed, rank)
     slack = slack_of_squares(jnp, objective.eps, out.value, norms * u)
-    return Measured(spread, _errors(variances, scaling, sigma), None, None, on_bound, out.value, slack, dof)
+    return Measured(
+        spread=spread,
+        stderr=_errors(variances, scaling, sigma),
+        covariance=None,
+        correlation=None,
+        on_bound=on_bound,
+        value=out.value,
+        slack=slack,
+        dof=dof,
+        chi2=None if robust is None else robust.chi2,
+    )
 
 
 def _ridges(like: Array) -> np.ndarray:

@@ -214,7 +214,7 @@ def _curves(
             **shade,
         )
         if prediction:
-            low, high = _predicted(data, result, level, grid, curve, stderr)
+            low, high = _predicted(data, at_data, result, level, grid, curve, stderr)
             top.fill_between(grid, low, high, alpha=0.12, label=f"{100 * level:g}% prediction", **shade)
     if not kept.all():  # they may be wild, so they do not set the scale
         view, seen = top.get_ylim(), ~kept & np.isfinite(y)
@@ -285,7 +285,13 @@ def _quantile(errors: Uncertainty, level: float) -> float:
 
 
 def _predicted(
-    data: _Data, errors: Uncertainty, level: float, grid: np.ndarray, curve: np.ndarray, stderr: np.ndarray
+    data: _Data,
+    at_data: np.ndarray,
+    errors: Uncertainty,
+    level: float,
+    grid: np.ndarray,
+    curve: np.ndarray,
+    stderr: np.ndarray,
 ) -> Sequence[np.ndarray]:
     """Counts whose mean is uncertain are taken to be negative binomial."""
     if data.counts:
@@ -295,6 +301,11 @@ def _predicted(
         shape = np.clip((mean / np.maximum(stderr, 1e-6 * mean)) ** 2, 1e-6, None)
         return nbinom.interval(level, shape, shape / (shape + mean))
     noise = float(errors._measured.spread.sigma)
+    if errors._goodness.robust and errors._goodness.scaled:
+        # Huber's scale is that of the clipped residuals. The median absolute one gives that of the noise.
+        residuals = data.residuals(at_data)[0][data.fitted]
+        noise = np.median(np.abs(residuals)) / scipy.special.ndtri(0.75)
+        noise *= np.sqrt(residuals.size / max(int(errors._measured.dof), 1))
     if data.sigma is not None:
         order = np.argsort(x := np.asarray(data.x)[data.fitted])
         noise = noise * np.interp(grid, x[order], data.sigma[data.fitted][order])

@@ -119,7 +119,9 @@ def test_maps_of_starts_and_bounds_on_the_host_and_under_jit(x64):
     sol = jax.jit(lambda p: oc.solve_batch(problem, p=p, ub=limits))(targets)
     assert_allclose(sol.u, expected, atol=1e-9)
     total = oc.uncertainty(problem, sol, p=targets, ub=limits).propagate(jnp.sum)
-    assert_allclose(total, [expected.sum(-1), np.ones((3, 4))], atol=1e-9)
+    beyond = targets - expected
+    stderr = np.sqrt(beyond**2 + 0.5) - beyond  # where the objective has risen by a half
+    assert_allclose(total, [expected.sum(-1), np.linalg.norm(stderr, axis=-1)], atol=1e-9)
 
 
 @pytest.mark.slow

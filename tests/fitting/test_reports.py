@@ -163,3 +163,38 @@ def test_a_gap_leaves_the_layout_alone_and_other_data_get_a_warning(recwarn):
     assert figure.axes[0].get_position().height > 0.6 and not recwarn
     with pytest.warns(UserWarning, match="not a fit to the data that are drawn"):
         optcompile.plot.fit(problem.remake(y=2 * y), errors)
+
+
+def polynomial(u, x):
+    return jnp.polyval(u, x)
+
+
+def with_outliers(degree, loss):
+    """A fit to a parabola with noise of 0.1, in which every twentieth point is wild and one is missing."""
+    x = np.linspace(-1, 1, 400)
+    y = 0.3 * x**2 + np.random.default_rng(0).normal(0, 0.1, x.size)
+    y[::20] += 30 * (-1) ** np.arange(20)
+    y[7] = np.nan
+    return oc.CurveFitProblem(polynomial, np.zeros(degree + 1), x, y, sigma=0.1, loss=loss)
+
+
+@pytest.mark.parametrize("loss", ["soft_l1", "cauchy"])
+def test_chi2_is_the_sum_of_squares_under_a_robust_loss_and_has_no_pvalue(loss):
+    problem = with_outliers(2, loss)
+    sol = oc.solve(problem)
+    chi2 = np.nansum(((np.polyval(sol.u, problem.x) - problem.y) / 0.1) ** 2)
+    for absolute_sigma in (False, True):
+        errors = oc.uncertainty(problem, sol, absolute_sigma=absolute_sigma)
+        assert_allclose([errors.chi2, errors.redchi], [chi2, chi2 / 396])
+        assert errors.pvalue is None and "p =" not in str(errors)
+        assert f"chi2 {chi2:.6g} with 396" in str(errors) and "robust" in str(errors)
+    assert_allclose([errors.aic, errors.bic], 2 * sol.objective + 3 * np.array([2, np.log(399)]))
+
+
+def test_outliers_decide_neither_the_criteria_nor_the_prediction_band():
+    problems = [with_outliers(degree, "cauchy") for degree in (1, 2)]
+    line, parabola = (oc.uncertainty(problem, oc.solve(problem)) for problem in problems)
+    assert parabola.aic < line.aic - 20 and parabola.bic < line.bic - 20
+    band = optcompile.plot.fit(problems[1], parabola, prediction=True).axes[0].collections[-1]
+    x, edge = band.get_paths()[0].vertices.T
+    assert_allclose(np.abs(edge - np.polyval(parabola.values, x)), 1.96 * 0.1, rtol=0.15)

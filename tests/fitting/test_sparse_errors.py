@@ -84,6 +84,7 @@ def test_losses_masks_and_fixed_unknowns_are_as_in_a_dense_fit():
     sol = oc.solve(dense)
     ours, reference = (oc.uncertainty(problem, sol) for problem in (dense.remake(sparsity="auto"), dense))
     assert ours._measured.covariance is None and ours.dof == reference.dof
+    assert_allclose([ours.chi2, reference.chi2], np.sum(sol.residual**2))
     for name, value in reference.stderr.items():
         assert_allclose(ours.stderr[name], value, rtol=1e-7)
     assert repr(reference).startswith(repr(ours)) and "\n  k2 " in repr(ours)
