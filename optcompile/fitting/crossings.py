@@ -19,9 +19,7 @@ _JUMP = 0.02  # in that root; where the bracket closes on a larger one, the prof
 _GROWTH = 4  # the most by which a round lengthens a ray
 _OPEN = 1e6  # times the first guess: a ray that is still below the level there never reaches it
 _TRUSTED = 5  # rounds of the secant, after which every other one bisects
-_MISPREDICTED = (
-    0.25  # of the root of the rise: a fit that is farther from the secant may be in another valley
-)
+_MISPREDICTED = 0.25  # of the predicted root: a fit that misses it by more may be in another valley
 _SHORT = 0.25  # of the distance so far: a step that is no longer counts, however its fit turns out
 _ROUNDS = 200
 
@@ -159,7 +157,9 @@ class _Search:
         narrowing = np.where(between & (not bisect), secant, (inside + outside) / 2)
         farthest = _GROWTH * np.maximum(inside, self.distance[some])
         onward = np.where(between, np.minimum(secant, farthest), farthest)
-        is_open = ~bracketed & (inside > _OPEN * np.abs(self.rays.step[some]))
+        # In single precision, terms that cancel would drown the rise in their rounding before `_OPEN`.
+        horizon = min(_OPEN, self.holder.eps**-0.5 / _GROWTH) * np.abs(self.rays.step[some])
+        is_open = ~bracketed & (inside > horizon)
         new = np.where(is_open, np.inf, np.where(bracketed, narrowing, onward))
         # An open ray goes straight to its bound. It has none if that is infinite.
         longest = np.where(is_open & np.isinf(self.limit[some]), np.inf, self.longest[some])

@@ -30,6 +30,7 @@ class Holder:
         best: The solution of each fit.
 
     Attributes:
+        eps: The precision of the fits.
         low: For each fit, the bounds of the unknowns.
         lowest: For each fit, the lowest point that any call has met.
     """
@@ -38,6 +39,7 @@ class Holder:
         self, batch: Batch, constrained: Callable[[], Batch], solve: Callable[[Batch], Solution], best: Fits
     ) -> None:
         self._plain, self._constrained, self._solve = _boxed(batch), functools.cache(constrained), solve
+        self.eps = batch.instance.model.eps
         self.lowest = Fits(*map(np.array, best))
         self.low, self.high = (self._vectors(side) for side in self._plain.instance.inputs.places().box or ())
 

@@ -233,6 +233,23 @@ def test_a_valley_beyond_a_ridge_is_not_taken_for_the_solutions(flattening, shif
     assert intervals.converged["u[0]"]
 
 
+def test_a_winding_valley_is_followed_to_its_end():
+    problem = oc.OptimizationProblem(
+        lambda u: u[0] ** 2 / 2 + (u[1] - 300 * u[0] ** 2 * jnp.sin(9e3 * u[0])) ** 2,
+        np.zeros(2),
+        lb=[0, -np.inf],
+    )
+    assert_allclose(ends(oc.profile(problem, oc.solve(problem), "u[0]"), "u[0]"), [0, 1], rtol=1e-3)
+
+
+def test_an_open_end_in_single_precision_is_not_closed_by_rounding():
+    def residual(u):
+        return jnp.stack([jnp.tanh(u[0]) / 2, 300 * ((u[0] * 1.1 + 0.3) + u[1]) - 1])
+
+    problem = oc.LeastSquaresProblem(residual, np.zeros(2, np.float32), lb=[0, -np.inf])
+    assert oc.profile(problem, oc.solve(problem), "u[0]", absolute_sigma=True).upper["u[0]"] == np.inf
+
+
 def test_a_profile_that_jumps_below_the_level_goes_on():
     problem = oc.OptimizationProblem(lambda u: u**2 / 2 + jnp.where(u > 0.2, 0.3, 0), 0.0)
     intervals = oc.profile(problem, oc.solve(problem))
