@@ -305,7 +305,7 @@ def _predicted(
         # Huber's scale is that of the clipped residuals. The median absolute one gives that of the noise.
         residuals = data.residuals(at_data)[0][data.fitted]
         noise = np.median(np.abs(residuals)) / scipy.special.ndtri(0.75)
-        noise *= np.sqrt(residuals.size / max(int(errors._measured.dof), 1))
+        noise *= np.sqrt(residuals.size / np.maximum(np.asarray(errors.dof), 1))
     if data.sigma is not None:
         order = np.argsort(x := np.asarray(data.x)[data.fitted])
         noise = noise * np.interp(grid, x[order], data.sigma[data.fitted][order])
