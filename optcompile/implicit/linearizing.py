@@ -11,12 +11,11 @@ from jax import lax
 
 from optcompile.base.arrays import Array, Leaves, PyTree, flatten_real, is_inexact, spec, unflatten_real
 from optcompile.problem.fingerprint import equations
+from optcompile.problem.finite_differences import LEAST_SIZE, Region, Samples, estimate_along, largest_entry
 
 Smooth = Callable[[Array, Leaves], PyTree]  # of the unknowns, as a real vector, and of some data
 
 _UNSUPPORTED = (TypeError, ValueError, RuntimeError, AssertionError)  # what JAX and Equinox raise
-_SMALLEST_STEP = 1e-2  # for an unknown that has come near zero, beside the step for its typical size
-_STRAIGHT = 1e-2  # a second difference above this fraction of the first means that the step was unfit
 
 
 class Neighbourhood(NamedTuple):
@@ -85,24 +84,23 @@ def _by_columns(fn: Smooth, x: Array, data: Leaves, around: Neighbourhood, forwa
 def _differences(
     fn: Callable[[Array], Array], point: Array, around: Neighbourhood, checked: int
 ) -> Callable[[Array], Array]:
-    """A column by central differences, one-sided at a bound. Its first entries check the step."""
+    """A column by differences. Its first entries choose the step."""
     count = around.typical.size
 
     def padded(known: Array, rest: Any) -> Array:
         return jnp.pad(known, (0, point.size - count), constant_values=rest)
 
-    size = jnp.maximum(jnp.abs(point), padded(_SMALLEST_STEP * around.typical, 0))
-    step = around.eps ** (1 / 3) * jnp.where(size > 0, size, 1)  # balances truncation against rounding
     movable = padded(around.lower < around.upper, False)
-    lower = jnp.where(movable, padded(around.lower, 0), -np.inf)
-    upper = jnp.where(movable, padded(around.upper, 0), np.inf)
-    places = jnp.stack([jnp.maximum(point - step, lower), point, jnp.minimum(point + step, upper)])
-    central = movable & (point - step >= lower) & (point + step <= upper)
+    region = Region(
+        low=jnp.where(movable, padded(around.lower, 0), -np.inf),
+        high=jnp.where(movable, padded(around.upper, 0), np.inf),
+        least_sizes=padded(LEAST_SIZE * around.typical, 0),
+    )
+    samples = Samples(fn, point, fn(point), region, around.eps, lambda x: largest_entry(x[:checked]))
+    interior = movable & (region.low < point) & (point < region.high)
 
     def column(index: Array) -> Array:
-        behind, here, ahead = lax.map(lambda place: fn(point.at[index].set(place)), places[:, index])
-        first, second = (jnp.max(jnp.abs(x[:checked])) for x in (ahead - behind, ahead + behind - 2 * here))
-        unfit = central[index] & (second > _STRAIGHT * first)
-        return jnp.where(unfit, np.nan, (ahead - behind) / (places[2, index] - places[0, index]))
+        found = estimate_along(samples, jnp.zeros_like(point).at[index].set(1))
+        return jnp.where(interior[index] & ~lax.is_finite(found.error), np.nan, found.slope)
 
     return column

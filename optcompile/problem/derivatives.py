@@ -26,6 +26,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from optcompile.base.arrays import (
     Array,
@@ -34,7 +35,6 @@ from optcompile.base.arrays import (
     cast,
     flatten_real,
     is_inexact,
-    real_dtype,
     real_size,
     unflatten_real,
 )
@@ -42,9 +42,8 @@ from optcompile.base.hints import kept_in_loop
 from optcompile.base.primitives import CUSTOM_RULES
 from optcompile.problem.blackbox import calls_in
 from optcompile.problem.differencing import differenced
+from optcompile.problem.finite_differences import Region, Samples, hessian_product, jacobian_product
 from optcompile.problem.tracing import Data, Domain, Evaluation, Function
-
-_LONGEST_STEP = 0.25  # of an unknown's size or its box, by which a gradient is differenced
 
 
 class NotDifferentiableError(TypeError):
@@ -114,11 +113,45 @@ class Traces:
         assert data.domain is not None
         return differenced(root.func, self.eps, self.real, *root.args, u, data.domain, data.p, *rest)
 
-    @property
-    def _relative_step(self) -> float:
-        """By which a gradient is differenced. The cube root of its error balances that against truncation."""
-        own = max(float(jnp.finfo(real_dtype(leaf.dtype)).eps) for leaf in self.args[0])
-        return (self.eps ** (2 / 3) if self.calls else own) ** (1 / 3)
+    def _samples(
+        self, function: Callable[[Leaves], PyTree], u: Leaves, data: Data, box: tuple[Leaves, Leaves]
+    ) -> Samples:
+        """A function of the unknowns' leaves, ready to be differenced."""
+        x, low, high = (flatten_real(leaves, self.real) for leaves in (u, *box))
+        least_sizes = 0.0 if data.domain is None else data.domain.sizes
+        region = Region(jnp.minimum(low, x), jnp.maximum(high, x), least_sizes)
+
+        def flat(x: Array) -> Array:
+            return function(unflatten_real(x, u))
+
+        return Samples(flat, x, flat(x), region, self.eps)
+
+    def _hvp_from_values(
+        self, value: Callable[[Leaves], Array], u: Leaves, data: Data, v: Leaves, box: tuple[Leaves, Leaves]
+    ) -> Leaves:
+        """For a black box. Its gradients are differences already, whose steps vary from point to point."""
+        return unflatten_real(
+            hessian_product(self._samples(value, u, data, box), flatten_real(v, self.real)), u
+        )
+
+    def _hvp_from_gradients(
+        self,
+        gradient: Callable[[Leaves], Leaves],
+        u: Leaves,
+        data: Data,
+        v: Leaves,
+        box: tuple[Leaves, Leaves],
+        stretch: Array = 1.0,
+    ) -> Leaves:
+        """For a gradient that has no derivative of its own."""
+        samples = self._samples(lambda u: flatten_real(gradient(u), self.real), u, data, box)
+        direction = jnp.where(samples.region.low < samples.region.high, flatten_real(v, self.real), 0)
+
+        def along(vector: Array) -> Array:
+            """The entries of a gradient differ in their units, but the terms of this sum do not."""
+            return jnp.abs(jnp.where(direction != 0, vector * direction, 0).sum())
+
+        return unflatten_real(jacobian_product(samples._replace(norm=along), direction, stretch), u)
 
     def _signed(self, x: Array) -> Array:
         return -x if self.sense == "max" else x
@@ -194,12 +227,19 @@ class Traces:
             pull: Callable[..., Any], u: Leaves, data: Data, state: Leaves, *rest: Any
         ) -> Leaves:
             v, box, multipliers = rest
-            return _difference_product(
-                lambda u: pull(u, data, state, multipliers), u, v, box, self.real, self._relative_step
+            return self._hvp_from_gradients(lambda u: pull(u, data, state, multipliers), u, data, v, box)
+
+        def by_values(cons: Callable[..., Array], u: Leaves, data: Data, state: Leaves, *rest: Any) -> Leaves:
+            v, box, multipliers = rest
+            return self._hvp_from_values(
+                lambda u: jnp.sum(multipliers * cons(u, data, state)), u, data, v, box
             )
 
         u = self.args[0]
-        return self.differentiate("pullback", [exact, by_differences], u, (u, u), self["constraints"].output)
+        extra = u, (u, u), self["constraints"].output
+        if "cons" in self.calls:
+            return self.differentiate("constraints", [by_values], *extra)
+        return self.differentiate("pullback", [exact, by_differences], *extra)
 
     def _hvp(self) -> Function:
         def hvp(stretched: Callable[..., Any], *args: Any) -> Leaves:
@@ -221,15 +261,24 @@ class Traces:
             gradient: Callable[..., Any], u: Leaves, data: Data, state: Leaves, *rest: Any
         ) -> Any:
             v, box, stretch = rest
-            step = stretch * self._relative_step
-            return _difference_product(
-                lambda u: gradient(u, data, state)[1], u, v, box, self.real, step
-            ), stretch
+            product = self._hvp_from_gradients(
+                lambda u: gradient(u, data, state)[1], u, data, v, box, stretch
+            )
+            return product, stretch
+
+        def by_values(value: Callable[..., Any], u: Leaves, data: Data, state: Leaves, *rest: Any) -> Any:
+            def counted(u: Leaves) -> Array:
+                return checkpoint_name(value(u, data, state).value, "optcompile.value")
+
+            v, box, _ = rest
+            return self._hvp_from_values(counted, u, data, v, box), None
 
         u = self.args[0]
         extra = u, (u, u), jax.ShapeDtypeStruct((), self.real)
         if "hessp" in self.roots:
             return Function(given, (*self.args, *extra), [self.roots["hessp"]])
+        if "f" in self.calls and not {"grad", "jac"} & set(self.roots):
+            return self.differentiate("value", [by_values], *extra)
         return self.differentiate("gradient", [exact, by_differences], *extra)
 
     def differentiate(
@@ -287,31 +336,3 @@ class Traces:
             return unflatten_real(grad, u), rest
 
         return [{"forward": forward, "reverse": reverse}[mode] for mode in self.modes]
-
-
-def _difference_product(
-    gradient: Callable[[Leaves], Leaves],
-    u: Leaves,
-    v: Leaves,
-    box: tuple[Leaves, Leaves],
-    real: Any,
-    relative_step: Array,
-) -> Leaves:
-    """A Hessian product by differences within the box, for a gradient that has no derivative of its own.
-
-    They are central, but an unknown next to a bound goes the whole way on its other side.
-    """
-    x, direction, low, high = (flatten_real(leaves, real) for leaves in (u, v, *box))
-    low, high = jnp.minimum(low, x), jnp.maximum(high, x)
-    size = jnp.minimum(jnp.where(x == 0, 1, jnp.abs(x)), jnp.where(low < high, high - low, np.inf))
-    relative_size = jnp.max(jnp.abs(direction) / size)
-    step = jnp.minimum(relative_step, _LONGEST_STEP) / jnp.where(relative_size > 0, relative_size, 1)
-    reach = step * jnp.abs(direction)
-    centre = jnp.clip(x, low + reach, high - reach)
-
-    def at(sign: Array) -> Array:
-        moved = jnp.clip(centre + sign * step * direction, low, high)
-        return flatten_real(gradient(unflatten_real(moved, u)), real)
-
-    ahead, behind = jax.lax.map(at, jnp.array([1, -1], real))
-    return unflatten_real((ahead - behind) / (2 * step), u)
