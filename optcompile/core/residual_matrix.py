@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array, flatten_real, is_inexact
@@ -11,6 +10,7 @@ from optcompile.base.trees import each, inf_norm
 from optcompile.core.objective import Objective, mark
 from optcompile.linalg.structure import Matrix
 from optcompile.linalg.triangular import inverse_or_zero
+from optcompile.problem.finite_differences import Region, Samples, jacobian_product
 from optcompile.problem.tracing import Evaluation
 
 
@@ -39,12 +39,21 @@ def residual_matrix(objective: Objective, u: Array, out: Evaluation) -> tuple[Ma
     if objective.lean or not objective.mends:
         return exact, missed
 
+    def residuals(u: Array) -> Array:
+        out = objective.call("value", u)
+        if objective.counted:
+            mark(out.value, "difference")
+        return residuals_in(objective, out)
+
     def mended(exact: Matrix) -> Matrix:
-        spacing = difference_spacing(objective, u)
+        region = Region(objective.lower, objective.upper) if objective.bounded else Region()
+        # A product moves many unknowns at once, and each residual follows one of them.
+        samples = Samples(residuals, u, residuals_in(objective, out), region, objective.eps, jnp.abs)
+        sizes = jnp.minimum(region.sizes(u), (region.high - region.low) / samples.relative_step)
         scaled, _ = structure.jacobian(
-            lambda v: difference(objective, u, spacing, v), lambda w: pullback(objective, u, w) * spacing, u
+            lambda v: jacobian_product(samples, sizes * v), lambda w: pullback(objective, u, w) * sizes, u
         )
-        differenced = scaled.scaled(columns=inverse_or_zero(spacing))
+        differenced = scaled.scaled(columns=inverse_or_zero(sizes))
         return each(lambda x, y: jnp.where(jnp.isfinite(x), x, y) if is_inexact(x) else x, exact, differenced)
 
     return when(
@@ -58,26 +67,3 @@ def normalized(jacobian: Matrix, kept: Array, ones: Array) -> tuple[Matrix, Arra
     jacobian = jacobian.scaled(columns=inverse_or_zero(sums))  # so that no square overflows or underflows
     lengths = lax.sqrt(jacobian.map(jnp.square).tdot(ones))
     return jacobian.scaled(columns=inverse_or_zero(lengths)), sums * lengths
-
-
-def difference_spacing(objective: Objective, u: Array) -> Array:
-    """For each unknown, half the width of a central difference."""
-    spacing = objective.eps ** (1 / 3) * jnp.where(u == 0, 1, lax.abs(u))
-    return lax.min(spacing, (objective.upper - objective.lower) / 2) if objective.bounded else spacing
-
-
-def difference(objective: Objective, u: Array, spacing: Array, direction: Array) -> Array:
-    """The Jacobian times `spacing * direction`, by a central difference that is moved off the bounds."""
-    scale = inf_norm(direction)
-    move = spacing * direction * inverse_or_zero(scale)
-    if objective.bounded:
-        u = jnp.clip(u, objective.lower + lax.abs(move), objective.upper - lax.abs(move))
-
-    def side(sign: Array) -> Array:
-        out = objective.call("value", objective.project(u + sign * move))
-        if objective.counted:
-            mark(out.value, "difference")
-        return residuals_in(objective, out)
-
-    ahead, behind = lax.map(side, np.array([1, -1], u.dtype))
-    return (ahead - behind) * (scale / 2)
