@@ -86,7 +86,8 @@ class CMAES(DirectSearch):
 
     Attributes:
         sigma: The first population's standard deviation, in the units of `u`. By default it is 0.3 of the
-            box for an unknown with two bounds, and otherwise follows the size of `u0`.
+            box for an unknown with two bounds, and otherwise follows the size of `u0`, or the width of a
+            narrow basin around it.
         population: The members of a generation; by default `4 + 3 log(n)`. More make the search more global.
         seed: Of the random numbers. The same seed gives the same result.
         restarts: Further runs, up to 10, each with twice the population of the one before and from a start as
@@ -166,12 +167,20 @@ class CMAES(DirectSearch):
             size = jnp.where(lax.is_finite(width), width, size)
         return _FIRST_STEP * size
 
+    def _guessed(self, objective: Objective) -> Array:
+        if self.sigma is not None:
+            return np.False_
+        return ~lax.is_finite(objective.upper - objective.lower) if objective.bounded else np.True_
+
     def _patience(self, objective: Objective) -> int:
         return 100 + 100 * objective.size // self._members(objective.size)
 
     def _spawn(self, centre: Array, steps: Array, restarts: Array) -> _Distribution:
         identity = jnp.eye(centre.size, dtype=centre.dtype)
         return _Distribution(centre, steps, identity, jnp.zeros_like(centre), restarts, np.int32(0))
+
+    def _is_new(self, search: _Distribution) -> Array:
+        return search.generation == 0
 
     def _normals(
         self, objective: Objective, search: _Distribution, trip: Array | None = None
@@ -230,6 +239,9 @@ class _Run(CMAES):
         return (
             super()._spawn(centre, steps, restarts)._replace(growth=_Growth(np.int32(0), np.int32(0), values))
         )
+
+    def _respawn(self, old: Any, new: Any) -> _Distribution:
+        return new._replace(growth=old.growth)
 
     def _ask(self, objective: Objective, search: Any) -> tuple[Array, Any]:
         doublings, trips, _ = search.growth

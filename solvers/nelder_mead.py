@@ -47,6 +47,8 @@ class NelderMead(DirectSearch):
     It only compares values, so the objective need not be smooth, nor differentiable by JAX, and may be NaN
     in places. `sol.grad` is None and `sol.optimality` is NaN.
 
+    The first simplex spans 5% of each unknown, or less where that would leave a narrow basin.
+
     A run ends once the simplex is within `reltol` and its values are level, or it can make no progress.
     `Success` means that the best point was then tested: no step along an axis is lower, and a restart beside
     it ended at the same place or value. A very narrow valley can still pass, above all in `float32`.
@@ -72,6 +74,9 @@ class NelderMead(DirectSearch):
         axes = jnp.eye(centre.size + 1, centre.size, dtype=centre.dtype)
         values = jnp.full(centre.size + 1, np.nan, centre.dtype)
         return _Simplex(centre + axes * steps, values, _REFLECT, centre.dtype.type(np.inf))
+
+    def _is_new(self, search: _Simplex) -> Array:
+        return jnp.isnan(search.values).all()
 
     def _ask(self, objective: Objective, search: _Simplex) -> tuple[Array, _Trial]:
         vertices, values, move, reflected = search

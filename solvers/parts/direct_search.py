@@ -50,9 +50,21 @@ class DirectSearch(FlatSolver):
         """How far the first run looks along each axis."""
         raise NotImplementedError
 
+    def _guessed(self, objective: Objective) -> Array:
+        """Which of those steps follow only the size of the unknowns, and may leave a narrow basin."""
+        return np.True_
+
     def _spawn(self, centre: Array, steps: Array, restarts: Array) -> PyTree:
         """A search that has yet to evaluate anything."""
         raise NotImplementedError
+
+    def _is_new(self, search: Any) -> Array:
+        """Whether a search has yet to evaluate anything."""
+        raise NotImplementedError
+
+    def _respawn(self, old: Any, new: Any) -> PyTree:
+        """The search `new`, in place of one that has yet to evaluate anything."""
+        return new
 
     def _ask(self, objective: Objective, search: Any) -> tuple[Array, PyTree]:
         """The points of the next trip, in rows, and what `_tell` needs to know of them."""
@@ -82,13 +94,19 @@ class DirectSearch(FlatSolver):
     def _unevaluated(self, objective: Objective, u: Array) -> SolverState:
         point = blank_point(objective, u, objective.evaluate)
         u, real = point.u, objective.dtype.type
-        state = self._run_from(objective, u, self._first_steps(objective, u), np.int32(0))
-        state, test = settle((state, RestartTest.at(u)), objective.dtype)
+        steps = self._first_steps(objective, u)
+        state = self._run_from(objective, u, steps, np.int32(0))
+        test = RestartTest.at(u, jnp.where(self._guessed(objective), steps, 0))
+        state, test = settle((state, test), objective.dtype)
         return SolverState(point, real(np.nan), first_code(), state, test, phase=STARTING)
 
     def _trip(self, objective: Objective, current: SolverState) -> SolverState:
         point, (search, margin), test = current.point, current.state, current.termination
-        starting, polling = current.phase == STARTING, current.phase == CHECKING
+        starting = current.phase == STARTING
+        # An old checkpoint may hold a search that is under way, but no test.
+        test = test._replace(restarts=jnp.maximum(test.restarts, -self._is_new(search).astype(np.int32)))
+        opening = ~starting & test.opening
+        polling = opening | (current.phase == CHECKING)
         searching = ~starting & ~polling
 
         rows, asked = self._ask(objective, search)
@@ -97,6 +115,7 @@ class DirectSearch(FlatSolver):
         values, trial = _evaluated(objective, targets)
         value = values.min()
         lower = value < point.value - jnp.where(polling, restart_test.significant(objective, point.value), 0)
+        lower &= ~opening  # the first run starts where the user said
         best = select(starting | (lower & lax.is_finite(value)), trial, point)
 
         def step(old: tuple[Any, Array]) -> tuple[Any, Array]:
@@ -116,20 +135,29 @@ class DirectSearch(FlatSolver):
             test, steps, code = restart_test.verdict(objective, old[1], best)
             return self._run_from(objective, best.u, steps, test.restarts), test, code
 
+        def open_run(old: tuple[DirectState, RestartTest]) -> tuple[DirectState, RestartTest]:
+            guesses = self._first_steps(objective, point.u)
+            factors = restart_test.shortening(old[1], guesses)
+            steps = lax.min(factors * guesses, self._first_steps(objective, factors * point.u))
+            state = self._run_from(objective, point.u, steps, np.int32(0))
+            state = state._replace(search=self._respawn(old[0].search, state.search))
+            return state, old[1]._replace(restarts=np.int32(0))
+
         search, stepped = when(searching, step, (search, np.False_))
         test = test._replace(start_value=lax.select(starting, value, test.start_value))
         test = restart_test.after_trial(test, trial.u, jnp.where(searching, value, np.inf))
         test, ended = when(stepped, observe, (test, np.False_))
         test = when(polling, poll, test)
-        judged = polling & test.poll.over
-        state, test, code = when(judged, restart, (DirectState(search, margin), test, first_code()))
+        opened, judged = opening & test.poll.over, polling & ~opening & test.poll.over
+        state, test = when(opened, open_run, (DirectState(search, margin), test))
+        state, test, code = when(judged, restart, (state, test, first_code()))
         code = first_code(
             (starting & ~lax.is_finite(value), ReturnCode.InitialFailure),
             (~starting & lower & runaway(value, trial.u), ReturnCode.Unstable),
             otherwise=within_tolerances(objective, code, current.optimality),
         )
         over = starting | (stepped & ~ended) | judged | (code != ReturnCode.Default)
-        phase = first_code((over, IDLE), (polling | ended, CHECKING), otherwise=TRYING)
+        phase = first_code((over, IDLE), ((polling & ~opened) | ended, CHECKING), otherwise=TRYING)
         return SolverState(best, current.optimality, code, state, test, phase=phase)
 
 

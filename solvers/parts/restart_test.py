@@ -6,6 +6,9 @@ a minimum. As in O'Neill (1971), a poll along each axis checks it, and the searc
     run, until the spread is small and the values are level --> poll --> restart beside the best point
                                                                  |
                         Success, if the poll found nothing lower and the run ended at the best point so far
+
+A poll also finds the scale of each axis, which an unknown's size does not give where it has a large offset.
+So one opens the first run too.
 """
 
 from typing import NamedTuple
@@ -32,6 +35,10 @@ _RESTART_STEP = 0.2  # of each unknown's size
 _OTHER_BASIN = 0.003  # of the poll's largest rise: a run that ends this much higher, and far off, is in one
 _SHORTENING = 0.1  # of the restart step, after such a run
 _INDEPENDENT = 8  # units in the last place: a restart with a shorter step must end at the same place
+_CONFIRMING = 0.01  # of a restart's step: within the tolerance but no closer, it may never have moved
+_NEARBY = 0.1  # of that step: a restart that ends further off has found another place
+_LEAST_RISE = 0.01  # of the poll's largest: a restart lengthens a step that rose by less
+_MOST_GROWTH = 30  # of such a step, unless the poll had to double it: then the size says nothing
 _FAILURES = 5  # restarts in a row that neither lower nor confirm the best point, before giving up
 _FEW_RESTARTS = 2  # after more, a confirmation must be repeated, since among many runs two agree by chance
 _NOISE_MARGIN, _MOST_NOISE = 4, 0.7  # times the variation; the power of the tolerance that limits its share
@@ -39,6 +46,8 @@ _ZERO = 1e-12  # of the poll's least rise, or the first value if less: values so
 
 _SIGNIFICANT = 256  # roundings of the value, for a poll to count it as changed
 _DOUBLINGS = 64  # of a poll's step that changes nothing, before that side counts as level
+_PROBE = 0.25  # of a poll's step: if the value changes as much there, the step has left a narrow basin
+_ALIKE = 0.2  # the most by which the two changes then differ; ripples seldom pass that on both sides
 
 
 class Spread(NamedTuple):
@@ -67,7 +76,8 @@ class _Poll(NamedTuple):
     steps: Array
     changes: Array  # of the value; NaN where a bound came before any change
     first: Array  # of the directions that the next trip takes
-    doublings: Array
+    doublings: Array  # or other repetitions of this trip
+    probes: Array  # for each direction, the number of its next shorter trial; 0 before those, and -1 after
 
     @property
     def over(self) -> Array:
@@ -82,17 +92,30 @@ class RestartTest(NamedTuple):
     poll: _Poll
     best: _Minimum  # before this run
     step: Array  # of polls and restarts, relative to the sizes
-    restarts: Array
+    restarts: Array  # -1 during the opening poll
     failures: Array
     trusted: Array  # whether one confirmation is enough
 
     @classmethod
-    def at(cls, u: Array) -> "RestartTest":
-        run, real, zero = _new_run(u), u.dtype.type, np.int32(0)
-        largest, poll = jnp.where(u == 0, 1, lax.abs(u)), _new_poll(u)
+    def at(cls, u: Array, guesses: Array) -> "RestartTest":
+        """`guesses` are the first steps that the opening poll is to check, and zero for the others."""
+        run, real = _new_run(u), u.dtype.type
         return cls(
-            u, real(np.inf), largest, run, poll, run.lowest, real(_RESTART_STEP), zero, zero, np.False_
+            start=u,
+            start_value=real(np.inf),
+            largest=jnp.where(u == 0, 1, lax.abs(u)),
+            run=run,
+            poll=_new_poll(jnp.where(guesses == 0, 0, lax.max(guesses, _RESTART_STEP * lax.abs(u)))),
+            best=run.lowest,
+            step=real(_RESTART_STEP),
+            restarts=-anywhere(guesses != 0).astype(np.int32),
+            failures=np.int32(0),
+            trusted=np.False_,
         )
+
+    @property
+    def opening(self) -> Array:
+        return self.restarts < 0
 
 
 def _new_run(u: Array) -> _Run:
@@ -102,7 +125,7 @@ def _new_run(u: Array) -> _Run:
 
 def _new_poll(steps: Array) -> _Poll:
     steps = jnp.concatenate([steps, -steps, np.ones(1, steps.dtype)])
-    return _Poll(steps, jnp.zeros_like(steps), np.int32(0), np.int32(0))
+    return _Poll(steps, jnp.zeros_like(steps), np.int32(0), np.int32(0), jnp.zeros(steps.size, np.int32))
 
 
 # Measures
@@ -119,6 +142,11 @@ def significant(objective: Objective, value: Array) -> Array:
 
 def _size(objective: Objective, test: RestartTest, u: Array) -> Array:
     return sizes(u, test.largest, lax.sqrt(tolerance(objective)))
+
+
+def _same_place(objective: Objective, test: RestartTest) -> Array:
+    """The share of each unknown's size within which a restart has come back."""
+    return lax.min(tolerance(objective), _CONFIRMING * test.step)
 
 
 def _is_within(objective: Objective, test: RestartTest, distance: Array, share: Array, size: Array) -> Array:
@@ -157,7 +185,9 @@ def after_iteration(
     collapsed = _is_within(objective, test, spread.radius, strict, size)
     flat = lax.is_finite(value) & (spread.variation <= _rounding(objective, value))
     distance = lax.max(spread.radius, lax.abs(u - test.best.u))
-    returned = (test.restarts > 0) & _is_within(objective, test, distance, near, lax.abs(u))
+    returned = (test.restarts > 0) & _is_within(
+        objective, test, distance, _same_place(objective, test), lax.abs(u)
+    )
     over = (small & level) | collapsed | flat | returned | (stagnant > patience)
 
     poll = _new_poll(test.step * _size(objective, test, best.u))
@@ -167,39 +197,66 @@ def after_iteration(
 # The poll
 
 
+def _trial_steps(poll: _Poll) -> Array:
+    return jnp.where(poll.probes > 0, _PROBE * poll.steps, poll.steps)
+
+
 def poll_points(test: RestartTest, u: Array, count: int) -> Array:
     """One for each of the next `count` directions, in rows."""
     taken = test.poll.first + lax.iota(np.int32, count)[:, None] == lax.iota(np.int32, 2 * u.size + 1)
-    steps = jnp.where(taken, test.poll.steps, 0)
+    steps = jnp.where(taken, _trial_steps(test.poll), 0)
     return u + steps[:, : u.size] + steps[:, u.size : -1] + steps[:, -1:] * (u - test.start)
 
 
 def after_poll_trip(
     objective: Objective, test: RestartTest, centre: Point, values: Array, clipped: Array
 ) -> RestartTest:
-    """A step along an axis is doubled until it changes the value, since a shorter one shows nothing."""
+    """A step along an axis is doubled until it changes the value, since a shorter one shows nothing.
+
+    One that ends on a plateau is shortened, until the change falls with the step.
+    """
     poll, directions = test.poll, lax.iota(np.int32, test.poll.steps.size)
     rows = directions - poll.first
     taken, axial = (rows >= 0) & (rows < values.size), directions < directions.size - 1
     value, clipped = (x if x.size == 1 else jnp.take(x, rows, mode="clip") for x in (values, clipped))
-    changes = jnp.where(taken, value - centre.value, poll.changes)
-    unchanged = taken & (lax.abs(changes) <= significant(objective, centre.value))
-    blocked = unchanged & clipped
-    short = axial & unchanged & ~blocked & (poll.doublings < _DOUBLINGS)
-    again = anywhere(short)
+    change = value - centre.value
+    changed = lax.abs(change) > significant(objective, centre.value)
+    may_repeat = axial & (poll.doublings < _DOUBLINGS)
+
+    fresh = taken & (poll.probes == 0)
+    blocked = fresh & ~changed & clipped
+    doubled = fresh & ~changed & ~clipped & may_repeat & ~test.opening
+
+    probed = taken & (poll.probes > 0) & changed
+    alike = jnp.isclose(change, poll.changes, rtol=_ALIKE, atol=0)
+    on_plateau = jnp.where(poll.probes > 1, 2 * lax.abs(change) > lax.abs(poll.changes), alike) | alike
+    shortened = probed & (on_plateau | clipped | (poll.probes > 1))
+    probing = may_repeat & ((fresh & changed & (poll.doublings == 0)) | (probed & (on_plateau | clipped)))
+    # Two steps that end on the same bound are alike on any slope.
+    probes = jnp.where(probed & clipped, poll.probes, poll.probes + 1)
+
+    again = anywhere(doubled | probing)
     poll = _Poll(
-        jnp.where(short, 2 * poll.steps, poll.steps),
-        jnp.where(blocked, np.nan, changes),
-        lax.select(again, poll.first, poll.first + np.int32(values.size)),
-        lax.select(again, poll.doublings + np.int32(1), np.int32(0)),
+        steps=jnp.where(doubled, 2 * poll.steps, jnp.where(shortened, _trial_steps(poll), poll.steps)),
+        changes=jnp.where(blocked, np.nan, jnp.where(fresh | shortened, change, poll.changes)),
+        first=lax.select(again, poll.first, poll.first + np.int32(values.size)),
+        doublings=lax.select(again, poll.doublings + np.int32(1), np.int32(0)),
+        probes=jnp.where(probing, probes, jnp.where(taken & ~doubled, -1, poll.probes)),
     )
     return test._replace(poll=poll)
+
+
+def shortening(test: RestartTest, first_steps: Array) -> Array:
+    """For each axis, the factor by which the poll shortened its first steps on both sides."""
+    steps, changes = (lax.abs(x[:-1]).reshape(2, -1) for x in (test.poll.steps, test.poll.changes))
+    longer = jnp.where(jnp.isnan(changes), 0, steps).max(0)
+    return jnp.where((longer > 0) & (longer < first_steps), longer / first_steps, 1)
 
 
 class _Surroundings(NamedTuple):
     """What a poll shows."""
 
-    steps: Array  # for each axis, the shorter one that changed the value
+    steps: Array  # for each axis, one that changed the value and stays in the basin
     rises: Array  # for each axis, the lesser change; zero if there was no finite one
     plateau: Array
 
@@ -212,20 +269,36 @@ def _surroundings(objective: Objective, test: RestartTest, point: Point) -> _Sur
     # An axis that is level both ways is an unknown that does not matter. Level one way, it is an asymptote.
     plateau = anywhere(level & (changed | ~anywhere(changed)))
     plateau |= (test.start_value - point.value > least) & (onwards <= _rounding(objective, point.value))
-    steps = jnp.where(changed, steps, test.step * _size(objective, test, point.u))
-    return _Surroundings(steps, jnp.where(lax.is_finite(rises), rises, 0), plateau)
+    first_steps = test.step * _size(objective, test, point.u)
+    factors = shortening(test, first_steps)
+    # What has shortened the other steps of a restart must shorten these too.
+    narrow = factors * first_steps * (test.step / _RESTART_STEP)
+    steps = jnp.where(factors < _PROBE, narrow, jnp.where(changed, lax.max(steps, first_steps), first_steps))
+    rises = jnp.where(lax.is_finite(rises), rises, 0)
+    # An unknown that has come near zero has a short step, along which a restart would learn nothing.
+    most = jnp.where(steps > first_steps, np.inf, objective.dtype.type(_MOST_GROWTH))
+    growth = jnp.clip(lax.sqrt(_LEAST_RISE * inf_norm(rises) / rises), 1, most)
+    steps = jnp.where((rises > 0) & ~(factors < _PROBE), growth * steps, steps)
+    return _Surroundings(steps, rises, plateau)
 
 
 # The verdict
 
 
-def _agrees(objective: Objective, test: RestartTest, lower: _Minimum, rises: Array) -> Array:
-    """Whether the run ended at the place of the best point before it, or at its value."""
+def _agrees(objective: Objective, test: RestartTest, lower: _Minimum, around: _Surroundings) -> Array:
+    """Whether the run ended at the place of the best point before it, or at its value.
+
+    Noise excuses a difference only nearby. Further off, it would hide the fall of a narrow valley's floor.
+    """
     ours, theirs, near = test.run.lowest, test.best, tolerance(objective)
-    same = _is_within(objective, test, lax.abs(ours.u - theirs.u), near, _size(objective, test, lower.u))
+    distance, rises = lax.abs(ours.u - theirs.u), around.rises
+    same = _is_within(
+        objective, test, distance, _same_place(objective, test), _size(objective, test, lower.u)
+    )
     same &= test.step > _INDEPENDENT * objective.eps
     if objective.eps < COARSEST:  # in a shorter type, values tie by chance
         noise = jnp.fmin(_NOISE_MARGIN * lower.noise, near**_MOST_NOISE * lax.abs(lower.value))
+        noise = jnp.where(anywhere(distance > _NEARBY * around.steps), 0, noise)
         zero = _ZERO * lax.min(jnp.where(rises > 0, rises, np.inf).min(), lax.abs(test.start_value))
         level = strict_tolerance(objective) * lax.abs(lower.value) + rounding(objective, lower.value)
         same |= lax.abs(ours.value - theirs.value) <= level + noise + zero
@@ -234,12 +307,13 @@ def _agrees(objective: Objective, test: RestartTest, lower: _Minimum, rises: Arr
 
 def verdict(objective: Objective, test: RestartTest, point: Point) -> tuple[RestartTest, Array, Array]:
     """After the poll: the test for the next run, that run's steps, and the code."""
-    steps, rises, plateau = _surroundings(objective, test, point)
+    around = _surroundings(objective, test, point)
+    steps, rises, plateau = around
     ending, one = test.run.lowest, np.int32(1)
     improved = ending.value < test.best.value
     lower = select(improved, ending, test.best)
     moved = point.value < lower.value - significant(objective, point.value)
-    agrees = _agrees(objective, test, lower, rises) & ~moved
+    agrees = _agrees(objective, test, lower, around) & ~moved
     confirmed = agrees & test.trusted
     failures = lax.select(improved | moved | agrees, np.int32(0), test.failures + one)
     origin, curvature = Origin.at(Point(test.start, test.start_value)), inf_norm(rises) / test.step**2
@@ -250,7 +324,7 @@ def verdict(objective: Objective, test: RestartTest, point: Point) -> tuple[Rest
     )
 
     far = anywhere(lax.abs(ending.u - point.u) > steps)
-    escaped = far & (ending.value - point.value > _OTHER_BASIN * inf_norm(rises))
+    escaped = ~moved & far & (ending.value - point.value > _OTHER_BASIN * inf_norm(rises))
     factor = jnp.where(escaped, objective.dtype.type(_SHORTENING), 1)
     test = test._replace(
         largest=_size(objective, test, point.u),

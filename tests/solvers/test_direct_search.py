@@ -8,6 +8,7 @@ import scipy.optimize
 from numpy.testing import assert_allclose
 
 import optcompile as oc
+from benchmarks.verdicts import tally
 
 SIMPLEX, CMAES = oc.NelderMead(), oc.CMAES()
 both = pytest.mark.parametrize("solver", [SIMPLEX, CMAES], ids=lambda solver: type(solver).__name__)
@@ -106,3 +107,30 @@ def test_nelder_mead_takes_the_steps_of_scipys():
         scipy.optimize.rosen, u0, method="Nelder-Mead", callback=theirs.append, options=options
     )
     assert_allclose(ours[1:], theirs, rtol=1e-9)  # our first iteration evaluates the simplex
+
+
+@both
+@pytest.mark.compiled
+def test_a_narrow_line_at_any_offset(solver):
+    def line(x, height, centre, width, xp=np):
+        return height * xp.exp(-0.5 * ((x - centre) / width) ** 2)
+
+    x, offsets = np.linspace(-40, 40, 81), np.array([0, 1e4, 1e6, 2.4e9, -1e12])
+    y = line(x, 5, 0, 9) + np.random.default_rng(5).normal(0, 0.1, x.size)
+    expected = scipy.optimize.curve_fit(line, x, y, [4, 3, 7])[0]
+    shifts = offsets[:, None] * [0, 1, 0]
+    starts = shifts + np.array([4, 3, 7])
+    sol = solve_each(
+        lambda u, x: jnp.sum((line(x, *u, xp=jnp) - y) ** 2), solver, starts, x + offsets[:, None]
+    )
+    assert sol.success.all()
+    assert_allclose(np.abs(sol.u - shifts), np.tile(np.abs(expected), (5, 1)), atol=2e-3)  # errors are 0.03
+
+
+@pytest.mark.slow
+@pytest.mark.compiled
+def test_a_restart_moves_an_unknown_that_has_stayed_near_zero():
+    """In `float32`, the intercept beside a column of years. Without longer steps, 1 in 5 is not confirmed."""
+    found = tally("NelderMead", "float32", ["raw_logistic"], 240)["raw_logistic"]
+    assert found.retcodes.count("Success") >= 210
+    assert len(found.false_successes) <= 3
