@@ -32,6 +32,7 @@ _SERVED = {  # any other option needs SciPy's own algorithm
     *_ON_UNKNOWNS, *_ON_VALUE, *_ON_EVALUATIONS,
     "gtol", "maxiter", "maxcor", "adaptive", "return_all", "disp", "iprint", "verbose",
 }  # fmt: skip
+_TRUST_CONSTR_GTOL = 1e-8  # SciPy's default
 _LOOSEST = 0.1  # of relative tolerances
 _USUAL_ACCURACY = 1e-4  # of SciPy's defaults, for which a script's limit on the work will have been chosen
 
@@ -98,6 +99,9 @@ def run(
         raise Untraced(NOT_DIFFERENTIABLE)
 
     result = fields.as_result(method, problem, solution, solver, with_hessian)
+    if method == "trust-constr" and problem.cons is not None and result.status == 1:
+        # That status promises a gradient below `gtol`. Where rounding forbids it, the step is below `xtol`.
+        result.status = 1 if result.optimality < (settings["abstol"] or _TRUST_CONSTR_GTOL) else 2
     result.solver = f"optcompile.{type(solver).__name__}"
     if visited:
         result.allvecs = visited
