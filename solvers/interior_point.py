@@ -28,9 +28,8 @@ from optcompile.problem import Instance
 from optcompile.problem.sparsity import KKT
 from optcompile.solvers.parts import interior_start, kkt_test
 from optcompile.solvers.parts.barrier import Box
-from optcompile.solvers.parts.filter_search import Filter, Trial
-from optcompile.solvers.parts.interior_start import Scaling
-from optcompile.solvers.parts.interior_step import InteriorState, Iteration, Restoration, active_bounds
+from optcompile.solvers.parts.filter_search import Trial
+from optcompile.solvers.parts.interior_step import InteriorState, Iteration, active_bounds
 from optcompile.solvers.parts.newton_system import largest_entry
 
 _MOST_NUMBERS_EACH = 8000  # for each unknown and constraint: a dense Hessian of 1,000 unknowns has as many
@@ -43,8 +42,8 @@ class InteriorPoint(FlatSolver):
     dense. Large ones are sparse, with a pattern that is detected or given as `sparsity`. Bounds hold
     throughout; the constraints hold only at the end. `multipliers` on the problem makes a warm start.
 
-    `Success` means that the last Newton step was short, and that a relative change of `reltol` accounts for
-    all that is left of the KKT conditions. `Infeasible` means a local minimum of the squared violation.
+    `Success` means that the KKT conditions hold to within rounding or noise, and that no direction along the
+    active constraints has negative curvature. `Infeasible` means a local minimum of the squared violation.
 
     Example:
         >>> import optcompile as oc
@@ -104,13 +103,7 @@ class InteriorPoint(FlatSolver):
         warm = lax.is_finite(given).any()
         point = objective.evaluate(interior_start.interior(box, objective.coordinates.conform(u), warm))
         constraints, optimality = objective.constraints(point.u), objective.optimality(point)
-        zero, endless = (jnp.full((), x, objective.dtype) for x in (0, np.inf))
-        state = InteriorState(
-            constraints, constraints, jnp.where(warm, -given, 0).astype(objective.dtype),
-            jnp.zeros_like(jnp.stack(box)), zero, Scaling(jnp.ones_like(box.lower), zero), Filter.empty(zero),
-            Restoration(np.False_, zero, zero, zero, np.False_, endless), zero, np.False_, lax.abs(point.u),
-            endless, np.int32(0), np.False_,
-        )  # fmt: skip
+        state = InteriorState.at(box, constraints, jnp.where(warm, -given, 0).astype(objective.dtype))
         finite = is_finite(point, optimality) & lax.is_finite(largest_entry(constraints))
         code = first_code((~finite, ReturnCode.InitialFailure))
         return SolverState(point, optimality, code, state, phase=lax.select(warm | ~finite, IDLE, STARTING))
@@ -119,6 +112,7 @@ class InteriorPoint(FlatSolver):
         iteration = Iteration(objective, current)
         iteration.linearise()
         iteration.lower_mu()
+        iteration.factorise()
         new = iteration.conclude(iteration.search())
         paused = current._replace(code=objective.missed_entry, state=current.state._replace(missed=np.True_))
         return select(iteration.missed, paused, new) if objective.kkt.sparse else new

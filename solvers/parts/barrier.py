@@ -95,7 +95,11 @@ class Box(NamedTuple):
         change = self.central(primal, mu) - multipliers - slopes * step
         multipliers += _to_boundary(multipliers, change, fraction) * change
         central = self.central(new, mu)
-        return jnp.clip(multipliers, central / _DEVIATION, central * _DEVIATION)
+        # Where rounding keeps a variable from coming nearer, the distance says nothing of the multiplier.
+        nearest = self.distances(new) <= 2 * self._margins()
+        return jnp.clip(
+            multipliers, central / _DEVIATION, jnp.where(nearest & self.present, np.inf, central * _DEVIATION)
+        )
 
 
 def _to_boundary(values: Array, changes: Array, fraction: Array) -> Array:

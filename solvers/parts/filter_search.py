@@ -84,6 +84,7 @@ class Search(NamedTuple):
     length: Array
     trial: Trial
     accepted: Array
+    reduction: Array  # of `phi`
     armijo: Array  # whether by the objective alone, so that the filter stays as it is
 
 
@@ -122,7 +123,7 @@ def search(line: Line, here: Trial, filter: Filter) -> Search:
         correct = solving & helping & (merit.theta > 0) & (now.corrections < _MOST_CORRECTIONS)
         exhausted = ~correct & ~(newton_length / 2 > _shortest(current.theta, least_theta, descent))
         return _Progress(
-            Search(newton, used, length, trial, accepted, switching & armijo),
+            Search(newton, used, length, trial, accepted, current.phi - merit.phi, switching & armijo),
             newton_length,
             length * now.residual + trial.constraints - trial.slacks,  # (27)
             merit.theta,
@@ -131,7 +132,7 @@ def search(line: Line, here: Trial, filter: Filter) -> Search:
         )
 
     zero = Direction(jnp.zeros_like(line.gradient), jnp.zeros_like(line.residual))
-    blank = Search(zero, zero, real(0), here, np.False_, np.False_)
+    blank = Search(zero, zero, real(0), here, np.False_, real(0), np.False_)
     start = _Progress(blank, real(0), line.residual, current.theta, np.int32(0), np.False_)
     return repeat(attempt, lambda now: ~now.over, start).search
 

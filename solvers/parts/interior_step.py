@@ -1,7 +1,7 @@
 """One iteration of `InteriorPoint`. Equation numbers are those of Wächter and Biegler (2006).
 
-Restoration, which here minimises the squared residual, and the first multipliers are modes of the same
-iteration, so it compiles once.
+Restoration, which here minimises the squared violation, the first multipliers and a step along a
+`curvature_ray` are modes of the same iteration, so it compiles once.
 """
 
 from typing import NamedTuple
@@ -14,36 +14,59 @@ from optcompile.base.arrays import Array
 from optcompile.base.hashing import jitter
 from optcompile.base.hints import computed_once, when
 from optcompile.base.trees import dot, inf_norm, select
-from optcompile.core import Objective, Point, ReturnCode, SolverState, first_code
-from optcompile.core.measures import relative, rounding, tolerance
+from optcompile.core import Objective, ReturnCode, SolverState
+from optcompile.core.measures import relative, tolerance
 from optcompile.core.point import IDLE
 from optcompile.core.solver import is_finite
+from optcompile.core.verdict import Evidence, decide
 from optcompile.linalg.structure import Matrix
-from optcompile.solvers.parts import filter_search, interior_start, kkt_test, newton_system
+from optcompile.solvers.parts import curvature_ray, divergence, filter_search, interior_start, newton_system
 from optcompile.solvers.parts.barrier import Box
+from optcompile.solvers.parts.curvature_ray import Ray
+from optcompile.solvers.parts.divergence import Milestone, Stretch
 from optcompile.solvers.parts.filter_search import Filter, Line, Merit, Search, Trial
 from optcompile.solvers.parts.interior_start import Scaling
-from optcompile.solvers.parts.kkt_test import Magnitudes
+from optcompile.solvers.parts.kkt_test import (
+    ROUNDINGS,
+    Candidate,
+    Examination,
+    Rounding,
+    excess_over,
+    violations,
+)
 from optcompile.solvers.parts.newton_system import Direction, System, largest_entry
 
 # The paper's constants
 _KAPPA_EPSILON, _KAPPA_MU, _THETA_MU, _TAU_MIN, _S_MAX = 10.0, 0.2, 1.5, 0.99, 100.0
-_LAMBDA_MAX, _RHO, _KAPPA_RESTO, _DIVERGING = 1e3, 1e3, 0.9, 1e20
+_LAMBDA_MAX, _RHO, _KAPPA_RESTO, _KAPPA_PUSH = 1e3, 1e3, 0.9, 1e-2
 
 _STEEPEST_FALL = 1e-4  # of `mu`, in one step; rounding would swamp what is left of the distances
 _COARSE = 1e-2  # of the largest unknown: the least size against which a step is called short
 _NEGLIGIBLE_SHIFT = 1e-4  # a larger inertia correction can make a step short far from any solution
-_NOISE_FLOOR, _STALLED = 3, 15  # tests without progress, until looser tolerances apply, and until the end
+_NOISE_FLOOR, _STALLED = 3, 15  # tests without progress, until noise is allowed for, and until the end
 _PERTURBATION = 1e-2  # relative, to leave a saddle or a peak of the violation
+_CRAWL, _MOST_CRAWLS = 0.05, 8  # so many steps in a row that remove less of the residual call for restoration
+_LEAST_BARRIER = 1e-2  # of the objective's curvature: the barrier of an active bound has more
+_FIRM_BARRIER = 1e3  # the same, beyond any logarithm of a float
 
 
 class Restoration(NamedTuple):
     active: Array
-    weight: Array  # of the squared residual
-    theta: Array  # where it began
+    weight: Array  # of the squared violation
+    theta: Array  # where it began, or zero if it must go on to a feasible point
+    first_violation: Array  # the largest there, scaled
     mu: Array  # to go on with afterwards
     perturb: Array  # whether the next step is to be a random one
     least: Array  # the residual at which it last came to rest
+
+
+class Tests(NamedTuple):
+    """The record of the candidates for a solution."""
+
+    least_error: Array
+    last_error: Array
+    failed: Array  # those that were no better than the one before, since the best
+    stationary: Array  # whether the last iteration's met the first-order conditions
 
 
 class InteriorState(NamedTuple):
@@ -57,10 +80,45 @@ class InteriorState(NamedTuple):
     restoration: Restoration
     shift: Array  # of the last inertia correction
     solved: Array  # whether the last step was too short to lower the barrier problem's error further
-    largest: Array  # magnitude that each unknown has had
-    least_error: Array
-    failed_tests: Array  # since that last halved
+    resting: Array  # whether it was so short, if only through the inertia correction
+    throttled: Array  # whether that correction or rounding limited it, more than curvature did
+    crawls: Array  # steps in a row that have removed next to none of the residual
+    radius: Array  # in scales: beyond it the unknowns may step only from a feasible point
+    milestone: Milestone
+    tests: Tests
     missed: Array
+
+    @classmethod
+    def at(cls, box: Box, constraints: Array, multipliers: Array) -> "InteriorState":
+        zero = jnp.zeros((), box.lower.dtype)
+        infinity = zero + np.inf
+        return cls(
+            constraints=constraints,
+            slacks=constraints,
+            multipliers=multipliers,
+            bound_multipliers=jnp.zeros_like(jnp.stack(box)),
+            mu=zero,
+            scaling=Scaling(jnp.ones_like(box.lower), zero),
+            filter=Filter.empty(zero),
+            restoration=Restoration(
+                active=np.False_,
+                weight=zero,
+                theta=zero,
+                first_violation=zero,
+                mu=zero,
+                perturb=np.False_,
+                least=infinity,
+            ),
+            shift=zero,
+            solved=np.False_,
+            resting=np.False_,
+            throttled=np.False_,
+            crawls=np.int32(0),
+            radius=zero + divergence.NEIGHBOURHOOD,
+            milestone=Milestone.none(box.lower),
+            tests=Tests(least_error=infinity, last_error=infinity, failed=np.int32(0), stationary=np.False_),
+            missed=np.False_,
+        )
 
 
 def active_bounds(box: Box, here: Trial, state: InteriorState) -> Array:
@@ -73,10 +131,21 @@ class Iteration:
     """One trip of the loop, as it is traced. Its methods are called in order."""
 
     def __init__(self, objective: Objective, current: SolverState) -> None:
-        self.objective, self.box, self.size = objective, Box.of(objective), objective.size
+        self.objective, self.size = objective, objective.size
         self.state: InteriorState = current.state._replace(missed=np.False_)
         self.point, self.starting = current.point, current.starting
         self.restoring = self.state.restoration.active
+        self.regular = ~self.restoring & ~self.starting
+        self.limits = Box.of(objective)
+        self.is_slack = jnp.arange(len(self.limits.lower)) >= self.size
+        # In restoration a slack has no barrier. It is held at a limit that is violated, or else is free.
+        primal = self.here.primal
+        held = (primal == self.limits.lower) | (primal == self.limits.upper)
+        loose = Box(jnp.where(held, primal, -np.inf), jnp.where(held, primal, np.inf))
+        self.box = Box(
+            lower=jnp.where(self.restoring & self.is_slack, loose.lower, self.limits.lower),
+            upper=jnp.where(self.restoring & self.is_slack, loose.upper, self.limits.upper),
+        )
 
     @property
     def here(self) -> Trial:
@@ -100,15 +169,31 @@ class Iteration:
             return state._replace(filter=Filter.empty(lax.abs(residual).sum()))
 
         self.state = state = when(self.state.scaling.cost == 0, begun, self.state)
-        sizes = self._sizes(self.point, objective.eps ** (1 / 3))
-        self.magnitudes = Magnitudes.of(self.box, self.here, sizes, self.jacobian, self.hessian)
         pulled = jnp.concatenate([self.jacobian.tdot(state.multipliers), -state.multipliers])
         self.gradient = jnp.pad(weight * self.point.grad, (0, len(state.slacks)))
         self.lagrangian_gradient = self.gradient + pulled
+        self.system = self._system()
+        self.rounding = Rounding.at(objective, self.system, self.here, state.multipliers)
 
-    def _sizes(self, point: Point, floor: float) -> Array:
-        scales, curvatures = self.state.scaling.scales[: self.size], self.hessian.diagonal()
-        return kkt_test.sizes(self.objective, point, curvatures, self.state.largest, scales, floor)
+    def _system(self) -> System:
+        """All of the Newton system that does not depend on `mu`."""
+        state, size = self.state, self.size
+        scales, cost = state.scaling
+        curvature = (state.bound_multipliers / self.box.distances(self.here.primal)).sum(0)
+        sizes = lax.max(scales, lax.abs(self.here.primal))
+        return System(
+            # The first multipliers fit the gradient by least squares (36), with the identity as Hessian.
+            hessian=self.hessian.map(lambda x: jnp.where(self.starting, 0, x)),
+            jacobian=self.jacobian,
+            curvature=jnp.where(self.starting, cost / scales**2, curvature),
+            relaxed=jnp.where(self.restoring, scales[size:] ** 2 / (state.restoration.weight * cost), 0),
+            free=self.box.free,
+            scales=scales,
+            # The paper shifts in the first scaling, which throttles a variable that has since grown.
+            # Outside restoration the unknowns keep that: it took fewer iterations on collocation problems.
+            sizes=jnp.where(self.restoring | self.is_slack, sizes, scales),
+            cost=cost,
+        )
 
     def lower_mu(self) -> None:
         """For as long as the barrier problem is solved to its tolerance (5, 7)."""
@@ -133,11 +218,12 @@ class Iteration:
 
         mu = lax.while_loop(solved, lowered, state.mu)
         self.state = state._replace(mu=mu, filter=state.filter.emptied((mu < state.mu) & ~self.restoring))
-        self.fraction = jnp.maximum(_TAU_MIN, 1 - mu)
+        # A step right up to a bound would leave a logarithm there a hundred iterations to recover from.
+        self.fraction = jnp.clip(1 - mu, _TAU_MIN, 1 - self.objective.eps**0.5)
 
     def _excess(self, trial: Trial) -> Array:
         """Each constraint's scaled residual beyond its rounding."""
-        excess = lax.abs(trial.constraints - trial.slacks) - self.objective.eps * self.magnitudes.constraints
+        excess = lax.abs(trial.constraints - trial.slacks) - self.rounding.constraints / ROUNDINGS
         return jnp.maximum(excess, 0) / self.state.scaling.scales[self.size :]
 
     def _merit(self, trial: Trial, mu: Array, restoring: Array) -> Merit:
@@ -147,111 +233,282 @@ class Iteration:
             restoring, self.state.restoration.weight * (residual**2).sum() / 2, trial.point.value / cost
         )
         finite = is_finite(trial.point, inf_norm(trial.point.grad))
-        phi = jnp.where(finite, value + mu * self.box.barrier(trial.primal, scales), np.nan)
+        box = select(restoring, self.box, self.limits)
+        phi = jnp.where(finite, value + mu * box.barrier(trial.primal, scales), np.nan)
         return Merit(jnp.where(restoring, 0, self._excess(trial).sum()), phi)
 
+    def _ray_merit(self, trial: Trial, merit: Merit) -> Merit:
+        """The Lagrangian, which shows the curvature along the constraints, while they keep to the ray."""
+        scales, cost = self.state.scaling
+        bending = (trial.constraints - trial.slacks) - (self.here.constraints - self.here.slacks)
+        length = inf_norm((trial.point.u - self.point.u) / scales[: self.size])
+        straight = ~(lax.abs(bending) > length * self.ray.bending).any()
+        lagrangian = merit.phi + (self.state.multipliers * bending).sum() / cost
+        return Merit(jnp.zeros_like(merit.theta), jnp.where(straight, lagrangian, np.nan))
+
+    def factorise(self) -> None:
+        """With the least shift that gives the inertia of a minimum."""
+        state, system = self.state, self.system
+        scales, cost = state.scaling
+        proximal = jnp.where(self.restoring, lax.sqrt(state.mu), 0) * cost / system.sizes**2
+        self.system = system._replace(curvature=system.curvature + proximal)
+        slope = lax.max(inf_norm(jnp.where(system.free, self.gradient, 0) * scales) / cost, state.mu)
+        least_curvature = slope / jnp.maximum(self._extent(self.here), 1)
+        self.factorised = newton_system.factorise(
+            self.objective.kkt, self.system, state.shift, least_curvature
+        )
+        self.shift = self.factorised.shift
+        self.state = state._replace(shift=jnp.where(self.shift > 0, self.shift, state.shift))
+
+        def flattest(_: Ray) -> Ray:
+            return curvature_ray.flattest(
+                self.objective,
+                self.system,
+                self.factorised,
+                self.point.u,
+                self.lagrangian_gradient,
+                self.rounding.value,
+                resting=state.tests.stationary | ~state.throttled,
+                stationary=state.tests.stationary,
+            )
+
+        suspect = (state.tests.stationary | state.resting) & (self.shift > 0)
+        self.ray = when(suspect | state.throttled, flattest, Ray.none(self.system))
+
     def search(self) -> Search:
-        """Factorise the Newton system, and search along its direction."""
+        """Along the Newton direction, or the ray if that is useful."""
         state, box, primal, size = self.state, self.box, self.here.primal, self.size
-        (scales, cost), restoration = state.scaling, state.restoration
+        scales, cost = state.scaling
+        perturb, on_ray = state.restoration.perturb, self.ray.useful
         barrier = state.mu * cost * box.barrier_gradient(primal, scales)
-        curvature = (state.bound_multipliers / box.distances(primal)).sum(0)
-        sizes = lax.max(scales, lax.abs(primal))
-        curvature += jnp.where(self.restoring, lax.sqrt(state.mu), 0) * cost / sizes**2
-        relaxed = jnp.where(self.restoring, scales[size:] ** 2 / (restoration.weight * cost), 0)
-        # The first multipliers fit the gradient by least squares (36): a step with the identity as Hessian.
-        hessian = self.hessian.map(lambda x: jnp.where(self.starting, 0, x))
-        curvature = jnp.where(self.starting, cost / scales**2, curvature)
-        gradient = self.lagrangian_gradient + jnp.where(
-            self.starting, -box.net(state.bound_multipliers), barrier
-        )
-        # The paper shifts in the first scaling, which throttles a variable that has since grown far larger.
-        # Outside restoration the unknowns keep that: it took fewer iterations on collocation problems.
-        self.shifted_sizes = jnp.where(self.restoring | (jnp.arange(len(scales)) >= size), sizes, scales)
-        system = System(
-            hessian, self.jacobian, curvature, relaxed, box.free, scales, self.shifted_sizes, cost
-        )
-        slope = lax.max(inf_norm(jnp.where(box.free, self.gradient, 0) * scales) / cost, state.mu)
-        least_curvature = slope / inf_norm((sizes / scales)[:size])
-        factorised = newton_system.factorise(self.objective.kkt, system, state.shift, least_curvature)
-        self.shift = factorised.shift
-        self.state = state._replace(shift=jnp.where(factorised.shift > 0, factorised.shift, state.shift))
-        random = _PERTURBATION * sizes * jitter(primal, self.objective.iteration)
+        pressure = jnp.where(self.starting, -box.net(state.bound_multipliers), barrier)
+        self.barrier_gradient = jnp.where(box.free, self.lagrangian_gradient + pressure, 0)
+        descent = jnp.where(self.restoring | on_ray, self.lagrangian_gradient, self.gradient) + barrier
+        self.descent = jnp.where(box.free, descent / cost, 0)
+        random = _PERTURBATION * self.system.sizes * jitter(primal, self.objective.iteration)
 
         def direction(residual: Array) -> Direction:
-            step, dual = newton_system.solve(system, factorised, gradient, residual)
-            step = jnp.where(restoration.perturb, jnp.where(box.free, random, 0), step)
-            return Direction(jnp.where(self.starting, 0, step), dual)
+            step, dual = newton_system.solve(self.system, self.factorised, self.barrier_gradient, residual)
+            step = jnp.where(perturb, jnp.where(box.free, random, 0), step)
+            step = jnp.where(on_ray, self.ray.step, step)
+            return Direction(jnp.where(self.starting, 0, step), jnp.where(on_ray, 0, dual))
 
         def evaluate(step: Array) -> Trial:
             moved = computed_once(box.inside(primal + step))
             point = self.objective.replace(mends=False).evaluate(moved[:size])
-            return Trial(point, self.objective.constraints(point.u), moved[size:])
-
-        def trusted(step: Array) -> Array:
-            # So near a solution, rounding decides the merit.
-            short = relative(step[:size], self.magnitudes.unknowns) <= lax.sqrt(tolerance(self.objective))
-            return (
-                (short & self._nearly_feasible(self.here) & ~self.restoring)
-                | restoration.perturb
-                | self.starting
+            constraints = self.objective.constraints(point.u)
+            # The slack reset of Byrd, Hribar and Nocedal (1999) lowers both the residual and the barrier.
+            limits = self.limits.part(slice(size, None))
+            roomier = limits.free & (limits.distances(constraints) >= limits.distances(moved[size:])).all(0)
+            slacks = jnp.where(roomier, constraints, moved[size:])
+            return Trial(
+                point, constraints, jnp.where(self.restoring, jnp.clip(constraints, *limits), slacks)
             )
 
-        descent = (jnp.where(self.restoring, self.lagrangian_gradient, self.gradient) + barrier) / cost
-        self.descent = jnp.where(box.free, descent, 0)
+        def merit(trial: Trial) -> Merit:
+            usual = self._merit(trial, state.mu, self.restoring)
+            return select(on_ray, self._ray_merit(trial, usual), usual)
+
         line = Line(
-            direction, lambda step: box.longest_step(primal, step, self.fraction), evaluate,
-            lambda trial: self._merit(trial, state.mu, self.restoring), trusted, self.descent,
-            jnp.where(self.restoring | self.starting, 0, state.constraints - state.slacks),
-        )  # fmt: skip
-        return filter_search.search(line, self.here, state.filter.emptied(self.restoring))
+            direction=direction,
+            longest=lambda step: box.longest_step(primal, step, self.fraction),
+            evaluate=evaluate,
+            merit=merit,
+            trusted=lambda step: (self._is_negligible(step) & ~on_ray) | perturb | self.starting,
+            gradient=self.descent,
+            residual=jnp.where(self.regular, state.constraints - state.slacks, 0),
+        )
+        search = filter_search.search(line, self.here, state.filter.emptied(self.restoring | on_ray))
+        # The search forgives a rise within rounding, but a ray must prove itself.
+        proved = ~on_ray | (search.reduction * cost > self.rounding.value)
+        return search._replace(accepted=search.accepted & proved)
 
-    def _residual(self, trial: Trial) -> Array:
-        return kkt_test.relative_residual(trial.constraints - trial.slacks, self.magnitudes)
+    def _extent(self, trial: Trial) -> Array:
+        """The largest unknown, in scales."""
+        return inf_norm(trial.point.u / self.state.scaling.scales[: self.size])
 
-    def _nearly_feasible(self, trial: Trial) -> Array:
-        return self._residual(trial) <= self.objective.eps**0.25
+    def _is_short(self, step: Array) -> Array:
+        """Whether the next Newton step should be within the tolerance."""
+        floor = _COARSE * jnp.maximum(self._extent(self.here), self.objective.eps**0.5)
+        sizes = lax.max(lax.abs(self.point.u), floor * self.state.scaling.scales[: self.size])
+        return relative(step[: self.size], sizes) <= lax.sqrt(tolerance(self.objective))
+
+    def _is_negligible(self, step: Array) -> Array:
+        """Whether rounding or noise would decide the merit. Far from zero, even a bold step is short."""
+        state, multipliers = self.state, lax.abs(self.state.multipliers)
+        change = lax.abs(dot(self.descent, step)) * state.scaling.cost
+        residual = (multipliers * lax.abs(state.constraints - state.slacks)).sum()
+        noise = ROUNDINGS * self.rounding.value + tolerance(self.objective) * lax.abs(self.point.value)
+        restoration_noise = (multipliers * self.rounding.constraints).sum() / ROUNDINGS
+        hidden = jnp.where(self.restoring, change <= restoration_noise, change + residual <= noise)
+        return self._is_short(step) & hidden
 
     def conclude(self, search: Search) -> SolverState:
-        """Take the step, enter or leave restoration, and test the result."""
-        objective, box, old, here = self.objective, self.box, self.state, self.here
-        (scales, cost), regular = old.scaling, ~self.restoring & ~self.starting
-        moved = search.accepted & ~self.starting
+        """Take the step, test the result, and enter or leave restoration."""
+        objective, old, here = self.objective, self.state, self.here
+        newton = self.regular & ~self.ray.useful
+        # Far out, rounding would hide a contradiction between the constraints. So that is settled first.
+        was_feasible = excess_over(violations(self.limits, here.constraints), self.rounding.constraints) <= 1
+        premature = self.regular & search.accepted & ~was_feasible & (self._extent(search.trial) > old.radius)
+        moved = search.accepted & ~self.starting & ~premature
         trial = select(moved, search.trial, here)
-        duals = box.stepped_multipliers(
+        state = self._stepped(search, trial, moved)
+        rounding = Rounding.at(objective, self.system, trial, state.multipliers)
+        violation = excess_over(violations(self.limits, trial.constraints), rounding.constraints)
+        state = self._with_progress(state, search, trial, violation)
+        radius = jnp.maximum(divergence.vast(objective.dtype), divergence.NEIGHBOURHOOD * self._extent(here))
+        state = state._replace(radius=jnp.where(premature | was_feasible, radius, old.radius))
+
+        short = self._is_short(search.newton.primal)
+        stuck = newton & ~search.accepted & ~short
+        still = self._is_negligible(trial.primal - here.primal) | ~moved
+        tested = self.regular & ~premature & (still | (short & newton)) & (objective.reltol > 0)
+        tests, found, evidence = when(
+            tested,
+            lambda x: self._test(state, x[1], rounding, still, stuck),
+            (state.tests, Candidate.unpolished(trial, state.multipliers), (np.False_, violation)),
+        )
+        stretch = self._stretch(state, trial, rounding)
+        stationary, polished_violation = evidence[0] & ~stretch.hidden, evidence[1]
+        state = state._replace(tests=tests._replace(stationary=stationary))
+        ray_is_left = state.throttled & (violation <= 1)
+        exhausted = self.regular & ~stationary & ((stuck & ~ray_is_left) | (tests.failed >= _STALLED))
+
+        fully = premature | (state.crawls >= _MOST_CRAWLS)
+        entering = self.regular & ~stationary & (fully | (exhausted & (violation > 1)))
+        state, least_violation, jammed = when(
+            entering | self.restoring,
+            lambda x: self._restore(x[0], trial, search, violation <= 1, fully),
+            (state, np.False_, np.False_),
+        )
+        state = state._replace(milestone=select(violation <= 1, stretch.end, old.milestone))
+        optimality = self._optimality(state, trial)
+        within_abstol = self.regular & (optimality < objective.abstol)
+        searched = old.tests.stationary & ~(self.ray.useful & moved)
+        code = decide(
+            Evidence(
+                converged=stationary | within_abstol,
+                exhausted=jammed | (exhausted & ~entering & (objective.reltol > 0)),
+                violation=jnp.where(stationary, polished_violation, violation),
+                least_violation=least_violation,
+                diverged=stretch.diverged(exhausted),
+                # Wrong inertia counts as such until a ray from a stationary point has found no way down.
+                negative_curvature=(self.shift > 0) & ~searched & ~within_abstol,
+            )
+        )
+        final = state._replace(
+            constraints=found.trial.constraints, slacks=found.trial.slacks, multipliers=found.multipliers
+        )
+        return select(
+            stationary & (code == ReturnCode.Success),
+            SolverState(found.trial.point, inf_norm(found.gradient), code, final, phase=IDLE),
+            SolverState(trial.point, optimality, code, state, phase=IDLE),
+        )
+
+    def _stepped(self, search: Search, trial: Trial, moved: Array) -> InteriorState:
+        """The state at `trial`, which is where it was unless the step has `moved` it."""
+        old, here = self.state, self.here
+        scales, cost = old.scaling
+        duals = self.box.stepped_multipliers(
             old.bound_multipliers, here.primal, search.used.primal, trial.primal, old.mu * cost, self.fraction
         )
         multipliers = old.multipliers + jnp.where(moved, search.length * search.used.dual, 0)
         fitted = largest_entry(search.newton.dual * scales[self.size :]) <= _LAMBDA_MAX * cost
-        multipliers = jnp.where(self.starting & fitted, search.newton.dual, multipliers)
-        short = relative(search.newton.primal[: self.size], self._sizes(trial.point, _COARSE))
-        short = (short <= lax.sqrt(tolerance(objective))) & regular & self._nearly_feasible(trial)
         merit = self._merit(here, old.mu, np.False_)
-        state = old._replace(
-            constraints=trial.constraints, slacks=trial.slacks, multipliers=multipliers,
-            bound_multipliers=jnp.where(moved, duals, old.bound_multipliers),
-            filter=old.filter.augmented(merit, regular & ~(moved & search.armijo)),
-            solved=short & ((search.length > _TAU_MIN) | ~moved) & (self.shift <= _NEGLIGIBLE_SHIFT),
-            largest=lax.max(old.largest, lax.abs(trial.point.u)),
-        )  # fmt: skip
+        filter = old.filter.augmented(merit, self.regular & ~(moved & search.armijo))
+        # The residual that a step leaves grows with the unknowns.
+        reference = lax.max(filter.reference, self._extent(trial) / divergence.NEIGHBOURHOOD)
 
-        stuck = regular & ~moved & ~short
-        entering = stuck & (self._residual(here) > tolerance(objective))
-        state, code = when(
-            entering | self.restoring,
-            lambda x: self._restore(x[0], trial, search, merit),
-            (state, first_code()),
+        # Beyond a saddle other bounds may be active, and only a barrier in proportion to the gain finds them.
+        leapt = self.ray.useful & moved
+        gain = (here.point.value - trial.point.value) / cost / (_KAPPA_EPSILON * len(scales))
+        return old._replace(
+            constraints=trial.constraints,
+            slacks=trial.slacks,
+            multipliers=jnp.where(self.starting & fitted, search.newton.dual, multipliers),
+            bound_multipliers=jnp.where(moved, duals, old.bound_multipliers),
+            mu=jnp.where(leapt & self.ray.concave & ~old.throttled, lax.max(old.mu, gain), old.mu),
+            filter=filter._replace(reference=reference).emptied(leapt),
+            tests=old.tests._replace(least_error=jnp.where(leapt, np.inf, old.tests.least_error)),
         )
-        diverged = inf_norm(trial.point.u / scales[: self.size]) > _DIVERGING
-        code = first_code((diverged, ReturnCode.Unstable), otherwise=code)
-        optimality = self._optimality(state, trial)
-        feasible = self._residual(trial) <= objective.eps**0.5
-        code = first_code(
-            (regular & feasible & (optimality < objective.abstol), ReturnCode.Success), otherwise=code
+
+    def _with_progress(
+        self, state: InteriorState, search: Search, trial: Trial, violation: Array
+    ) -> InteriorState:
+        """Record what a Newton step has achieved, and what has held it back."""
+        old, size, step = self.state, self.size, search.newton.primal
+        newton = self.regular & ~self.ray.useful
+        residual = old.constraints - old.slacks
+        short, whole = self._is_short(step), search.length > _TAU_MIN
+        negligible = self._is_negligible(step)
+        centred = (lax.abs(dot(self.descent, step)) <= old.mu) | negligible
+        resting = newton & short & ((whole & centred) | ~search.accepted)
+
+        damped = whole & self._is_damped(search.newton) & ((self.shift > 0) | ~negligible)
+        nearly_feasible = violation * ROUNDINGS * self.objective.eps <= self.objective.eps**0.25
+        throttled = newton & nearly_feasible & jnp.where(search.accepted, damped, ~short & ~old.throttled)
+
+        move = trial.primal - self.here.primal
+        left = residual + self.jacobian.dot(move[:size]) - move[size:]
+        before, after = (lax.abs(x / old.scaling.scales[size:]).sum() for x in (residual, left))
+        crawled = newton & (violation > 1) & (after > (1 - _CRAWL) * before)
+        return state._replace(
+            solved=resting & (self.shift <= _NEGLIGIBLE_SHIFT),
+            resting=resting,
+            throttled=throttled,
+            crawls=jnp.where(crawled, old.crawls + 1, 0),
         )
-        new = SolverState(trial.point, optimality, code, state, phase=IDLE)
-        due = (short | (stuck & ~entering)) & (code == ReturnCode.Default) & (objective.reltol > 0)
-        return when(due, lambda new: self._test(new, search, stuck), new)
+
+    def _is_damped(self, newton: Direction) -> Array:
+        """Whether the shift or the factor's rounding accounts for most of the curvature along a step."""
+        step, move = newton.primal, newton.primal[: self.size]
+        residual = jnp.where(self.regular, self.state.constraints - self.state.slacks, 0)
+        assumed = (newton.dual * residual).sum() - dot(self.barrier_gradient, step)
+        actual = dot(move, self.hessian.dot(move)) + dot(step, self.system.curvature * step)
+        actual += (self.system.relaxed * newton.dual**2).sum()
+        return (assumed > 0) & (actual < assumed / 2)
+
+    def _test(
+        self, state: InteriorState, start: Candidate, rounding: Rounding, still: Array, stuck: Array
+    ) -> tuple[Tests, Candidate, tuple[Array, Array]]:
+        """Also returns whether the candidate meets the first-order conditions, and its violation."""
+        trial, old = start.trial, state.tests
+        # Where the objective curves far more than the barrier, as a logarithm does, no bound holds it.
+        change = jnp.pad(self.hessian.diagonal(), (0, len(state.slacks))) * self.box.distances(
+            self.here.primal
+        )
+        held = state.bound_multipliers >= _LEAST_BARRIER * lax.abs(change)
+        active = active_bounds(self.box, trial, state) & held
+        examination = Examination(
+            objective=self.objective,
+            system=self.system,
+            factorised=self.factorised,
+            origin=self.here,
+            origin_multipliers=self.state.multipliers,
+            iterate=trial,
+            active=active,
+            firmly_held=~(active & (state.bound_multipliers < _FIRM_BARRIER * change)).any(),
+            rounding=rounding,
+        )
+        found = examination.polished(start)
+        failed = old.failed + (still & ~(found.error < old.last_error))
+        tests = old._replace(
+            least_error=jnp.fmin(found.error, old.least_error),
+            last_error=found.error,
+            failed=jnp.where(found.error < old.least_error, 0, failed),
+        )
+        evidence = examination.evidence(found, stuck | (tests.failed >= _NOISE_FLOOR))
+        return tests, found, (decide(evidence) == ReturnCode.Success, evidence.violation)
+
+    def _stretch(self, state: InteriorState, trial: Trial, rounding: Rounding) -> Stretch:
+        return divergence.stretch(
+            old=state.milestone,
+            new=Milestone(trial.primal, trial.point.value),
+            box=self.limits,
+            scales=state.scaling.scales,
+            gradient=trial.point.grad + self.jacobian.tdot(state.multipliers),
+            rounding=rounding.gradient,
+        )
 
     def _optimality(self, state: InteriorState, trial: Trial) -> Array:
         """Inside the bounds: the Lagrangian's gradient less their multipliers, or the complementarity."""
@@ -261,68 +518,52 @@ class Iteration:
         products = state.bound_multipliers * box.distances(trial.primal)
         return inf_norm((jnp.where(box.free & lax.is_finite(dual), dual, 0), products))
 
-    def _test(self, new: SolverState, search: Search, stuck: Array) -> SolverState:
-        state, trial = new.state, Trial(new.point, new.state.constraints, new.state.slacks)
-        active = active_bounds(self.box, trial, state)
-        found = kkt_test.examine(
-            self.objective, self.box, trial, active, state.multipliers, search.newton.dual, self.magnitudes
-        )
-        progress = found.error < state.least_error / 2
-        failed = jnp.where(progress, 0, state.failed_tests + 1)
-        state = state._replace(
-            failed_tests=failed, least_error=jnp.where(progress, found.error, state.least_error)
-        )
-        code = first_code((stuck | (failed >= _STALLED), ReturnCode.Stalled))
-        final = state._replace(
-            constraints=found.trial.constraints, slacks=found.trial.slacks, multipliers=found.multipliers
-        )
-        converged = found.converged | (found.acceptable & (stuck | (failed >= _NOISE_FLOOR)))
-        return select(
-            converged & ~self._still_falling(search),
-            SolverState(found.trial.point, found.optimality, np.int32(ReturnCode.Success), final, phase=IDLE),
-            new._replace(code=code, state=state),
-        )
-
-    def _still_falling(self, search: Search) -> Array:
-        """Whether the step is short only through the inertia correction, as along an endless valley."""
-        step, sizes = search.newton.primal / self.shifted_sizes, self.magnitudes.unknowns
-        reduction = -dot(self.gradient, search.newton.primal)
-        reduction = lax.min(reduction, self.shift * self.state.scaling.cost * dot(step, step))
-        noise = rounding(self.objective, dot(lax.abs(self.point.grad) + self.magnitudes.curvature, sizes))
-        return reduction > noise + tolerance(self.objective) * lax.abs(self.point.value)
-
     def _restore(
-        self, state: InteriorState, trial: Trial, search: Search, merit: Merit
-    ) -> tuple[InteriorState, Array]:
-        """Begin restoration, go on with it, or return from it (section 3.3)."""
-        objective, (scales, cost), old = self.objective, state.scaling, state.restoration
-        residual = (trial.constraints - trial.slacks) / scales[self.size :]
-        largest, entering = largest_entry(residual), ~self.restoring
-        begun = old._replace(weight=_RHO / largest, theta=merit.theta, mu=state.mu)
+        self, state: InteriorState, trial: Trial, search: Search, feasible: Array, fully: Array
+    ) -> tuple[InteriorState, Array, Array]:
+        """Begin restoration, go on with it, or return from it (section 3.3).
+
+        Also returns whether the violation is least here, and whether there is no way forward.
+        """
+        old, entering = state.restoration, ~self.restoring
+        cost, scales = state.scaling.cost, state.scaling.scales[self.size :]
+        residual = violations(self.limits, trial.constraints) / scales
+        largest = largest_entry(residual)
+        begun = old._replace(
+            weight=_RHO * lax.max(state.mu, largest) / largest**2,
+            theta=jnp.where(fully, 0, self._merit(trial, state.mu, np.False_).theta),
+            first_violation=largest,
+            mu=state.mu,
+        )
         restoration = select(entering, begun, old)
 
-        reached = self._merit(trial, restoration.mu, np.False_)
-        feasible = self._residual(trial) <= tolerance(objective)
-        leaving = (reached.theta <= _KAPPA_RESTO * restoration.theta) & state.filter.accepts(reached)
-        leaving = (leaving | feasible) & ~entering
+        limits = self.limits.part(slice(self.size, None))
+        room = lax.min(lax.max(largest, restoration.first_violation) * scales, limits.upper - limits.lower)
+        inside = trial._replace(slacks=limits.inside(trial.constraints, _KAPPA_PUSH * room))
+        reached = self._merit(inside, restoration.mu, np.False_)
+        improved = (reached.theta < _KAPPA_RESTO * restoration.theta) & state.filter.accepts(reached)
+        leaving = (improved | feasible) & ~entering
 
         # The violation is least once the Newton step predicts no gain and the barrier is negligible.
         value = restoration.weight * (residual**2).sum() / 2
-        solved = (-dot(self.descent, search.newton.primal) <= tolerance(objective) * value) & ~old.perturb
-        rested = solved & (state.mu <= objective.eps**2 * value) & ~entering & ~leaving
+        rounding = jnp.where(residual != 0, self.rounding.constraints / ROUNDINGS / scales, 0)
+        negligible = tolerance(self.objective) * value + restoration.weight * (rounding**2).sum()
+        solved = (-dot(self.descent, search.newton.primal) <= negligible) & ~old.perturb
+        opposed = self._forces_cancel()
+        solved &= opposed | ~self._is_damped(search.newton)
+        rested = solved & (state.mu <= self.objective.eps * value) & ~entering & ~leaving
         perturb = rested & (reached.theta < _KAPPA_RESTO * old.least)
-        undamped = self.shift <= value  # a large inertia correction makes the gain small anywhere
-        code = first_code(
-            (entering | leaving | perturb | old.perturb, ReturnCode.Default),
-            (rested & undamped & ~self._nearly_feasible(trial), ReturnCode.Infeasible),
-            (rested | ~(search.accepted | solved), ReturnCode.Stalled),
-        )
+        over = ~(entering | leaving | perturb | old.perturb)
+        # A large inertia correction makes the gain small anywhere.
+        undamped = (self.shift <= value) | opposed
 
         afresh = entering | perturb
         mu = jnp.where(leaving, restoration.mu, jnp.where(afresh, lax.max(restoration.mu, largest), state.mu))
-        central = self.box.central(trial.primal, mu * cost)
+        central = jnp.where(leaving | ~self.is_slack, self.limits.central(inside.primal, mu * cost), 0)
+        forces = restoration.weight * cost * residual / scales
         state = state._replace(
-            multipliers=jnp.where(leaving, 0, restoration.weight * cost * residual / scales[self.size :]),
+            slacks=jnp.where(leaving, inside.slacks, jnp.clip(trial.constraints, *limits)),
+            multipliers=jnp.where(leaving, -self.box.net(central)[self.size :], forces),
             bound_multipliers=jnp.where(afresh | leaving, central, state.bound_multipliers),
             mu=mu,
             shift=jnp.where(entering | leaving, 0, state.shift),
@@ -331,8 +572,17 @@ class Iteration:
                 active=~leaving, perturb=perturb, least=jnp.where(perturb, reached.theta, old.least)
             ),
             solved=solved & ~afresh & ~leaving,
+            resting=np.False_,
+            throttled=np.False_,
         )
-        return state, code
+        return state, over & rested & undamped, over & (rested | ~(search.accepted | solved))
+
+    def _forces_cancel(self) -> Array:
+        """In restoration: whether the violated constraints pull against each other on every unknown."""
+        multipliers, magnitudes = lax.abs(self.state.multipliers), self.jacobian.map(jnp.abs)
+        rounding = lax.min(self.rounding.constraints / self.system.relaxed, _COARSE * multipliers)
+        allowed = magnitudes.tdot(lax.sqrt(tolerance(self.objective)) * multipliers + rounding)
+        return relative(self.descent[: self.size] * self.state.scaling.cost, allowed) <= 1
 
 
 def _finite(matrix: Matrix) -> Matrix:

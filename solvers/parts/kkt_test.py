@@ -1,8 +1,9 @@
-"""The termination test for constraints: a short Newton step, to a point that meets the KKT conditions.
+"""What `InteriorPoint` measures for its verdict, at the very point that it would return.
 
-Each condition is measured against the terms that it sums, so the units of the objective, of each unknown
-and of each constraint do not matter. The Lagrangian's gradient is differentiated afresh, so an entry that a
-sparse matrix lacks cannot lead to a false verdict.
+That point is `polished`: it is moved onto the active bounds, and then takes simplified Newton steps, which
+reuse the last factor, for as long as they lower the KKT residuals. Those residuals are evaluated afresh, so
+an entry that a sparse matrix lacks cannot lead to a false verdict. Each is compared with the rounding of the
+terms that it sums, which holds in any units and for any origin.
 """
 
 from typing import NamedTuple
@@ -12,33 +13,48 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
-from optcompile.base.trees import anywhere, inf_norm
-from optcompile.core import Objective, Point
-from optcompile.core.measures import relative, tolerance
-from optcompile.linalg.structure import Matrix
+from optcompile.base.hints import repeat, when
+from optcompile.base.trees import anywhere, dot, inf_norm
+from optcompile.core import Objective
+from optcompile.core.measures import relative, rounding, tolerance
+from optcompile.core.verdict import Evidence, Step, has_converged
 from optcompile.solvers.parts.barrier import Box
 from optcompile.solvers.parts.filter_search import Trial
-from optcompile.solvers.parts.newton_system import largest_entry
+from optcompile.solvers.parts.newton_system import (
+    Direction,
+    Factorised,
+    System,
+    largest_entry,
+    solve_regularised,
+)
 
-_FEASIBLE = 1.3  # the power of `reltol` for a constraint, which users hold to absolute standards
-_ROUNDINGS = 16  # that a residual may always have
-_SETTLED = 1e-2  # a relative change of the multipliers; those that diverge grow by more in each iteration
+ROUNDINGS = 16  # units in the last place of its terms that a residual may have
+_CONTRACTION = 0.25  # of the residuals in one simplified step; if they fall less, a new factor does better
+_MOST_STEPS = 6  # of polishing
+_SETTLED = 0.1  # a relative change of the multipliers; those that diverge grow by more in each iteration
 
 
-class Magnitudes(NamedTuple):
-    """What the conditions are measured against."""
+class Rounding(NamedTuple):
+    """What rounding, that of the unknowns too, can do to each quantity at a point."""
 
-    unknowns: Array  # each one's size, kept off zero
-    constraints: Array  # the sum of each one's terms, as its linearisation and its smaller limit show them
-    jacobian: Matrix  # of magnitudes
-    curvature: Array  # the change in each entry of the Lagrangian's gradient for changes of those sizes
+    constraints: Array
+    gradient: Array  # the Lagrangian's
+    value: Array
 
     @classmethod
-    def of(cls, box: Box, here: Trial, sizes: Array, jacobian: Matrix, hessian: Matrix) -> "Magnitudes":
-        jacobian = jacobian.map(jnp.abs)
-        limit = lax.abs(jnp.stack(box.part(slice(len(sizes), None)))).min(0)
-        terms = jacobian.dot(sizes) + lax.max(lax.abs(here.constraints), jnp.where(limit < np.inf, limit, 0))
-        return cls(sizes, terms, jacobian, hessian.map(jnp.abs).dot(sizes))
+    def at(cls, objective: Objective, system: System, trial: Trial, multipliers: Array) -> "Rounding":
+        eps, scales = objective.eps, system.scales[: objective.size]
+        magnitudes = lax.abs(trial.point.u)
+        slopes = _slopes(system, trial, multipliers)
+        curvature = system.hessian.map(jnp.abs).dot(magnitudes)
+        terms = slopes + curvature
+        # An entry whose terms all vanish at the solution shares the rounding of the others.
+        shared = inf_norm(terms * magnitudes) / lax.max(magnitudes, scales)
+        return cls(
+            constraints=ROUNDINGS * eps * _constraint_terms(system, trial, eps**0.5),
+            gradient=eps * (ROUNDINGS * terms + shared),
+            value=rounding(objective, lax.abs(trial.point.value) + dot(slopes + eps * curvature, magnitudes)),
+        )
 
 
 class Candidate(NamedTuple):
@@ -46,33 +62,31 @@ class Candidate(NamedTuple):
 
     trial: Trial
     multipliers: Array
-    optimality: Array
-    converged: Array  # to the tolerances
-    acceptable: Array  # to those of the noise floor
-    error: Array  # the largest residual over its tolerance
+    gradient: Array  # the Lagrangian's, projected
+    residual: Array  # of each active or violated constraint
+    step: Direction  # the simplified Newton step from here
+    error: Array  # the largest scaled residual, beyond its rounding
 
-
-def sizes(
-    objective: Objective, point: Point, curvatures: Array, largest: Array, scales: Array, floor: float
-) -> Array:
-    """For an unknown near zero, a share of the largest that it has been, or this `floor` of the others.
-
-    That share is less where it would still govern the value, and more where rounding of the value hides it.
-    """
-    share, u = tolerance(objective), point.u
-    doubling = lax.sqrt(lax.abs(point.value / curvatures))  # the move that changes the value by itself
-    least = jnp.fmax(jnp.fmin(doubling, share * largest), share * share * largest)
-    hidden = jnp.where(lax.is_finite(doubling), lax.min(objective.eps**0.5 * doubling, share * scales), 0)
-    return lax.max(lax.max(lax.abs(u), least), lax.max(hidden, floor * inf_norm(u / scales) * scales))
+    @classmethod
+    def unpolished(cls, trial: Trial, multipliers: Array) -> "Candidate":
+        return cls(
+            trial=trial,
+            multipliers=multipliers,
+            gradient=jnp.zeros_like(trial.point.u),
+            residual=jnp.zeros_like(multipliers),
+            step=Direction(jnp.zeros_like(trial.primal), jnp.zeros_like(multipliers)),
+            error=jnp.full_like(trial.point.value, np.inf),
+        )
 
 
 def violations(box: Box, constraints: Array) -> Array:
     limits = box.part(slice(len(box.lower) - len(constraints), None))
-    return lax.abs(constraints - jnp.clip(constraints, *limits))
+    return constraints - jnp.clip(constraints, *limits)
 
 
-def relative_residual(residual: Array, magnitudes: Magnitudes) -> Array:
-    return largest_entry(residual / (magnitudes.constraints + np.finfo(residual.dtype).tiny))
+def excess_over(residual: Array, allowed: Array) -> Array:
+    """The largest residual, in units of what it is allowed."""
+    return largest_entry(residual / (allowed + np.finfo(residual.dtype).tiny))
 
 
 def active_multipliers(box: Box, active: Array, multipliers: Array) -> Array:
@@ -82,41 +96,121 @@ def active_multipliers(box: Box, active: Array, multipliers: Array) -> Array:
     return jnp.where(kept, multipliers, 0)
 
 
-def examine(
-    objective: Objective,
-    box: Box,
-    trial: Trial,
-    active: Array,
-    multipliers: Array,
-    change: Array,
-    of: Magnitudes,
-) -> Candidate:
-    """Move onto the `active` bounds and test there. `change` is the last Newton step of the multipliers."""
-    size, tiny = objective.size, np.finfo(objective.dtype).tiny
-    primal = jnp.where(active[0], box.lower, jnp.where(active[1], box.upper, trial.primal))
-    point = objective.evaluate(primal[:size])
-    constraints = objective.constraints(point.u)
-    # With no gradient to balance, whatever is left of the multipliers is rounding.
-    balanced = anywhere(point.grad != 0)
-    multipliers = jnp.where(balanced, active_multipliers(box, active, multipliers), 0)
-    gradient = point.grad + objective.pullback(point.u, multipliers)
-    projected = objective.feasible_part(point.u, jnp.where(box.free[:size], -gradient, 0))
+class Examination(NamedTuple):
+    """Of the `iterate` that a Newton step has reached."""
 
-    terms = lax.abs(point.grad) + of.curvature + of.jacobian.tdot(lax.abs(multipliers))
-    terms += objective.eps ** (1 / 3) * inf_norm(terms * of.unknowns) / (of.unknowns + tiny)
-    stationarity = relative(projected, terms)
-    residual = jnp.where(multipliers != 0, constraints - primal[size:], violations(box, constraints))
-    feasibility = relative_residual(residual, of)
-    settled = ~balanced | (relative(of.jacobian.tdot(lax.abs(change)), terms) <= _SETTLED)
+    objective: Objective
+    system: System
+    factorised: Factorised
+    origin: Trial  # of the step, where the system was assembled
+    origin_multipliers: Array
+    iterate: Trial
+    active: Array  # bounds
+    firmly_held: Array  # whether their multipliers will not change sign on the way there
+    rounding: Rounding
 
-    reltol, least = tolerance(objective), _ROUNDINGS * objective.eps
-    error = lax.max(
-        stationarity / jnp.maximum(reltol, least), feasibility / jnp.maximum(reltol**_FEASIBLE, least)
-    )
-    usable = settled & lax.is_finite(point.value)
-    acceptable = stationarity <= jnp.maximum(reltol, objective.eps ** (1 / 3))
-    acceptable &= feasibility <= jnp.maximum(reltol, objective.eps**0.5)
-    found = Trial(point, constraints, primal[size:])
-    return Candidate(
-        found, multipliers, inf_norm(projected), usable & (error <= 1), usable & acceptable, error
-    )
+    def polished(self, start: Candidate) -> Candidate:
+        def attempt(carry: tuple[Candidate, Array, Array]) -> tuple[Candidate, Array, Array]:
+            old, _, count = carry
+            new = self._stepped(old)
+            return new, (new.error > 0) & (new.error < _CONTRACTION * old.error), count + 1
+
+        return repeat(attempt, lambda x: x[1] & (x[2] < _MOST_STEPS), (start, np.True_, np.int32(0)))[0]
+
+    def _stepped(self, old: Candidate) -> Candidate:
+        objective, system, size = self.objective, self.system, self.objective.size
+        box = Box.of(objective)
+        primal = old.trial.primal + old.step.primal
+        primal = jnp.where(self.active[0], box.lower, jnp.where(self.active[1], box.upper, primal))
+        point = objective.replace(mends=False).evaluate(primal[:size])
+        # On a bound a gradient may not exist, as that of a square root. The iterate's then stands in.
+        undefined = self.firmly_held & ~lax.is_finite(point.grad)
+        point = point._replace(grad=jnp.where(undefined, self.iterate.point.grad, point.grad))
+        trial = Trial(point, objective.constraints(point.u), primal[size:])
+        multipliers = active_multipliers(box, self.active, old.multipliers + old.step.dual)
+        # With no gradient to balance, whatever is left of the multipliers is rounding.
+        multipliers = jnp.where(anywhere(point.grad != 0), multipliers, 0)
+
+        gradient = point.grad + objective.pullback(point.u, multipliers)
+        gradient = -objective.feasible_part(point.u, jnp.where(box.free[:size], -gradient, 0))
+        residual = trial.constraints - trial.slacks
+        residual = jnp.where(multipliers != 0, residual, violations(box, trial.constraints))
+        dual_excess = (lax.abs(gradient) - self.rounding.gradient) * system.scales[:size] / system.cost
+        primal_excess = (lax.abs(residual) - self.rounding.constraints) / system.scales[size:]
+        return Candidate(
+            trial=trial,
+            multipliers=multipliers,
+            gradient=gradient,
+            residual=residual,
+            step=solve_regularised(system, self.factorised, jnp.pad(gradient, (0, len(residual))), residual),
+            error=inf_norm(jnp.maximum(jnp.concatenate([dual_excess, primal_excess]), 0)),
+        )
+
+    def evidence(self, found: Candidate, exhausted: Array) -> Evidence:
+        """`exhausted` says that iterations have ceased to lower the candidates' error."""
+        objective, point, reltol = self.objective, found.trial.point, tolerance(self.objective)
+        move = lax.abs(found.step.primal[: objective.size])
+        sizes = lax.max(lax.abs(point.u), self.system.scales[: objective.size])
+        complementarity = lax.abs(found.multipliers * found.residual).sum()
+        step = Step(
+            length=relative(move, lax.abs(point.u)),
+            predicted=dot(lax.abs(found.gradient), move) + complementarity,
+            value=point.value,
+            rounding=self.rounding.value + dot(self.rounding.gradient, move),
+            short=relative(move, sizes) <= lax.sqrt(reltol),
+            vanishing=relative(move, sizes) <= ROUNDINGS * objective.eps,
+        )
+        # A short step alone would not do: near a singularity, as of a logarithm, it grows from step to step.
+        lost_in_start = found.error <= objective.eps**1.5
+        at_rest = lost_in_start | exhausted
+        allowed = when(exhausted, lambda _: self._noise(found), self.rounding.constraints)
+        return Evidence(
+            converged=at_rest & step.short & has_converged(step, at_rest, reltol),
+            exhausted=exhausted,
+            violation=excess_over(found.residual, allowed),
+            reliable=self._is_reliable(found, sizes),
+        )
+
+    def _is_reliable(self, found: Candidate, sizes: Array) -> Array:
+        """Whether the Newton system describes the problem at the candidate."""
+        objective, system, point = self.objective, self.system, found.trial.point
+        # The barrier and the inertia correction shorten a step too. It must remove the gradient without them.
+        forces = system.jacobian.tdot(jnp.where(found.multipliers != 0, found.step.dual, 0))
+        left = found.gradient + system.hessian.dot(found.step.primal[: objective.size]) + forces
+        allowed = lax.abs(found.gradient) / 2 + 2 * self.rounding.gradient
+        undamped = (found.error == 0) | (relative(jnp.where(found.gradient != 0, left, 0), allowed) <= 1)
+
+        change = system.jacobian.map(jnp.abs).tdot(lax.abs(found.multipliers - self.origin_multipliers))
+        slopes = inf_norm(_slopes(system, found.trial, found.multipliers) * sizes)
+        settled = inf_norm(change * sizes) <= _SETTLED * slopes + objective.eps**0.5 * system.cost
+
+        # A bound with no multiplier may hide negative curvature. The iterate, inside it, is then the lower.
+        broken = violations(Box.of(objective), self.iterate.constraints)
+        rise = point.value - self.iterate.point.value - 2 * lax.abs(found.multipliers * broken).sum()
+        noise = ROUNDINGS * self.rounding.value + tolerance(objective) * lax.abs(point.value)
+        undercut = self.active.any() & (rise > noise)
+        return undamped & settled & ~undercut & lax.is_finite(point.value + found.error)
+
+    def _noise(self, found: Candidate) -> Array:
+        """In each constraint: the change that its slopes fail to explain, and the rounding of the start."""
+        eps, trial = self.objective.eps, found.trial
+        move = trial.point.u - self.origin.point.u
+        before = self.system.jacobian.dot(move)
+        after = self.objective.pushforward(trial.point.u, move)
+        # Curvature or a kink explains as much as the slopes at the two ends differ.
+        unexplained = lax.abs(trial.constraints - self.origin.constraints - after) - 2 * lax.abs(
+            after - before
+        )
+        terms = _constraint_terms(self.system, trial, 1)
+        return ROUNDINGS * eps * terms + lax.min(4 * jnp.fmax(unexplained, 0), eps**0.5 * terms)
+
+
+def _constraint_terms(system: System, trial: Trial, floor: float) -> Array:
+    """The magnitude of what each constraint sums. No unknown counts for less than `floor` of its scale."""
+    sizes = lax.max(lax.abs(trial.point.u), floor * system.scales[: len(trial.point.u)])
+    return system.jacobian.map(jnp.abs).dot(sizes) + lax.abs(trial.constraints)
+
+
+def _slopes(system: System, trial: Trial, multipliers: Array) -> Array:
+    """The magnitude of what each entry of the Lagrangian's gradient sums."""
+    return lax.abs(trial.point.grad) + system.jacobian.map(jnp.abs).tdot(lax.abs(multipliers))

@@ -26,6 +26,8 @@ _FIRST_SHIFT, _SHRINK, _FIRST_GROWTH, _GROWTH = 1e-4, 1 / 3, 100.0, 8.0
 # where there is no curvature, and for the residual at which refinement ends
 _REGULARISED, _MOST_REGULARISED, _REFINED = 0.75, 0.5, 0.5
 _MOST_REFINEMENTS = 10
+_STEEPEST_ROW = 1e3  # in scales; it begins at 100 or less
+_INVERSE_ITERATIONS = 40  # each favours a negative curvature by 8/7 or more, if the shift had to grow for it
 _CANCELLED = 0.01  # a step of the multipliers is corrected only if less than this share of it is left
 
 
@@ -54,7 +56,8 @@ class Factorised(NamedTuple):
 
     @property
     def failed(self) -> Array:
-        return ~(self.factor.margin > 4 * np.finfo(self.shift.dtype).eps)
+        # A shift that only just outweighs the factor's rounding would give a step that is mostly rounding.
+        return ~(self.factor.margin > jnp.where(self.shift > 0, 64, 4) * np.finfo(self.shift.dtype).eps)
 
 
 def largest_entry(values: Array) -> Array:
@@ -71,16 +74,19 @@ def factorise(structure: Structure, system: System, last_shift: Array, least_cur
     size, info = structure.shape[1], np.finfo(last_shift.dtype)
     free, scales = system.free[:size], system.scales[:size]
     hessian, squares = lax.abs(system.hessian.diagonal()), system.jacobian.map(jnp.square)
+    # A constraint that has grown far steeper than it began would get a weight that drowns the Hessian.
+    rows = lax.max(system.scales[size:] ** 2, squares.dot(scales**2) / _STEEPEST_ROW**2)
 
     def attempt(shift: Array) -> Factorised:
         curvature = _shifted(system, shift)
         diagonal = jnp.where(free, hessian + curvature[:size], 0)
         steepest = lax.max(inf_norm(diagonal * scales**2) / system.cost, least_curvature)
         steepest = jnp.clip(steepest, info.tiny**0.5, 1)
-        most = info.eps**_MOST_REGULARISED / (steepest * system.cost) * system.scales[size:] ** 2
+        most = info.eps**_MOST_REGULARISED / (steepest * system.cost) * rows
         compliance = squares.dot(1 / jnp.maximum(diagonal, info.tiny**0.5 * system.cost / scales**2))
         wanted = info.eps**_REGULARISED * compliance
         regularisation = jnp.where((wanted > 0) & (wanted < most), wanted, most)
+        regularisation = jnp.where(system.relaxed > 0, 0, regularisation)
         weights = _weights(system, curvature, regularisation)[0]
         factor = structure.factorize(
             system.jacobian, weights, jnp.where(free, curvature[:size], 1), system.hessian
@@ -97,30 +103,36 @@ def factorise(structure: Structure, system: System, last_shift: Array, least_cur
     return repeat(retry, lambda carry: carry[1].failed & (carry[0] < info.max**0.5), (zero, blank))[1]
 
 
+def solve_regularised(system: System, factorised: Factorised, gradient: Array, residual: Array) -> Direction:
+    """By the factor alone."""
+    size, jacobian = len(gradient) - len(residual), system.jacobian
+    curvature = _shifted(system, factorised.shift)
+    weights, shares = _weights(system, curvature, factorised.regularisation)
+    compliance = system.relaxed + factorised.regularisation
+    known = weights * residual + shares * gradient[size:]
+    step = -factorised.factor.solve(gradient[:size] + jacobian.tdot(known))
+    change = jacobian.dot(step)
+    dual = weights * change + known
+    # Each formula for a slack loses its digits where the other is used.
+    slack = jnp.where(
+        shares < 0.5, (dual - gradient[size:]) / curvature[size:], change + residual - compliance * dual
+    )
+    return Direction(jnp.where(system.free, jnp.concatenate([step, slack]), 0), dual)
+
+
 def solve(system: System, factorised: Factorised, gradient: Array, residual: Array) -> Direction:
     """By iterative refinement against the system without its regularisation."""
     size, jacobian = len(gradient) - len(residual), system.jacobian
     curvature = _shifted(system, factorised.shift)
-    weights, shares = _weights(system, curvature, factorised.regularisation)
-    compliance, gradient = system.relaxed + factorised.regularisation, jnp.where(system.free, gradient, 0)
+    weights = _weights(system, curvature, factorised.regularisation)[0]
+    gradient = jnp.where(system.free, gradient, 0)
 
     def norm(top: Array, bottom: Array) -> Array:
         return inf_norm((top * system.scales / system.cost, bottom / system.scales[size:]))
 
-    def regularised(top: Array, bottom: Array) -> Direction:
-        known = weights * bottom + shares * top[size:]
-        step = -factorised.factor.solve(top[:size] + jacobian.tdot(known))
-        change = jacobian.dot(step)
-        dual = weights * change + known
-        # Each formula for a slack loses its digits where the other is used.
-        slack = jnp.where(
-            shares < 0.5, (dual - top[size:]) / curvature[size:], change + bottom - compliance * dual
-        )
-        return Direction(jnp.where(system.free, jnp.concatenate([step, slack]), 0), dual)
-
     def refine(state: tuple[Direction, Array, Array, Array, Array, Array]) -> tuple:
         old, top, bottom, error, _, count = state
-        step, dual = new = each(lax.add, old, regularised(top, bottom))
+        step, dual = new = each(lax.add, old, solve_regularised(system, factorised, top, bottom))
         forces = jnp.concatenate([system.hessian.dot(step[:size]) + jacobian.tdot(dual), -dual])
         top = jnp.where(system.free, gradient + curvature * step + forces, 0)
         bottom = residual + jacobian.dot(step[:size]) - step[size:] - system.relaxed * dual
@@ -142,6 +154,31 @@ def solve(system: System, factorised: Factorised, gradient: Array, residual: Arr
     left, whole = (largest_entry(x * system.scales[size:]) for x in (consistent, dual))
     contradictory = (count > 1) & (error > before / 2) & (left < _CANCELLED * whole)
     return Direction(step, jnp.where(contradictory, consistent, dual))
+
+
+def flattest_direction(system: System, factorised: Factorised, seed: Array) -> Array:
+    """A direction along the constraints in which the system without its shift curves least.
+
+    This is inverse iteration from `seed`, in the form of a defect correction, so that the rounding of the
+    factor does not bend the result. Its largest entry is one, in units of `sizes`.
+    """
+    size, jacobian = len(seed), system.jacobian
+    weights, shares = _weights(system, system.curvature, factorised.regularisation)
+
+    def product(vector: Array) -> Array:
+        barriers = system.curvature[:size] * vector + jacobian.tdot(weights * jacobian.dot(vector))
+        return system.hessian.dot(vector) + barriers
+
+    def improved(_: Array, vector: Array) -> Array:
+        vector -= factorised.factor.solve(product(vector))
+        return vector / inf_norm(vector / system.sizes[:size])
+
+    seed = jnp.where(system.free[:size], seed, 0)
+    vector = lax.fori_loop(np.int32(0), np.int32(_INVERSE_ITERATIONS), improved, seed)
+    change = jacobian.dot(vector)
+    rounding = 64 * np.finfo(seed.dtype).eps * jacobian.map(jnp.abs).dot(lax.abs(vector))
+    # Along a constraint, rounding would carry its slack to the limit, and so end a long step.
+    return jnp.concatenate([vector, jnp.where(lax.abs(change) > rounding, shares * change, 0)])
 
 
 def _shifted(system: System, shift: Array) -> Array:

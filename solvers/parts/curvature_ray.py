@@ -1,0 +1,77 @@
+"""A step along the constraints, in a direction that has no positive curvature to speak of.
+
+The inertia correction keeps Newton's method from following such a direction. At a saddle it would not move
+at all, and along an endless valley it would crawl. Compare Moré and Sorensen, "On the use of directions of
+negative curvature in a modified Newton method", Mathematical Programming 16 (1979).
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optcompile.base.arrays import Array
+from optcompile.base.hashing import jitter
+from optcompile.base.trees import dot, inf_norm
+from optcompile.core import Objective
+from optcompile.core.measures import relative
+from optcompile.solvers.parts.newton_system import Factorised, System, flattest_direction
+
+_GROWTH = 100.0  # of the unknowns, in one step along a slope
+_ROUNDINGS = 64  # of its terms, below which a curvature is not known
+_ROUGH = 1e-2  # the same as a share, while the multipliers have not converged
+_ASYMMETRY = 1e-4  # of a seed: a gradient has no part in a direction of symmetry
+_BENDING = 0.1  # how far a constraint may bend away from the ray, over the ray's length
+
+
+class Ray(NamedTuple):
+    step: Array
+    useful: Array  # whether it predicts a reduction beyond rounding
+    concave: Array
+    bending: Array  # that each constraint may have, for a scaled step of one
+
+    @classmethod
+    def none(cls, system: System) -> "Ray":
+        return cls(jnp.zeros_like(system.scales), np.False_, np.False_, jnp.zeros_like(system.relaxed))
+
+
+def flattest(
+    objective: Objective,
+    system: System,
+    factorised: Factorised,
+    u: Array,
+    gradient: Array,
+    rounding: Array,
+    resting: Array,
+    stationary: Array,
+) -> Ray:
+    """The ray from `u`, where the Lagrangian has this `gradient` and the value this `rounding`.
+
+    Where the iterates are `resting`, or even `stationary`, the gradient does not show the way.
+    """
+    size = len(u)
+    scales, sizes = system.scales[:size], system.sizes[:size]
+    steepest = sizes * gradient[:size]
+    random = jitter(u, objective.iteration)
+    seed = jnp.where(resting, random, steepest + _ASYMMETRY * inf_norm(steepest) * random)
+    direction = flattest_direction(system, factorised, seed * sizes)
+    slope = dot(gradient, direction)
+    direction = jnp.where(slope > 0, -direction, direction)
+
+    move = direction[:size]
+    curvature = dot(move, system.hessian.dot(move))
+    terms = dot(lax.abs(move), system.hessian.map(jnp.abs).dot(lax.abs(move)))
+    concave = curvature < -jnp.where(stationary, objective.eps**0.5, _ROUGH) * terms
+    length = jnp.where(resting, 1, _GROWTH) / relative(move, lax.max(scales, lax.abs(u)))
+    # Beyond this, the curvature or its rounding outweighs the slope.
+    limit = lax.abs(slope) / jnp.maximum(curvature, _ROUNDINGS * objective.eps * terms)
+    length = jnp.where(concave, length, jnp.fmin(length, limit))
+    sloping = (stationary | ~resting) & (length * lax.abs(slope) > rounding)
+    slopes = system.jacobian.scaled(columns=scales).row_maxima()
+    return Ray(
+        step=length * direction,
+        useful=(concave | sloping) & lax.is_finite(length),
+        concave=concave,
+        bending=jnp.where(slopes > 0, _BENDING * slopes, np.inf),
+    )
