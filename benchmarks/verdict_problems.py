@@ -8,8 +8,9 @@ is the one whose data are rounded to `float32`. A point inside the bounds is *so
 - Its value exceeds the minimum by no more than the precision can resolve: 100 rounding errors of the minimum,
   plus the rises from moving each unknown of the answer by 4 rounding errors, plus 10 times any noise.
 
-Neither depends on the start. With no minimum, no point is solved. In a nonconvex family a point is
-*stationary* elsewhere if it passes the same rule against the point that MINPACK polishes it to.
+Neither depends on the start. With no minimum, no point is solved. A root must meet the first rule. In a
+nonconvex family a point is a *local minimum* if it passes the same rule against the point that MINPACK
+polishes it to, also after a nudge, and the residuals still depend on every unknown there.
 """
 
 import dataclasses
@@ -24,9 +25,11 @@ import scipy.special
 
 DISTANCE = {"float64": 1e-4, "float32": 1e-2}  # well above the default reltol, 1.5e-8 or 3.5e-4
 VALUE_ROUNDINGS, UNKNOWN_ROUNDINGS, NOISE_MULTIPLE = 100, 4, 10
-SMALL, LARGE = 6, 60  # unknowns. Families of one size share a compiled program.
+SMALL, LARGE, LARGEST = 6, 60, 500  # unknowns. Families of one size share a compiled program.
 SAMPLES, ROWS = 40, 200  # of a curve, and of a regression
 COMPLEX_STEP = 1e-100
+NUDGES, NUDGE = 4, 1e-3  # off a saddle, in the family's unit
+NO_EFFECT = 1e-10  # of the residuals, from moving an unknown by its size or by one
 
 # Takes `numpy` or `jax.numpy`, the unknowns and the data. Returns residuals, or the value itself.
 Function = Callable[..., Any]
@@ -44,6 +47,7 @@ class Case:
     lb: np.ndarray | float = -np.inf
     ub: np.ndarray | float = np.inf
     noise: float = 0.0  # of the value
+    origin: np.ndarray | float = 0.0  # by which the unknowns have been shifted
 
 
 class Draw:
@@ -80,6 +84,7 @@ class Family:
     function: Function
     least_squares: bool = False
     nonconvex: bool = False
+    root: bool = False  # whether the residuals are equations to be solved
     # The combinations of the unknowns that the data determine. Distance is measured in these.
     identified: Callable[[np.ndarray], np.ndarray] = np.asarray
 
@@ -108,6 +113,31 @@ def family(function: Function, **traits: Any) -> Callable[[Callable[[Draw], Case
 
 
 @functools.cache
+def _translated(function: Function) -> Function:
+    return lambda xp, u, origin, *data: function(xp, u - origin, *data)
+
+
+def also_shifted(generate: Callable[[Draw], Case]) -> Callable[[Draw], Case]:
+    """Register a family once more, with the origin of its unknowns far away."""
+    near = FAMILIES[generate.__name__]
+
+    def far(draw: Draw) -> Case:
+        one = generate(draw)
+        origin = np.full(one.u0.size, np.round(draw.power((4, 9), (1, 3))))
+        return dataclasses.replace(
+            one,
+            u0=draw.round(one.u0 + origin),
+            data=(origin, *one.data),
+            answer=None if one.answer is None else one.answer + origin,
+            origin=origin,
+        )
+
+    name = f"{near.name}_shifted"
+    FAMILIES[name] = dataclasses.replace(near, name=name, generate=far, function=_translated(near.function))
+    return generate
+
+
+@functools.cache
 def case(name: str, index: int, dtype: str) -> Case:
     return FAMILIES[name].generate(Draw(name, index, dtype))
 
@@ -130,7 +160,8 @@ def _margin(family: Family, case: Case, answer: np.ndarray) -> float:
 def distance(family: Family, case: Case, u: np.ndarray, answer: np.ndarray) -> float:
     """The largest error of an unknown, in its unit."""
     with np.errstate(all="ignore"):
-        return float(np.max(np.abs(family.identified(u) - family.identified(answer)) / case.unit))
+        error = family.identified(u - case.origin) - family.identified(answer - case.origin)
+        return float(np.max(np.abs(error) / case.unit))
 
 
 def _level(family: Family, case: Case, u: np.ndarray, answer: np.ndarray) -> bool:
@@ -142,33 +173,39 @@ def solved(family: Family, case: Case, point: Any) -> bool:
     if case.answer is None or not np.all(np.isfinite(u) & (case.lb <= u) & (u <= case.ub)):
         return False
     near = distance(family, case, u, case.answer) <= DISTANCE[case.dtype]
-    return near or _level(family, case, u, case.answer)
+    return near or (not family.root and _level(family, case, u, case.answer))
 
 
-def stationary(family: Family, case: Case, point: Any) -> bool:
-    """Whether a point of a nonconvex family stays put, or level, when it is polished."""
+def local_minimum(family: Family, case: Case, point: Any) -> bool:
+    """Whether a point of a nonconvex family is a minimum, though perhaps not the planted one."""
     u = np.asarray(point, np.float64)
     if not (family.nonconvex and np.isfinite(u).all() and np.isfinite(_value(family, case, u))):
         return False
+    effects = np.abs(_jacobian(family.function, u, case.data)).max(0) * np.maximum(np.abs(u), 1)
+    if (effects <= NO_EFFECT * _value(family, case, u) ** 0.5).any():
+        return False
     polished, converged = _polish(family.function, u, case.data)
     near = converged and distance(family, case, u, polished) <= DISTANCE[case.dtype]
-    return near or _level(family, case, u, polished)
+    nudges = NUDGE * case.unit * np.random.default_rng(0).normal(size=(NUDGES, u.size))
+    stays = all(_level(family, case, polished, _polish(family.function, u + x, case.data)[0]) for x in nudges)
+    return stays and (near or _level(family, case, u, polished))
+
+
+def _jacobian(residual: Function, u: np.ndarray, data: tuple[np.ndarray, ...]) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        points = u + 1j * COMPLEX_STEP * np.eye(u.size)
+        return np.transpose([residual(np, point, *data).imag for point in points]) / COMPLEX_STEP
 
 
 def _polish(residual: Function, u: np.ndarray, data: tuple[np.ndarray, ...]) -> tuple[np.ndarray, bool]:
     """Solve for the change in `u`, so that MINPACK's test on the step is not relative to a large `u`."""
     # Its first step is bounded in the units of the residuals, and would be lost in large ones.
     size = max(1.0, float(np.max(np.abs(residual(np, u, *data)))))
-
-    def jacobian(change: np.ndarray) -> np.ndarray:
-        points = u + change + 1j * COMPLEX_STEP * np.eye(u.size)
-        return np.transpose([residual(np, point, *data).imag for point in points]) / COMPLEX_STEP / size
-
     with np.errstate(all="ignore"):
         result = scipy.optimize.least_squares(
             lambda change: residual(np, u + change, *data) / size,
             np.zeros_like(u),
-            jacobian,
+            lambda change: _jacobian(residual, u + change, data) / size,
             method="lm",
             x_scale="jac",
             ftol=1e-15,
@@ -386,6 +423,12 @@ def redundant(draw: Draw) -> Case:
     return _fit(draw, product_decay, np.linspace(0, 4, SAMPLES), truth, 0.02, u0, 1.0)
 
 
+@family(product_decay, least_squares=True, identified=lambda u: np.array([u[0] * u[1], u[2]]))
+def redundant_and_exact(draw: Draw) -> Case:
+    truth, u0 = draw.rng.uniform(0.7, 2, 3), draw.rng.uniform(0.3, 3, 3)
+    return _fit(draw, product_decay, np.linspace(0, 4, SAMPLES), truth, 0, u0, 1.0)
+
+
 def rosenbrock(xp: Any, u: Any, steepness: Any) -> Any:
     return xp.concatenate([steepness * (u[1:] - u[:-1] ** 2), 1 - u[:-1]])
 
@@ -403,3 +446,185 @@ def sloping_valley(xp: Any, u: Any, steepness: Any, direction: Any) -> Any:
 @family(sloping_valley, least_squares=True)
 def endless_valley(draw: Draw) -> Case:
     return draw.case(2 * draw.ordinary(3), (draw.power((0, 2), (0, 1)), draw.ordinary(2)), None)
+
+
+# Saddles, from a start on which every step keeps the symmetry that leads to one
+
+
+def double_well(xp: Any, u: Any, axis: Any, factor: Any, centre: Any, spring: Any) -> Any:
+    """Without a `spring` the Jacobian is singular at the saddle. With one it is not."""
+    across = axis @ u
+    return xp.concatenate([factor @ (u - centre), xp.stack([across**2 - 1, spring * across])])
+
+
+def _saddle(draw: Draw, n: int, swapped: bool) -> Case:
+    """The symmetry changes the sign of the first unknown, or swaps it with the second."""
+    factor, centre, u0 = draw.factor(100, n)[1:], np.round(8 * draw.ordinary(n)) / 8, draw.ordinary(n)
+    axis = np.eye(n)[0] - swapped * np.eye(n)[1]
+    for array in (factor.T, centre, u0):
+        array[0] = swapped * array[1]
+    spring = draw.rng.choice([0, 0.5])
+    answer = centre + axis / (axis @ axis) * np.sqrt(1 - spring**2 / 2)
+    return draw.case(u0 if draw.rng.random() < 0.8 else centre, (axis, factor, centre, spring), answer)
+
+
+def _unsigned(u: np.ndarray) -> np.ndarray:
+    return np.append(np.abs(u[0]), u[1:])
+
+
+def _unordered(u: np.ndarray) -> np.ndarray:
+    return np.append(np.sort(u[:2]), u[2:])
+
+
+@also_shifted
+@family(double_well, least_squares=True, identified=_unsigned)
+def mirror_saddle(draw: Draw) -> Case:
+    return _saddle(draw, SMALL, swapped=False)
+
+
+@also_shifted
+@family(double_well, least_squares=True, identified=_unordered)
+def swap_saddle(draw: Draw) -> Case:
+    return _saddle(draw, SMALL, swapped=True)
+
+
+@also_shifted
+@family(double_well, least_squares=True, identified=_unordered)
+def large_saddle(draw: Draw) -> Case:
+    return _saddle(draw, LARGE, swapped=True)
+
+
+@also_shifted
+@family(product_decay, least_squares=True, identified=lambda u: np.array([u[0] * u[1], u[2]]))
+def product_from_zero(draw: Draw) -> Case:
+    return _fit(
+        draw, product_decay, np.linspace(0, 4, SAMPLES), draw.rng.uniform(0.7, 2, 3), 0.02, [0, 0, 1], 1.0
+    )
+
+
+# Plateaus
+
+
+def gaussian(xp: Any, u: Any, t: Any, y: Any) -> Any:
+    return u[0] * xp.exp(-0.5 * ((t - u[1]) / u[2]) ** 2) - y
+
+
+@also_shifted
+@family(gaussian, least_squares=True, nonconvex=True, identified=np.abs)
+def distant_peak(draw: Draw) -> Case:
+    """From ones, where the model is tiny or has underflowed."""
+    truth = np.array([draw.rng.uniform(1, 5), draw.power((1.2, 3), (1.2, 3)), draw.rng.uniform(1, 3)])
+    t = truth[1] + np.linspace(-10, 10, SAMPLES)
+    return _fit(draw, gaussian, t, truth, 0.02, np.ones(3), truth[[0, 2, 2]])
+
+
+def decay(xp: Any, u: Any, t: Any, y: Any) -> Any:
+    return u[0] * xp.exp(-t / u[1]) + u[2] - y
+
+
+@family(decay, least_squares=True, nonconvex=True)
+def late_decay(draw: Draw) -> Case:
+    truth = draw.rng.uniform([30, 200, 10], [90, 900, 30])
+    return _fit(
+        draw, decay, np.linspace(draw.rng.uniform(0, 60), 2400, SAMPLES), truth, 0.5, np.ones(3), truth
+    )
+
+
+def switch(xp: Any, u: Any, t: Any, y: Any) -> Any:
+    return u[0] * xp.tanh(u[2] * (t - u[1])) - y
+
+
+@family(switch, least_squares=True, nonconvex=True, identified=np.abs)
+def saturated(draw: Draw) -> Case:
+    truth = np.array([draw.rng.uniform(1, 5), draw.power((1.3, 3), (1.3, 3)), draw.rng.uniform(0.3, 1)])
+    return _fit(draw, switch, truth[1] + np.linspace(-6, 14, SAMPLES), truth, 0.02, np.ones(3), 1.0)
+
+
+# Kinks, with the minimum planted through its subgradient
+
+
+def total_variation(xp: Any, u: Any, y: Any, on_jumps: Any, on_sizes: Any) -> Any:
+    return xp.sum((u - y) ** 2) / 2 + on_jumps * xp.sum(xp.abs(xp.diff(u))) + on_sizes * xp.sum(xp.abs(u))
+
+
+def _kinks(draw: Draw, n: int) -> Case:
+    """Total variation or lasso, from the data."""
+    weight, lasso = draw.round(draw.power((-1, 0.3), (-1, 0.3))), draw.rng.random() < 0.5
+    sparse = draw.ordinary(n) * (draw.rng.random(n) < 0.4)
+    signs = np.where(sparse != 0, np.sign(sparse), draw.rng.uniform(-0.9, 0.9, n))
+    answer = sparse if lasso else np.cumsum(sparse)
+    y = answer + weight * (signs if lasso else -np.diff(signs[1:], prepend=0, append=0))
+    return draw.case(y, (y, weight * (not lasso), weight * lasso), answer)
+
+
+@also_shifted
+@family(total_variation)
+def two_kinks(draw: Draw) -> Case:
+    return _kinks(draw, 2)
+
+
+@also_shifted
+@family(total_variation)
+def few_kinks(draw: Draw) -> Case:
+    return _kinks(draw, SMALL)
+
+
+@also_shifted
+@family(total_variation)
+def many_kinks(draw: Draw) -> Case:
+    return _kinks(draw, LARGE)
+
+
+@also_shifted
+@family(total_variation)
+def most_kinks(draw: Draw) -> Case:
+    return _kinks(draw, LARGEST)
+
+
+# Roots
+
+
+def dissociation(xp: Any, u: Any, product: Any, excess: Any) -> Any:
+    return xp.stack([u[0] * u[1] - product, u[0] - u[1] - excess])
+
+
+def _dissociation(draw: Draw, sign: int) -> Case:
+    product, excess = draw.round([sign * draw.power((-14, 0), (-14, 0)), draw.power((-2, 0), (-2, 0))])
+    if sign < 0:
+        return draw.case(np.ones(2), (product, excess), None, lb=0.0)
+    larger = (excess + np.sqrt(excess**2 + 4 * product)) / 2
+    answer = np.array([larger, product / larger])
+    return draw.case(np.ones(2), (product, excess), answer, unit=answer, lb=0.0)
+
+
+@family(dissociation, least_squares=True, root=True)
+def small_root(draw: Draw) -> Case:
+    return _dissociation(draw, 1)
+
+
+@family(dissociation, least_squares=True, root=True)
+def root_beyond_a_bound(draw: Draw) -> Case:
+    return _dissociation(draw, -1)
+
+
+def near_miss(xp: Any, u: Any, large: Any, gap: Any) -> Any:
+    return xp.stack([u[0] - large, (u[1] - 2) ** 2 + gap])
+
+
+@also_shifted
+@family(near_miss, least_squares=True, root=True)
+def rootless(draw: Draw) -> Case:
+    return draw.case([1, 3], (draw.power((0, 9), (0, 4)), draw.power((-6, 0), (-2, 0))), None)
+
+
+def cubic(xp: Any, u: Any, root: Any, mixing: Any) -> Any:
+    error = u - root
+    return mixing @ (error + error**3)
+
+
+@also_shifted
+@family(cubic, least_squares=True, root=True)
+def plain_root(draw: Draw) -> Case:
+    """Half of the unknowns are zero."""
+    root = draw.round(draw.ordinary(2) * draw.rng.integers(2, size=2))
+    return draw.case(draw.ordinary(2), (root, draw.factor(100, 2)), root)

@@ -20,12 +20,22 @@ import scipy.optimize
 import optcompile as oc
 from benchmarks.harness.report import Report, Table, Target
 from benchmarks.harness.timing import OURS, selected
-from benchmarks.verdict_problems import DISTANCE, FAMILIES, SMALL, Case, Family, case, solved, stationary
+from benchmarks.verdict_problems import (
+    DISTANCE,
+    FAMILIES,
+    LARGE,
+    SMALL,
+    Case,
+    Family,
+    case,
+    local_minimum,
+    solved,
+)
 
 COUNT = 120  # problems in each family
 SCIPY_COUNT = 30  # its loops run in Python, and would take most of the time
 DTYPES = ("float64", "float32")
-FALSE_PERCENT_ALLOWED = {"float64": 0, "float32": 1}
+FALSE_PERCENT_ALLOWED = {"float64": 0, "float32": 0.2}
 MAXITERS = 3000
 SCIPY_CALLS = 5000  # of a function or a derivative; the inner loop of trust-ncg has no limit of its own
 
@@ -42,6 +52,8 @@ SOLVERS: dict[str, Callable[[], Any]] = {
 SCIPY = ("SciPy L-BFGS-B", "SciPy BFGS", "SciPy trust-ncg", "SciPy least_squares", "SciPy Nelder-Mead")
 LEAST_SQUARES = ("LevenbergMarquardt", "SciPy least_squares")
 DIRECT_SEARCHES = ("NelderMead", "CMAES", "SciPy Nelder-Mead")
+ROOT_FINDERS = ("LevenbergMarquardt", "LBFGS")
+LIMITED_MEMORY = ("LBFGS", "SciPy L-BFGS-B")
 WITHOUT_BOUNDS = ("SciPy BFGS", "SciPy trust-ncg")
 
 
@@ -50,7 +62,7 @@ class Tally:
     """One solver on one family: the indices of the problems with each outcome, and what it returned."""
 
     solved: list[int]
-    elsewhere: list[int]  # Success at another stationary point, which is neither solved nor false
+    elsewhere: list[int]  # Success at another local minimum, which is neither solved nor false
     false_successes: list[int]
     false_failures: list[int]
     u: np.ndarray = dataclasses.field(repr=False)
@@ -65,6 +77,8 @@ def takes(solver_name: str, family: Family) -> bool:
     return not (
         (solver_name in LEAST_SQUARES and not family.least_squares)
         or (solver_name in DIRECT_SEARCHES and family.unknowns > SMALL)
+        or (solver_name not in ROOT_FINDERS and family.root)
+        or (solver_name not in LIMITED_MEMORY and family.unknowns > LARGE)
         or (solver_name in WITHOUT_BOUNDS and family.bounded)
     )
 
@@ -107,10 +121,11 @@ shared_objective = functools.cache(SharedObjective)
 def reproduce(solver_name: str, dtype: str, name: str, index: int) -> tuple[Any, Any, dict[str, int]]:
     """The problem, the solver and the options of one of our solves, to pass to `oc.solve`."""
     family, one = FAMILIES[name], case(name, index, dtype)
-    residuals = solver_name in LEAST_SQUARES
+    residuals = solver_name in LEAST_SQUARES or family.root
     objective = shared_objective(family.unknowns, residuals)
     p = tuple(stack[0] for stack in objective.pack(family, [one]))
     kind = oc.LeastSquaresProblem if residuals else oc.OptimizationProblem
+    kind = oc.NonlinearProblem if family.root else kind
     bounds = {"lb": np.asarray(one.lb, dtype), "ub": np.asarray(one.ub, dtype)} if family.bounded else {}
     problem = kind(objective.evaluate, one.u0.astype(dtype), p, **bounds)
     # An iteration of CMA-ES is a whole population.
@@ -124,7 +139,7 @@ def reproduce(solver_name: str, dtype: str, name: str, index: int) -> tuple[Any,
 def run_ours(solver_name: str, family: Family, cases: Sequence[Case]) -> tuple[np.ndarray, list[str]]:
     dtype = cases[0].dtype
     problem, solver, options = reproduce(solver_name, dtype, family.name, 0)
-    p = shared_objective(family.unknowns, solver_name in LEAST_SQUARES).pack(family, cases)
+    p = shared_objective(family.unknowns, solver_name in LEAST_SQUARES or family.root).pack(family, cases)
     varying = ("u0", "lb", "ub") if family.bounded else ("u0",)
     stacks = {field: np.array([getattr(c, field) for c in cases], dtype) for field in varying}
     sol = oc.solve_batch(problem, solver, p=p, **stacks, **options)
@@ -194,7 +209,7 @@ def judge(family: Family, cases: Sequence[Case], points: np.ndarray, retcodes: l
             if retcode != "Success":
                 found.false_failures.append(index)
         elif retcode == "Success":
-            (found.elsewhere if stationary(family, one, u) else found.false_successes).append(index)
+            (found.elsewhere if local_minimum(family, one, u) else found.false_successes).append(index)
     return found
 
 
@@ -251,7 +266,7 @@ def targets(dtype: str, results: dict[str, dict[str, Tally]]) -> list[Target]:
             FALSE_PERCENT_ALLOWED[dtype],
         )
         for name, tallies in results.items()
-        if name in SOLVERS and name not in DIRECT_SEARCHES
+        if name in SOLVERS
     ]
 
 
@@ -261,7 +276,7 @@ def run(only: str) -> Report:
         f"problem is solved if each unknown is within {DISTANCE['float64']:g} of its unit from the answer "
         f"({DISTANCE['float32']:g} in `float32`), or the value is within rounding or noise of the minimum, "
         "as judged by NumPy in `float64`. A false success is `Success` at a point that is neither solved "
-        "nor another stationary point, and a false failure is a solved problem without `Success`.",
+        "nor another local minimum, and a false failure is a solved problem without `Success`.",
         notes=[
             f"Our solvers get {MAXITERS:,} iterations, and `CMAES` a third of that. SciPy gets exact jitted "
             f"derivatives and {SCIPY_CALLS:,} calls, and runs in `float64` only, on the first "

@@ -7,13 +7,16 @@ import numpy as np
 
 from optcompile.base import checks
 from optcompile.base.memory import require_bytes
-from optcompile.core import ReturnCode
+from optcompile.core import ReturnCode, verdict
 from optcompile.core.host_solver import HostObjective, HostSolver, KKTResiduals, Vector, Verdict
 from optcompile.problem import Instance
-from optcompile.solvers.parts.host_audit import PEER_TOLERANCE, Audit
+from optcompile.solvers.interior_point import InteriorPoint
+from optcompile.solvers.lbfgs import LBFGS
+from optcompile.solvers.parts.peer_answers import PeerAnswer
 
 _NO_LIMIT = 10**9  # SciPy's counters have 32 bits
-_FINEST = 0.3  # differences of gradients resolve no less than the precision to this power
+_PEER_TOLERANCE = 5e-3  # SciPy's default tolerances leave about three digits of a well-scaled unknown right
+_FINEST = 0.3  # the check resolves no less than the precision to this power
 
 
 class Method(NamedTuple):
@@ -73,9 +76,9 @@ class SciPy(HostSolver):
     """A method of `scipy.optimize.minimize`: SciPy's own loop on the host, fed with compiled derivatives.
 
     SciPy stops by its own tolerances, which are loose and depend on units, so its answer is checked.
-    `Success` means that the Newton step from there is within 0.5% of each unknown, or within `reltol` if
-    that is given. For a method without derivatives, it means that no feasible move of one unknown by twice
-    that much lowers the objective. A claim that fails the check is `Stalled`.
+    `Success` means that our own solver, from there, ends at a minimum within 0.5% of each unknown, or within
+    `reltol` if that is given. For a method without derivatives, it means that no feasible move of one unknown
+    by twice that much lowers the objective. A claim that fails the check is `Stalled`.
 
     It takes the options of `solve` apart from `donate` and `checkpoint`, but does not run under `jit`, in
     batches, or inside another solver.
@@ -187,35 +190,57 @@ class SciPy(HostSolver):
         )
         return Verdict(np.asarray(result.x, float), code, f'SciPy says "{str(result.message).strip(" .:")}"')
 
-    def _audit(self, objective: HostObjective, x: Vector, largest: Vector, reltol: float | None) -> Audit:
-        tolerance = PEER_TOLERANCE if reltol is None else float(reltol)
-        return Audit(objective, x, largest, max(tolerance, objective.eps**_FINEST))
+    def _answer(
+        self, objective: HostObjective, x: Vector, largest: Vector, reltol: float | None
+    ) -> PeerAnswer:
+        tolerance = _PEER_TOLERANCE if reltol is None else float(reltol)
+        return PeerAnswer(objective, x, largest, max(tolerance, objective.eps**_FINEST))
 
     def _kkt_residuals(
         self, objective: HostObjective, x: Vector, largest: Vector, reltol: float | None
     ) -> KKTResiduals:
-        audit = self._audit(objective, x, largest, reltol)
-        return audit.residuals() if METHODS[self.method].derivative else audit.residuals_by_values()
+        answer = self._answer(objective, x, largest, reltol)
+        return answer.residuals() if METHODS[self.method].derivative else answer.residuals_by_values()
 
     def _checked(
         self, objective: HostObjective, claim: Verdict, largest: Vector, reltol: float | None
     ) -> Verdict:
-        x, code, said = claim
-        if code == ReturnCode.MaxIters:
-            return Verdict(x, code, f"Reached a limit in the method's options: {said}.")
-        audit, smooth = self._audit(objective, x, largest, reltol), METHODS[self.method].derivative
-        if not self._kkt_residuals(objective, x, largest, reltol).feasible:
-            return Verdict(x, ReturnCode.Infeasible, f"The constraints are not met; see `violation`. {said}.")
+        x, claimed, said = claim
+        if claimed == ReturnCode.MaxIters:
+            return Verdict(x, claimed, f"Reached a limit in the method's options: {said}.")
+        smooth = METHODS[self.method].derivative is not None
+        evidence = self._evidence(objective, claim, largest, reltol)
+        code = ReturnCode(int(verdict.decide(evidence)))
+        if evidence.violation > 1 or code == ReturnCode.Infeasible:
+            return Verdict(x, code, f"The constraints are not met; see `violation`. {said}.")
         if reltol == 0:
             return Verdict(x, ReturnCode.Stalled, f"{said}; with reltol=0 no convergence test runs.")
-        if audit.stationary() if smooth else code == ReturnCode.Success and audit.lowest_nearby():
-            return Verdict(
-                x, ReturnCode.Success, None if smooth else "No move of one unknown lowers the objective."
-            )
+        if code == ReturnCode.Success:
+            return Verdict(x, code, None if smooth else "No move of one unknown lowers the objective.")
         remedy = "Tighten its tolerance, or rescale the objective and the unknowns"
-        if code != ReturnCode.Success and smooth:
+        if claimed != ReturnCode.Success and smooth:
             remedy = "Check the gradient: it may be wrong, or the objective may be noisy or have a kink"
-        return Verdict(x, ReturnCode.Stalled, f"{said}, at a point that is not stationary. {remedy}.")
+        return Verdict(x, code, f"{said}, at a point that is no minimum. {remedy}.")
+
+    def _evidence(
+        self, objective: HostObjective, claim: Verdict, largest: Vector, reltol: float | None
+    ) -> verdict.Evidence:
+        answer = self._answer(objective, claim.x, largest, reltol)
+        residuals = self._kkt_residuals(objective, claim.x, largest, reltol)
+        if METHODS[self.method].derivative is None:
+            converged = claim.code == ReturnCode.Success and answer.lowest_nearby()
+            infeasible = not residuals.feasible
+        else:
+            ours = InteriorPoint if answer.constrained else LBFGS
+            refined, code = objective.refine(ours, claim.x, residuals.multipliers)
+            converged = code == ReturnCode.Success and answer.is_near(refined)
+            infeasible = code == ReturnCode.Infeasible
+        return verdict.Evidence(
+            converged=np.bool_(converged),
+            exhausted=np.True_,
+            violation=0.0 if residuals.feasible and not infeasible else np.inf,
+            least_violation=np.bool_(infeasible),
+        )
 
 
 def _continued(objective: HostObjective) -> Callable[[Vector], tuple[float, Vector]]:

@@ -17,10 +17,10 @@ from optcompile.base.trees import dot, select
 from optcompile.core import Objective, Outcome, Point, ReturnCode, SolverState
 from optcompile.core.codes import NO_MINIMUM
 from optcompile.core.coordinates import Form
-from optcompile.core.descent import Acceptance, Descent, Trip
+from optcompile.core.descent import Acceptance, Descent, Prediction, Trip
+from optcompile.core.monitor import Monitor
 from optcompile.core.point import Course
 from optcompile.core.size_check import check_fits
-from optcompile.core.termination import Monitor, Prediction
 from optcompile.linalg.dense import Dense
 from optcompile.linalg.products import normal_equations
 from optcompile.linalg.triangular import (
@@ -33,7 +33,7 @@ from optcompile.linalg.triangular import (
 from optcompile.problem import Instance
 from optcompile.problem.sparsity import RESIDUAL_MATRIX
 from optcompile.solvers.parts import fit_region
-from optcompile.solvers.parts.damping import reduction, within_box, within_region
+from optcompile.solvers.parts.damping import length, reduction, within_box, within_region
 from optcompile.solvers.parts.sparse_fit import SparseFit
 
 _SPARSE = SparseFit()
@@ -115,16 +115,22 @@ class LevenbergMarquardt(Descent):
     def _aim(self, objective: Objective, point: Point, state: FitState, own: Array) -> tuple[Array, FitState]:
         model, weights = state.model, fit_region.region_weights(state.scales, state.model.norms)
         inverse_norms = inverse_or_zero(model.norms)
+        asymmetry = fit_region.asymmetry(
+            objective, point.u, model.norms, lax.min(length(model.qtr), state.radius), model.regular
+        )
         if objective.bounded:
             low, high = (
                 jnp.where(inverse_norms > 0, (x - point.u) * model.norms, 0)
                 for x in (objective.lower, objective.upper)
             )
             step = within_box(model, weights, state.radius, low, high, lean=objective.lean)
-            u = jnp.where((step < 0) & (step <= low), objective.lower, point.u + step * inverse_norms)
+            u = jnp.where(
+                (step < 0) & (step <= low), objective.lower, point.u + (step + asymmetry) * inverse_norms
+            )
             u = jnp.where((step > 0) & (step >= high), objective.upper, u)
         else:
-            u = point.u + within_region(model, weights, state.radius, lean=objective.lean) * inverse_norms
+            step = within_region(model, weights, state.radius, lean=objective.lean)
+            u = point.u + (step + asymmetry) * inverse_norms
         return jnp.where(lax.is_finite(u), u, point.u), state
 
     def _evaluate(self, objective: Objective, u: Array, state: FitState) -> tuple[Point, RFactor, Array]:
@@ -157,19 +163,18 @@ class LevenbergMarquardt(Descent):
         )
         taken, radius, floor = fit_region.resized(objective, state, step, rating, trip.own)
         model = select(trip.imposed | (trip.own & taken), trip.model, state.model)
-        scales = lax.select(trip.imposed, model.norms, lax.max(state.scales, model.norms))
-        radius = lax.select(trip.imposed, fit_region.first_radius(trip.trial, model.norms), radius)
+        first_radius = fit_region.first_radius(trip.trial, model.norms)
+        # After a steep start, the region remembers columns that have since shrunk beyond comparison.
+        afresh = trip.imposed | (trip.own & taken & (objective.eps**0.5 * radius > first_radius))
+        scales = lax.select(afresh, model.norms, lax.max(state.scales, model.norms))
+        radius = lax.select(afresh, first_radius, radius)
         return FitState(model, scales, radius, floor), course, Acceptance(taken)
 
-    def _prediction(self, objective: Objective, point: Point, state: FitState, size: Array) -> Prediction:
-        return fit_region.prediction(objective, point, state.model, _gain(state.model), size)
-
-    def _reviewed(
-        self, objective: Objective, point: Point, state: FitState, monitor: Monitor, code: Array
-    ) -> tuple[FitState, Array]:
-        if objective.lean:  # whose only `Success` is by a short Gauss-Newton step
-            return state, code
-        return state, fit_region.unless_fled(objective, point, state.model, monitor, code)
+    def _prediction(
+        self, objective: Objective, point: Point, state: FitState, monitor: Monitor
+    ) -> Prediction:
+        model = state.model
+        return fit_region.prediction(objective, point, model, monitor, _gain(model), model.regular)
 
     def _finish(self, objective: Objective, current: SolverState) -> Outcome:
         outcome = super()._finish(objective, current)
@@ -178,10 +183,11 @@ class LevenbergMarquardt(Descent):
         if self._method(objective) is _SPARSE:
             return _SPARSE._finish(objective, current)
         point, model, monitor = current.point, current.state.model, current.termination.monitor
-        open_ended = jnp.zeros(point.u.shape, bool)
-        if not objective.lean:  # which would have paused at such a Jacobian
-            open_ended = fit_region.without_effect(objective, point, model, monitor) | dependent(model)
-        return outcome._replace(undetermined=open_ended.astype(np.int8))
+        if objective.lean:  # which would have paused at a Jacobian of doubtful rank
+            return outcome._replace(undetermined=jnp.zeros(point.u.shape, np.int8))
+        # However nearly dependent the columns are, a step that has converged shows that they are not.
+        converged = model.regular & self._prediction(objective, point, current.state, monitor).step.short
+        return fit_region.with_undetermined(objective, outcome, model, monitor, dependent(model) & ~converged)
 
 
 def _gain(model: RFactor) -> Array:

@@ -2,10 +2,6 @@
 
 The region is a box with a width for each unknown, so no unknown's units can hold back the others, and bounds
 are just nearer walls.
-
-A point that passes the termination test may be a saddle. To escape, the model is given a tiny random slope,
-along which conjugate gradients run off to the walls if there is negative curvature (Royer, O'Neill and
-Wright, 2020).
 """
 
 from typing import ClassVar, NamedTuple
@@ -15,15 +11,13 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
-from optcompile.base.hashing import jitter
 from optcompile.base.hints import when
 from optcompile.base.trees import anywhere, dot, inf_norm, select
-from optcompile.core import Objective, Point, ReturnCode, first_code
+from optcompile.core import Objective, Point
 from optcompile.core.coordinates import Form
 from optcompile.core.descent import Acceptance, Descent, Trip
 from optcompile.core.measures import rounding
 from optcompile.core.point import Course
-from optcompile.core.termination import Monitor
 from optcompile.solvers.parts.truncated_cg import Region, equilibrate, lower_model
 
 # The fall of the objective over that of the model: to accept a step, to keep the region, and to widen it.
@@ -31,8 +25,6 @@ _ACCEPTED, _FAIR, _GOOD = 1e-4, 0.25, 0.75
 _EXACT = 0.01  # a model that is this close widens the region faster
 _FIRST_WIDTH = 0.1  # of each unknown's magnitude, or of one where it is zero
 _ROUGHEST = 0.3  # accuracy of a Newton step; it tightens as the steps shrink
-_ESCAPES = 20  # tries along negative curvature, each a tenth as long as the last
-_DESCENDING, _CORNERED = np.int32(0), np.int32(-1)  # in place of the number of a try; the last after all fail
 
 
 class _Step(NamedTuple):
@@ -40,7 +32,6 @@ class _Step(NamedTuple):
 
     foreseen: Array  # its fall
     walled: Array  # the unknowns that went as far as the region allows
-    flat: Array  # those without curvature
 
 
 class _State(NamedTuple):
@@ -49,17 +40,14 @@ class _State(NamedTuple):
     stale: Array  # whether those are to be found afresh, as they are at the first step
     relative_step: Array  # of the last step, relative to the unknowns
     steps: Array
-    escape: Array  # the number of the try, from one
     step: _Step
 
 
 class TrustRegionNewton(Descent):
     """Newton-CG in a trust region, for smooth problems of any size. It takes bounds.
 
-    It uses Hessian-vector products and never forms the Hessian. It needs few iterations, copes with poor
-    conditioning, and leaves saddle points, even one that it starts on. Products count in `sol.stats.gevals`.
-
-    `Success` means the same as for `LBFGS`, and that a search for negative curvature found no way down.
+    It uses Hessian-vector products and never forms the Hessian. It needs few iterations, and copes with poor
+    conditioning. Products count in `sol.stats.gevals`. `Success` means the same as for `LBFGS`.
 
     Example:
         >>> import optcompile as oc
@@ -75,13 +63,12 @@ class TrustRegionNewton(Descent):
     def _blank(self, objective: Objective, u: Array) -> _State:
         one, nowhere = objective.dtype.type(1), jnp.zeros(u.shape, bool)
         return _State(
-            _first_width(u),
-            jnp.ones_like(u),
-            np.False_,
-            one,
-            np.int32(0),
-            _DESCENDING,
-            _Step(one, nowhere, nowhere),
+            width=_FIRST_WIDTH * jnp.where(u == 0, 1, lax.abs(u)),
+            scaling=jnp.ones_like(u),
+            stale=np.False_,
+            relative_step=one,
+            steps=np.int32(0),
+            step=_Step(one, nowhere),
         )
 
     def _aim(self, objective: Objective, point: Point, state: _State, own: Array) -> tuple[Array, _State]:
@@ -90,81 +77,45 @@ class TrustRegionNewton(Descent):
     def _learn(
         self, objective: Objective, trip: Trip, state: _State, course: Course
     ) -> tuple[_State, Course, Acceptance]:
-        new, acceptance = select(
-            state.escape > 0, _judge_escape(objective, trip, state), _judge_descent(objective, trip, state)
-        )
+        new, acceptance = _judge(objective, trip, state)
         width = lax.max(state.width, lax.abs(trip.trial.u - trip.point.u))
-        resumed = state._replace(width=width, stale=~trip.starting, escape=_DESCENDING)
+        resumed = state._replace(width=width, stale=~trip.starting)
         return select(trip.own, new, select(trip.imposed, resumed, state)), course, acceptance
-
-    def _reviewed(
-        self, objective: Objective, point: Point, state: _State, monitor: Monitor, code: Array
-    ) -> tuple[_State, Array]:
-        doubted = (code == ReturnCode.Success) & (state.escape == _DESCENDING)
-        code = first_code(
-            (state.escape == _CORNERED, ReturnCode.Success),
-            (code == ReturnCode.Success, ReturnCode.Default),
-            otherwise=code,
-        )
-        escape = first_code((doubted, 1), (state.escape == _CORNERED, _DESCENDING), otherwise=state.escape)
-        return state._replace(escape=escape, stale=state.stale | doubted), code
-
-
-def _first_width(u: Array) -> Array:
-    return _FIRST_WIDTH * jnp.where(u == 0, 1, lax.abs(u))
 
 
 def _solve_model(objective: Objective, point: Point, state: _State) -> tuple[Array, _State]:
     """The next trial, and the state with what the model says of it."""
-    real, u, escaping = objective.dtype.type, point.u, state.escape > 0
-    noise = jitter(u, state.steps - state.escape)
-    noise = lax.select(state.escape % 2 == 0, -noise, noise)  # each try reverses the last
+    real, u, width = objective.dtype.type, point.u, state.width
     free = objective.free(u, point.grad)
-    if objective.bounded:
-        noise = jnp.where(objective.blocked(u, noise), -noise, noise)
 
     def product(direction: Array) -> Array:
         result = objective.hvp(u, jnp.where(free, direction, 0))
         return jnp.where(free & lax.is_finite(result), result, 0)  # at a cusp, the model is linear
 
     scaling, flat = equilibrate(product, state.scaling, state.stale | (state.steps == 0), state.steps)
-    # An escape looks a tenth as far as the unknowns are large, and far enough for the value to change.
-    radius = lax.max(
-        _FIRST_WIDTH * _balanced(u, scaling, flat), objective.eps**0.25 * lax.sqrt(lax.abs(point.value))
-    )
-    opening = jnp.where(flat, _first_width(u), scaling * jnp.where(radius > 0, radius, 1))
-    width = lax.select(state.escape == 1, opening, state.width)
     low, high = -width, width
     if objective.bounded:
         below, above = objective.lower - u, objective.upper - u
         low, high = lax.max(low, below), lax.min(high, above)
 
-    slope = lax.select(
-        escaping, objective.eps * noise * (width / scaling) / scaling, objective.downhill(point)
-    )
+    slope = objective.downhill(point)
     # Where the curvature is slight, the width of the region sets the scale instead.
     inverse = lax.min(jnp.where(flat, np.inf, scaling * scaling), width / lax.abs(slope))
-    inverse = jnp.where(free & ~(escaping & flat) & lax.is_finite(inverse), inverse, 0)
-    finest = real(objective.eps**0.5)
-    accuracy = lax.select(escaping, finest, lax.clamp(finest, state.relative_step, real(_ROUGHEST)))
+    inverse = jnp.where(free & lax.is_finite(inverse), inverse, 0)
+    accuracy = lax.clamp(real(objective.eps**0.5), state.relative_step, real(_ROUGHEST))
     step, foreseen = lower_model(product, slope, inverse, Region(width, low, high), accuracy)
-    step = jnp.where(escaping & free & flat, lax.sign(noise) * width, step)  # the model is blind to these
 
     target = u + step
     if objective.bounded:  # the sum may round to just inside
         target = jnp.where(step <= below, objective.lower, jnp.where(step >= above, objective.upper, target))
-    said = _Step(foreseen, lax.abs(step) >= width, flat)
+    said = _Step(foreseen, walled=lax.abs(step) >= width)
     return target, state._replace(
-        width=width, scaling=scaling, stale=np.False_, steps=state.steps + np.int32(1), step=said
+        scaling=scaling, stale=np.False_, steps=state.steps + np.int32(1), step=said
     )
 
 
-def _balanced(x: Array, scaling: Array, flat: Array) -> Array:
-    return inf_norm(jnp.where(flat, 0, x / scaling))
-
-
-def _judge_descent(objective: Objective, trip: Trip, state: _State) -> tuple[_State, Acceptance]:
-    point, new, real, (foreseen, walled, _) = trip.point, trip.trial, objective.dtype.type, state.step
+def _judge(objective: Objective, trip: Trip, state: _State) -> tuple[_State, Acceptance]:
+    point, new, real, (foreseen, walled) = trip.point, trip.trial, objective.dtype.type, state.step
     step, unseen = new.u - point.u, rounding(objective, point.value)
     # Where noise hides the fall, the gradients tell it.
     noise = lax.select(
@@ -183,18 +134,3 @@ def _judge_descent(objective: Objective, trip: Trip, state: _State) -> tuple[_St
     return state._replace(width=width, relative_step=jnp.fmax(trip.relative_step, 0)), Acceptance(
         ratio > _ACCEPTED, stuck=aimless
     )
-
-
-def _judge_escape(objective: Objective, trip: Trip, state: _State) -> tuple[_State, Acceptance]:
-    foreseen, walled, flat = state.step
-    # A fall that rounding in the value or in the Hessian could explain is no reason to leave.
-    doubt = (
-        rounding(objective, trip.point.value)
-        + objective.eps ** (2 / 3) * _balanced(state.width, state.scaling, flat) ** 2
-    )
-    escaped = anywhere(walled) & trip.usable & (trip.point.value - trip.trial.value > doubt)
-    promising = (foreseen > doubt) | (anywhere(flat & walled) & (state.escape == 1))
-    again = anywhere(walled) & ~escaped & promising & (state.escape < _ESCAPES)
-    escape = first_code((escaped, _DESCENDING), (again, state.escape + np.int32(1)), otherwise=_CORNERED)
-    new = state._replace(width=lax.select(again, 0.1 * state.width, state.width), escape=escape)
-    return new, Acceptance(escaped, over=~again)

@@ -81,6 +81,11 @@ def select(condition: Array, yes: T, no: T) -> T:
     return each(lambda a, b: a if a is b else lax.select(condition, a, b), yes, no)
 
 
+def nodes_of(tree: PyTree, kind: type[T]) -> list[T]:
+    """The outermost nodes of this kind."""
+    return [x for x in jax.tree.leaves(tree, lambda node: isinstance(node, kind)) if isinstance(x, kind)]
+
+
 def settle(tree: PyTree, real: Any) -> PyTree:
     """Arrays of definite types, for a loop to carry. Python floats take the solve's precision."""
 

@@ -6,17 +6,17 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array, PyTree
-from optcompile.base.hints import computed_once, decided, when
+from optcompile.base.hints import computed_once, decided
 from optcompile.base.trees import each, select, settle
-from optcompile.core import termination
+from optcompile.core import termination, verdict
 from optcompile.core.codes import NEEDS_FULL, NO_MINIMUM, ReturnCode, first_code
 from optcompile.core.differences import MOST_UNKNOWNS
 from optcompile.core.flat import FlatSolver, blank_point
-from optcompile.core.measures import relative
+from optcompile.core.measures import relative, tolerance
+from optcompile.core.monitor import MOST_SMALL_STEPS, Monitor, is_small
 from optcompile.core.objective import Objective
 from optcompile.core.point import (
     CHECKING,
-    DIFFERENCING,
     HALTED,
     IDLE,
     STARTING,
@@ -26,7 +26,7 @@ from optcompile.core.point import (
     SolverState,
 )
 from optcompile.core.solver import is_finite, within_tolerances
-from optcompile.core.termination import MOST_SMALL_STEPS, Finding, Monitor, Prediction, Step, Test
+from optcompile.core.termination import Progress, Test
 
 _VOID = np.int32(-1)  # the phase of a trip that must change nothing, since the full program will repeat it
 _WORSE = 1.01  # times the value: such a trial is sure to be refused, so its model does not matter
@@ -54,6 +54,13 @@ class Acceptance(NamedTuple):
     taken: Array
     over: Array = np.True_  # whether the iteration is
     stuck: Array = np.False_  # whether the test should run at once
+
+
+class Prediction(NamedTuple):
+    """A solver's own Newton step. It can give the verdict, which saves the evaluations of the test."""
+
+    step: verdict.Step
+    reliable: Array  # whether the solver's model can stand for the Hessian
 
 
 class _Termination(NamedTuple):
@@ -86,15 +93,15 @@ class Descent(FlatSolver):
         """The new state and course, and whether the trial is accepted."""
         raise NotImplementedError
 
-    def _prediction(self, objective: Objective, point: Point, state: Any, size: PyTree) -> Prediction | None:
+    def _prediction(
+        self, objective: Objective, point: Point, state: Any, monitor: Monitor
+    ) -> Prediction | None:
         """That of the solver's own Newton step, if it has one."""
         return None
 
-    def _reviewed(
-        self, objective: Objective, point: Point, state: Any, monitor: Monitor, code: Array
-    ) -> tuple[Any, Array]:
-        """The state and the code, for a solver that looks further than the test does."""
-        return state, code
+    def _own_code(self, objective: Objective, state: Any) -> Array:
+        """A code that is no verdict, with which the solver interrupts the loop; or `Default`."""
+        return np.int32(ReturnCode.Default)
 
     def _has_rare_work(self, size: int) -> bool:
         return self._predicts or size <= MOST_UNKNOWNS
@@ -103,18 +110,18 @@ class Descent(FlatSolver):
         lean = objective.replace(lean=True)
         point = blank_point(objective, u, lambda u: self._evaluate(lean, u, self._blank(objective, u))[0])
         state = settle(self._blank(objective, point.u), objective.dtype)
-        test = _Termination(Monitor.at(point), Test.blank(objective, point.u))
+        test = _Termination(Monitor.at(objective, point), Test.blank(objective, point.u))
         course = termination.blank_course(objective, point.u)
         return SolverState(point, point.value, first_code(), state, test, None, STARTING, course)
 
     def _trip(self, objective: Objective, current: SolverState) -> SolverState:
-        point, phase, (monitor, test) = current.point, current.phase, current.termination
+        point, phase, state = current.point, current.phase, current.state
         tests = not (objective.lean and self._predicts)
 
         # Evaluate.
         length = lax.select(phase == IDLE, objective.dtype.type(1), current.course.length)
-        state, course = current.state, current.course._replace(length=length)
-        u = each(lambda x, d: x + length * d, point.u, course.direction)
+        course = current.course._replace(length=length)
+        u = termination.along(point.u, course, phase)
         if aimed := self._aim(objective, point, state, _is_own(phase)):
             u, state = select(_is_own(phase), aimed[0], u), aimed[1]
         trial, model, deferred = self._evaluate(objective, u, state)
@@ -126,62 +133,96 @@ class Descent(FlatSolver):
             phase = lax.select(deferred, _VOID, phase)
 
         # Let the test, and then the solver, rule on the trial.
-        found = Finding(test.search, length, monitor.rounds, np.False_, current.phase, first_code())
+        progress = Progress(*current.termination, course=course, phase=phase)
         if tests:
-            args = objective, monitor, test, course, point, trial, usable
-            found = when(phase == CHECKING, lambda _: termination.checked(*args), found, cheap=True)
-        own, starting, size = _is_own(phase), phase == STARTING, monitor.size(objective, point.u)
-        relative_step, imposed = relative(each(lax.sub, trial.u, point.u), size), starting | found.taken
-        restart = imposed | ((phase == CHECKING) & (found.phase == IDLE))
+            if known := self._prediction(objective, point, state, progress.monitor):
+                vouched = verdict.has_converged(known.step, np.True_, tolerance(objective))
+                progress = progress._replace(vouched=vouched & known.step.short)
+            progress = termination.advance(objective, progress, point, trial, usable)
+        own, starting = _is_own(phase), phase == STARTING
+        imposed = starting | progress.taken
+        size = progress.monitor.size(objective, point.u)
         trip = Trip(
-            point, trial, model, usable, relative_step, size, own, phase == IDLE, restart, starting, imposed
+            point=point,
+            trial=trial,
+            model=model,
+            usable=usable,
+            relative_step=relative(each(lax.sub, trial.u, point.u), size),
+            size=size,
+            own=own,
+            first=phase == IDLE,
+            restart=imposed | ((phase == CHECKING) & (progress.phase == IDLE)),
+            starting=starting,
+            imposed=imposed,
         )
-        state, course, acceptance = self._learn(objective, trip, state, course._replace(length=found.length))
+        state, course, acceptance = self._learn(objective, trip, state, progress.course)
         moved, stepped = decided(imposed | (own & acceptance.taken), own & acceptance.over)
         new, optimality = select(moved, (trial, optimality), (point, current.optimality))
 
         # Judge the point that this leads to.
-        monitor = monitor.reaching(new)._replace(rounds=found.rounds)
-        step = Step(
-            point,
-            trial,
-            relative_step,
-            current.optimality,
-            MOST_SMALL_STEPS // self._small_steps,
-            acceptance.stuck,
-        )
-        prediction = self._prediction(objective, new, state, monitor.size(objective, new.u))
-        counted, halted, code = termination.judge(objective, monitor, step, new, optimality, prediction)
+        monitor = progress.monitor.reaching(new)
+        prediction = self._prediction(objective, new, state, monitor)
+        counted = self._counted(objective, monitor, trip, new, optimality, prediction)
+        halted = acceptance.stuck | counted.halted
+        predicted_code = np.int32(ReturnCode.Default)
+        if prediction is None:
+            halted |= optimality == 0
+        else:
+            converged = verdict.has_converged(prediction.step, stepped & halted, tolerance(objective))
+            halted |= converged
+            # Where the solver's own model cannot decide, the test is a way forward.
+            evidence = verdict.Evidence(converged, exhausted=np.False_, reliable=prediction.reliable)
+            predicted_code = verdict.decide(evidence)
+        counted = counted._replace(small_steps=lax.select(halted, np.int32(0), counted.small_steps))
         monitor = select(stepped, counted, monitor)
+        own_code = self._own_code(objective, state)
         code = first_code(
+            (own_code != ReturnCode.Default, own_code),
             (starting & ~usable, ReturnCode.InitialFailure),
-            (found.code != ReturnCode.Default, found.code),
-            (stepped | imposed, code),
+            (progress.code != ReturnCode.Default, progress.code),
+            (stepped | imposed, predicted_code),
         )
         code = computed_once(code)
         halted &= stepped & (code == ReturnCode.Default)
-        state, code = self._reviewed(objective, new, state, monitor, code)
         code = within_tolerances(objective, code, optimality)
         phase = first_code(
             (starting | (code != ReturnCode.Default), IDLE),
             (halted, HALTED),
             (own, lax.select(acceptance.over, IDLE, TRYING)),
-            otherwise=found.phase,
+            (phase == _VOID, current.phase),
+            otherwise=progress.phase,
         )
-
-        # Aim the test's next difference.
-        estimate = test.estimate
-        if tests:
-
-            def aim(old: tuple[Any, Course, Array]) -> tuple[Any, Course, Array]:
-                return termination.differenced(objective, monitor, old[0], old[1], new, trial, old[2])
-
-            due = ((phase == HALTED) | (phase == DIFFERENCING)) & ~deferred
-            estimate, course, phase = when(due, aim, (estimate, course, phase))
         if objective.lean:
             code = first_code((deferred, NEEDS_FULL), otherwise=code)
-        test = _Termination(monitor, Test(estimate, found.search))
-        return SolverState(new, optimality, code, state, test, None, phase, course)
+        return SolverState(
+            point=new,
+            optimality=optimality,
+            code=code,
+            state=state,
+            termination=_Termination(monitor, progress.test),
+            phase=phase,
+            course=course,
+        )
+
+    def _counted(
+        self,
+        objective: Objective,
+        monitor: Monitor,
+        trip: Trip,
+        point: Point,
+        optimality: Array,
+        prediction: Prediction | None,
+    ) -> Monitor:
+        """The monitor after an iteration that ended at `point`, and that may have refused its trial."""
+        before = trip.point.value
+        small = is_small(objective, trip.relative_step, lax.abs(trip.trial.value - before), before)
+        if prediction is not None:
+            step = prediction.step
+            # Slopes judge a step that values cannot resolve. If they are inexact, it can climb for ever.
+            climbed = point.value - monitor.lowest > objective.eps**0.5 * lax.abs(point.value)
+            small |= climbed | (step.predicted < step.rounding + step.noise)
+        weight = MOST_SMALL_STEPS // self._small_steps
+        return monitor.counting(objective, point.value, optimality, small, weight, level=np.True_)
 
 
 def _is_own(phase: Array) -> Array:

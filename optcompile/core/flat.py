@@ -13,7 +13,7 @@ import numpy as np
 
 from optcompile.base.arrays import Array, PyTree
 from optcompile.base.hints import repeat, when
-from optcompile.base.trees import each
+from optcompile.base.trees import each, nodes_of
 from optcompile.core.codes import first_code
 from optcompile.core.objective import Objective
 from optcompile.core.point import Point, SolverState
@@ -77,5 +77,4 @@ def blank_point(objective: Objective, u: PyTree, evaluate: Callable[[PyTree], Po
 
 def own_state(state: PyTree, kind: type) -> Any:
     """The first node of this kind, or None. A user's subclass may have put it within a state of its own."""
-    nodes = jax.tree.leaves(state, lambda node: isinstance(node, kind))
-    return next((node for node in nodes if isinstance(node, kind)), None)
+    return next(iter(nodes_of(state, kind)), None)

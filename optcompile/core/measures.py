@@ -13,6 +13,7 @@ from optcompile.core.point import Point
 
 ROUNDING = 4  # units in the last place by which a value may be off
 COARSEST = 1e-4  # the largest share of a value that is put down to rounding, however short its type
+COARSEST_RELTOL = 1e-3  # the default, however short the type, is no more
 _NEAR = 4  # times the start's size
 
 
@@ -23,6 +24,18 @@ def tolerance(objective: Objective) -> Array:
 def rounding(objective: Objective, value: Array) -> Array:
     """The change in a value that shows nothing."""
     return (ROUNDING * objective.eps) * lax.abs(value)
+
+
+def rounding_at_minimum(objective: Objective, value: Array, stiffness: Array) -> Array:
+    """The same, with what rounding the unknowns does. `stiffness` is the largest `H[i, i] * u[i]**2`."""
+    of_value, of_unknowns = (min(ROUNDING * x, COARSEST / 4) for x in (objective.eps, objective.machine_eps))
+    return of_value * lax.abs(value) + of_unknowns**2 * stiffness
+
+
+def is_short(objective: Objective, relative_step: Array) -> Array:
+    """Whether a step is within the looser tolerance that applies where noise forbids a better one."""
+    least = objective.dtype.type(min(objective.eps**0.5, COARSEST_RELTOL))
+    return relative_step <= lax.sqrt(lax.max(objective.reltol, least))
 
 
 def sizes(u: PyTree, largest: PyTree, floor: Array) -> PyTree:
@@ -37,6 +50,11 @@ def grown(largest: PyTree, u: PyTree) -> PyTree:
 def relative(step: PyTree, size: PyTree) -> Array:
     """The largest component of a step, each in units of its unknown's size."""
     return inf_norm(each(lambda s, x: lax.abs(s) / (x + jnp.finfo(x.dtype).tiny), step, size))
+
+
+def has_vanished(objective: Objective, x: PyTree, largest: PyTree) -> Array:
+    """Whether all of `x` is lost in rounding the largest magnitudes that the unknowns have had."""
+    return relative(x, largest) <= ROUNDING * objective.eps
 
 
 def runaway(value: Array, u: PyTree) -> Array:

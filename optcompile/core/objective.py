@@ -102,6 +102,11 @@ class Objective:
         return self.coordinates.real
 
     @property
+    def machine_eps(self) -> float:
+        """The relative spacing of the unknowns. `eps` is coarser for a function with fewer digits."""
+        return float(jnp.finfo(self.dtype).eps)
+
+    @property
     def size(self) -> int:
         return self.coordinates.size
 
@@ -325,6 +330,13 @@ class Objective:
 
     def as_vector(self) -> Self:
         return self.viewed("vector", self.functions)
+
+    def as_real(self) -> Self:
+        return self.viewed("real", self.functions)
+
+    def mask(self, u: PyTree) -> PyTree:
+        """Which real unknowns are not zero in `u`, in the form "real", which all solvers share."""
+        return each(lambda x: x != 0, self.convert(u, dataclasses.replace(self.coordinates, form="real")))
 
     def convert(self, u: PyTree, coordinates: Coordinates) -> PyTree:
         """Unknowns or a gradient in other coordinates."""

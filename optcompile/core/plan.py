@@ -13,10 +13,10 @@ from optcompile.base.memory import require_bytes
 from optcompile.base.trees import settle
 from optcompile.core.counting import VARIABLE_COST
 from optcompile.core.fields import as_argument, structure
+from optcompile.core.measures import COARSEST_RELTOL
 from optcompile.core.objective import Objective
 from optcompile.core.options import Options
 from optcompile.core.solver import Solver
-from optcompile.core.termination import COARSEST_RELTOL
 from optcompile.core.wrapper import Wrapper
 from optcompile.problem import Inputs, Model
 from optcompile.problem.fingerprint import freeze

@@ -68,3 +68,4 @@ class Outcome(NamedTuple):
     multipliers: Array | None = None
     undetermined: Array | None = None  # for each real unknown, 1 if the data leave it open
     missed: Array | None = None  # 1 if a sparse matrix had an entry that its pattern lacks
+    flat: PyTree = None  # the free unknowns that show neither slope nor curvature, from `Objective.mask`

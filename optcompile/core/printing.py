@@ -61,14 +61,26 @@ def undetermined(solution: Any) -> list[str]:
     return list(dict.fromkeys(itertools.compress(names, np.asarray(notes.undetermined))))
 
 
+def _listed(names: list[str]) -> str:
+    rest = f" and {len(names) - _MOST_LEAVES:,} more" if len(names) > _MOST_LEAVES else ""
+    return ", ".join(names[:_MOST_LEAVES]) + rest
+
+
+def plateau_message(solution: Any) -> str:
+    return (
+        f"This is a plateau, not a minimum: the data do not determine "
+        f"{_listed(undetermined(solution) or ['some unknowns'])} here, though other values do change the "
+        "objective. Start where they have an effect, such as with a peak among the data."
+    )
+
+
 def remarks(solution: Any) -> str:
     """The sentences that follow the message of one solution."""
     text = ""
     if names := undetermined(solution):
-        rest = f" and {len(names) - _MOST_LEAVES:,} more" if len(names) > _MOST_LEAVES else ""
         text += (
-            f" The data do not determine {', '.join(names[:_MOST_LEAVES])}{rest} here: other values fit as "
-            "well. Try another start, or fix or remove what is redundant."
+            f" The data do not determine {_listed(names)} here: other values fit as well. Try another start, "
+            "or fix or remove what is redundant."
         )
     if solution._notes is not None and solution._notes.differences:
         text += " Some derivatives were not finite, and finite differences took their place."
@@ -91,6 +103,8 @@ def batch_remarks(solution: Any) -> str:
         counts["with derivatives outside the sparsity pattern"] = np.count_nonzero(np.asarray(notes.missed))
     if notes.rootless is not None:
         counts["at rest where there is no root"] = np.count_nonzero(np.asarray(notes.rootless))
+    if notes.plateau is not None:
+        counts["on a plateau"] = np.count_nonzero(np.asarray(notes.plateau))
     return "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
 
 

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, unflatten_real
+from optcompile.base.arrays import Array, Leaves, PyTree, cast, flatten_real, unflatten_real
 from optcompile.base.trees import each, select
+from optcompile.core.audit import Audit, audit_plateau, audit_root
 from optcompile.core.codes import ReturnCode, first_code
 from optcompile.core.loop import Loop, LoopState
 from optcompile.core.measures import relative
 from optcompile.core.plan import Operands, Plan
 from optcompile.core.point import Outcome
-from optcompile.core.roots import root_verdict
 from optcompile.core.solution import History, Notes, Solution, Statics, Stats
 from optcompile.problem import Model
 
@@ -68,19 +68,57 @@ def summarize(loop: Loop, state: LoopState, limit: Array, history: History | Non
     code = first_code(
         ((code == ReturnCode.Default) & (state.iteration >= limit), ReturnCode.MaxIters), otherwise=code
     )
-    point, rootless = outcome.point, None
-    if model.seeks_root and (loop.solver._sees_whole_data or not model.changing):
-        objective = loop.objective.replace(state=point.state)
-        objective = objective.frozen() if model.changing else objective
-        code, rootless = root_verdict(objective, coordinates.decode(point.u), state.largest, code)
-    grad = None if point.grad is None else list(map(model.signed, coordinates.decode(point.grad)))
+    point, audit = outcome.point, _audited(loop, state, outcome, code)
+    notes = Notes(
+        differences=state.counts.differences,
+        undetermined=_undetermined(loop, outcome, audit),
+        missed=outcome.missed,
+        rootless=_as_note(audit.rootless),
+        plateau=_as_note(audit.plateau),
+    )
     return Report(
-        code, state.iteration, state.counts.fevals, state.counts.gevals, coordinates.decode(point.u),
-        model.signed(point.value), grad, outcome.optimality, history,
-        jax.tree.leaves(point.aux), list(point.state), jax.tree.leaves(point.residual), outcome.violation,
-        multiplier_leaves(model, outcome.multipliers),
-        Notes(state.counts.differences, outcome.undetermined, outcome.missed, rootless),
-    )  # fmt: skip
+        retcode=audit.code,
+        iterations=state.iteration,
+        fevals=state.counts.fevals,
+        gevals=state.counts.gevals,
+        u=coordinates.decode(point.u),
+        objective=model.signed(point.value),
+        grad=None if point.grad is None else list(map(model.signed, coordinates.decode(point.grad))),
+        optimality=outcome.optimality,
+        history=history,
+        aux=jax.tree.leaves(point.aux),
+        state=list(point.state),
+        residual=jax.tree.leaves(point.residual),
+        violation=outcome.violation,
+        multipliers=multiplier_leaves(model, outcome.multipliers),
+        notes=notes,
+    )
+
+
+def _audited(loop: Loop, state: LoopState, outcome: Outcome, code: Array) -> Audit:
+    model, point = loop.plan.model, outcome.point
+    if model.changing and not loop.solver._sees_whole_data:
+        return Audit(code)
+    objective = loop.objective.replace(state=point.state)
+    objective = objective.frozen() if model.changing else objective
+    u = objective.coordinates.decode(point.u)
+    if model.seeks_root:
+        return audit_root(objective, u, state.largest, code)
+    return audit_plateau(objective, u, point.value, outcome.flat, code)
+
+
+def _undetermined(loop: Loop, outcome: Outcome, audit: Audit) -> Array | None:
+    """For each real unknown, 1 if the message should name it. Sharded unknowns are not gathered for that."""
+    if audit.plateau is None or loop.plan.sharded:
+        return outcome.undetermined
+    real = loop.objective.as_real()
+    flat = real.coordinates.decode(each(lambda x: x.astype(real.dtype), outcome.flat))
+    otherwise = 0 if outcome.undetermined is None else outcome.undetermined
+    return jnp.where(audit.plateau, flatten_real(flat, real.dtype) != 0, otherwise).astype(np.int8)
+
+
+def _as_note(flag: Array | None) -> Array | None:
+    return None if flag is None else jnp.asarray(flag, np.int8)
 
 
 def whole_solve(plan: Plan, operands: Operands, limit: Array) -> Report:

@@ -1,34 +1,40 @@
-"""The test that a solution of a `NonlinearProblem` is a root. It follows any solver, and holds in any units.
+"""Measure whether a solution of a `NonlinearProblem` is a root. It follows any solver, in any units.
 
-An equation counts as zero if it is no larger than the change that moving the unknowns by the tolerance makes
-in it: the componentwise backward error of Oettli and Prager (1964). The changes are central differences along
-a few irregular directions. So they need no derivative, they show the noise in an equation, and they do not
-mistake the curvature at a minimum for a slope.
+An equation is met in any of three cases. All need only values, at irregular moves within the bounds.
 
-That alone would pass a small misfit in a stiff system, where each equation could be met but not all at once.
-So the sum of the equations, weighted by their values, must pass too. At a minimum of the squares it has no
-slope at all.
-
-An unknown that should be zero holds the rounding of the others, which no relative change removes. So each
-equation is also evaluated with the negligible unknowns at zero, and the smaller value counts.
+1. It is no larger than the change that rounding the unknowns makes in it: the componentwise backward error of
+   Oettli and Prager (1964).
+2. It is on its way to a root at zero, of which no move is a small share. It falls when the unknowns that have
+   become negligible are halved, and is zero when they are.
+3. A move within the tolerance halves it, or changes its sign. That alone would pass a system whose equations
+   could each be met, but not all at once. So the same must hold for their sum, weighted by their values. At a
+   minimum of the squares that has no slope at all, and the moves stop growing once they show that.
 """
 
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, Leaves, flatten_real
+from optcompile.base.arrays import Array
 from optcompile.base.hashing import jitter
-from optcompile.base.hints import when
 from optcompile.base.trees import dot, inf_norm
-from optcompile.core.codes import ReturnCode, first_code
-from optcompile.core.measures import sizes, tolerance
+from optcompile.core.measures import ROUNDING, tolerance
 from optcompile.core.objective import Objective
 from optcompile.core.residual_matrix import residuals_in
 from optcompile.linalg.triangular import inverse_or_zero
 
 _DIRECTIONS = 4
 _MARGIN = 16  # an equation's terms may cancel along a direction, but hardly this well along all of them
+_TURNED = 1e-3  # of the sum: a change like this, the same way on both sides, is not that of a slope
+_SHORTER = 12  # moves, each a quarter of the next. A double root falls only over a move like its error.
+
+# The probes in order: the point, its roundings, halving, zeroing, and then the moves within the tolerance.
+_HALVED = 1 + 2 * _DIRECTIONS
+_ZEROED = _HALVED + 1
+_PROBES = _ZEROED + 1 + 2 * (_DIRECTIONS + _SHORTER)
 
 
 def within_abstol(value: Array, abstol: Array) -> Array:
@@ -36,35 +42,69 @@ def within_abstol(value: Array, abstol: Array) -> Array:
     return (2 * value) ** 0.5 < abstol
 
 
-def root_verdict(objective: Objective, u: Leaves, largest: Array, code: Array) -> tuple[Array, Array]:
-    """The code, which is `Stalled` if a solver came to rest at no root; and 1 if so, or else 0.
+class _Findings(NamedTuple):
+    probes: Array
+    remaining: Array  # the equations' values, but zero for those that are met in the first two ways
+    shrinks: Array  # those that fell when the negligible unknowns were halved
+    halves: Array  # those that a move has halved
+    sum_halves: Array
+    sum_change: Array  # at the last probe, relative to the sum
+    sum_turns: Array
 
-    `largest` is the greatest magnitude that each real unknown has had.
-    """
-    objective, x = objective.as_vector(), flatten_real(u, objective.dtype)
-    resting = (code == ReturnCode.Success) | (code == ReturnCode.Stalled)
-    rootless = when(resting, lambda _: ~_is_root(objective, x, largest), np.False_)
-    return first_code((rootless, ReturnCode.Stalled), otherwise=code), rootless.astype(np.int8)
 
-
-def _is_root(objective: Objective, u: Array, largest: Array) -> Array:
+def is_root(objective: Objective, u: Array, largest: Array) -> Array:
+    """For unknowns in a vector. `largest` is the greatest magnitude that each has had."""
     reltol = tolerance(objective)
-    perturbation = reltol * sizes(u, largest, lax.sqrt(reltol))
-    rounded = jnp.where(lax.abs(u) <= reltol * inf_norm(u), 0, u)
+    negligible = lax.abs(u) <= reltol * largest
 
-    def equations(probe: tuple[Array, Array]) -> Array:
-        index, sign = probe
-        moved = lax.select(index == 0, rounded, u + sign * perturbation * jitter(u, index // 2))
-        return residuals_in(objective, objective.call("value", objective.project(moved)))
+    def equations(probe: Array) -> Array:
+        pair = (probe - _ZEROED - 1) // 2
+        shortened = 0.25 ** jnp.maximum(_SHORTER - pair, 0).astype(u.dtype)
+        share = jnp.where(probe < _HALVED, ROUNDING * objective.machine_eps, _MARGIN * reltol * shortened)
+        draw = jnp.where(probe < _HALVED, (probe - 1) // 2, jnp.maximum(pair - _SHORTER, 0))
+        moved = u + jnp.where(probe % 2 == 0, share, -share) * u * jitter(u, draw)
+        shrunk = jnp.where(negligible, jnp.where(probe == _HALVED, u / 2, 0), u)
+        point = jnp.select([probe == 0, (probe == _HALVED) | (probe == _ZEROED)], [u, shrunk], moved)
+        return residuals_in(objective, objective.call("value", objective.project(point)))
 
-    signs = np.array([0, 0, *[1, -1] * _DIRECTIONS], u.dtype)
-    found = lax.map(equations, (np.arange(len(signs), dtype=np.int32), signs))
-    found = jnp.where(lax.is_finite(found), found, found[1])  # a root may lie on the edge of the domain
-    here = jnp.where(lax.abs(found[0]) < lax.abs(found[1]), found[0], found[1])
-    changes = found[2::2] - found[3::2]
-    weights = here * inverse_or_zero(inf_norm(here))
-    each_zero = jnp.all(lax.abs(here) <= _MARGIN * lax.abs(changes).max(0))
-    # Along an irregular direction n terms add up to the root of n, where the worst direction gives n.
-    spread = max(here.size, u.size) ** 0.5
-    all_zero = dot(weights, here) <= _MARGIN * spread * inf_norm((changes * weights).sum(1))
-    return (each_zero & all_zero) | (inf_norm(here) <= objective.abstol)
+    def probed(old: _Findings) -> _Findings:
+        probe, there = old.probes, equations(old.probes)
+        here = jnp.where(probe == 0, there, old.remaining)
+        # A root may lie on the edge of the domain.
+        change = jnp.where(lax.is_finite(there) & (here != 0), there - here, 0)
+        within_rounding = (probe < _HALVED) & (lax.abs(here) <= _MARGIN * lax.abs(change))
+        vanishing = (probe == _ZEROED) & old.shrinks & (there == 0)
+        weights = here * inverse_or_zero(inf_norm(here))
+        # Along an irregular direction n terms add up to the root of n, where the worst direction gives n.
+        spread = max(here.size, u.size) ** 0.5
+        moved = probe > _ZEROED
+        sum_change = dot(weights, change) / dot(weights, here)
+        alike = (sum_change * old.sum_change > 0) & (lax.abs(old.sum_change) > _TURNED)
+        return _Findings(
+            probes=probe + 1,
+            remaining=jnp.where(within_rounding | vanishing, 0, here),
+            shrinks=(probe == _HALVED) & (lax.abs(there) < lax.abs(here)),
+            halves=old.halves | (moved & (lax.sign(here) * change <= -lax.abs(here) / 2)),
+            sum_halves=old.sum_halves | (moved & (spread * sum_change <= -0.5)),
+            sum_change=sum_change,
+            sum_turns=moved & ((probe - _ZEROED) % 2 == 0) & alike,
+        )
+
+    def is_met(now: _Findings) -> Array:
+        return (inf_norm(now.remaining) <= objective.abstol) | (now.halves.all() & now.sum_halves)
+
+    def undecided(now: _Findings) -> Array:
+        return ~is_met(now) & ~now.sum_turns & (now.probes < _PROBES)
+
+    like = jax.eval_shape(equations, np.int32(0))
+    nowhere = jnp.zeros(like.shape, bool)
+    start = _Findings(
+        probes=np.int32(0),
+        remaining=jnp.full(like.shape, np.inf, like.dtype),
+        shrinks=nowhere,
+        halves=nowhere,
+        sum_halves=np.False_,
+        sum_change=like.dtype.type(0),
+        sum_turns=np.False_,
+    )
+    return is_met(lax.while_loop(undecided, probed, start))

@@ -14,7 +14,7 @@ from optcompile.base.fits import read_index, with_leading
 from optcompile.base.ordering import order_like
 from optcompile.base.pickling import Storable
 from optcompile.core.codes import MESSAGES, MISSED_ENTRY, NO_ROOT, ROOT, ReturnCode
-from optcompile.core.printing import batch_remarks, describe, remarks
+from optcompile.core.printing import batch_remarks, describe, plateau_message, remarks
 from optcompile.core.solver import Solver
 from optcompile.problem import Model
 from optcompile.problem.template import Template
@@ -92,6 +92,7 @@ class Notes(NamedTuple):
     undetermined: Array | None  # for each real unknown of a fit, 1 if the data leave it open
     missed: Array | None = None  # 1 if a sparse matrix had an entry that its pattern lacks
     rootless: Array | None = None  # 1 if the search for a root came to rest at something else
+    plateau: Array | None = None  # 1 if the undetermined unknowns do have an effect elsewhere
 
 
 class Statics(NamedTuple):
@@ -183,6 +184,8 @@ class Solution(Storable):
             return MISSED_ENTRY
         if code == ReturnCode.Stalled and self._notes is not None and self._notes.rootless:
             return NO_ROOT
+        if code == ReturnCode.Stalled and self._notes is not None and self._notes.plateau:
+            return plateau_message(self)
         text = dict(self._statics.messages).get(code, MESSAGES[code])
         if self._cause:  # after the first sentence, and before the general advice
             text = text.replace(". ", f". {self._cause} ", 1)

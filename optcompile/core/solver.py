@@ -8,13 +8,14 @@ import numpy as np
 
 from optcompile.base.arrays import Array, PyTree
 from optcompile.base.hints import repeat, true_after, when
-from optcompile.base.trees import conform, select, settle
+from optcompile.base.trees import conform, nodes_of, select, settle
 from optcompile.core import termination
 from optcompile.core.codes import NEEDS_FULL, ReturnCode, first_code
 from optcompile.core.coordinates import Form
 from optcompile.core.differences import MOST_UNKNOWNS
 from optcompile.core.fields import Fields, holds_code, is_ours
 from optcompile.core.measures import rounding
+from optcompile.core.monitor import MOST_SMALL_STEPS, Monitor, after_first_order_step
 from optcompile.core.objective import Objective
 from optcompile.core.point import Outcome, Point, SolverState
 from optcompile.problem import Instance
@@ -125,8 +126,7 @@ class Solver(Fields):
             return SolverState(point, optimality, first_code(failed), state, ahead=point.u)
         code, monitor = self._status(objective, point, state), None
         if code is None:
-            code = first_code((optimality == 0, ReturnCode.Success))
-            monitor = termination.Monitor.at(point)
+            code, monitor = first_code(), Monitor.at(objective, point)
         code = within_tolerances(objective, first_code(failed, otherwise=code), optimality)
         return SolverState(point, optimality, code, state, monitor)
 
@@ -142,18 +142,18 @@ class Solver(Fields):
         # so that the old state need not be kept beside the new.
         untested = monitor is not None and objective.lean and objective.size > MOST_UNKNOWNS
         if untested:
-            deferred = (monitor.small_steps >= termination.MOST_SMALL_STEPS - 1) | self._halted(current.state)
+            deferred = (monitor.small_steps >= MOST_SMALL_STEPS - 1) | self._halted(current.state)
             deferred &= objective.reltol > 0
             finite &= ~deferred
         if monitor is not None:
-            monitor = termination.observe(objective, monitor, current.point, point, optimality)
+            monitor = after_first_order_step(objective, monitor, current.point, point, optimality)
             finite &= true_after(monitor.small_steps)
         if not self._keeps_finite:
             point, optimality = select(finite, (point, optimality), (current.point, current.optimality))
         code = self._status(objective, point, state)
         if code is None:
             # A method that has converged may divide by zero, so a step that is not finite is tested too.
-            halted = (monitor.small_steps >= termination.MOST_SMALL_STEPS) | self._halted(state)
+            halted = monitor.halted | self._halted(state)
             halted |= ~finite & (point.value <= current.termination.lowest + rounding(objective, point.value))
 
             def test(old: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -161,9 +161,8 @@ class Solver(Fields):
                 new = select(finite | (code == ReturnCode.Success), new, old[1])
                 return monitor, new, objective.optimality(new), code
 
-            code = termination.at_zero_gradient(optimality, current.optimality)
-            due = halted & ~deferred & (code == ReturnCode.Default) & (objective.reltol > 0)
-            monitor = monitor.reaching(point)
+            due = (halted | (optimality == 0)) & ~deferred & (objective.reltol > 0)
+            monitor, code = monitor.reaching(point), first_code()
             if not untested:
                 monitor, point, optimality, code = when(due, test, (monitor, point, optimality, code))
         code = within_tolerances(objective, code, optimality)
@@ -203,7 +202,8 @@ class Solver(Fields):
     def _finish(self, objective: Objective, current: SolverState) -> Outcome:
         """What to report. It is called after every slice, and changes nothing."""
         if not objective.changing:
-            return Outcome(current.point, current.optimality)
+            monitor = next(iter(nodes_of(current, Monitor)), None)
+            return Outcome(current.point, current.optimality, flat=monitor and monitor.flat)
         # The last step is yet to be evaluated. Do so on the batch that it used, with aux and residuals.
         objective = objective.replace(state=current.point.state, changing=False)
         point = objective.evaluate(select(current.code == ReturnCode.Default, current.ahead, current.point.u))

@@ -15,8 +15,8 @@ The curvature is *positive* if it was measured reliably, is nowhere negative, an
 
 The Newton step has *converged* in two cases:
 
-1. It is below `reltol` of every unknown, and predicts a negligible reduction. An unknown with a large offset,
-   such as a time, can do much within a small share of itself, so the step alone would not do.
+1. It is below `reltol` of every unknown, and the reduction that it predicts is negligible. An unknown with a
+   large offset, such as a time, can do much within a small share of itself, so the step alone would not do.
 2. It makes no actual reduction, and rounding or noise explains that. This is how an unknown converges to
    zero, of which no step is a small share.
 
@@ -42,6 +42,7 @@ class Step(NamedTuple):
     predicted: Array  # reduction of the value
     value: Array
     rounding: Array  # error of the value, with what rounding the unknowns and the constraints does to it
+    first: Array = 0.0  # the value at the start, beside which one that tends to zero has vanished
     noise: Array = 0.0  # the change in the value that slopes have failed to explain
     short: Array = np.False_  # whether it is within the looser tolerance for a noisy function
     vanishing: Array = np.False_  # whether it is lost in rounding the largest that each unknown has been
@@ -60,16 +61,24 @@ class Evidence(NamedTuple):
     plateau: Array = np.False_  # whether the value depends on an unknown that shows no slope or curvature
 
 
+def has_vanished(step: Step, reltol: Array) -> Array:
+    """Whether the value is zero beside the first. No reduction is a small share of such a value."""
+    return lax.abs(step.value) + step.predicted <= reltol**3 * step.first
+
+
 def has_converged(step: Step, exhausted: Array, reltol: Array) -> Array:
     """The two cases above. `exhausted` says that the step has made no actual reduction."""
     magnitude = lax.abs(step.value)
     hidden_by_rounding = step.predicted <= _MARGIN * step.rounding
-    negligible = hidden_by_rounding | (step.predicted <= reltol * lax.sqrt(reltol) * magnitude)
+    vanished = has_vanished(step, reltol)
+    negligible = hidden_by_rounding | vanished | (step.predicted <= reltol * lax.sqrt(reltol) * magnitude)
     within_tolerance = (step.length <= reltol) & negligible
 
     noise = _MARGIN * (step.noise + step.rounding) + _LEAST_NOISE * magnitude
     hidden_by_noise = step.short & (step.predicted <= noise)
-    return within_tolerance | (exhausted & (hidden_by_rounding | hidden_by_noise | step.vanishing))
+    return within_tolerance | (
+        exhausted & (hidden_by_rounding | hidden_by_noise | (vanished & step.vanishing))
+    )
 
 
 def decide(evidence: Evidence) -> Array:

@@ -11,11 +11,12 @@ import numpy as np
 from optcompile.base.arrays import Array, Leaves, is_key, unflatten_real
 from optcompile.base.context import precision
 from optcompile.core import Objective, ReturnCode
+from optcompile.core.audit import audit_root
 from optcompile.core.codes import NO_ROOT, ROOT
 from optcompile.core.host_solver import HostObjective, HostSolver, KKTResiduals, Vector
 from optcompile.core.options import Options
 from optcompile.core.report import Report, multiplier_leaves
-from optcompile.core.roots import root_verdict, within_abstol
+from optcompile.core.roots import within_abstol
 from optcompile.core.solution import History, Solution, Statics
 from optcompile.host.diagnosis import cause_of_failure
 from optcompile.host.driver import Driver
@@ -40,7 +41,7 @@ class _Best(NamedTuple):
 def _root_verdict(
     objective: Objective, u: Leaves, largest: Array, code: Array, reltol: Array, abstol: Array
 ) -> tuple[Array, Array]:
-    return root_verdict(objective.replace(reltol=reltol, abstol=abstol), u, largest, code)
+    return audit_root(objective.replace(reltol=reltol, abstol=abstol), u, largest, code)[:2]
 
 
 def tested_root(
@@ -52,7 +53,7 @@ def tested_root(
     abstol: float,
     mode: str | None = None,
 ) -> tuple[int, bool]:
-    """`root_verdict`, for a point that a loop on the host has found."""
+    """`audit_root`, for a point that a loop on the host has found."""
     model = instance.model
     test, real = Compiled(instance, _root_verdict, ["value"], mode), model.real.type
     args = largest.astype(real), np.int32(code), real(reltol), real(abstol)

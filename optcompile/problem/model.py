@@ -279,8 +279,7 @@ class Functions:
         for name, kind in matrices.items():
             parts = _ASSEMBLED_FROM[kind][self.structures[name] is not None]
             names |= {name.removesuffix(kind) + part for part in parts}
-        if model.seeks_root:  # for the test of a root
-            names |= {WHOLE * name.startswith(WHOLE) + "value" for name in names}
+        names |= {WHOLE * name.startswith(WHOLE) + "value" for name in names}  # for `core/audit.py`
         wanted = sorted(x for x in names if model.constrained or x.removeprefix(WHOLE) not in _OF_CONSTRAINTS)
         self._traces = {
             name: (model.on_whole_data() if name.startswith(WHOLE) else model).traces for name in wanted

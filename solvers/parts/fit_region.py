@@ -12,12 +12,14 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
+from optcompile.base.hashing import jitter
 from optcompile.base.hints import computed_once
 from optcompile.base.trees import anywhere, dot, inf_norm, select
-from optcompile.core import Objective, Point, ReturnCode, first_code
-from optcompile.core.descent import Trip
-from optcompile.core.measures import relative, rounding
-from optcompile.core.termination import Monitor, Prediction
+from optcompile.core import Objective, Outcome, Point
+from optcompile.core.descent import Prediction, Trip
+from optcompile.core.measures import relative, rounding, rounding_at_minimum
+from optcompile.core.monitor import Monitor
+from optcompile.core.termination import describe_step
 from optcompile.linalg.triangular import inverse_or_zero
 from optcompile.solvers.parts.damping import length
 
@@ -29,6 +31,8 @@ _SHRINK = (0.1, 0.5)  # the limits on the factor by which a poor step shrinks th
 _LEAST_RADIUS = 1e-3  # at the start, over the residuals' norm, for a u0 at or near zero
 _LEAST_FLOOR, _FLOOR_STEP = 1e-4, 4  # of a robust loss's curvature over its slope; good steps lower it
 _UNRESOLVED = 0.6  # a relative change in the value below the precision to this power is measured by gradients
+_ASYMMETRY = 0.2  # the precision to this power, of the first step: its square must exceed `reltol**1.5`
+_LONG_STEP = 0.1  # of an unknown's size: such a step may be on its way to infinity, however little it gains
 
 
 def region_weights(scales: Array, norms: Array) -> Array:
@@ -41,6 +45,21 @@ def first_radius(point: Point, norms: Array, from_zero: Array | None = None) -> 
     """The size of the start. If that is about zero, the radius is `from_zero`, or the residuals' norm."""
     size, misfit = length(norms * point.u), lax.sqrt(2 * point.value)
     return lax.select(size > _LEAST_RADIUS * misfit, size, misfit if from_zero is None else from_zero)
+
+
+def asymmetry(objective: Objective, u: Array, norms: Array, change: Array, full_rank: Array) -> Array:
+    """An irregular addition to the first step, which makes this `change` in the residuals.
+
+    Gauss-Newton steps keep any symmetry of the start, and so can lead to a saddle, whose negative curvature
+    they cannot see. Off that symmetry the saddle repels them (Lee, Simchowitz, Jordan and Recht, 2016).
+    Without `full_rank` the termination test looks at the curvature, and the step stays the shortest.
+    """
+    lengths = lax.min(change / u.size**0.5, norms * jnp.where(u == 0, 1, lax.abs(u)))
+    return jnp.where(
+        (objective.iteration == 0) & full_rank,
+        objective.eps**_ASYMMETRY * lengths * jitter(u, np.int32(0)),
+        0,
+    )
 
 
 def rate(
@@ -56,6 +75,8 @@ def rate(
     slope = dot(point.grad, move)
     by_gradients = -(slope + dot(trial.grad, move)) / 2
     actual = lax.select((predicted <= resolution) & (lax.abs(actual) <= resolution), by_gradients, actual)
+    # Once the residuals are lost in the rounding of the largest, only Newton's step can see the smaller ones.
+    exact = lax.max(point.value, trial.value) <= _exact_fit(objective, point, norms)
     usable = trip.usable
     if not objective.lean:  # which would pause at a column of zeros, or one that is not finite
         # Where a fading column underflows, the gradient is zero without a minimum, and there is no way back.
@@ -66,7 +87,8 @@ def rate(
         usable &= (actual < 0) | (finite() & ~anywhere(lost))
     least = slope * inverse_or_zero(2 * (slope + actual))  # of the parabola with these values and this slope
     shrink = jnp.where(usable, jnp.clip(least, *_SHRINK), _SHRINK[0])
-    return jnp.where(usable & (predicted > 0), actual / predicted, -1), shrink
+    ratio = jnp.where(exact, 1, jnp.where(predicted > 0, actual / predicted, -1))
+    return jnp.where(usable, ratio, -1), shrink
 
 
 def resized(
@@ -84,35 +106,51 @@ def resized(
     return taken, *select(counts, (radius, floor), (state.radius, state.floor))
 
 
-def prediction(objective: Objective, point: Point, model: Any, gain: Array, size: Array) -> Prediction:
-    """That of the Gauss-Newton step, which would lower the value by `gain`."""
-    relative_step = relative(model.newton, model.norms * size)
-    extent, remainder = inf_norm(model.norms * point.u), relative(point.u, size)
-    return Prediction(
-        relative_step, gain, _rounding(objective, point, model.norms), extent * extent, remainder
+def prediction(
+    objective: Objective, point: Point, model: Any, monitor: Monitor, reduction: Array, full_rank: Array
+) -> Prediction:
+    """That of the Gauss-Newton step, which would lower the value by `reduction`.
+
+    `J'J` lacks the residuals' own curvature. Unless they are zero, that decides along its null space, and at
+    a start that is stationary already.
+    """
+    newton = model.newton * inverse_or_zero(model.norms)
+    step = describe_step(objective, monitor, point, newton, reduction, _stiffness(point, model.norms))
+    step = step._replace(noise=_rounding(objective, point, model.norms))
+    full_rank &= ~anywhere((model.norms == 0) & objective.free(point.u, point.grad))
+    stationary_start = (objective.iteration == 0) & (reduction == 0) & anywhere(model.norms > 0)
+    long = relative(newton, monitor.size(objective, point.u)) > _LONG_STEP
+    exact = (point.value == 0) & ~monitor.has_faded
+    return Prediction(step, reliable=~long & ((full_rank & ~stationary_start) | exact))
+
+
+def with_undetermined(
+    objective: Objective, outcome: Outcome, model: Any, monitor: Monitor, dependent: Array
+) -> Outcome:
+    """Name the free unknowns that are `dependent` on others, or on which the residuals hardly depend."""
+    point = outcome.point
+    least = objective.eps**0.5 * lax.sqrt(2 * point.value)
+    absent = (model.norms == 0) & objective.free(point.u, point.grad)
+    negligible = (model.norms * monitor.size(objective, point.u) < least) & (lax.abs(model.newton) > least)
+    inexact = point.value > _exact_fit(objective, point, model.norms)
+    suspect = objective.mask((dependent & inexact).astype(objective.dtype))
+    return outcome._replace(
+        undetermined=(dependent | absent | negligible).astype(np.int8),
+        flat=select(anywhere(outcome.flat), outcome.flat, suspect),
     )
 
 
-def unless_fled(objective: Objective, point: Point, model: Any, monitor: Monitor, code: Array) -> Array:
-    """The code, given that an unknown is at no minimum if it has run off until the model ignores it."""
-    fled = _faded(objective, point, model, lax.abs(point.u)) & (lax.abs(point.u) > monitor.origin.size)
-    return first_code(((code == ReturnCode.Success) & anywhere(fled), ReturnCode.Stalled), otherwise=code)
+def _stiffness(point: Point, norms: Array) -> Array:
+    return inf_norm(norms * point.u) ** 2
 
 
-def without_effect(objective: Objective, point: Point, model: Any, monitor: Monitor) -> Array:
-    """The free unknowns on which the residuals do not depend, or hardly."""
-    size = monitor.size(objective, point.u)
-    absent = (model.norms == 0) & objective.free(point.u, point.grad)
-    return absent | _faded(objective, point, model, size)
-
-
-def _faded(objective: Objective, point: Point, model: Any, size: Array) -> Array:
-    """The unknowns that the fit would move, but whose whole size hardly changes the residuals."""
-    least = objective.eps**0.5 * lax.sqrt(2 * point.value)
-    return (model.norms * size < least) & (lax.abs(model.newton) > least)
+def _exact_fit(objective: Objective, point: Point, norms: Array) -> Array:
+    """The value that rounding the unknowns can leave."""
+    return rounding_at_minimum(objective, 0 * point.value, _stiffness(point, norms))
 
 
 def _rounding(objective: Objective, point: Point, norms: Array) -> Array:
     """Of the value. Residuals are differences, so their rounding follows the size of the model too."""
     misfit = lax.sqrt(2 * point.value)
-    return rounding(objective, misfit * (misfit + inf_norm(norms * point.u)))
+    model = inf_norm(norms * point.u)
+    return rounding(objective, misfit * (misfit + model) + rounding(objective, model) * model)

@@ -15,10 +15,10 @@ from optcompile.base.arrays import Array
 from optcompile.base.hints import when
 from optcompile.base.trees import anywhere, inf_norm, select
 from optcompile.core import Objective, Outcome, Point, SolverState, first_code
-from optcompile.core.descent import Acceptance, Descent, Trip
+from optcompile.core.descent import Acceptance, Descent, Prediction, Trip
+from optcompile.core.monitor import Monitor
 from optcompile.core.point import Course
 from optcompile.core.residual_matrix import normalized, pullback, residual_matrix
-from optcompile.core.termination import Monitor, Prediction
 from optcompile.linalg.triangular import inverse_or_zero
 from optcompile.solvers.parts import fit_region
 from optcompile.solvers.parts.sparse_damping import LinearModel, steps
@@ -121,27 +121,22 @@ class SparseFit(Descent):
         return state, course, Acceptance(taken & tried, over=tried | ~plans)
 
     def _prediction(
-        self, objective: Objective, point: Point, state: SparseFitState, size: Array
+        self, objective: Objective, point: Point, state: SparseFitState, monitor: Monitor
     ) -> Prediction:
-        prediction = fit_region.prediction(objective, point, state.model, state.model.gain, size)
-        return prediction._replace(
-            relative_step=jnp.where(lax.is_finite(prediction.gain), prediction.relative_step, np.inf)
-        )
+        model = state.model  # whose `gain` is infinite unless it belongs to this point
+        return fit_region.prediction(objective, point, model, monitor, model.gain, ~anywhere(model.dependent))
 
-    def _reviewed(
-        self, objective: Objective, point: Point, state: SparseFitState, monitor: Monitor, code: Array
-    ) -> tuple[SparseFitState, Array]:
-        code = fit_region.unless_fled(objective, point, state.model, monitor, code)
-        return state, first_code((state.missed, objective.missed_entry), otherwise=code)
+    def _own_code(self, objective: Objective, state: SparseFitState) -> Array:
+        return first_code((state.missed, objective.missed_entry))
 
     def _finish(self, objective: Objective, current: SolverState) -> Outcome:
-        point, state = current.point, current.state
-        open_ended = fit_region.without_effect(objective, point, state.model, current.termination.monitor)
-        undetermined = ((open_ended | state.model.dependent) & lax.is_finite(state.model.gain)).astype(
-            np.int8
+        state, outcome = current.state, super()._finish(objective, current)
+        outcome = fit_region.with_undetermined(
+            objective, outcome, state.model, current.termination.monitor, state.model.dependent
         )
-        return Outcome(
-            point, current.optimality, undetermined=undetermined, missed=state.missed.astype(np.int8)
+        return outcome._replace(
+            undetermined=jnp.where(lax.is_finite(state.model.gain), outcome.undetermined, 0),
+            missed=state.missed.astype(np.int8),
         )
 
 
@@ -156,7 +151,10 @@ def _planned(objective: Objective, u: Array, at: _Linearization, scales: Array, 
     newton, gain, step, reduction, dependent = steps(
         structure, at.linear, fit_region.region_weights(scales, at.norms), radius, box
     )
-    trial = u + step * inverse_norms
+    asymmetry = fit_region.asymmetry(
+        objective, u, at.norms, lax.sqrt(2 * lax.abs(reduction)), ~anywhere(dependent)
+    )
+    trial = u + (step + asymmetry) * inverse_norms
     if objective.bounded:
         trial = jnp.where((step < 0) & (step <= low), objective.lower, trial)
         trial = jnp.where((step > 0) & (step >= high), objective.upper, trial)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.verdict_problems import FAMILIES, case, solved, stationary
+from benchmarks.verdict_problems import FAMILIES, case, local_minimum, solved
 from benchmarks.verdicts import DTYPES, tally
 
 pytestmark = pytest.mark.compiled
@@ -40,22 +40,22 @@ def test_the_judge_accepts_the_answer_and_rejects_wrong_points(name, dtype):
             wrong.append(1e6 * one.u0)
         else:
             assert solved(family, one, one.answer.astype(dtype))
-            assert stationary(family, one, one.answer.astype(dtype)) == family.nonconvex
+            assert local_minimum(family, one, one.answer.astype(dtype)) == family.nonconvex
             direction = (one.u0 - one.answer) / np.max(np.abs(one.u0 - one.answer) / one.unit)
             wrong.append(one.answer + 0.3 * direction)
         for u in wrong:
-            assert not solved(family, one, u) and not stationary(family, one, u)
+            assert not solved(family, one, u) and not local_minimum(family, one, u)
 
 
-def test_the_judge_tells_a_saddle_from_the_floor_of_a_steep_valley():
+def test_the_judge_rejects_a_saddle_and_the_floor_of_a_steep_valley():
     family, one = FAMILIES["redundant"], case("redundant", 0, "float64")
-    assert stationary(family, one, [0, 0, 1]) and not solved(family, one, [0, 0, 1])
+    assert not local_minimum(family, one, [0, 0, 1]) and not solved(family, one, [0, 0, 1])
 
     family, one = FAMILIES["steep_start"], case("steep_start", 0, "float64")
     t, y = one.data
     for rate in (2, 6.7, 12):
         (size, level), *_ = np.linalg.lstsq(np.transpose([np.exp(rate * (t - t[-1])), np.ones_like(t)]), y)
-        assert not stationary(family, one, [size * np.exp(-rate * t[-1]), rate, level])
+        assert not local_minimum(family, one, [size * np.exp(-rate * t[-1]), rate, level])
 
 
 def test_an_exact_fit_with_coefficients_of_zero_is_a_success():

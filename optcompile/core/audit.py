@@ -1,0 +1,49 @@
+"""The evidence that follows any solver, once it has come to rest: is this a root, and is it a plateau?"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from optcompile.base.arrays import Array, Leaves, PyTree, flatten_real
+from optcompile.base.hints import when
+from optcompile.base.trees import anywhere
+from optcompile.core import verdict
+from optcompile.core.codes import NEEDS_FULL, ReturnCode, first_code
+from optcompile.core.objective import Objective
+from optcompile.core.plateaus import is_plateau
+from optcompile.core.roots import is_root
+
+
+class Audit(NamedTuple):
+    code: Array
+    rootless: Array | None = None  # whether the search for a root ended at something else
+    plateau: Array | None = None
+
+
+def audit_root(objective: Objective, u: Leaves, largest: Array, code: Array) -> Audit:
+    """`largest` is the greatest magnitude that each real unknown has had."""
+    objective, x = objective.as_vector(), flatten_real(u, objective.dtype)
+    rootless = when(_is_at_rest(code), lambda _: ~is_root(objective, x, largest), np.False_)
+    return Audit(_revised(code, violation=first_code((rootless, 2))), rootless=rootless)
+
+
+def audit_plateau(objective: Objective, u: Leaves, value: Array, flat: PyTree, code: Array) -> Audit:
+    """`flat` is as in `Outcome`. A lean program leaves the probes to the full one."""
+    if flat is None:
+        return Audit(code)
+    doubtful = _is_at_rest(code) & anywhere(flat)
+    if objective.lean:
+        return Audit(first_code((doubtful, NEEDS_FULL), otherwise=code), plateau=np.False_)
+    real = objective.as_real()
+    plateau = when(doubtful, lambda _: is_plateau(real, real.coordinates.encode(u), value, flat), np.False_)
+    return Audit(_revised(code, plateau=plateau), plateau=plateau)
+
+
+def _is_at_rest(code: Array) -> Array:
+    return (code == ReturnCode.Success) | (code == ReturnCode.Stalled)
+
+
+def _revised(code: Array, **findings: Array) -> Array:
+    """A solver's `Success`, decided again with more evidence."""
+    evidence = verdict.Evidence(converged=np.True_, exhausted=np.True_, **findings)
+    return first_code((code == ReturnCode.Success, verdict.decide(evidence)), otherwise=code)

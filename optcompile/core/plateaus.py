@@ -1,0 +1,94 @@
+"""Tell a plateau from an unknown that has no effect anywhere. It follows any solver that has gradients.
+
+At the solution both show neither slope nor curvature. So those unknowns are moved, further and further, until
+the value changes. They reach wild values only for as long as they have shown no effect.
+
+A fit is also on a plateau if some unknowns act on too few residuals to be determined, as when a peak has
+shrunk onto one point. They are then moved until they act on more.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optcompile.base.arrays import Array, PyTree
+from optcompile.base.hashing import jitter
+from optcompile.base.trees import anywhere, each, inf_norm, total
+from optcompile.core.measures import ROUNDING
+from optcompile.core.objective import Objective
+from optcompile.core.residual_matrix import residuals_in
+
+
+def _factors() -> np.ndarray:
+    """By which to multiply an unknown, nearest first.
+
+    They are densest above one, since most plateaus are met from a start of ones, with data in larger units.
+    """
+    larger = 2 ** np.concatenate([np.arange(1, 160) / 8, np.arange(20, 40)])
+    smaller = 4.0 ** -np.arange(1, 20)
+    negative = -(2.0 ** np.arange(-2, 24))
+    shares = 2 ** -np.arange(1, 34, 0.25)  # for an unknown that is far from zero
+    factors = np.concatenate([larger, smaller, negative, 1 + shares, 1 - shares])
+    return factors[np.argsort(np.abs(np.log(factors.astype(complex))))]
+
+
+_FACTORS = _factors()
+_GRADUAL = 4**4  # the most that a rise grows from one probe to the next, as a fourth power
+_ALIKE = 0.25  # the difference of two rises, over their sum
+
+
+class _Probes(NamedTuple):
+    count: Array
+    here: Array  # the outputs at the solution
+    near: Array  # how many of them the least move changes
+    far: Array  # and the latest probe
+    rise: Array  # of the value there
+
+
+def is_plateau(objective: Objective, u: PyTree, value: Array, flat: PyTree) -> Array:
+    """Whether the `flat` unknowns act on more outputs anywhere that is tried, within the bounds."""
+    least_move = 1 + objective.eps**0.75
+    factors = np.minimum([1, least_move, *_FACTORS], np.finfo(objective.dtype).max).astype(objective.dtype)
+
+    def evaluate(index: Array, side: int) -> tuple[Array, Array]:
+        factor = jnp.asarray(factors)[index]
+
+        def moved(x: Array, moves: Array) -> Array:
+            # Unequal powers keep the effects of two unknowns from cancelling.
+            own = lax.sign(factor) * lax.abs(factor) ** (1 + jitter(x, np.int32(0)) / 64)
+            return jnp.where(moves, x + side * jnp.where(x == 0, 1, x) * (own - 1), x)
+
+        out = objective.call("value", objective.project(each(moved, u, flat)))
+        return out.value[None] if objective.loss is None else residuals_in(objective, out), out.value - value
+
+    def probe(old: _Probes) -> _Probes:
+        there, rise = evaluate(old.count, 1)
+        here = jnp.where(old.count == 0, there, old.here)
+        # A far move must show well above the rounding of an unknown that cancels.
+        share = jnp.where(old.count == 1, ROUNDING * objective.eps, objective.eps**0.5)
+        changed = (lax.is_finite(there) & (lax.abs(there - here) > share * inf_norm(here))).sum(
+            dtype=np.int32
+        )
+        near = jnp.where(old.count <= 1, changed, old.near)
+        return _Probes(count=old.count + 1, here=here, near=near, far=changed, rise=rise)
+
+    def undecided(now: _Probes) -> Array:
+        too_few = now.near < total(each(lambda x: x.astype(np.int32), flat))
+        return too_few & (now.far <= now.near) & (now.count < len(factors))
+
+    like, zero = jax.eval_shape(lambda: evaluate(np.int32(0), 1)[0]), np.int32(0)
+    start = _Probes(count=zero, here=jnp.zeros(like.shape, like.dtype), near=zero, far=zero, rise=value)
+    end = lax.while_loop(undecided, probe, start)
+    # A minimum so wide that the value hardly shows it still rises gradually, and alike on both sides.
+    opposite = evaluate(end.count - 1, -1)[1]
+    wide_minimum = lax.abs(opposite - end.rise) < _ALIKE * (opposite + end.rise)
+    wide_minimum &= (end.near == 0) & (end.rise < _GRADUAL * objective.eps**0.5 * lax.abs(value))
+    # A penalty that has been met is zero, and rises only where it is not.
+    met = lax.abs(value) < objective.eps * end.rise
+    # Probes can miss a narrow feature. If no unknown at all has an effect, that is the likelier cause.
+    fixed = each(jnp.zeros_like, u) if objective.fixed is None else objective.fixed
+    all_flat = ~anywhere(each(lambda x, held: ~x & (held == 0), flat, fixed)) & (end.near == 0)
+    return ((end.far > end.near) | (all_flat & (not objective.constrained))) & ~wide_minimum & ~met
