@@ -29,6 +29,7 @@ SMALL, LARGE, LARGEST = 6, 60, 500  # unknowns. Families of one size share a com
 SAMPLES, ROWS = 40, 200  # of a curve, and of a regression
 COMPLEX_STEP = 1e-100
 NUDGES, NUDGE = 4, 1e-3  # off a saddle, in the family's unit
+WIDE = 1e-9  # of the value
 NO_EFFECT = 1e-10  # of the residuals, from moving an unknown by its size or by one
 
 # Takes `numpy` or `jax.numpy`, the unknowns and the data. Returns residuals, or the value itself.
@@ -188,7 +189,10 @@ def local_minimum(family: Family, case: Case, point: Any) -> bool:
     near = converged and distance(family, case, u, polished) <= DISTANCE[case.dtype]
     nudges = NUDGE * case.unit * np.random.default_rng(0).normal(size=(NUDGES, u.size))
     stays = all(_level(family, case, polished, _polish(family.function, u + x, case.data)[0]) for x in nudges)
-    return stays and (near or _level(family, case, u, polished))
+    # The family's unit is that of the planted minimum. Another may be far wider.
+    wide = converged and _value(family, case, u) <= (1 + WIDE) * _value(family, case, polished)
+    wide &= distance(family, case, u, polished) <= DISTANCE[case.dtype] ** 0.5
+    return stays and (near or wide or _level(family, case, u, polished))
 
 
 def _jacobian(residual: Function, u: np.ndarray, data: tuple[np.ndarray, ...]) -> np.ndarray:

@@ -14,7 +14,7 @@ from jax import lax
 from optcompile.base.arrays import Array
 from optcompile.base.hashing import jitter
 from optcompile.base.trees import anywhere, dot, inf_norm
-from optcompile.core.newton_step import SWEEPS, equilibrated
+from optcompile.core.conjugate_directions import SWEEPS, equilibrated
 
 Product = Callable[[Array], Array]
 
