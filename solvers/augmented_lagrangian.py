@@ -4,6 +4,7 @@
         minimise the augmented Lagrangian within the bounds, more exactly as the residual falls
         multipliers += penalty * residual, within safeguards
         unless the residual has halved: penalty *= 10
+    minimise what is left of the violation
 
 Each trip of the loop is one of the inner solver's, on a `parts.penalty.Subproblem`. What happens between
 subproblems is in `parts.outer_iteration`.
@@ -45,8 +46,8 @@ class AugmentedLagrangian(Wrapper):
     Bounds hold throughout; the constraints hold only at the end. `multipliers` on the problem makes a warm
     start. An iteration is one step of the inner solver.
 
-    `Success` means that the inner solver's test was met on the last subproblem, at a feasible point with
-    multipliers that have settled. `Infeasible` means a local minimum of the scaled, squared violation.
+    `Success` means that the last subproblem was minimised, at a feasible point whose multipliers balance the
+    gradient. `Infeasible` means a local minimum of the scaled, squared violation.
 
     Attributes:
         inner: Minimises each subproblem within the bounds: `LBFGS`, `BFGS`, `TrustRegionNewton`, or, to
@@ -145,7 +146,7 @@ class AugmentedLagrangian(Wrapper):
         inner = when(inner.code == ReturnCode.Default, step, inner)
         outer, ending = outer_iteration.observed(objective, outer, inner)
         outer, code = when(outer.due, update, (outer, first_code()))
-        sample = select(ending.strayed, outer.start, inner.point.aux)
+        sample = select(outer.due, outer.start, inner.point.aux)
         phase = IDLE if inner.phase is None else lax.select(outer.due, IDLE, inner.phase)
         state = _State(inner, outer, sample)
         return SolverState(sample.point, sample.optimality(objective), code, state, phase=phase)
@@ -160,7 +161,7 @@ class AugmentedLagrangian(Wrapper):
         )
 
     def _subproblem(self, objective: Objective, outer: Outer) -> Objective:
-        return self.inner._view(outer.subproblem.objective(objective, Tolerances.of(objective).residual))
+        return self.inner._view(outer.subproblem.objective(objective, Tolerances.of(objective).inner))
 
     def _begin_inner(self, objective: Objective, outer: Outer, u: Array) -> SolverState:
         view = self._subproblem(objective, outer)

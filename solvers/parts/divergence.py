@@ -36,8 +36,8 @@ class Stretch(NamedTuple):
     """From a milestone to a point."""
 
     end: Milestone  # the next milestone, should that point be feasible
-    hidden: Array  # whether the value has fallen, by a slope that rounding now hides
-    endless: Array  # whether it has so, or still falls as steeply a vast way out
+    hidden: Array  # whether the value has changed, by a slope that rounding now hides
+    endless: Array  # whether it has fallen so, or still falls as steeply a vast way out
     overflowing: Array
     blocked: Array  # whether it leads towards a bound or a limit
 
@@ -60,15 +60,16 @@ def stretch(
     approaching = box.signs * scaled_move < -_APPROACH * inf_norm(scaled_move[:size])
     before, after = (inf_norm((x.position / scales)[:size]) for x in (old, new))
     fall = old.value - new.value
-    passed = (after >= _STRETCH * jnp.maximum(before, 1)) & (fall > 0)
+    grown = after >= _STRETCH * jnp.maximum(before, 1)
     # A sum of squares has a minimum, however ill-conditioned it is.
-    falling = passed & (new.value < 0) & (fall > lax.abs(old.value) / 2)
-    hidden = falling & (fall <= _MARGIN * dot(rounding, lax.abs(move)))
+    changed = grown & (lax.min(old.value, new.value) < 0) & (lax.abs(fall) > lax.abs(old.value) / 2)
+    hidden = changed & (lax.abs(fall) <= _MARGIN * dot(rounding, lax.abs(move)))
+    falling = changed & (fall > 0)
     steep = falling & (-dot(gradient, move) >= fall / 4) & (after > vast(scales.dtype))
     return Stretch(
-        end=select((passed & ~hidden) | ~lax.is_finite(old.value), new, old),
+        end=select((grown & (fall > 0) & ~hidden) | ~lax.is_finite(old.value), new, old),
         hidden=hidden,
         blocked=(box.present & approaching).any(),
-        endless=hidden | steep,
+        endless=(falling & hidden) | steep,
         overflowing=after > min(_DIVERGING, float(np.finfo(scales.dtype).max) ** (1 / 3)),
     )

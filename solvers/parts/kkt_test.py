@@ -156,6 +156,7 @@ class Examination(NamedTuple):
             length=relative(move, lax.abs(point.u)),
             predicted=dot(lax.abs(found.gradient), move) + complementarity,
             value=point.value,
+            first=self.system.cost,
             rounding=self.rounding.value + dot(self.rounding.gradient, move),
             short=relative(move, sizes) <= lax.sqrt(reltol),
             vanishing=relative(move, sizes) <= ROUNDINGS * objective.eps,

@@ -1,7 +1,8 @@
 """The outer iteration of the method of multipliers: Algorithm 4.1 of Birgin and Martínez (2014), scaled.
 
 A subproblem is `opened`, its solver is `observed` after each trip, and the multipliers and the penalty are
-then `updated`. `Success` and `Infeasible` both rest on the inner solver's own termination test.
+then `updated`. Some subproblems are for restoration, and minimise the violation alone: where the constraints
+may contradict each other, where the unknowns have grown far, and to remove the last trace of a violation.
 """
 
 from typing import NamedTuple
@@ -11,12 +12,18 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array
+from optcompile.base.hashing import jitter
 from optcompile.base.hints import computed_once, when
 from optcompile.base.trees import anywhere, inf_norm, select
-from optcompile.core import Objective, ReturnCode, SolverState, first_code
-from optcompile.core.measures import ROUNDING, grown, relative, runaway, sizes
+from optcompile.core import Objective, ReturnCode, SolverState
+from optcompile.core.measures import ROUNDING, grown, relative, rounding, runaway, sizes
+from optcompile.core.verdict import Evidence, Step, decide, has_converged
+from optcompile.solvers.parts import divergence
+from optcompile.solvers.parts.barrier import Box
+from optcompile.solvers.parts.divergence import Milestone, Stretch
+from optcompile.solvers.parts.kkt_test import ROUNDINGS, excess_over
 from optcompile.solvers.parts.penalty import Subproblem
-from optcompile.solvers.parts.scaling import Sample, Scaling, perturbed, scaling_at, violations
+from optcompile.solvers.parts.scaling import Sample, Scaling, perturbed, resolution, scaling_at, violations
 
 _REDUCTION, _GROWTH = 0.5, 10.0  # Birgin and Martínez's tau and gamma
 _FIRST_PENALTY = 100.0
@@ -24,24 +31,24 @@ _FORCING = 0.01  # a subproblem may end at a gradient this small beside the comi
 _STRAYED = 10.0  # growth of the scaled violation that shows the penalty to be too small to hold the objective
 _MOVED = 0.1  # in scales: a change after which they are measured again
 _OUTGROWN = 64.0  # and one that cannot wait for the end of the subproblem
-_DIVERGED = 1e30  # growth of the unknowns that shows there to be no minimum
+_DOUBTFUL = 1e4  # times the first penalty: if even this is too small, the constraints may contradict
+_OPPOSED = 1e-2  # of their terms: what is left of forces that no solver could follow further
+_OFFSET = 10.0  # the unknowns over the distance in which the gradient doubles
+_SHARED = 1e-2  # of the largest term of the Lagrangian's gradient: a smaller one counts as this
 _FAILURES = 6  # subproblems that gain nothing at a feasible point
 
 
 class Tolerances(NamedTuple):
-    """All are relative to the scaling."""
-
-    residual: Array  # far below `reltol`: it is cheap, and users hold a violation to absolute standards
-    noisy_residual: Array  # where it falls no further
+    inner: Array  # the inner solver's `reltol`
     dual: Array  # for the Lagrangian's gradient, and for the last change of the multipliers
 
     @classmethod
     def of(cls, objective: Objective) -> "Tolerances":
         least = 2 * ROUNDING * objective.eps
-        reltol, noisy = (jnp.maximum(objective.reltol, x) for x in (least, objective.eps**0.5))
+        reltol = jnp.maximum(objective.reltol, objective.eps**0.5)
         if not objective.differentiable:
-            return cls(jnp.maximum(reltol**1.2, least), noisy, noisy ** (1 / 2))
-        return cls(jnp.maximum(reltol**1.7, least), noisy, noisy ** (2 / 3))
+            return cls(jnp.maximum(objective.reltol**1.2, least), reltol ** (1 / 2))
+        return cls(jnp.full_like(reltol, least), reltol ** (2 / 3))
 
 
 class Outer(NamedTuple):
@@ -53,22 +60,40 @@ class Outer(NamedTuple):
     due: Array  # whether the subproblem is yet to be opened
     exact: Array  # whether only its solver's termination test may end it
     trapped: Array  # whether its start seems to be a stationary point of the violation
+    stationary: Array  # whether it is one of the problem, but for a trace of violation
+    shaken: Array  # whether it is one, and a perturbation is to show that it is no saddle
+    confirming: Array  # whether one has, and the unknowns have stayed near that point
     residual: Array  # after the last subproblem that was solved, in the constraints' own units
     scaled_at: tuple[Array, Array]  # the unknowns and multipliers with which the scaling was measured
     largest: Array  # magnitude that each unknown has had
     origin: Array  # that of the largest unknown at the start
+    resolution: Array  # of each constraint, at the start of the subproblem
+    milestone: Milestone
     failures: Array
 
     @classmethod
     def at(cls, start: Sample) -> "Outer":
         u, real = start.point.u, start.point.u.dtype.type
-        subproblem = Subproblem(start.multipliers, real(_FIRST_PENALTY), Scaling.blank(start), real(1))
         return cls(
-            subproblem, start, first_optimality=real(0), due=np.True_, exact=np.False_, trapped=np.False_,
+            subproblem=Subproblem(
+                start.multipliers, real(_FIRST_PENALTY), Scaling.blank(start), real(1), np.False_
+            ),
+            start=start,
+            first_optimality=real(0),
+            due=np.True_,
+            exact=np.False_,
+            trapped=np.False_,
+            stationary=np.False_,
+            shaken=np.False_,
+            confirming=np.False_,
             residual=jnp.full_like(start.constraints, np.inf),
             scaled_at=(jnp.full_like(u, np.inf), start.multipliers),
-            largest=lax.abs(u), origin=inf_norm(u), failures=np.int32(0),
-        )  # fmt: skip
+            largest=lax.abs(u),
+            origin=inf_norm(u),
+            resolution=jnp.zeros_like(start.constraints),
+            milestone=Milestone.none(jnp.concatenate([u, start.constraints])),
+            failures=np.int32(0),
+        )
 
 
 class Ending(NamedTuple):
@@ -77,6 +102,7 @@ class Ending(NamedTuple):
     solved: Array  # well enough to update the multipliers
     strayed: Array  # from the constraints, so that it must begin again with a larger penalty
     outgrown: Array  # its scaling
+    restored: Array  # as far as it can be, if it was to minimise the violation
 
 
 def opened(objective: Objective, outer: Outer) -> tuple[Outer, Array]:
@@ -84,7 +110,7 @@ def opened(objective: Objective, outer: Outer) -> tuple[Outer, Array]:
     old, u = outer.subproblem, outer.start.point.u
 
     def measured(_: object) -> tuple[Scaling, tuple[Array, Array]]:
-        size = sizes(u, outer.largest, lax.sqrt(Tolerances.of(objective).noisy_residual))
+        size = sizes(u, outer.largest, jnp.asarray(objective.eps**0.25, u.dtype))
         return scaling_at(objective, outer.start, computed_once(size)), (u, outer.start.multipliers)
 
     # New scales would weigh the violations anew, and so move the very point that is being tested.
@@ -92,11 +118,15 @@ def opened(objective: Objective, outer: Outer) -> tuple[Outer, Array]:
         _is_stale(outer, outer.start) & ~outer.trapped, measured, (old.scaling, outer.scaled_at)
     )
     most = scaling.objective / scaling.constraints / objective.eps  # beyond it, rounding hides the objective
-    subproblem = Subproblem.at(
-        outer.start.point.value, jnp.clip(old.multipliers, -most, most), old.penalty, scaling
+    multipliers = jnp.clip(old.multipliers, -most, most)
+    subproblem = Subproblem.at(outer.start, multipliers, old.penalty, scaling, old.restoring)
+    # A stationary point may be a saddle or a maximum, which a perturbation leaves.
+    # Beside one of the problem, it is just long enough for the curvature to show above rounding.
+    visible = ROUNDINGS * lax.sqrt(
+        objective.eps * (_reach(objective, scaling, outer.start) + ROUNDINGS * objective.eps)
     )
-    # A stationary point of the violation may be a saddle or a maximum, which a perturbation leaves.
-    u = lax.select(outer.trapped, perturbed(objective, u, scaling.unknowns, objective.iteration), u)
+    spread = jnp.where(outer.trapped, 1, visible / objective.eps ** (1 / 3)) * scaling.unknowns
+    u = lax.select(outer.trapped | outer.shaken, perturbed(objective, u, spread, objective.iteration), u)
     return outer._replace(subproblem=subproblem, scaled_at=scaled_at), u
 
 
@@ -104,63 +134,160 @@ def observed(objective: Objective, outer: Outer, inner: SolverState) -> tuple[Ou
     """Take note of a trip of the inner solver."""
     sample, subproblem, scaling = inner.point.aux, outer.subproblem, outer.subproblem.scaling
     first = lax.select(outer.due, inner.optimality, outer.first_optimality)
+    over, regular = inner.code != ReturnCode.Default, ~subproblem.restoring
     now, before = (inf_norm(violations(objective, x) / scaling.constraints) for x in (sample, outer.start))
     strayed = (inner.code == ReturnCode.Unstable) | (inner.code == ReturnCode.InitialFailure)
     strayed |= ~(now <= _STRAYED * (1 + before))
     outgrown = ~strayed & anywhere(
         lax.abs(sample.point.u) > _OUTGROWN * lax.max(scaling.unknowns, outer.largest)
     )
-    solved = inner.code != ReturnCode.Default
+    solved = over
     if objective.differentiable:
-        residual = inf_norm(subproblem.residual(objective, sample.constraints))
-        enough = _FORCING * lax.min(lax.min(residual, 1 / subproblem.penalty), first)
-        solved |= (inner.optimality <= enough) & (residual > Tolerances.of(objective).residual) & ~outer.exact
-    ending = Ending(solved & ~strayed & ~outgrown, strayed, outgrown)
-    return outer._replace(first_optimality=first, due=solved | strayed | outgrown), ending
+        residual = subproblem.residual(objective, sample.constraints)
+        enough = _FORCING * lax.min(lax.min(inf_norm(residual), 1 / subproblem.penalty), first)
+        unmet = excess_over(residual * scaling.constraints, outer.resolution) > 1
+        solved |= (inner.optimality <= enough) & unmet & ~outer.exact
+    feasible = (excess_over(violations(objective, sample), outer.resolution) <= 1) & lax.is_finite(
+        inner.point.value
+    )
+    ending = Ending(
+        solved=regular & solved & ~strayed & ~outgrown,
+        strayed=regular & strayed,
+        outgrown=regular & outgrown,
+        restored=subproblem.restoring & (over | feasible),
+    )
+    return outer._replace(first_optimality=first, due=jnp.stack(ending).any()), ending
 
 
 def updated(objective: Objective, outer: Outer, inner: SolverState, ending: Ending) -> tuple[Outer, Array]:
     """After a subproblem: the next one's multipliers and penalty, and the solve's code."""
-    old, tolerances, solved = outer.subproblem, Tolerances.of(objective), ending.solved
-    sample, scales = select(ending.strayed, outer.start, inner.point.aux), old.scaling.constraints
-    u, rounding = sample.point.u, ROUNDING * objective.eps * lax.abs(sample.constraints)
-    unscaled = jnp.maximum(lax.abs(old.residual(objective, sample.constraints)) * scales - rounding, 0)
-    residual, before = inf_norm(unscaled / scales), inf_norm(outer.residual / scales)
-    feasible, slow = residual <= tolerances.noisy_residual, solved & ~(residual < _REDUCTION * before)
-    tested = solved & (inner.code == ReturnCode.Success)
+    old, scaling, solved = outer.subproblem, outer.subproblem.scaling, ending.solved
+    reached = inner.point.aux
+    # Far out, rounding would hide a contradiction between the constraints. So that is settled first.
+    consistent = lax.is_finite(outer.milestone.value)
+    radius = jnp.where(consistent, objective.eps**-0.25, _OUTGROWN) * _unit(outer)
+    far = ending.outgrown & (inf_norm(reached.point.u) > radius)
+    sample = select(ending.strayed | (far & ~consistent), outer.start, reached)
+    multipliers = lax.select(old.restoring, old.multipliers, sample.multipliers)
+    sample = Sample.of(objective, sample.point, sample.constraints, multipliers)
 
-    converged = tested & ~_is_stale(outer, sample) & ((residual <= tolerances.residual) | (feasible & slow))
-    converged &= _is_dual_feasible(objective, old, sample, residual, tolerances.dual)
-    # Where the penalty term outweighs the objective so far, the subproblem is to minimise the violation.
-    trapped = slow & ~feasible & (old.penalty * residual * objective.eps**0.5 >= 1)
-    infeasible = tested & trapped & outer.trapped & (residual > (1 - tolerances.dual) * before)
-    failed = slow & feasible & (inner.code != ReturnCode.Default) & ~converged
-    failures = outer.failures + failed.astype(np.int32)
+    unscaled = lax.abs(old.residual(objective, sample.constraints)) * scaling.constraints
+    residual, before = (inf_norm(x / scaling.constraints) for x in (unscaled, outer.residual))
+    slow = solved & ~(residual < _REDUCTION * before)
+    allowed = resolution(objective, sample, scaling)
+    violation = excess_over(violations(objective, sample), allowed)
+    stretch = _stretch(objective, outer, sample)
+    step = _step(objective, scaling, sample, unscaled, allowed)
+    met = has_converged(step, np.True_, Tolerances.of(objective).inner) & step.short
+    tested = inner.code == ReturnCode.Success
 
-    penalty = jnp.where(ending.strayed | (slow & ~feasible), _GROWTH * old.penalty, old.penalty)
+    # What is left of the violation at a stationary point is removed by restoration, without the objective.
+    balanced, cancelled = _dual_feasibility(objective, old, sample)
+    # An inner solver may take steep curvature for a kink, but at a kink no forces would cancel the gradient.
+    minimised = tested | (cancelled & (inner.code == ReturnCode.Stalled))
+    stationary = solved & minimised & met & (slow | step.vanishing) & ~_is_stale(outer, sample)
+    unchanged = _is_unchanged(objective, outer, sample, step)
+    stationary |= ending.restored & outer.stationary & unchanged
+    stationary &= balanced & ~stretch.hidden & (objective.reltol > 0)
+    # The inner solver's probes of the curvature are too long for an unknown with a large offset.
+    shaken = (
+        stationary
+        & solved
+        & ~(outer.confirming & unchanged)
+        & (_OFFSET * _reach(objective, scaling, sample) < 1)
+    )
+
+    failed = slow & met & (inner.code != ReturnCode.Default) & ~stationary & (objective.reltol > 0)
+    failures = outer.failures + (failed | shaken).astype(np.int32)
+    raised = ending.strayed | (slow & ~met)
+    penalty = jnp.where(raised, _GROWTH * old.penalty, old.penalty)
     penalty = jnp.where(failed, jnp.maximum(penalty / _GROWTH, 1), penalty)  # Birgin and Martínez (2012)
     penalty = jnp.where(ending.outgrown, _FIRST_PENALTY, penalty)
-    multipliers = lax.select(solved, sample.multipliers, old.multipliers)
 
-    stuck = (penalty * objective.eps > _FIRST_PENALTY) | (failures >= _FAILURES)
-    growth = inf_norm(u) / jnp.maximum(outer.origin, 1)
-    diverged = (growth > _DIVERGED) | (stuck & (ending.strayed | (growth * objective.eps > 1)))
-    code = first_code(
-        (runaway(sample.point.value, u) | diverged, ReturnCode.Unstable),
-        (converged & (objective.reltol > 0), ReturnCode.Success),
-        (solved & feasible & (sample.optimality(objective) < objective.abstol), ReturnCode.Success),
-        (infeasible, ReturnCode.Infeasible),
-        (stuck, ReturnCode.Stalled),
+    # The violation is least if a second attempt, from a perturbed point, finds it no lower.
+    trapped = ending.restored & (violation > 1)
+    no_lower = trapped & outer.trapped & (residual > (1 - Tolerances.of(objective).dual) * before)
+    doubtful = (raised & (penalty > _DOUBTFUL * _FIRST_PENALTY) | failed) & ~consistent
+    restoring = (trapped | far | doubtful | (stationary & ~shaken)) & (violation > 1)
+    exhausted = (penalty * objective.eps > _FIRST_PENALTY) | (failures >= _FAILURES)
+    # However large the penalty, the objective outruns it.
+    outrun = exhausted & ending.strayed & consistent & (inner.code != ReturnCode.InitialFailure)
+    code = decide(
+        Evidence(
+            converged=(stationary & ~shaken) | (solved & (sample.optimality(objective) < objective.abstol)),
+            exhausted=exhausted | no_lower,
+            violation=jnp.where(outrun, 0, violation),
+            least_violation=no_lower & (tested | _forces_cancel(objective, reached, scaling)),
+            diverged=stretch.diverged(exhausted) | runaway(sample.point.value, sample.point.u) | outrun,
+        )
     )
+    multipliers = lax.select(solved, sample.multipliers, old.multipliers)
     return outer._replace(
-        subproblem=old._replace(multipliers=multipliers, penalty=penalty),
+        subproblem=old._replace(multipliers=multipliers, penalty=penalty, restoring=restoring),
         start=sample,
-        exact=(slow & feasible) | trapped,
+        exact=(slow & met) | shaken,
         trapped=trapped,
-        residual=lax.select(solved, unscaled, outer.residual),
-        largest=grown(outer.largest, u),
+        stationary=stationary & ~shaken,
+        shaken=shaken,
+        confirming=shaken | (outer.confirming & unchanged),
+        residual=lax.select(solved | trapped, unscaled, jnp.where(outer.trapped, np.inf, outer.residual)),
+        largest=grown(outer.largest, sample.point.u),
+        resolution=allowed,
+        milestone=select(violation <= 1, stretch.end, outer.milestone),
         failures=failures,
     ), code
+
+
+def _step(objective: Objective, scaling: Scaling, sample: Sample, residual: Array, allowed: Array) -> Step:
+    """The step that would remove what is left of the violation and of the complementarity gap."""
+    multipliers = lax.abs(sample.multipliers)
+    length = inf_norm(residual / scaling.constraints)
+    vanishing = excess_over(residual, allowed) <= 1
+    return Step(
+        length=length,
+        predicted=(multipliers * residual).sum(),
+        value=sample.point.value,
+        rounding=rounding(objective, sample.point.value) + (multipliers * allowed).sum() / ROUNDING,
+        short=vanishing | (length <= jnp.maximum(objective.reltol, objective.eps**0.5)),
+        vanishing=vanishing,
+    )
+
+
+def _is_unchanged(objective: Objective, outer: Outer, sample: Sample, step: Step) -> Array:
+    """Whether the subproblem has left the value as it was, within the tolerance."""
+    change = lax.abs(sample.point.value - outer.start.point.value)
+    return change <= Tolerances.of(objective).dual * lax.abs(step.value) + ROUNDING * step.rounding
+
+
+def _reach(objective: Objective, scaling: Scaling, sample: Sample) -> Array:
+    """The move, in scales, that would change the gradient by itself. An offset makes it small."""
+    if not objective.differentiable:
+        return jnp.ones_like(sample.point.value)
+    slopes = lax.abs(sample.point.grad) + lax.abs(sample.forces)
+    return jnp.fmin(inf_norm(slopes * scaling.unknowns) / inf_norm(scaling.curvature * scaling.unknowns), 1)
+
+
+def _unit(outer: Outer) -> Array:
+    """Against which the growth of the unknowns is measured."""
+    return jnp.maximum(outer.origin, 1)
+
+
+def _stretch(objective: Objective, outer: Outer, sample: Sample) -> Stretch:
+    scaling, u = outer.subproblem.scaling, sample.point.u
+    units = jnp.full_like(u, _unit(outer))
+    return divergence.stretch(
+        old=outer.milestone,
+        new=Milestone(jnp.concatenate([u, sample.constraints]), sample.point.value),
+        box=Box.of(objective),
+        scales=jnp.concatenate([units, scaling.constraints * _unit(outer) / inf_norm(scaling.unknowns)]),
+        gradient=jnp.zeros_like(u),  # short steps pass steep points on the way to any distant minimum
+        # A solver without a Hessian loses a slope well before rounding does.
+        rounding=objective.differentiable
+        * objective.eps ** (2 / 3)
+        / ROUNDINGS
+        * scaling.curvature
+        * jnp.maximum(relative(u, scaling.unknowns), 1),
+    )
 
 
 def _is_stale(outer: Outer, sample: Sample) -> Array:
@@ -171,17 +298,37 @@ def _is_stale(outer: Outer, sample: Sample) -> Array:
     return anywhere(changed) | anywhere(lax.abs(sample.point.u - u) > _MOVED * scaling.unknowns)
 
 
-def _is_dual_feasible(
-    objective: Objective, subproblem: Subproblem, sample: Sample, residual: Array, tolerance: Array
-) -> Array:
-    """Whether the multipliers have settled, and balance the objective's gradient.
+def _force_terms(objective: Objective, sample: Sample) -> Array:
+    """About the magnitude of what the constraints' forces sum: with random factors, little cancels."""
+    factors = jitter(sample.multipliers, objective.iteration)
+    return lax.abs(objective.pullback(sample.point.u, factors * sample.multipliers))
+
+
+def _forces_cancel(objective: Objective, sample: Sample, scaling: Scaling) -> Array:
+    """In restoration: whether the violated constraints pull against each other."""
+    if not objective.differentiable:
+        return np.False_
+    net = objective.feasible_part(sample.point.u, -sample.forces)
+    terms = _force_terms(objective, sample)
+    return inf_norm(net * scaling.unknowns) <= _OPPOSED * inf_norm(terms * scaling.unknowns)
+
+
+def _dual_feasibility(objective: Objective, subproblem: Subproblem, sample: Sample) -> tuple[Array, Array]:
+    """Whether the multipliers balance the objective's gradient: but for rounding, and entry by entry.
 
     A short Newton step does not show that, since the penalty multiplies what is left of it.
     """
-    scaling = subproblem.scaling
-    size = jnp.maximum(inf_norm(sample.multipliers * scaling.constraints) / scaling.objective, 1)
-    settled = subproblem.penalty * residual <= tolerance * size
+    scaling, tolerance, u = subproblem.scaling, Tolerances.of(objective).dual, sample.point.u
     if not objective.differentiable:
-        return settled
-    downhill = objective.feasible_part(sample.point.u, -sample.gradient)
-    return settled & (relative(downhill, scaling.gradient) <= tolerance)
+        change = inf_norm((sample.multipliers - subproblem.multipliers) * scaling.constraints)
+        size = lax.max(inf_norm(sample.multipliers * scaling.constraints), scaling.objective)
+        return change <= tolerance * size, np.False_
+
+    slopes = lax.abs(sample.point.grad) + lax.abs(sample.forces)
+    shared = inf_norm((slopes * scaling.unknowns, sample.multipliers * scaling.constraints))
+    unresolved = ROUNDINGS**2 * objective.eps * (scaling.curvature + shared / scaling.unknowns)
+    unresolved += objective.eps * inf_norm(scaling.curvature * scaling.unknowns) / scaling.unknowns
+    terms = _force_terms(objective, sample)
+    allowed = tolerance * (slopes + terms + _SHARED * shared / scaling.unknowns) + unresolved
+    downhill = objective.feasible_part(u, -sample.gradient)
+    return relative(downhill, allowed) <= 1, relative(downhill, slopes + terms) <= tolerance

@@ -23,12 +23,22 @@ class Subproblem(NamedTuple):
     multipliers: Array  # in the problem's own units
     penalty: Array
     scaling: Scaling
-    offset: Array  # keeps the value away from zero, where a solver would underrate its rounding
+    offset: Array  # the terms that the value sums; without them a solver would underrate its rounding
+    restoring: Array  # whether the objective and the multipliers are left out, to minimise the violation
 
     @classmethod
-    def at(cls, value: Array, multipliers: Array, penalty: Array, scaling: Scaling) -> "Subproblem":
-        offset = 1 + inf_norm(multipliers * scaling.constraints) / scaling.objective
-        return cls(multipliers, penalty, scaling, jnp.where(value < 0, -offset, offset))
+    def at(
+        cls, start: Sample, multipliers: Array, penalty: Array, scaling: Scaling, restoring: Array
+    ) -> "Subproblem":
+        terms = (
+            1.0
+            if start.point.grad is None
+            else inf_norm(start.point.grad * scaling.unknowns) / scaling.objective
+        )
+        offset = jnp.minimum(terms, 1) + inf_norm(multipliers * scaling.constraints) / scaling.objective
+        return cls(
+            multipliers, penalty, scaling, jnp.where(start.point.value < 0, -offset, offset), restoring
+        )
 
     def residual(self, objective: Objective, constraints: Array) -> Array:
         """The scaled violation or, within the bounds, the lesser of the slack and the multiplier's shift."""
@@ -37,10 +47,11 @@ class Subproblem(NamedTuple):
 
     @property
     def _shifts(self) -> Array:
-        return self.multipliers / self.scaling.objective * self.scaling.constraints / self.penalty
+        shifts = self.multipliers / self.scaling.objective * self.scaling.constraints / self.penalty
+        return jnp.where(self.restoring, 0, shifts)
 
     @property
-    def _rates(self) -> Array:
+    def rates(self) -> Array:
         """The change in each multiplier for a residual of one."""
         return self.penalty * self.scaling.objective / self.scaling.constraints
 
@@ -51,7 +62,7 @@ class Subproblem(NamedTuple):
     def _updated(self, objective: Objective, constraints: Array) -> Array:
         """The first-order estimate of the multipliers. That of an inactive constraint is exactly zero."""
         above, below = (self._shifts + x for x in self._excesses(objective, constraints))
-        return (jnp.maximum(above, 0) + jnp.minimum(below, 0)) * self._rates
+        return (jnp.maximum(above, 0) + jnp.minimum(below, 0)) * self.rates
 
     def unit(self, objective: Objective) -> Array:
         """Of the unknowns. A direct search is invariant already, and its options are in the user's units."""
@@ -70,15 +81,16 @@ class Subproblem(NamedTuple):
             constraints = objective.constraints(point.u)
             sample = Sample.of(objective, point, constraints, self._updated(objective, constraints))
             residual = self.residual(objective, constraints)
-            value = (point.value * gain + self.offset) / self.penalty
+            value = jnp.where(self.restoring, 0, (point.value * gain + self.offset) / self.penalty)
             value += (residual * (self._shifts + residual / 2)).sum()
-            return Evaluation(value, point.state, sample), None if point.grad is None else scaled(
-                sample.gradient
-            )
+            evaluation = Evaluation(value, point.state, sample)
+            if point.grad is None:
+                return evaluation, None
+            return evaluation, scaled(lax.select(self.restoring, sample.forces, sample.gradient))
 
         def hvp(x: Leaves, data: Leaves, state: Leaves, v: Leaves, box: Any) -> Leaves:
             u, direction = coordinates.encode(x) * unit, coordinates.encode(v) * unit
-            product = objective.uncounted_hvp(u, direction)
+            product = jnp.where(self.restoring, 0, objective.uncounted_hvp(u, direction))
             return scaled(product + self._constraint_product(objective, u, direction))
 
         functions = {"value": lambda *args: evaluate(*args)[0], "gradient": evaluate, "hvp": hvp}
@@ -94,6 +106,6 @@ class Subproblem(NamedTuple):
         there, constraints = objective.project(u + step * direction), objective.constraints(u)
         multipliers = self._updated(objective, constraints)
         active = (multipliers != 0) | jnp.equal(*constraint_bounds(objective))
-        change = (objective.constraints(there) - constraints) / self.scaling.constraints * self._rates
+        change = (objective.constraints(there) - constraints) / self.scaling.constraints * self.rates
         moved = multipliers + jnp.where(active, change, 0)
         return (objective.pullback(there, moved) - objective.pullback(u, multipliers)) / step

@@ -13,10 +13,12 @@ from jax import lax
 from optcompile.base.arrays import Array
 from optcompile.base.hashing import jitter
 from optcompile.base.hints import by_bits
-from optcompile.base.trees import each, inf_norm
+from optcompile.base.trees import anywhere, each, inf_norm
 from optcompile.core import Objective, Point
 
 _PROBES = 4  # in fewer, the terms of some row of a large Jacobian cancel each time
+_STIFF = 1e-2  # of its scale: a Newton step that shows an unknown to be in smaller units
+_ROUNDINGS = 64  # in a constraint: the inner solver may stop some units in the last place short
 _FAINTEST = 1e-8  # of the largest effect on the objective: a smaller one counts as this
 
 
@@ -27,13 +29,14 @@ class Sample(NamedTuple):
     constraints: Array
     multipliers: Array
     gradient: Array  # the Lagrangian's, or None without derivatives
+    forces: Array  # the constraints' part of it
 
     @classmethod
     def of(cls, objective: Objective, point: Point, constraints: Array, multipliers: Array) -> "Sample":
         if point.grad is None:
-            return cls(point, constraints, multipliers, None)
-        gradient = point.grad + objective.encode_gradient(objective.call("pullback", point.u, multipliers))
-        return cls(point, constraints, multipliers, gradient)
+            return cls(point, constraints, multipliers, None, None)
+        forces = objective.encode_gradient(objective.call("pullback", point.u, multipliers))
+        return cls(point, constraints, multipliers, point.grad + forces, forces)
 
     def optimality(self, objective: Objective) -> Array:
         """The largest component of the Lagrangian's projected gradient."""
@@ -44,7 +47,7 @@ class Scaling(NamedTuple):
     unknowns: Array  # powers of two, so that dividing by them rounds nothing
     objective: Array  # this and the next: the change when the unknowns change by their scales
     constraints: Array
-    gradient: Array  # beside which a component of the Lagrangian's gradient is judged
+    curvature: Array  # the same change in each entry of the Lagrangian's gradient
 
     @classmethod
     def blank(cls, sample: Sample) -> "Scaling":
@@ -87,11 +90,10 @@ def scaling_at(objective: Objective, sample: Sample, size: Array) -> Scaling:
         scales = jnp.where(size > 0, size, largest)
         found = _response(objective, sample, scales)
         rows = _constraint_scales(objective, sample, found)
-        return Scaling(
-            scales, _lagrangian_scale(objective, sample, _positive(found.objective), rows), rows, scales
-        )
+        typical = _lagrangian_scale(objective, sample, _positive(found.objective), rows)
+        return Scaling(scales, typical, rows, scales)
 
-    def measure(second: Array, old: tuple[Array, _Response, Array]) -> tuple[Array, _Response, Array]:
+    def measure(count: Array, old: tuple[Array, _Response, Array]) -> tuple[Array, _Response, Array]:
         found = _response(objective, sample, old[0])
         terms = _effects(sample, found, old[0]), sample.multipliers * found.constraints
         strongest = _positive(inf_norm(terms), np.nan)
@@ -99,15 +101,42 @@ def scaling_at(objective: Objective, sample: Sample, size: Array) -> Scaling:
         curvature = lax.max(found.objective, found.gradient) / _positive(size, np.inf)
         influence = lax.abs(sample.point.grad) / strongest + lax.sqrt(curvature / strongest)
         raised = jnp.clip(1 / jnp.fmax(influence, columns), size, largest)
-        return lax.select(second > 0, old[0], _power_of_two(raised)), found, columns
+        # With no size to go by, an unknown that is far stiffer than its slope gets its Newton step.
+        newton = old[0] * lax.abs(sample.point.grad) / found.objective
+        stiff = (size == 0) & (newton > 0) & (newton < _STIFF * old[0])
+        scales = jnp.where(count == 0, raised, jnp.where(stiff & (count == 1), newton, old[0]))
+        return _power_of_two(scales), found, columns
 
     blank = each(jnp.zeros_like, (_Response(size, sample.constraints, size), size))
-    scales, found, columns = lax.fori_loop(np.int32(0), np.int32(2), measure, (size, *blank))
+    scales, found, columns = lax.fori_loop(
+        np.int32(0), np.int32(2) + anywhere(size == 0), measure, (size, *blank)
+    )
     rows, effects = _constraint_scales(objective, sample, found), _effects(sample, found, scales)
     if objective.bounded:
         effects = jnp.where(objective.lower < objective.upper, effects, 0)
     typical = _lagrangian_scale(objective, sample, _typical(effects, columns * scales), rows)
-    return Scaling(scales, typical, rows, lax.max(effects, typical) / scales)
+    return Scaling(scales, typical, rows, lax.max(found.objective, found.gradient))
+
+
+def resolution(objective: Objective, sample: Sample, scaling: Scaling) -> Array:
+    """The violation of each constraint that rounding or noise explains.
+
+    Both are measured over a step that is too short to feel any curvature, even far from zero.
+    """
+    if not objective.differentiable:
+        return objective.eps**0.5 * scaling.constraints  # a direct search locates a minimum no better
+    u, length = sample.point.u, objective.eps**0.75
+
+    def probe(draw: Array, old: tuple[Array, Array]) -> tuple[Array, Array]:
+        step = (perturbed(objective, u, scaling.unknowns, draw) - u) * length / _relative_step(objective)
+        points = jnp.stack([objective.project(u + step), objective.project(u + 2 * step)])
+        near, far = lax.map(objective.constraints, points) - sample.constraints
+        return _larger(old[0], near / length), _larger(old[1], far - 2 * near)
+
+    zero = jnp.zeros_like(sample.constraints)
+    slopes, noise = lax.fori_loop(np.int32(0), np.int32(_PROBES), probe, (zero, zero))
+    rounding = _ROUNDINGS * objective.eps * (slopes + lax.abs(sample.constraints))
+    return rounding + lax.min(2 * noise, objective.eps**0.5 * scaling.constraints)
 
 
 def _response(objective: Objective, sample: Sample, scales: Array) -> _Response:

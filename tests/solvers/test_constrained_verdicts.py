@@ -16,7 +16,7 @@ from benchmarks import verdict_programmes as programmes
 from tests.solvers.constrained_cases import quadratics
 
 IP = oc.InteriorPoint()
-both = pytest.mark.parametrize("solver", [IP], ids=lambda x: type(x).__name__)
+both = pytest.mark.parametrize("solver", [IP, oc.AugmentedLagrangian()], ids=lambda x: type(x).__name__)
 Problem = oc.OptimizationProblem
 EPOCH = 1.7e9
 
@@ -29,6 +29,17 @@ def valley(dtype):
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_an_endless_valley_is_unstable(solver, dtype):
     assert oc.solve(valley(dtype), solver).retcode == oc.ReturnCode.Unstable
+
+
+@both
+@pytest.mark.slow
+def test_a_batch_names_each_outcome(solver):
+    """The rows are `x + y >= 2` and `a x + y <= 1`, and the objective is `b x^2 + x`."""
+    problem = quadratics([0, 0, 1, 0], ([0, 0, 1, 1], 2, np.inf), ([0, 0, 1, 1], -np.inf, 1))
+    p = np.stack([problem.p] * 3)
+    p[1:, 2, 2], p[2, 0, 0] = 2, 1
+    sol = oc.solve_batch(problem, solver, p=p)
+    assert [oc.ReturnCode(int(code)).name for code in sol.retcode] == ["Infeasible", "Unstable", "Success"]
 
 
 @both
