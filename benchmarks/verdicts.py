@@ -18,6 +18,7 @@ import numpy as np
 import scipy.optimize
 
 import optcompile as oc
+from benchmarks import verdict_programmes
 from benchmarks.harness.report import Report, Table, Target
 from benchmarks.harness.timing import OURS, selected
 from benchmarks.verdict_problems import (
@@ -292,4 +293,8 @@ def run(only: str) -> Report:
             results |= {name: tally(name, dtype, count=SCIPY_COUNT) for name in peers}
         report.tables += [summary_table(dtype, results), family_table(dtype, results)]
         report.targets += targets(dtype, results)
+    constrained = [name for name in verdict_programmes.SOLVERS if selected(f"{OURS} {name}", only)]
+    tables, limits = verdict_programmes.results(constrained)
+    report.tables += tables
+    report.targets += limits
     return report
