@@ -375,7 +375,9 @@ class Iteration:
         exhausted = self.regular & ~stationary & ((stuck & ~ray_is_left) | (tests.failed >= _STALLED))
 
         fully = premature | (state.crawls >= _MOST_CRAWLS)
-        entering = self.regular & ~stationary & (fully | (exhausted & (violation > 1)))
+        # A violation that the test has put down to noise calls for no restoration.
+        violated = (violation > 1) & (polished_violation > 1)
+        entering = self.regular & ~stationary & violated & (fully | exhausted)
         state, least_violation, jammed = when(
             entering | self.restoring,
             lambda x: self._restore(x[0], trial, search, violation <= 1, fully),

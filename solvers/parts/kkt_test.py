@@ -137,13 +137,19 @@ class Examination(NamedTuple):
         residual = jnp.where(multipliers != 0, residual, violations(box, trial.constraints))
         dual_excess = (lax.abs(gradient) - self.rounding.gradient) * system.scales[:size] / system.cost
         primal_excess = (lax.abs(residual) - self.rounding.constraints) / system.scales[size:]
+        error = inf_norm(jnp.maximum(jnp.concatenate([dual_excess, primal_excess]), 0))
+        padded = jnp.pad(gradient, (0, len(residual)))
+        # A step that has left nothing but rounding is a bound on the next.
+        needed = (error != 0) | ~lax.is_finite(old.error)
         return Candidate(
             trial=trial,
             multipliers=multipliers,
             gradient=gradient,
             residual=residual,
-            step=solve_regularised(system, self.factorised, jnp.pad(gradient, (0, len(residual))), residual),
-            error=inf_norm(jnp.maximum(jnp.concatenate([dual_excess, primal_excess]), 0)),
+            step=when(
+                needed, lambda _: solve_regularised(system, self.factorised, padded, residual), old.step
+            ),
+            error=error,
         )
 
     def evidence(self, found: Candidate, exhausted: Array) -> Evidence:
