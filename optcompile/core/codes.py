@@ -14,11 +14,11 @@ class ReturnCode(enum.IntEnum):
 
     Attributes:
         Default: Unfinished.
-        Success: A stationary point, or for a `NonlinearProblem` a root, to the stated tolerance.
+        Success: A local minimum, or for a `NonlinearProblem` a root, to the stated tolerance.
         MaxIters: The limit on iterations or epochs was reached.
         MaxTime: The limit on time was reached.
         Terminated: The callback, or Ctrl-C, halted the solve.
-        Stalled: No further progress was possible, at a point that is not stationary, or is no root.
+        Stalled: No further progress was possible, at a point that is not shown to be a minimum, or a root.
         Unstable: The iteration went non-finite, or the objective is unbounded.
         InitialFailure: The objective or its gradient is not finite at `u0`.
         Infeasible: The constraints could not be met.

@@ -89,7 +89,7 @@ class Notes(NamedTuple):
     """What the message adds to the return code."""
 
     differences: Array  # the evaluations that stood in for entries of a derivative
-    undetermined: Array | None  # for each real unknown of a fit, 1 if the data leave it open
+    undetermined: Array | None  # for each real unknown, 1 if the data leave it open
     missed: Array | None = None  # 1 if a sparse matrix had an entry that its pattern lacks
     rootless: Array | None = None  # 1 if the search for a root came to rest at something else
     plateau: Array | None = None  # 1 if the undetermined unknowns do have an effect elsewhere
@@ -167,7 +167,7 @@ class Solution(Storable):
 
     @property
     def success(self) -> Any:
-        """Whether `retcode` is `Success`: `u` is a stationary point to the stated tolerance."""
+        """Whether `retcode` is `Success`: `u` is a local minimum to the stated tolerance."""
         return self.retcode == ReturnCode.Success.value
 
     @property

@@ -19,7 +19,7 @@ from optcompile.solvers import SciPy
 from optcompile.solvers.host_scipy import METHODS, methods_with, spelt
 
 _DIFFERENCES = {"eps", "finite_diff_rel_step"}
-_GROSS_ERROR = 0.05  # SciPy's loop is contradicted where no stationary point is within this fraction
+_GROSS_ERROR = 0.05  # SciPy's loop is contradicted where no minimum is within this fraction
 
 
 def minimize(
