@@ -156,8 +156,13 @@ class AugmentedLagrangian(Wrapper):
             return self.inner._finish(objective, current)
         sample = current.state.sample
         multipliers = jnp.where(sample.multipliers == 0, 0, -sample.multipliers)
+        inner = self.inner._finish(self._subproblem(objective, current.state.outer), current.state.inner)
         return Outcome(
-            current.point, current.optimality, inf_norm(violations(objective, sample)), multipliers
+            point=current.point,
+            optimality=current.optimality,
+            violation=inf_norm(violations(objective, sample)),
+            multipliers=multipliers,
+            flat=inner.flat,
         )
 
     def _subproblem(self, objective: Objective, outer: Outer) -> Objective:

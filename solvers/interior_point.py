@@ -119,7 +119,9 @@ class InteriorPoint(FlatSolver):
 
     def _finish(self, objective: Objective, current: SolverState) -> Outcome:
         state, box = own_state(current, InteriorState), Box.of(objective)
-        outcome = Outcome(current.point, current.optimality)
+        outcome = Outcome(
+            current.point, current.optimality, flat=objective.mask(state.flat.astype(objective.dtype))
+        )
         outcome = outcome._replace(missed=state.missed.astype(np.int8) if objective.kkt.sparse else None)
         if not objective.constrained:
             return outcome

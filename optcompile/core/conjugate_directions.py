@@ -149,7 +149,7 @@ def by_gradients(
     restart = ended & ~second
     random = each(lambda go, factor: jnp.where(go, jitter(factor, index) / factor, 0), free, scaling)
     residual = select(restart, random, residual)
-    norms = select(restart, (dot(random, preconditioned(random)),) * 2, (norm, first_norm))
+    norms = select(restart, (real(objective.size),) * 2, (norm, first_norm))
     continuing = descending & ~restart
     kept = norm / old.norms[0]
 

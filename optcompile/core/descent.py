@@ -133,7 +133,7 @@ class Descent(FlatSolver):
             phase = lax.select(deferred, _VOID, phase)
 
         # Let the test, and then the solver, rule on the trial.
-        progress = Progress(*current.termination, course=course, phase=phase)
+        progress = Progress(current.termination.monitor, current.termination.test, course, phase)
         if tests:
             if known := self._prediction(objective, point, state, progress.monitor):
                 vouched = verdict.has_converged(known.step, np.True_, tolerance(objective))

@@ -100,6 +100,7 @@ def advance(
         length = lax.select(opening, length, lax.abs(old.search.length))  # these directions are alike
         done |= failed & (directions.second_run > 0)  # which could no longer prove anything
     step = select(opening, to_bounds, each(lambda x, s: x + multiple * s, old.step, secant.move))
+    step = select(negative, secant.move, step)
     search = select(again, search, Spacing.first(length))
 
     estimate = Estimate(
@@ -114,8 +115,9 @@ def advance(
         failed=failed,
     )
     length = _inward(objective, point.u, course.direction, search.length * course.length)
+    done |= negative
     course = Course(select(done, step, course.direction), lax.select(done, real(1), length), course.scaling)
-    return estimate, select(negative, _escape(point, secant, largest), course), done | negative
+    return estimate, select(negative, _escape(course, point, secant, largest), course), done
 
 
 def stiffness(point: Point, course: Course) -> Array:
@@ -154,12 +156,11 @@ def _leads_down(objective: Objective, secant: Secant, point: Point, trial: Point
     return lower & (secant.curvature < -lax.abs(secant.slope)) & secant.has_shape(*secants.ANY_POWER)
 
 
-def _escape(point: Point, secant: Secant, largest: PyTree) -> Course:
+def _escape(course: Course, point: Point, secant: Secant, largest: PyTree) -> Course:
     """Along negative curvature, where the slope gives no length: as far as a difference may go."""
     size = each(lambda top: jnp.where(top > 0, top, 1), largest)
     level = lax.abs(point.value) + lax.abs(secant.curvature) / relative(secant.move, size) ** 2
-    return Course(
-        direction=secant.move,
+    return course._replace(
         length=jnp.maximum(secants.LONGEST / secant.extent, 1),
         scaling=each(lambda x: coarsened(x * lax.rsqrt(level)), size),
     )

@@ -91,4 +91,4 @@ def is_plateau(objective: Objective, u: PyTree, value: Array, flat: PyTree) -> A
     # Probes can miss a narrow feature. If no unknown at all has an effect, that is the likelier cause.
     fixed = each(jnp.zeros_like, u) if objective.fixed is None else objective.fixed
     all_flat = ~anywhere(each(lambda x, held: ~x & (held == 0), flat, fixed)) & (end.near == 0)
-    return ((end.far > end.near) | (all_flat & (not objective.constrained))) & ~wide_minimum & ~met
+    return ((end.far > end.near) | (all_flat & (objective.constraint_bounds is None))) & ~wide_minimum & ~met

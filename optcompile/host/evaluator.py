@@ -129,10 +129,19 @@ class Evaluator:
             return lambda *args: np.array(self.call(name, *args), float)
 
         return HostObjective(
-            self.start.copy(), self.lower, self.upper, self.constraint_bounds, self.model.eps,
-            lambda x: float(np.asarray(self.call("value", x)[0])[0]), value_and_grad,
-            *map(array, ("hvp", "hessian", "constraints", "constraint_jacobian")), self.refine,
-        )  # fmt: skip
+            start=self.start.copy(),
+            lower=self.lower,
+            upper=self.upper,
+            constraint_bounds=self.constraint_bounds,
+            eps=self.model.eps,
+            value=lambda x: float(np.asarray(self.call("value", x)[0])[0]),
+            value_and_grad=value_and_grad,
+            hvp=array("hvp"),
+            hessian=array("hessian"),
+            constraints=array("constraints"),
+            constraint_jacobian=array("constraint_jacobian"),
+            refine=self.refine,
+        )
 
 
 def _vector(leaves: Leaves) -> Vector:

@@ -17,6 +17,7 @@ from optcompile.base.trees import dot, inf_norm, select
 from optcompile.core import Objective, ReturnCode, SolverState
 from optcompile.core.measures import relative, tolerance
 from optcompile.core.point import IDLE
+from optcompile.core.secants import FAINT
 from optcompile.core.solver import is_finite
 from optcompile.core.verdict import Evidence, decide
 from optcompile.linalg.structure import Matrix
@@ -87,6 +88,7 @@ class InteriorState(NamedTuple):
     milestone: Milestone
     tests: Tests
     missed: Array
+    flat: Array  # the free unknowns that show no slope or curvature, and that no active constraint holds
 
     @classmethod
     def at(cls, box: Box, constraints: Array, multipliers: Array) -> "InteriorState":
@@ -118,6 +120,7 @@ class InteriorState(NamedTuple):
             milestone=Milestone.none(box.lower),
             tests=Tests(least_error=infinity, last_error=infinity, failed=np.int32(0), stationary=np.False_),
             missed=np.False_,
+            flat=jnp.zeros(len(box.lower) - len(constraints), bool),
         )
 
 
@@ -174,6 +177,14 @@ class Iteration:
         self.lagrangian_gradient = self.gradient + pulled
         self.system = self._system()
         self.rounding = Rounding.at(objective, self.system, self.here, state.multipliers)
+        self.state = state._replace(flat=self._flat_unknowns())
+
+    def _flat_unknowns(self) -> Array:
+        reach = lax.max(lax.abs(self.point.u), self.state.scaling.scales[: self.size])
+        forces = lax.abs(self.point.grad) + self.jacobian.map(jnp.abs).tdot(lax.abs(self.state.multipliers))
+        effects = (forces + lax.abs(self.hessian.diagonal()) * reach) * reach
+        unseen = self.objective.eps**FAINT * lax.abs(self.point.value)
+        return (effects <= unseen) & self.box.free[: self.size] & ~self.restoring
 
     def _system(self) -> System:
         """All of the Newton system that does not depend on `mu`."""

@@ -135,7 +135,7 @@ class SparseFit(Descent):
             objective, outcome, state.model, current.termination.monitor, state.model.dependent
         )
         return outcome._replace(
-            undetermined=jnp.where(lax.is_finite(state.model.gain), outcome.undetermined, 0),
+            undetermined=outcome.undetermined * lax.is_finite(state.model.gain),
             missed=state.missed.astype(np.int8),
         )
 

@@ -257,9 +257,18 @@ def reverse_exp(x):
     return jnp.exp(x)
 
 
+@jax.custom_jvp
+def _product(value, weight):
+    return value * weight
+
+
+@_product.defjvp
+def _no_derivative(primals, tangents):
+    raise ValueError("It has no derivative of its own, as with Diffrax's default adjoint.")
+
+
 def _backwards(value, weight):
-    """It has no derivative of its own, as with Diffrax's default adjoint."""
-    return (jax.pure_callback(np.multiply, value, value, weight, vmap_method="sequential"),)
+    return (_product(value, weight),)
 
 
 reverse_exp.defvjp(lambda x: (jnp.exp(x),) * 2, _backwards)

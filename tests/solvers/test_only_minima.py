@@ -107,7 +107,26 @@ def test_a_peak_that_misses_the_data_is_stalled_and_named(solver, fixed):
     assert {name for name in start if name in sol.message} == {"height", "centre", "width"} - {fixed}
 
 
+@pytest.mark.parametrize(
+    "solver", [oc.InteriorPoint(), oc.AugmentedLagrangian(), oc.SciPy("SLSQP")], ids=name_of
+)
+def test_a_plateau_is_stalled_with_constraints_too(solver):
+    y = 5 * np.exp(-0.5 * ((X - 500) / 3) ** 2) + 1
+    problem = oc.OptimizationProblem(
+        lambda u: jnp.sum((peak(X, *u) - y) ** 2), np.ones(4), cons=lambda u: u[3] ** 3, ucons=1.5**3
+    )
+    assert oc.solve(problem, solver).retcode == ReturnCode.Stalled
+    sol = oc.solve(problem.remake(u0=[4, 499, 2.5, 1]), solver)
+    assert sol.success and sol.u == pytest.approx([5, 500, 3, 1], rel=1e-3)
+
+
+def test_scipy_is_not_believed_at_a_saddle():
+    sol = oc.solve(oc.OptimizationProblem(two_wells, [1.0, 0.0]), oc.SciPy("BFGS"))
+    assert sol.retcode == ReturnCode.Stalled and "terminated successfully" in sol.message
+
+
 @pytest.mark.compiled
+@pytest.mark.slow
 def test_a_batch_counts_its_plateaus():
     y = 5 * np.exp(-0.5 * ((X - 500) / 3) ** 2) + 1
     problem = oc.LeastSquaresProblem(lambda u: peak(X, *u) - y, np.ones(4))
