@@ -61,6 +61,7 @@ class Prediction(NamedTuple):
 
     step: verdict.Step
     reliable: Array  # whether the solver's model can stand for the Hessian
+    far: Array  # whether the point may be far out along an endless valley
 
 
 class _Termination(NamedTuple):
@@ -137,7 +138,7 @@ class Descent(FlatSolver):
         if tests:
             if known := self._prediction(objective, point, state, progress.monitor):
                 vouched = verdict.has_converged(known.step, np.True_, tolerance(objective))
-                progress = progress._replace(vouched=vouched & known.step.short)
+                progress = progress._replace(vouched=vouched & known.step.short & ~known.far)
             progress = termination.advance(objective, progress, point, trial, usable)
         own, starting = _is_own(phase), phase == STARTING
         imposed = starting | progress.taken

@@ -83,6 +83,10 @@ class Origin(NamedTuple):
         near = inf_norm(point.u) <= _NEAR * self.size
         return self._replace(value=lax.select(near, point.value, self.value))
 
+    def is_lost(self, objective: Objective, point: Point) -> Array:
+        """Whether the unknowns have grown until the start is less than their rounding."""
+        return objective.eps * inf_norm(point.u) > self.size
+
 
 def seems_unbounded(objective: Objective, origin: Origin, point: Point, curvature: Array) -> Array:
     """Whether `point` may be far out along an endless valley, where rounding hides the fall of its floor.

@@ -15,7 +15,7 @@ from optcompile.base.hints import coarsened, computed_once, restored
 from optcompile.base.trees import anywhere, dot, each, inf_norm, select
 from optcompile.core import conjugate_directions, secants
 from optcompile.core.conjugate_directions import Basis, Gradients, Measurement
-from optcompile.core.measures import narrowest, relative, rounding_at_minimum, tolerance
+from optcompile.core.measures import ROUNDING, narrowest, relative, rounding, rounding_at_minimum, tolerance
 from optcompile.core.objective import Objective
 from optcompile.core.point import Course, Point
 from optcompile.core.secants import Secant, Spacing
@@ -152,7 +152,11 @@ def _response(old: PyTree, secant: Secant, opening: Array, free: PyTree) -> PyTr
 
 def _leads_down(objective: Objective, secant: Secant, point: Point, trial: Point, course: Course) -> Array:
     """Whether negative curvature outweighs the slope, and the value confirms it."""
-    lower = point.value - trial.value > rounding_at_minimum(objective, point.value, stiffness(point, course))
+    # Along a null space the unknowns' effects cancel, and leave their rounding in the value.
+    effects = inf_norm(each(lambda s, factor: s / restored(factor), secant.move, course.scaling))
+    cancelled = rounding(objective, ROUNDING * effects * lax.sqrt(lax.abs(point.value)))
+    least = rounding_at_minimum(objective, point.value, stiffness(point, course)) + cancelled
+    lower = point.value - trial.value > least
     return lower & (secant.curvature < -lax.abs(secant.slope)) & secant.has_shape(*secants.ANY_POWER)
 
 

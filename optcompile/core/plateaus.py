@@ -47,10 +47,15 @@ class _Probes(NamedTuple):
     far: Array  # and the latest probe
     rise: Array  # of the value there
 
+    @property
+    def has_spread(self) -> Array:
+        """With a margin, since the least move overlooks outputs that merely respond little."""
+        return self.far > 2 * self.near
+
 
 def is_plateau(objective: Objective, u: PyTree, value: Array, flat: PyTree) -> Array:
     """Whether the `flat` unknowns act on more outputs anywhere that is tried, within the bounds."""
-    least_move = 1 + objective.eps**0.75
+    least_move = 1 + objective.eps**0.6
     factors = np.minimum([1, least_move, *_FACTORS], np.finfo(objective.dtype).max).astype(objective.dtype)
 
     def evaluate(index: Array, side: int) -> tuple[Array, Array]:
@@ -68,7 +73,8 @@ def is_plateau(objective: Objective, u: PyTree, value: Array, flat: PyTree) -> A
         there, rise = evaluate(old.count, 1)
         here = jnp.where(old.count == 0, there, old.here)
         # A far move must show well above the rounding of an unknown that cancels.
-        share = jnp.where(old.count == 1, ROUNDING * objective.eps, objective.eps**0.5)
+        visible = objective.eps ** (0.5 if objective.loss is None else 0.25)  # the same, once squared
+        share = jnp.where(old.count == 1, ROUNDING * objective.eps, visible)
         changed = (lax.is_finite(there) & (lax.abs(there - here) > share * inf_norm(here))).sum(
             dtype=np.int32
         )
@@ -77,7 +83,7 @@ def is_plateau(objective: Objective, u: PyTree, value: Array, flat: PyTree) -> A
 
     def undecided(now: _Probes) -> Array:
         too_few = now.near < total(each(lambda x: x.astype(np.int32), flat))
-        return too_few & (now.far <= now.near) & (now.count < len(factors))
+        return too_few & ~now.has_spread & (now.count < len(factors))
 
     like, zero = jax.eval_shape(lambda: evaluate(np.int32(0), 1)[0]), np.int32(0)
     start = _Probes(count=zero, here=jnp.zeros(like.shape, like.dtype), near=zero, far=zero, rise=value)
@@ -87,8 +93,8 @@ def is_plateau(objective: Objective, u: PyTree, value: Array, flat: PyTree) -> A
     wide_minimum = lax.abs(opposite - end.rise) < _ALIKE * (opposite + end.rise)
     wide_minimum &= (end.near == 0) & (end.rise < _GRADUAL * objective.eps**0.5 * lax.abs(value))
     # A penalty that has been met is zero, and rises only where it is not.
-    met = lax.abs(value) < objective.eps * end.rise
+    met = (value == 0) & (end.rise > 0)
     # Probes can miss a narrow feature. If no unknown at all has an effect, that is the likelier cause.
     fixed = each(jnp.zeros_like, u) if objective.fixed is None else objective.fixed
     all_flat = ~anywhere(each(lambda x, held: ~x & (held == 0), flat, fixed)) & (end.near == 0)
-    return ((end.far > end.near) | (all_flat & (objective.constraint_bounds is None))) & ~wide_minimum & ~met
+    return (end.has_spread | (all_flat & (objective.constraint_bounds is None))) & ~wide_minimum & ~met

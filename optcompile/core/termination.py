@@ -13,7 +13,7 @@ from jax import lax
 
 from optcompile.base.arrays import Array, PyTree, make_complex
 from optcompile.base.hints import coarsened, decided, when
-from optcompile.base.trees import dot, each, inf_norm, select
+from optcompile.base.trees import dot, each, select
 from optcompile.core import newton_step, verdict
 from optcompile.core.codes import ReturnCode, first_code
 from optcompile.core.measures import (
@@ -161,7 +161,7 @@ def _check(objective: Objective, now: Progress, point: Point, trial: Point, usab
     last = (exhausted & ~actual.unfinished) | (step.vanishing & verdict.has_vanished(step, reltol))
     converged = vouched | verdict.has_converged(step._replace(noise=actual.noise), last, reltol)
     zero = lax.abs(point.value) <= step.rounding  # so that the differences may be rounding too
-    too_narrow = _is_too_narrow(objective, now, point, stiffness, zero)
+    too_narrow = _is_too_narrow(objective, now, point, stiffness, zero) & ~vouched
     endless = _has_underflowed(objective, monitor, point, stiffness)
     endless |= too_narrow & (point.value < -lax.abs(monitor.first))
     evidence = verdict.Evidence(
@@ -223,7 +223,7 @@ def _reduction(
 def _is_too_narrow(objective: Objective, now: Progress, point: Point, stiffness: Array, zero: Array) -> Array:
     """Whether this may be far out along an endless valley, where rounding hides the fall of its floor."""
     origin = now.monitor.origin
-    start_is_lost = (objective.eps * inf_norm(point.u) > origin.size) & ~zero
+    start_is_lost = origin.is_lost(objective, point) & ~zero
     far = seems_unbounded(objective, origin, point, stiffness) | start_is_lost
     return far & (now.test.estimate.softest < narrowest(objective))
 

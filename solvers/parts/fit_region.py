@@ -14,10 +14,10 @@ from jax import lax
 from optcompile.base.arrays import Array
 from optcompile.base.hashing import jitter
 from optcompile.base.hints import computed_once
-from optcompile.base.trees import anywhere, dot, inf_norm, select
+from optcompile.base.trees import anywhere, dot, each, inf_norm, select
 from optcompile.core import Objective, Outcome, Point
 from optcompile.core.descent import Prediction, Trip
-from optcompile.core.measures import relative, rounding, rounding_at_minimum
+from optcompile.core.measures import relative, rounding, rounding_at_minimum, seems_unbounded
 from optcompile.core.monitor import Monitor
 from optcompile.core.termination import describe_step
 from optcompile.linalg.triangular import inverse_or_zero
@@ -121,7 +121,9 @@ def prediction(
     stationary_start = (objective.iteration == 0) & (reduction == 0) & anywhere(model.norms > 0)
     long = relative(newton, monitor.size(objective, point.u)) > _LONG_STEP
     exact = (point.value == 0) & ~monitor.has_faded
-    return Prediction(step, reliable=~long & ((full_rank & ~stationary_start) | exact))
+    far = seems_unbounded(objective, monitor.origin, point, _stiffness(point, model.norms))
+    far |= monitor.origin.is_lost(objective, point)
+    return Prediction(step, reliable=~long & ((full_rank & ~stationary_start) | exact), far=far)
 
 
 def with_undetermined(
@@ -134,9 +136,10 @@ def with_undetermined(
     negligible = (model.norms * monitor.size(objective, point.u) < least) & (lax.abs(model.newton) > least)
     inexact = point.value > _exact_fit(objective, point, model.norms)
     suspect = objective.mask((dependent & inexact).astype(objective.dtype))
+    flat = each(lax.bitwise_and, outcome.flat, objective.mask((absent | negligible).astype(objective.dtype)))
     return outcome._replace(
         undetermined=(dependent | absent | negligible).astype(np.int8),
-        flat=select(anywhere(outcome.flat), outcome.flat, suspect),
+        flat=select(anywhere(flat), flat, suspect),
     )
 
 
