@@ -17,7 +17,7 @@ from jax import lax
 from optcompile.base.arrays import Array, PyTree
 from optcompile.base.hashing import jitter
 from optcompile.base.trees import anywhere, each, inf_norm, total
-from optcompile.core.measures import ROUNDING
+from optcompile.core.measures import ROUNDING, rounding
 from optcompile.core.objective import Objective
 from optcompile.core.residual_matrix import residuals_in
 
@@ -36,8 +36,8 @@ def _factors() -> np.ndarray:
 
 
 _FACTORS = _factors()
-_GRADUAL = 4**4  # the most that a rise grows from one probe to the next, as a fourth power
-_ALIKE = 0.25  # the difference of two rises, over their sum
+_GRADUAL = 4**4  # the most that a change grows from one probe to the next, as a fourth power
+_ALIKE = 0.25  # the difference of two changes, over their sum
 
 
 class _Probes(NamedTuple):
@@ -45,7 +45,8 @@ class _Probes(NamedTuple):
     here: Array  # the outputs at the solution
     near: Array  # how many of them the least move changes
     far: Array  # and the latest probe
-    rise: Array  # of the value there
+    change: Array  # the largest of an output there
+    rise: Array  # of the value
 
     @property
     def has_spread(self) -> Array:
@@ -73,25 +74,30 @@ def is_plateau(objective: Objective, u: PyTree, value: Array, flat: PyTree) -> A
         there, rise = evaluate(old.count, 1)
         here = jnp.where(old.count == 0, there, old.here)
         # A far move must show well above the rounding of an unknown that cancels.
-        visible = objective.eps ** (0.5 if objective.loss is None else 0.25)  # the same, once squared
-        share = jnp.where(old.count == 1, ROUNDING * objective.eps, visible)
+        share = jnp.where(old.count == 1, ROUNDING * objective.eps, objective.eps**0.5)
         changed = (lax.is_finite(there) & (lax.abs(there - here) > share * inf_norm(here))).sum(
             dtype=np.int32
         )
         near = jnp.where(old.count <= 1, changed, old.near)
-        return _Probes(count=old.count + 1, here=here, near=near, far=changed, rise=rise)
+        return _Probes(
+            count=old.count + 1, here=here, near=near, far=changed, change=inf_norm(there - here), rise=rise
+        )
 
     def undecided(now: _Probes) -> Array:
         too_few = now.near < total(each(lambda x: x.astype(np.int32), flat))
         return too_few & ~now.has_spread & (now.count < len(factors))
 
     like, zero = jax.eval_shape(lambda: evaluate(np.int32(0), 1)[0]), np.int32(0)
-    start = _Probes(count=zero, here=jnp.zeros(like.shape, like.dtype), near=zero, far=zero, rise=value)
+    start = _Probes(
+        count=zero, here=jnp.zeros(like.shape, like.dtype), near=zero, far=zero, change=value, rise=value
+    )
     end = lax.while_loop(undecided, probe, start)
-    # A minimum so wide that the value hardly shows it still rises gradually, and alike on both sides.
-    opposite = evaluate(end.count - 1, -1)[1]
-    wide_minimum = lax.abs(opposite - end.rise) < _ALIKE * (opposite + end.rise)
-    wide_minimum &= (end.near == 0) & (end.rise < _GRADUAL * objective.eps**0.5 * lax.abs(value))
+    # A minimum so wide that the value hardly shows it still emerges gradually, and alike on both sides.
+    opposite, opposite_rise = evaluate(end.count - 1, -1)
+    opposite_change = inf_norm(opposite - end.here)
+    wide_minimum = lax.abs(opposite_change - end.change) < _ALIKE * (opposite_change + end.change)
+    wide_minimum &= (end.near == 0) & (end.change < _GRADUAL * objective.eps**0.5 * inf_norm(end.here))
+    wide_minimum &= lax.min(end.rise, opposite_rise) >= -ROUNDING * rounding(objective, value)
     # A penalty that has been met is zero, and rises only where it is not.
     met = (value == 0) & (end.rise > 0)
     # Probes can miss a narrow feature. If no unknown at all has an effect, that is the likelier cause.
