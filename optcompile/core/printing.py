@@ -87,6 +87,11 @@ def remarks(solution: Any) -> str:
     return text
 
 
+def _is_readable(array: Any) -> bool:
+    """Whether there is such a note, and no part of it is on another host."""
+    return array is not None and (getattr(array, "is_fully_addressable", True) or array.is_fully_replicated)
+
+
 def batch_remarks(solution: Any) -> str:
     """The same for a batch, in counts."""
     if (notes := solution._notes) is None:
@@ -96,14 +101,14 @@ def batch_remarks(solution: Any) -> str:
             np.asarray(notes.differences)
         )
     }
-    if notes.undetermined is not None:
+    if _is_readable(notes.undetermined):
         open_ended = np.asarray(notes.undetermined).any(-1) & np.isin(solution.retcode, _AT_REST)
         counts["with unknowns that the data do not determine"] = open_ended.sum()
-    if notes.missed is not None:
+    if _is_readable(notes.missed):
         counts["with derivatives outside the sparsity pattern"] = np.count_nonzero(np.asarray(notes.missed))
-    if notes.rootless is not None:
+    if _is_readable(notes.rootless):
         counts["at rest where there is no root"] = np.count_nonzero(np.asarray(notes.rootless))
-    if notes.plateau is not None:
+    if _is_readable(notes.plateau):
         counts["on a plateau"] = np.count_nonzero(np.asarray(notes.plateau))
     return "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
 

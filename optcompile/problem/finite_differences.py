@@ -78,6 +78,7 @@ class Samples(NamedTuple):
     eps: float  # the relative error of the results
     norm: Callable[[Array], Array] = largest_entry  # with `jnp.abs`, each result gets a step of its own
     purpose: Literal["forward", "slope", "curvature"] = "slope"  # the first allows a forward difference
+    coarse: Array = np.False_  # whether to keep to the first parabola, since shorter steps would meet jumps
 
     @property
     def relative_step(self) -> float:
@@ -103,10 +104,11 @@ def jacobian_rows(samples: Samples, wanted: Array) -> Array:
 
 
 def jacobian_product(samples: Samples, direction: Array, stretch: Array = 1.0) -> Array:
-    """The derivative along any direction. `stretch` multiplies the first step.
+    """The derivative along any direction. `stretch` multiplies the first step, which is then not shortened.
 
     Bounds may block some unknowns forwards and others backwards. The direction is then taken in two parts.
     """
+    samples = samples._replace(coarse=stretch > 1)
     x, region = samples.x, samples.region
     direction = jnp.where(region.low < region.high, direction, 0)
     step = stretch * samples.relative_step * _length(region.sizes(x), direction)
@@ -270,6 +272,7 @@ def _sweep(samples: Samples, direction: Array, length: Array, wanted: Array, is_
         spent = (old.calls + 1 >= _MOST_CALLS) | ~(jnp.abs(old.step) > shortest)
 
         ratio = real(_RATIO) ** jnp.clip(old.calls, 1, 3).astype(real)
+        ratio = jnp.where(samples.coarse & old.alternate & usable, 1, ratio)  # a central difference
         step = jnp.sign(old.step) * jnp.maximum(ratio * jnp.abs(old.step), shortest)
         # Where the function is not finite, the steps go to the other side and stay there.
         turn = jnp.where(usable, old.alternate, two_sided)
@@ -339,6 +342,7 @@ def _judged(
     is_second = new.points == 2
     trusted = (jnp.sign(new.earlier) != jnp.sign(new.last)) | (new.curvature <= most_noise)
     straight = is_second & (new.curvature <= jnp.where(trusted, linear * norm(new.slope), 0) + noise)
+    straight |= is_second & samples.coarse
     signal = jnp.maximum(change, best.signal)
     if samples.purpose == "curvature":
         signal = jnp.where(is_second & (new.curvature > noise / 2), new.curvature * step, best.signal)
