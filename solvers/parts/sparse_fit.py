@@ -13,7 +13,7 @@ from jax import lax
 
 from optcompile.base.arrays import Array
 from optcompile.base.hints import when
-from optcompile.base.trees import anywhere, inf_norm, select
+from optcompile.base.trees import anywhere, each, inf_norm, select
 from optcompile.core import Objective, Outcome, Point, SolverState, first_code
 from optcompile.core.descent import Acceptance, Descent, Prediction, Trip
 from optcompile.core.monitor import Monitor
@@ -135,7 +135,7 @@ class SparseFit(Descent):
             objective, outcome, state.model, current.termination.monitor, state.model.dependent
         )
         return outcome._replace(
-            undetermined=outcome.undetermined * lax.is_finite(state.model.gain),
+            undetermined=each(lambda x: x * lax.is_finite(state.model.gain), outcome.undetermined),
             missed=state.missed.astype(np.int8),
         )
 
