@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, PyTree, flatten_real
@@ -24,7 +25,7 @@ def audit_root(objective: Objective, u: Leaves, largest: Array, code: Array) -> 
     """`largest` is the greatest magnitude that each real unknown has had."""
     objective, x = objective.as_vector(), flatten_real(u, objective.dtype)
     rootless = when(_is_at_rest(code), lambda _: ~is_root(objective, x, largest), np.False_)
-    return Audit(_revised(code, violation=first_code((rootless, 2))), rootless=rootless)
+    return Audit(_revised(code, violation=jnp.where(rootless, np.inf, 0.0)), rootless=rootless)
 
 
 def audit_plateau(objective: Objective, u: Leaves, value: Array, flat: PyTree, code: Array) -> Audit:

@@ -158,7 +158,7 @@ def _check(objective: Objective, now: Progress, point: Point, trial: Point, usab
 
     # Decide. A minimum at zero always leaves a way forward, so a vanishing step is taken as the last.
     reltol = tolerance(objective)
-    last = (exhausted & ~actual.unfinished) | (step.vanishing & verdict.has_vanished(step, reltol))
+    last = (exhausted & ~actual.unfinished) | (step.vanishing & verdict.is_value_zero(step, reltol))
     converged = vouched | verdict.has_converged(step._replace(noise=actual.noise), last, reltol)
     zero = lax.abs(point.value) <= step.rounding  # so that the differences may be rounding too
     too_narrow = _is_too_narrow(objective, now, point, stiffness, zero) & ~vouched

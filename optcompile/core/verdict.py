@@ -61,7 +61,7 @@ class Evidence(NamedTuple):
     plateau: Array = np.False_  # whether the value depends on an unknown that shows no slope or curvature
 
 
-def has_vanished(step: Step, reltol: Array) -> Array:
+def is_value_zero(step: Step, reltol: Array) -> Array:
     """Whether the value is zero beside the first. No reduction is a small share of such a value."""
     return lax.abs(step.value) + step.predicted <= reltol**3 * step.first
 
@@ -70,15 +70,14 @@ def has_converged(step: Step, exhausted: Array, reltol: Array) -> Array:
     """The two cases above. `exhausted` says that the step has made no actual reduction."""
     magnitude = lax.abs(step.value)
     hidden_by_rounding = step.predicted <= _MARGIN * step.rounding
-    vanished = has_vanished(step, reltol)
+    vanished = is_value_zero(step, reltol)
     negligible = hidden_by_rounding | vanished | (step.predicted <= reltol * lax.sqrt(reltol) * magnitude)
     within_tolerance = (step.length <= reltol) & negligible
 
     noise = _MARGIN * (step.noise + step.rounding) + _LEAST_NOISE * magnitude
     hidden_by_noise = step.short & (step.predicted <= noise)
-    return within_tolerance | (
-        exhausted & (hidden_by_rounding | hidden_by_noise | (vanished & step.vanishing))
-    )
+    explained = hidden_by_rounding | hidden_by_noise | (vanished & step.vanishing)
+    return within_tolerance | (exhausted & explained)
 
 
 def decide(evidence: Evidence) -> Array:

@@ -115,13 +115,14 @@ def prediction(
     a start that is stationary already.
     """
     newton = model.newton * inverse_or_zero(model.norms)
-    step = describe_step(objective, monitor, point, newton, reduction, _stiffness(point, model.norms))
+    stiffness = _stiffness(point, model.norms)
+    step = describe_step(objective, monitor, point, newton, reduction, stiffness)
     step = step._replace(noise=_rounding(objective, point, model.norms))
     full_rank &= ~anywhere((model.norms == 0) & objective.free(point.u, point.grad))
     stationary_start = (objective.iteration == 0) & (reduction == 0) & anywhere(model.norms > 0)
     long = relative(newton, monitor.size(objective, point.u)) > _LONG_STEP
     exact = (point.value == 0) & ~monitor.has_faded
-    far = seems_unbounded(objective, monitor.origin, point, _stiffness(point, model.norms))
+    far = seems_unbounded(objective, monitor.origin, point, stiffness)
     far |= monitor.origin.is_lost(objective, point)
     return Prediction(step, reliable=~long & ((full_rank & ~stationary_start) | exact), far=far)
 
