@@ -76,13 +76,15 @@ def factorise(structure: Structure, system: System, last_shift: Array, least_cur
     hessian, squares = lax.abs(system.hessian.diagonal()), system.jacobian.map(jnp.square)
     # A constraint that has grown far steeper than it began would get a weight that drowns the Hessian.
     rows = lax.max(system.scales[size:] ** 2, squares.dot(scales**2) / _STEEPEST_ROW**2)
+    # Along a chain of constraints, as in a trajectory, what each gives way adds up.
+    share = max(info.eps**_MOST_REGULARISED / max(len(rows), 1), info.eps**_REGULARISED)
 
     def attempt(shift: Array) -> Factorised:
         curvature = _shifted(system, shift)
         diagonal = jnp.where(free, hessian + curvature[:size], 0)
         steepest = lax.max(inf_norm(diagonal * scales**2) / system.cost, least_curvature)
         steepest = jnp.clip(steepest, info.tiny**0.5, 1)
-        most = info.eps**_MOST_REGULARISED / (steepest * system.cost) * rows
+        most = share / (steepest * system.cost) * rows
         compliance = squares.dot(1 / jnp.maximum(diagonal, info.tiny**0.5 * system.cost / scales**2))
         wanted = info.eps**_REGULARISED * compliance
         regularisation = jnp.where((wanted > 0) & (wanted < most), wanted, most)
