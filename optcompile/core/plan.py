@@ -69,8 +69,8 @@ class Plan:
         return cls(model, solver, options, limit + 1)
 
     def leaner(self) -> "Plan":
-        """The plan for a first program on the host. A history cannot be handed over within an iteration."""
-        pauses = not (self.history or self.model.changing or self.sharded)
+        """The plan for a first program on the host."""
+        pauses = not (self.model.changing or self.sharded)
         return dataclasses.replace(self, lean=pauses and self.solver._has_rare_work(self.model.size))
 
     def redetecting(self) -> "Plan":

@@ -76,6 +76,12 @@ class Session(Job):
         return float(self.outputs.array(self.outputs.layout.places.report.objective))
 
     @property
+    def unknowns(self) -> Leaves:
+        """After the last slice. The next may overwrite them."""
+        outputs = self.outputs.with_borrowed(self.state, copy=False)
+        return [outputs.array(place) for place in outputs.layout.places.report.u]
+
+    @property
     def blackboxes(self) -> frozenset[BlackBox]:  # type: ignore[override]
         return self.instance.model.blackboxes
 
@@ -151,6 +157,7 @@ class Session(Job):
         """`began` is in the solve's own `seconds`."""
         before, (report, work) = self.iteration, outputs.layout.places
         if outputs.integer(report.retcode) == NEEDS_FULL and not any(box.error for box in self.blackboxes):
+            self._record(outputs, before)
             self.full, before = True, outputs.integer(report.iterations)
             began = self.seconds
             outputs = self._run(controls._replace(entry=RESUME))
@@ -166,15 +173,14 @@ class Session(Job):
                 self.binding.loop.pace = self.pace
             if not self.code and self.iteration < controls.pause and work_level(work) < controls.work:
                 self.staged, self.longest = True, 1
-        if self.history is not None:
-            self._record(self.history, done)
+        self._record(outputs, before)
         if missed:
             self._widen_patterns()
 
     def _widen_patterns(self) -> None:
         """Go on with a program that has the entries which the last slice missed."""
         instance, needs = self.instance, self.solver._needs
-        u = [self.outputs.array(place) for place in self.outputs.layout.places.report.u]
+        u = self.unknowns
         with self._building():
             found = not self.binding.fits(instance) or examine_again(instance, needs, u, self.options.compile)
         self.code = ReturnCode.Default if found else ReturnCode.Stalled
@@ -210,11 +216,17 @@ class Session(Job):
             self._call("start", (None, jax.block_until_ready(u0)), self.arguments)[0]
         )
 
-    def _record(self, history: list[np.ndarray], done: int) -> None:
-        rows = np.stack(
-            [np.asarray(self.outputs.array(x)) for x in self.outputs.layout.places.report.history]
-        )
-        history.append(rows[:, 1 if history else 0 : done + 1].copy())
+    def _record(self, outputs: Outputs, first: int) -> None:
+        """Add any history of a slice that began at this iteration."""
+        history, report = self.history, outputs.layout.places.report
+        if history is None:
+            return
+        count = outputs.integer(report.iterations) - first + 1
+        rows = np.stack([np.asarray(outputs.array(x)) for x in report.history])[:, :count]
+        # The lean program may have handed over before the start, or within an iteration.
+        if first == 0 and not np.isnan(rows[0, 0]):
+            history.clear()
+        history.append(rows[:, 1 if history else 0 :].copy())
         if len(history) > HISTORY_BUFFER:
             history[:] = [np.concatenate(history, axis=1)]
 
