@@ -231,7 +231,7 @@ class SciPy(HostSolver):
             converged = claim.code == ReturnCode.Success and answer.lowest_nearby()
             infeasible = not residuals.feasible
         else:
-            ours = InteriorPoint if answer.constrained else LBFGS
+            ours = InteriorPoint() if answer.constrained else LBFGS()
             refined, code = objective.refine(ours, claim.x, residuals.multipliers)
             converged = code == ReturnCode.Success and answer.is_near(refined)
             infeasible = code == ReturnCode.Infeasible

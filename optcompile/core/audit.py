@@ -5,13 +5,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, flatten_real
+from optcompile.base.arrays import Array, Leaves, flatten_real
 from optcompile.base.hints import when
 from optcompile.base.trees import anywhere
 from optcompile.core import verdict
 from optcompile.core.codes import NEEDS_FULL, ReturnCode, first_code
 from optcompile.core.objective import Objective
 from optcompile.core.plateaus import is_plateau
+from optcompile.core.point import Outcome
 from optcompile.core.roots import is_root
 
 
@@ -28,15 +29,17 @@ def audit_root(objective: Objective, u: Leaves, largest: Array, code: Array) -> 
     return Audit(_revised(code, violation=jnp.where(rootless, np.inf, 0.0)), rootless=rootless)
 
 
-def audit_plateau(objective: Objective, u: Leaves, value: Array, flat: PyTree, code: Array) -> Audit:
-    """`flat` is as in `Outcome`. A lean program leaves the probes to the full one."""
+def audit_plateau(objective: Objective, u: Leaves, outcome: Outcome, code: Array, consts: Leaves) -> Audit:
+    """`consts` are the arrays that the functions close over. A lean program leaves the probes to the full."""
+    flat, data = outcome.flat, [*objective.data.p, *consts]
     if flat is None:
         return Audit(code)
     doubtful = _is_at_rest(code) & anywhere(flat)
     if objective.lean:
         return Audit(first_code((doubtful, NEEDS_FULL), otherwise=code), plateau=np.False_)
     real = objective.as_real()
-    plateau = when(doubtful, lambda _: is_plateau(real, real.coordinates.encode(u), value, flat), np.False_)
+    x = real.coordinates.encode(u)
+    plateau = when(doubtful, lambda _: is_plateau(real, x, outcome.point.value, flat, data), np.False_)
     return Audit(_revised(code, plateau=plateau), plateau=plateau)
 
 

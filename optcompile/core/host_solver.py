@@ -31,7 +31,7 @@ class HostObjective:
     constraints: Callable[[Vector], Vector]
     constraint_jacobian: Callable[[Vector], np.ndarray]
     # Go on from a point and its multipliers with one of our solvers, for a while. Gives its point and code.
-    refine: Callable[[type[Solver], Vector, Vector | None], tuple[Vector, int]]
+    refine: Callable[[Solver, Vector, Vector | None], tuple[Vector, int]]
 
     @property
     def bounded(self) -> bool:

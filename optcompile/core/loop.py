@@ -45,7 +45,7 @@ class Loop:
     """A plan's loop on traced operands."""
 
     def __init__(self, plan: Plan, operands: Operands) -> None:
-        self.plan = plan
+        self.plan, self.consts = plan, operands.consts
         self.solver, objective = plan.assemble(operands)
         self.objective = self.solver._view(objective)
         # A small gradient shows no root, so there the loop holds the equations to `abstol` in its place.

@@ -1,12 +1,14 @@
 """Tell a plateau from an unknown that has no effect anywhere. It follows any solver that has gradients.
 
 At the solution both show neither slope nor curvature. So those unknowns are moved, further and further, until
-the value changes. They reach wild values only for as long as they have shown no effect.
+the value changes. They reach wild values only for as long as they have shown no effect. Last, they are set to
+numbers from the data, since a feature that is too narrow for those moves lies among the data.
 
 A fit is also on a plateau if some unknowns act on too few residuals to be determined, as when a peak has
 shrunk onto one point. They are then moved until they act on more.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -14,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, PyTree
+from optcompile.base.arrays import Array, Leaves, PyTree, is_key
 from optcompile.base.hashing import jitter
 from optcompile.base.trees import anywhere, each, inf_norm, total
 from optcompile.core.measures import ROUNDING, rounding
@@ -36,6 +38,7 @@ def _factors() -> np.ndarray:
 
 
 _FACTORS = _factors()
+_LANDMARKS = 8  # numbers from each of so many arrays of data, the largest
 _GRADUAL = 4**4  # the most that a change grows from one probe to the next, as a fourth power
 _ALIKE = 0.25  # the difference of two changes, over their sum
 
@@ -54,18 +57,27 @@ class _Probes(NamedTuple):
         return self.far > 2 * self.near
 
 
-def is_plateau(objective: Objective, u: PyTree, value: Array, flat: PyTree) -> Array:
+def _landmarks(data: Leaves, dtype: np.dtype) -> Array:
+    arrays = [x for x in data if not is_key(x) and x.dtype.kind in "iuf" and x.size]
+    largest = sorted(arrays, key=lambda x: -x.size)[:_LANDMARKS]
+    samples = [jnp.ravel(x)[:: math.ceil(x.size / _LANDMARKS)].astype(dtype) for x in largest]
+    return jnp.concatenate([jnp.zeros(1, dtype), *samples])
+
+
+def is_plateau(objective: Objective, u: PyTree, value: Array, flat: PyTree, data: Leaves) -> Array:
     """Whether the `flat` unknowns act on more outputs anywhere that is tried, within the bounds."""
     least_move = 1 + objective.eps**0.6
     factors = np.minimum([1, least_move, *_FACTORS], np.finfo(objective.dtype).max).astype(objective.dtype)
+    numbers = jnp.concatenate([factors, _landmarks(data, objective.dtype)])
 
     def evaluate(index: Array, side: int) -> tuple[Array, Array]:
-        factor = jnp.asarray(factors)[index]
+        number, is_factor = numbers[index], index < len(factors)
 
         def moved(x: Array, moves: Array) -> Array:
             # Unequal powers keep the effects of two unknowns from cancelling.
-            own = lax.sign(factor) * lax.abs(factor) ** (1 + jitter(x, np.int32(0)) / 64)
-            return jnp.where(moves, x + side * jnp.where(x == 0, 1, x) * (own - 1), x)
+            factor = lax.sign(number) * lax.abs(number) ** (1 + jitter(x, np.int32(0)) / 64)
+            move = jnp.where(is_factor, jnp.where(x == 0, 1, x) * (factor - 1), number - x)
+            return jnp.where(moves & lax.is_finite(number), x + side * move, x)
 
         out = objective.call("value", objective.project(each(moved, u, flat)))
         return out.value[None] if objective.loss is None else residuals_in(objective, out), out.value - value
@@ -85,7 +97,7 @@ def is_plateau(objective: Objective, u: PyTree, value: Array, flat: PyTree) -> A
 
     def undecided(now: _Probes) -> Array:
         too_few = now.near < total(each(lambda x: x.astype(np.int32), flat))
-        return too_few & ~now.has_spread & (now.count < len(factors))
+        return too_few & ~now.has_spread & (now.count < len(numbers))
 
     like, zero = jax.eval_shape(lambda: evaluate(np.int32(0), 1)[0]), np.int32(0)
     start = _Probes(

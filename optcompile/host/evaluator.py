@@ -1,23 +1,25 @@
 """A problem as compiled functions of one NumPy vector, for a loop that runs on the host."""
 
-import functools
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from optcompile.base.arrays import Array, Leaves, PyTree, flatten_real, real_mask, unflatten_real
 from optcompile.base.modes import AUTO, NEVER, default_mode
-from optcompile.core import Objective, ReturnCode, Solver, SolverState, first_code
-from optcompile.core.audit import audit_plateau
+from optcompile.core import Objective, Solver
 from optcompile.core.host_solver import HostObjective, Vector
 from optcompile.core.measures import COARSEST_RELTOL
 from optcompile.core.objective import hessian
+from optcompile.core.options import Options
+from optcompile.host.driver import Driver
+from optcompile.host.session import Session
 from optcompile.problem import Instance
 from optcompile.problem.model import WHOLE
+from optcompile.xla.binding import bind
 from optcompile.xla.functions import Compiled
 
 _REFINING = 2000  # iterations at most, from a point that another solver calls a minimum
@@ -43,28 +45,6 @@ def _constraint_jacobian(objective: Objective, x: Array) -> Array:
     assert objective.constraint_bounds is not None
     rows = jnp.eye(objective.constraint_bounds[0].size, dtype=x.dtype)
     return jax.vmap(lambda row: objective.encode_gradient(objective.call("pullback", x, row)))(rows)
-
-
-def _refined(kind: type[Solver], objective: Objective, u: Leaves, multipliers: Array) -> tuple[Leaves, Array]:
-    """Where a solver of this kind ends from `u`, and its code."""
-    solver, real = kind(), objective.dtype.type
-    reltol = real(min(objective.eps ** (1 / 3), COARSEST_RELTOL))  # finer than any that it is to confirm
-    objective = solver._view(objective.replace(reltol=reltol, abstol=real(0), multipliers=multipliers))
-
-    def going(carry: tuple[SolverState, Array]) -> Array:
-        state, iterations = carry
-        return (state.code == ReturnCode.Default) & (iterations < _REFINING)
-
-    def trip(carry: tuple[SolverState, Array]) -> tuple[SolverState, Array]:
-        state = solver._advance(objective.replace(iteration=carry[1]), carry[0])
-        return state, carry[1] + (~state.busy).astype(np.int32)
-
-    start = solver._begin(objective, objective.coordinates.encode(u))
-    end = lax.while_loop(going, trip, (start, np.int32(0)))[0]
-    outcome = solver._finish(objective, end)
-    u = objective.coordinates.decode(outcome.point.u)
-    code = first_code((end.code == ReturnCode.Default, ReturnCode.MaxIters), otherwise=end.code)
-    return u, audit_plateau(objective, u, outcome.point.value, outcome.flat, code).code
 
 
 _PROGRAMS: dict[str, tuple[Callable[..., PyTree], str]] = {
@@ -113,12 +93,21 @@ class Evaluator:
         """Remember the last results for longer, since a black box that has raised may not give them again."""
         self._kept = self._last.copy()
 
-    def refine(self, kind: type[Solver], x: Vector, multipliers: Vector | None) -> tuple[Vector, int]:
+    def refine(self, solver: Solver, x: Vector, multipliers: Vector | None) -> tuple[Vector, int]:
         """As `HostObjective.refine`. It runs once, so it is compiled only if that pays."""
-        mode = NEVER if self.mode == NEVER else AUTO
-        program = Compiled(self.instance, functools.partial(_refined, kind), kind._needs, mode)
-        u, code = program(unflatten_real(x, self.model.u), np.array(multipliers, self.model.real))
-        return _vector(u), int(code)
+        inputs = self.instance.inputs._replace(u0=unflatten_real(x, self.model.u))
+        if self.model.constrained:
+            inputs = inputs._replace(multipliers=np.array(multipliers, self.model.real))
+        instance = dataclasses.replace(self.instance, inputs=inputs, on_device=False)
+        options = Options(
+            maxiters=_REFINING,
+            reltol=min(self.model.eps ** (1 / 3), COARSEST_RELTOL),  # finer than any that it is to confirm
+            progress=False,
+            compile=NEVER if self.mode == NEVER else AUTO,
+        )
+        session = Session(instance, solver, options, bind(instance, solver, options))
+        code = session.run(Driver(session, options))
+        return _vector(session.unknowns), code
 
     def objective(self) -> HostObjective:
         def value_and_grad(x: Vector) -> tuple[float, Vector]:
