@@ -137,10 +137,10 @@ def with_undetermined(
     negligible = (model.norms * monitor.size(objective, point.u) < least) & (lax.abs(model.newton) > least)
     inexact = point.value > _exact_fit(objective, point, model.norms)
     suspect = objective.mask((dependent & inexact).astype(objective.dtype))
-    flat = each(lax.bitwise_and, outcome.flat, objective.mask((absent | negligible).astype(objective.dtype)))
+    undetermined = dependent | absent | negligible
+    flat = each(lax.bitwise_and, outcome.flat, objective.mask(undetermined.astype(objective.dtype)))
     return outcome._replace(
-        undetermined=(dependent | absent | negligible).astype(np.int8),
-        flat=select(anywhere(flat), flat, suspect),
+        undetermined=undetermined.astype(np.int8), flat=select(anywhere(flat), flat, suspect)
     )
 
 
