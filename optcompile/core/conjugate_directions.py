@@ -16,7 +16,6 @@ from optcompile.base.arrays import Array, PyTree
 from optcompile.base.hashing import jitter
 from optcompile.base.hints import coarsened, restored
 from optcompile.base.trees import anywhere, dot, each, inf_norm, select
-from optcompile.core.measures import has_vanished
 from optcompile.core.objective import Objective
 from optcompile.core.point import Course, Point
 from optcompile.core.secants import Secant
@@ -62,19 +61,20 @@ def blank(objective: Objective, u: PyTree) -> Basis | Gradients:
 
 
 def by_basis(
-    objective: Objective,
     old: Basis,
     point: Point,
     new: Measurement,
     singular: Array,
     free: Array,
+    at_zero: Array,
     largest: Array,
 ) -> tuple[Basis, Course, Array, Array]:
     """Make the remaining directions conjugate to the new one.
 
     A `singular` one would be a poor pivot, so it waits for the others. Meanwhile it is added to them, which
-    gives a pivot even where the whole diagonal is zero, as for `x * y`. Also returns whether the direction
-    was used, and whether none remains.
+    gives a pivot even where the whole diagonal is zero, as for `x * y`. An unknown that is `at_zero` is moved
+    by a share of its `largest` magnitude. Also returns whether the direction was used, and whether none
+    remains.
     """
     u, move, change = point.u, new.secant.move, new.secant.change
     count, size = len(u), jnp.where(largest > 0, largest, 1)
@@ -90,7 +90,7 @@ def by_basis(
     turns = jnp.where(current & new.settled, jnp.where(postponed, old.turns + count, _NEVER), old.turns)
     diagonal = old.diagonal + jnp.where(used, change * (change / new.pivot), 0)
 
-    lengths = jnp.where((u == 0) | has_vanished(objective, u, largest), size, u)
+    lengths = jnp.where(at_zero, size, u)
     axes = Basis(
         rows=jnp.where(np.eye(count, dtype=bool) & free, lengths, 0),
         turns=jnp.where(free, np.arange(count, dtype=np.int32), _NEVER),

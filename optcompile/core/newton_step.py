@@ -15,7 +15,15 @@ from optcompile.base.hints import coarsened, computed_once, restored
 from optcompile.base.trees import anywhere, dot, each, inf_norm, select
 from optcompile.core import conjugate_directions, secants
 from optcompile.core.conjugate_directions import Basis, Gradients, Measurement
-from optcompile.core.measures import ROUNDING, narrowest, relative, rounding, rounding_at_minimum, tolerance
+from optcompile.core.measures import (
+    ROUNDING,
+    has_vanished,
+    narrowest,
+    relative,
+    rounding,
+    rounding_at_minimum,
+    tolerance,
+)
 from optcompile.core.objective import Objective
 from optcompile.core.point import Course, Point
 from optcompile.core.secants import Secant, Spacing
@@ -69,7 +77,9 @@ def advance(
     level = old.level + tiny / eps**2  # so that no curvature underflows
     secant = Secant.between(objective, point, trial, largest, level)
     search, again = secants.adapted(objective, old.search, secant, point.value, level, largest)
-    again, settled = again & ~opening, ~again & ~opening
+    negative = _leads_down(objective, secant, point, trial, course) & ~opening
+    again &= ~opening & ~negative
+    settled = ~again & ~opening
     usable = computed_once(settled & lax.is_finite(secant.curvature + trial.value))
     secant = each(lambda x: jnp.where(usable, x, jnp.zeros((), x.dtype)), secant)
     failed = ~opening & (old.failed | (settled & (search.kinked | ~usable)))
@@ -82,15 +92,15 @@ def advance(
     pivot = lax.max(curvature, lax.select(straight, eps * old.level, real(0)) + tiny)
     index = lax.select(opening, np.int32(0), old.index + settled.astype(np.int32))
     measured = Measurement(secant, computed_once(pivot), opening, settled, computed_once(index))
-    negative = _leads_down(objective, secant, point, trial, course)
 
     # Its part of the step, and the next direction.
     length = real(eps**secants.SPACING)
     directions: Basis | Gradients
     if isinstance(old.directions, Basis):
         singular = ~secant.resolved | (softness < narrowest(objective))
+        at_zero = _at_zero(objective, point, course, old.step, largest)
         directions, course, used, done = conjugate_directions.by_basis(
-            objective, old.directions, point, measured, singular, free, largest
+            old.directions, point, measured, singular, free, at_zero, largest
         )
         multiple = lax.select(used, -(secant.slope + dot(old.step, secant.change)) / pivot, real(0))
     else:
@@ -137,6 +147,17 @@ def flat_unknowns(objective: Objective, estimate: Estimate, point: Point, larges
         return ((lax.abs(slope) <= unseen) & (restored(response) <= least)).astype(slope.dtype)
 
     return objective.mask(each(is_flat, estimate.response, point.grad, largest))
+
+
+def _at_zero(objective: Objective, point: Point, course: Course, last_step: Array, largest: Array) -> Array:
+    """The unknowns whose own size gives no length for a difference.
+
+    Once the value is zero, a small one may be closing in on an inflection, which only a longer move shows.
+    """
+    is_zero = lax.abs(point.value) <= rounding_at_minimum(objective, point.value, stiffness(point, course))
+    is_zero &= relative(last_step, lax.abs(point.u)) <= 2  # or else the stiffness is that of another place
+    small = lax.abs(point.u) <= jnp.where(is_zero, objective.eps**secants.SPACING, 0) * largest
+    return small | has_vanished(objective, point.u, largest)
 
 
 def _response(old: PyTree, secant: Secant, opening: Array, free: PyTree) -> PyTree:

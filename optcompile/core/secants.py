@@ -19,11 +19,13 @@ from optcompile.core.point import Point
 LONGEST = 0.1  # move, of an unknown's largest magnitude or of one
 _RETRIES = 6  # of one difference, each way
 _SHORTENING = 1 / 32
+_FEWEST_ROUNDINGS = 3000  # of the unknowns, in a move: fewer spoil conjugacy in a narrow valley
 
 # Powers of the precision
 SPACING = 1 / 3  # the first length
 _AIMED = 2 / 3  # the curvature at which a longer move aims, as a share of the value
 FAINT = 3 / 4  # the least that is trusted
+_FINEST = 0.6  # the shortest move, for the same reason as `_FEWEST_ROUNDINGS`
 _NOISE = 1 / 4  # the departure from a quadratic that could be noise
 
 # The rise above the tangent, over the curvature, is 1/k for a power k. So it is 1 at a kink, 1/2 for a
@@ -104,15 +106,15 @@ def adapted(
 
     shorter = (too_long | doubtful) & ~longer & (secant.rise != 0) & (old.retries > -_RETRIES)
     shorter &= lax.abs(old.length) * _SHORTENING > objective.machine_eps
-    mirror = secant.is_inflected & (old.length > 0)  # the other side may curve downwards
-    factor = computed_once(
-        jnp.select([longer, shorter, mirror], [growth, real(_SHORTENING), real(-1)], real(1))
-    )
+    mirror = secant.is_inflected & (old.length > 0) & ~longer  # the other side may curve downwards
+    factor = jnp.select([longer, shorter], [growth, real(_SHORTENING)], real(1))
+    factor = computed_once(lax.select(mirror, -factor, factor))
 
     is_kink = (secant.curvature > 0) & secant.has_shape(QUADRATIC[1], ANY_POWER[1])
+    retries = lax.select(shorter | (old.retries < 0), jnp.minimum(old.retries, 0) - 1, old.retries + 1)
     spacing = Spacing(
         length=old.length * factor,
-        retries=lax.select(shorter | (old.retries < 0), jnp.minimum(old.retries, 0) - 1, old.retries + 1),
+        retries=retries,
         kinked=lax.select(secant.resolved, is_kink, old.kinked),
     )
     return spacing, factor != 1
@@ -130,7 +132,7 @@ def _is_too_long(
     share = inf_norm(secant.move) / inf_norm(largest)
     inexact = curvature * (eps**_AIMED / share) ** 2 < lax.abs(value)
     overshot = (old.retries <= 0) & inexact & (curvature > noise)
-    finest = objective.machine_eps**0.5  # below which rounding spoils conjugacy in a narrow valley
+    finest = max(_FEWEST_ROUNDINGS * objective.machine_eps, objective.machine_eps**_FINEST)
     overshot &= share * _SHORTENING > finest
     overshot |= (old.retries != 0) & (curvature > level) & (share > finest)
     return ~quadratic | overshot

@@ -13,7 +13,7 @@ from jax import lax
 
 from optcompile.base.arrays import Array, PyTree, make_complex
 from optcompile.base.hints import coarsened, decided, when
-from optcompile.base.trees import dot, each, select
+from optcompile.base.trees import dot, each, inf_norm, select
 from optcompile.core import newton_step, verdict
 from optcompile.core.codes import ReturnCode, first_code
 from optcompile.core.measures import (
@@ -159,7 +159,8 @@ def _check(objective: Objective, now: Progress, point: Point, trial: Point, usab
     # Decide. A minimum at zero always leaves a way forward, so a vanishing step is taken as the last.
     reltol = tolerance(objective)
     last = (exhausted & ~actual.unfinished) | (step.vanishing & verdict.is_value_zero(step, reltol))
-    converged = vouched | verdict.has_converged(step._replace(noise=actual.noise), last, reltol)
+    converged = verdict.has_converged(step._replace(noise=actual.noise), last, reltol)
+    converged = vouched | (converged & (last | ~actual.substantial))
     zero = lax.abs(point.value) <= step.rounding  # so that the differences may be rounding too
     too_narrow = _is_too_narrow(objective, now, point, stiffness, zero) & ~vouched
     endless = _has_underflowed(objective, monitor, point, stiffness)
@@ -237,8 +238,10 @@ def _backtracking_factor(slope: Array, rise: Array) -> Array:
 
 def _has_underflowed(objective: Objective, monitor: Monitor, point: Point, stiffness: Array) -> Array:
     """Whether the gradient has faded away as that of `exp(-u)` does, and not because `u` has."""
-    tiny = np.finfo(objective.dtype).tiny
-    faded = (stiffness + lax.abs(point.value) < tiny / objective.eps**2) & monitor.has_faded
+    least, value = np.finfo(objective.dtype).tiny / objective.eps**2, lax.abs(point.value)
+    # A difference may reach back to where the function is steep. Then the slope tells it from a power.
+    exponential = inf_norm(each(lax.mul, point.grad, point.u)) > -np.log(least) * value
+    faded = (value < least) & ((stiffness < least) | exponential) & monitor.has_faded
     return faded & ~has_vanished(objective, point.u, monitor.magnitudes)
 
 
