@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import Array, PyTree
-from optcompile.base.trees import select
+from optcompile.base.trees import inf_norm, select
 from optcompile.core import Objective, Outcome, Point, ReturnCode, SolverState, first_code
 from optcompile.core.coordinates import Form
 from optcompile.core.flat import FlatSolver, own_state
@@ -29,8 +29,9 @@ from optcompile.problem.sparsity import KKT
 from optcompile.solvers.parts import interior_start, kkt_test
 from optcompile.solvers.parts.barrier import Box
 from optcompile.solvers.parts.filter_search import Trial
-from optcompile.solvers.parts.interior_step import InteriorState, Iteration, active_bounds
-from optcompile.solvers.parts.newton_system import largest_entry
+from optcompile.solvers.parts.interior_state import InteriorState, active_bounds
+from optcompile.solvers.parts.interior_step import Iteration
+from optcompile.solvers.parts.interior_verdict import conclude
 
 _MOST_NUMBERS_EACH = 8000  # for each unknown and constraint: a dense Hessian of 1,000 unknowns has as many
 
@@ -104,7 +105,7 @@ class InteriorPoint(FlatSolver):
         point = objective.evaluate(interior_start.interior(box, objective.coordinates.conform(u), warm))
         constraints, optimality = objective.constraints(point.u), objective.optimality(point)
         state = InteriorState.at(box, constraints, jnp.where(warm, -given, 0).astype(objective.dtype))
-        finite = is_finite(point, optimality) & lax.is_finite(largest_entry(constraints))
+        finite = is_finite(point, optimality) & lax.is_finite(inf_norm(constraints))
         code = first_code((~finite, ReturnCode.InitialFailure))
         return SolverState(point, optimality, code, state, phase=lax.select(warm | ~finite, IDLE, STARTING))
 
@@ -113,7 +114,7 @@ class InteriorPoint(FlatSolver):
         iteration.linearise()
         iteration.lower_mu()
         iteration.factorise()
-        new = iteration.conclude(iteration.search())
+        new = conclude(iteration, iteration.search())
         paused = current._replace(code=objective.missed_entry, state=current.state._replace(missed=np.True_))
         return select(iteration.missed, paused, new) if objective.kkt.sparse else new
 
@@ -125,7 +126,7 @@ class InteriorPoint(FlatSolver):
         outcome = outcome._replace(missed=state.missed.astype(np.int8) if objective.kkt.sparse else None)
         if not objective.constrained:
             return outcome
-        violation = largest_entry(kkt_test.violations(box, state.constraints))
+        violation = inf_norm(kkt_test.violations(box, state.constraints))
         active = active_bounds(box, Trial(current.point, state.constraints, state.slacks), state)
         multipliers = kkt_test.active_multipliers(box, active, state.multipliers)
         return outcome._replace(violation=violation, multipliers=0 - multipliers)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, PyTree, cast
+from optcompile.base.arrays import Array, PyTree, cast, real_dtype
 from optcompile.base.hints import by_bits
 from optcompile.base.reductions import joint_dots, largest_integer, sums_well
 
@@ -56,7 +56,9 @@ def two_dots(a: PyTree, b: PyTree, c: PyTree, d: PyTree) -> tuple[Array, Array]:
 
 
 def inf_norm(tree: PyTree) -> Array:
-    """The largest magnitude, or NaN if there is one."""
+    """The largest magnitude, or NaN if there is one. It is zero for an empty array."""
+    if getattr(tree, "size", None) == 0:
+        return jnp.zeros((), real_dtype(tree.dtype))
 
     def of(magnitudes: Array) -> Array:
         # Magnitudes are ordered as their bits are, and a maximum of integers vectorises.

@@ -3,6 +3,9 @@
 The inertia correction keeps Newton's method from following such a direction. At a saddle it would not move
 at all, and along an endless valley it would crawl. Compare Moré and Sorensen, "On the use of directions of
 negative curvature in a modified Newton method", Mathematical Programming 16 (1979).
+
+No curvature tells an inflection from a minimum. So from a stationary point the ray is searched for a lower
+value whatever its slope and curvature, first downhill and then the other way.
 """
 
 from typing import NamedTuple
@@ -18,6 +21,7 @@ from optcompile.core import Objective
 from optcompile.core.measures import relative
 from optcompile.solvers.parts.newton_system import Factorised, System, flattest_direction
 
+RAYS = 2  # from a stationary point: one each way
 _GROWTH = 100.0  # of the unknowns, in one step along a slope
 _ROUNDINGS = 64  # of its terms, below which a curvature is not known
 _ROUGH = 1e-2  # the same as a share, while the multipliers have not converged
@@ -27,13 +31,20 @@ _BENDING = 0.1  # how far a constraint may bend away from the ray, over the ray'
 
 class Ray(NamedTuple):
     step: Array
-    useful: Array  # whether it predicts a reduction beyond rounding
+    useful: Array  # whether it is to be searched
+    least_reduction: Array  # that proves it to be a way down
     concave: Array
     bending: Array  # that each constraint may have, for a scaled step of one
 
     @classmethod
     def none(cls, system: System) -> "Ray":
-        return cls(jnp.zeros_like(system.scales), np.False_, np.False_, jnp.zeros_like(system.relaxed))
+        return cls(
+            step=jnp.zeros_like(system.scales),
+            useful=np.False_,
+            least_reduction=jnp.zeros_like(system.cost),
+            concave=np.False_,
+            bending=jnp.zeros_like(system.relaxed),
+        )
 
 
 def flattest(
@@ -45,6 +56,7 @@ def flattest(
     rounding: Array,
     resting: Array,
     stationary: Array,
+    uphill: Array,
 ) -> Ray:
     """The ray from `u`, where the Lagrangian has this `gradient` and the value this `rounding`.
 
@@ -53,25 +65,31 @@ def flattest(
     size = len(u)
     scales, sizes = system.scales[:size], system.sizes[:size]
     steepest = sizes * gradient[:size]
-    random = jitter(u, objective.iteration)
+    random = jitter(u, jnp.where(stationary, 0, objective.iteration))  # both ways must be along one line
     seed = jnp.where(resting, random, steepest + _ASYMMETRY * inf_norm(steepest) * random)
     direction = flattest_direction(system, factorised, seed * sizes)
     slope = dot(gradient, direction)
-    direction = jnp.where(slope > 0, -direction, direction)
+    direction = jnp.where((slope > 0) != (stationary & uphill), -direction, direction)
 
     move = direction[:size]
     curvature = dot(move, system.hessian.dot(move))
     terms = dot(lax.abs(move), system.hessian.map(jnp.abs).dot(lax.abs(move)))
     concave = curvature < -jnp.where(stationary, objective.eps**0.5, _ROUGH) * terms
     length = jnp.where(resting, 1, _GROWTH) / relative(move, lax.max(scales, lax.abs(u)))
+    noise = _ROUNDINGS * objective.eps * terms
     # Beyond this, the curvature or its rounding outweighs the slope.
-    limit = lax.abs(slope) / jnp.maximum(curvature, _ROUNDINGS * objective.eps * terms)
-    length = jnp.where(concave, length, jnp.fmin(length, limit))
-    sloping = (stationary | ~resting) & (length * lax.abs(slope) > rounding)
+    limit = lax.abs(slope) / jnp.maximum(curvature, noise)
+    length = jnp.where(concave | stationary, length, jnp.fmin(length, limit))
+    sloping = ~resting & (length * lax.abs(slope) > rounding)
+    # Without a shift, only a constraint or a bound can have made up for a curvature that is negative.
+    held = concave & (factorised.shift == 0)
+    # Newton's method is still closing in on a flat minimum, and would gain this much.
+    remaining = jnp.where(stationary & (curvature > noise), lax.abs(slope) * limit, 0)
     slopes = system.jacobian.scaled(columns=scales).row_maxima()
     return Ray(
         step=length * direction,
-        useful=(concave | sloping) & lax.is_finite(length),
+        useful=(concave | sloping | stationary) & ~held & lax.is_finite(length),
+        least_reduction=rounding + 2 * remaining,
         concave=concave,
         bending=jnp.where(slopes > 0, _BENDING * slopes, np.inf),
     )

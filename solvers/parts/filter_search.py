@@ -22,6 +22,7 @@ _S_THETA, _S_PHI, _KAPPA_SOC, _MOST_CORRECTIONS = 1.1, 2.3, 0.99, 4
 _RANGE = 1e4  # from the first residual up to `theta_max`, and down to `theta_min`
 _ENTRIES = 32  # the filter is emptied whenever `mu` falls, so it seldom holds more
 _ROUNDING = 10  # units in the last place of the barrier objective
+_SHORTEST_FORGIVEN = 1e-3  # step that may rise by all of that
 
 
 class Merit(NamedTuple):
@@ -100,7 +101,8 @@ class _Progress(NamedTuple):
 def search(line: Line, here: Trial, filter: Filter) -> Search:
     """Each pass evaluates one trial, after solving for a new direction if it is the first or a correction."""
     current, real = line.merit(here), here.slacks.dtype.type
-    rounding, least_theta = _ROUNDING * np.finfo(real).eps * lax.abs(current.phi), filter.reference / _RANGE
+    phi_rounding = _ROUNDING * np.finfo(real).eps * lax.abs(current.phi)
+    least_theta = filter.reference / _RANGE
 
     def attempt(now: _Progress) -> _Progress:
         first, solving = now.corrections == 0, now.corrections >= 0
@@ -111,6 +113,8 @@ def search(line: Line, here: Trial, filter: Filter) -> Search:
         trial = line.evaluate(length * used.primal)
         merit, descent = line.merit(trial), jnp.maximum(-dot(line.gradient, newton.primal), 0)
 
+        # Otherwise a step that shows no gain would be halved until it passed, and the solve would crawl.
+        rounding = phi_rounding * jnp.where(solving, 1, jnp.minimum(length / _SHORTEST_FORGIVEN, 1))
         switching = newton_length * descent**_S_PHI > current.theta**_S_THETA  # (19)
         armijo = merit.phi - current.phi + _ETA_PHI * newton_length * descent <= rounding  # (20)
         margins = _with_margins(current)

@@ -4,8 +4,6 @@ Restoration, which here minimises the squared violation, the first multipliers a
 `curvature_ray` are modes of the same iteration, so it compiles once.
 """
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -14,124 +12,34 @@ from optcompile.base.arrays import Array
 from optcompile.base.hashing import jitter
 from optcompile.base.hints import computed_once, when
 from optcompile.base.trees import dot, inf_norm, select
-from optcompile.core import Objective, ReturnCode, SolverState
+from optcompile.core import Objective, SolverState
 from optcompile.core.measures import relative, tolerance
-from optcompile.core.point import IDLE
 from optcompile.core.secants import FAINT
 from optcompile.core.solver import is_finite
-from optcompile.core.verdict import Evidence, decide
 from optcompile.linalg.structure import Matrix
 from optcompile.solvers.parts import curvature_ray, divergence, filter_search, interior_start, newton_system
 from optcompile.solvers.parts.barrier import Box
 from optcompile.solvers.parts.curvature_ray import Ray
-from optcompile.solvers.parts.divergence import Milestone, Stretch
 from optcompile.solvers.parts.filter_search import Filter, Line, Merit, Search, Trial
-from optcompile.solvers.parts.interior_start import Scaling
+from optcompile.solvers.parts.interior_state import InteriorState, Tests
 from optcompile.solvers.parts.kkt_test import (
     ROUNDINGS,
-    Candidate,
-    Examination,
     Rounding,
-    excess_over,
-    violations,
 )
-from optcompile.solvers.parts.newton_system import Direction, System, largest_entry
+from optcompile.solvers.parts.newton_system import Direction, System
 
 # The paper's constants
-_KAPPA_EPSILON, _KAPPA_MU, _THETA_MU, _TAU_MIN, _S_MAX = 10.0, 0.2, 1.5, 0.99, 100.0
-_LAMBDA_MAX, _RHO, _KAPPA_RESTO, _KAPPA_PUSH = 1e3, 1e3, 0.9, 1e-2
+_KAPPA_EPSILON, _KAPPA_MU, _THETA_MU, _TAU_MIN, _S_MAX, _LAMBDA_MAX = 10.0, 0.2, 1.5, 0.99, 100.0, 1e3
 
 _STEEPEST_FALL = 1e-4  # of `mu`, in one step; rounding would swamp what is left of the distances
 _COARSE = 1e-2  # of the largest unknown: the least size against which a step is called short
 _NEGLIGIBLE_SHIFT = 1e-4  # a larger inertia correction can make a step short far from any solution
-_NOISE_FLOOR, _STALLED = 3, 15  # tests without progress, until noise is allowed for, and until the end
 _PERTURBATION = 1e-2  # relative, to leave a saddle or a peak of the violation
-_CRAWL, _MOST_CRAWLS = 0.05, 8  # so many steps in a row that remove less of the residual call for restoration
-_LEAST_BARRIER = 1e-2  # of the objective's curvature: the barrier of an active bound has more
-_FIRM_BARRIER = 1e3  # the same, beyond any logarithm of a float
-
-
-class Restoration(NamedTuple):
-    active: Array
-    weight: Array  # of the squared violation
-    theta: Array  # where it began, or zero if it must go on to a feasible point
-    first_violation: Array  # the largest there, scaled
-    mu: Array  # to go on with afterwards
-    perturb: Array  # whether the next step is to be a random one
-    least: Array  # the residual at which it last came to rest
-
-
-class Tests(NamedTuple):
-    """The record of the candidates for a solution."""
-
-    least_error: Array
-    last_error: Array
-    failed: Array  # those that were no better than the one before, since the best
-    stationary: Array  # whether the last iteration's met the first-order conditions
-
-
-class InteriorState(NamedTuple):
-    constraints: Array
-    slacks: Array
-    multipliers: Array  # the Lagrangian is `f + multipliers @ (cons - s)`
-    bound_multipliers: Array
-    mu: Array  # in units of `scaling.cost`
-    scaling: Scaling  # with a `cost` of zero until it is chosen
-    filter: Filter
-    restoration: Restoration
-    shift: Array  # of the last inertia correction
-    solved: Array  # whether the last step was too short to lower the barrier problem's error further
-    resting: Array  # whether it was so short, if only through the inertia correction
-    throttled: Array  # whether that correction or rounding limited it, more than curvature did
-    crawls: Array  # steps in a row that have removed next to none of the residual
-    radius: Array  # in scales: beyond it the unknowns may step only from a feasible point
-    milestone: Milestone
-    tests: Tests
-    missed: Array
-    flat: Array  # the free unknowns that show no slope or curvature, and that no active constraint holds
-
-    @classmethod
-    def at(cls, box: Box, constraints: Array, multipliers: Array) -> "InteriorState":
-        zero = jnp.zeros((), box.lower.dtype)
-        infinity = zero + np.inf
-        return cls(
-            constraints=constraints,
-            slacks=constraints,
-            multipliers=multipliers,
-            bound_multipliers=jnp.zeros_like(jnp.stack(box)),
-            mu=zero,
-            scaling=Scaling(jnp.ones_like(box.lower), zero),
-            filter=Filter.empty(zero),
-            restoration=Restoration(
-                active=np.False_,
-                weight=zero,
-                theta=zero,
-                first_violation=zero,
-                mu=zero,
-                perturb=np.False_,
-                least=infinity,
-            ),
-            shift=zero,
-            solved=np.False_,
-            resting=np.False_,
-            throttled=np.False_,
-            crawls=np.int32(0),
-            radius=zero + divergence.NEIGHBOURHOOD,
-            milestone=Milestone.none(box.lower),
-            tests=Tests(least_error=infinity, last_error=infinity, failed=np.int32(0), stationary=np.False_),
-            missed=np.False_,
-            flat=jnp.zeros(len(box.lower) - len(constraints), bool),
-        )
-
-
-def active_bounds(box: Box, here: Trial, state: InteriorState) -> Array:
-    """The bounds that are nearer than their multipliers are large."""
-    scales, cost = state.scaling
-    return box.present & (state.bound_multipliers * scales / cost >= box.distances(here.primal) / scales)
+_CRAWL = 0.05  # of the constraints' residual: a step that removes less is a crawl
 
 
 class Iteration:
-    """One trip of the loop, as it is traced. Its methods are called in order."""
+    """One trip of the loop, as it is traced: `linearise`, `lower_mu`, `factorise`, and then `search`."""
 
     def __init__(self, objective: Objective, current: SolverState) -> None:
         self.objective, self.size = objective, objective.size
@@ -214,7 +122,7 @@ class Iteration:
         every = total + lax.abs(state.multipliers * scales[self.size :] / cost).sum()
         s_d, s_c = (jnp.fmax(x / _S_MAX, 1) for x in (every / (count + len(state.slacks)), total / count))
         dual = jnp.where(box.free, self.lagrangian_gradient - box.net(state.bound_multipliers), 0)
-        primal = jnp.where(self.restoring, 0, largest_entry(self._excess(self.here)))
+        primal = jnp.where(self.restoring, 0, inf_norm(self._excess(self.here)))
         error = lax.max(inf_norm(dual * scales / cost) / s_d, primal)
         products = state.bound_multipliers * box.distances(self.here.primal) / cost
         least = np.finfo(cost.dtype).tiny ** 0.5
@@ -237,7 +145,7 @@ class Iteration:
         excess = lax.abs(trial.constraints - trial.slacks) - self.rounding.constraints / ROUNDINGS
         return jnp.maximum(excess, 0) / self.state.scaling.scales[self.size :]
 
-    def _merit(self, trial: Trial, mu: Array, restoring: Array) -> Merit:
+    def merit(self, trial: Trial, mu: Array, restoring: Array) -> Merit:
         scales, cost = self.state.scaling
         residual = (trial.constraints - trial.slacks) / scales[self.size :]
         value = jnp.where(
@@ -264,7 +172,7 @@ class Iteration:
         proximal = jnp.where(self.restoring, lax.sqrt(state.mu), 0) * cost / system.sizes**2
         self.system = system._replace(curvature=system.curvature + proximal)
         slope = lax.max(inf_norm(jnp.where(system.free, self.gradient, 0) * scales) / cost, state.mu)
-        least_curvature = slope / jnp.maximum(self._extent(self.here), 1)
+        least_curvature = slope / jnp.maximum(self.extent(self.here), 1)
         self.factorised = newton_system.factorise(
             self.objective.kkt, self.system, state.shift, least_curvature
         )
@@ -281,10 +189,12 @@ class Iteration:
                 self.rounding.value,
                 resting=state.tests.stationary | ~state.throttled,
                 stationary=state.tests.stationary,
+                uphill=state.tests.rays == 1,
             )
 
-        suspect = (state.tests.stationary | state.resting) & (self.shift > 0)
-        self.ray = when(suspect | state.throttled, flattest, Ray.none(self.system))
+        suspect = (state.resting & (self.shift > 0)) | state.throttled
+        wanted = jnp.where(state.tests.stationary, state.tests.rays < curvature_ray.RAYS, suspect)
+        self.ray = when(wanted, flattest, Ray.none(self.system))
 
     def search(self) -> Search:
         """Along the Newton direction, or the ray if that is useful."""
@@ -317,7 +227,7 @@ class Iteration:
             )
 
         def merit(trial: Trial) -> Merit:
-            usual = self._merit(trial, state.mu, self.restoring)
+            usual = self.merit(trial, state.mu, self.restoring)
             return select(on_ray, self._ray_merit(trial, usual), usual)
 
         line = Line(
@@ -325,26 +235,26 @@ class Iteration:
             longest=lambda step: box.longest_step(primal, step, self.fraction),
             evaluate=evaluate,
             merit=merit,
-            trusted=lambda step: (self._is_negligible(step) & ~on_ray) | perturb | self.starting,
+            trusted=lambda step: (self.is_negligible(step) & ~on_ray) | perturb | self.starting,
             gradient=self.descent,
             residual=jnp.where(self.regular, state.constraints - state.slacks, 0),
         )
         search = filter_search.search(line, self.here, state.filter.emptied(self.restoring | on_ray))
         # The search forgives a rise within rounding, but a ray must prove itself.
-        proved = ~on_ray | (search.reduction * cost > self.rounding.value)
+        proved = ~on_ray | (search.reduction * cost > self.ray.least_reduction)
         return search._replace(accepted=search.accepted & proved)
 
-    def _extent(self, trial: Trial) -> Array:
+    def extent(self, trial: Trial) -> Array:
         """The largest unknown, in scales."""
         return inf_norm(trial.point.u / self.state.scaling.scales[: self.size])
 
-    def _is_short(self, step: Array) -> Array:
+    def is_short(self, step: Array) -> Array:
         """Whether the next Newton step should be within the tolerance."""
-        floor = _COARSE * jnp.maximum(self._extent(self.here), self.objective.eps**0.5)
+        floor = _COARSE * jnp.maximum(self.extent(self.here), self.objective.eps**0.5)
         sizes = lax.max(lax.abs(self.point.u), floor * self.state.scaling.scales[: self.size])
         return relative(step[: self.size], sizes) <= lax.sqrt(tolerance(self.objective))
 
-    def _is_negligible(self, step: Array) -> Array:
+    def is_negligible(self, step: Array) -> Array:
         """Whether rounding or noise would decide the merit. Far from zero, even a bold step is short."""
         state, multipliers = self.state, lax.abs(self.state.multipliers)
         change = lax.abs(dot(self.descent, step)) * state.scaling.cost
@@ -352,73 +262,9 @@ class Iteration:
         noise = ROUNDINGS * self.rounding.value + tolerance(self.objective) * lax.abs(self.point.value)
         restoration_noise = (multipliers * self.rounding.constraints).sum() / ROUNDINGS
         hidden = jnp.where(self.restoring, change <= restoration_noise, change + residual <= noise)
-        return self._is_short(step) & hidden
+        return self.is_short(step) & hidden
 
-    def conclude(self, search: Search) -> SolverState:
-        """Take the step, test the result, and enter or leave restoration."""
-        objective, old, here = self.objective, self.state, self.here
-        newton = self.regular & ~self.ray.useful
-        # Far out, rounding would hide a contradiction between the constraints. So that is settled first.
-        was_feasible = excess_over(violations(self.limits, here.constraints), self.rounding.constraints) <= 1
-        premature = self.regular & search.accepted & ~was_feasible & (self._extent(search.trial) > old.radius)
-        moved = search.accepted & ~self.starting & ~premature
-        trial = select(moved, search.trial, here)
-        state = self._stepped(search, trial, moved)
-        rounding = Rounding.at(objective, self.system, trial, state.multipliers)
-        violation = excess_over(violations(self.limits, trial.constraints), rounding.constraints)
-        state = self._with_progress(state, search, trial, violation)
-        radius = jnp.maximum(divergence.vast(objective.dtype), divergence.NEIGHBOURHOOD * self._extent(here))
-        state = state._replace(radius=jnp.where(premature | was_feasible, radius, old.radius))
-
-        short = self._is_short(search.newton.primal)
-        stuck = newton & ~search.accepted & ~short
-        still = self._is_negligible(trial.primal - here.primal) | ~moved
-        tested = self.regular & ~premature & (still | (short & newton)) & (objective.reltol > 0)
-        tests, found, evidence = when(
-            tested,
-            lambda x: self._test(state, x[1], rounding, still, stuck),
-            (state.tests, Candidate.unpolished(trial, state.multipliers), (np.False_, violation)),
-        )
-        stretch = self._stretch(state, trial, rounding)
-        stationary, polished_violation = evidence[0] & ~stretch.hidden, evidence[1]
-        state = state._replace(tests=tests._replace(stationary=stationary))
-        ray_is_left = state.throttled & (violation <= 1)
-        exhausted = self.regular & ~stationary & ((stuck & ~ray_is_left) | (tests.failed >= _STALLED))
-
-        fully = premature | (state.crawls >= _MOST_CRAWLS)
-        # A violation that the test has put down to noise calls for no restoration.
-        violated = (violation > 1) & (polished_violation > 1)
-        entering = self.regular & ~stationary & violated & (fully | exhausted)
-        state, least_violation, jammed = when(
-            entering | self.restoring,
-            lambda x: self._restore(x[0], trial, search, violation <= 1, fully),
-            (state, np.False_, np.False_),
-        )
-        state = state._replace(milestone=select(violation <= 1, stretch.end, old.milestone))
-        optimality = self._optimality(state, trial)
-        within_abstol = self.regular & (optimality < objective.abstol)
-        searched = old.tests.stationary & ~(self.ray.useful & moved)
-        code = decide(
-            Evidence(
-                converged=stationary | within_abstol,
-                exhausted=jammed | (exhausted & ~entering & (objective.reltol > 0)),
-                violation=jnp.where(stationary, polished_violation, violation),
-                least_violation=least_violation,
-                diverged=stretch.diverged(exhausted),
-                # Wrong inertia counts as such until a ray from a stationary point has found no way down.
-                negative_curvature=(self.shift > 0) & ~searched & ~within_abstol,
-            )
-        )
-        final = state._replace(
-            constraints=found.trial.constraints, slacks=found.trial.slacks, multipliers=found.multipliers
-        )
-        return select(
-            stationary & (code == ReturnCode.Success),
-            SolverState(found.trial.point, inf_norm(found.gradient), code, final, phase=IDLE),
-            SolverState(trial.point, optimality, code, state, phase=IDLE),
-        )
-
-    def _stepped(self, search: Search, trial: Trial, moved: Array) -> InteriorState:
+    def stepped(self, search: Search, trial: Trial, moved: Array) -> InteriorState:
         """The state at `trial`, which is where it was unless the step has `moved` it."""
         old, here = self.state, self.here
         scales, cost = old.scaling
@@ -426,11 +272,11 @@ class Iteration:
             old.bound_multipliers, here.primal, search.used.primal, trial.primal, old.mu * cost, self.fraction
         )
         multipliers = old.multipliers + jnp.where(moved, search.length * search.used.dual, 0)
-        fitted = largest_entry(search.newton.dual * scales[self.size :]) <= _LAMBDA_MAX * cost
-        merit = self._merit(here, old.mu, np.False_)
+        fitted = inf_norm(search.newton.dual * scales[self.size :]) <= _LAMBDA_MAX * cost
+        merit = self.merit(here, old.mu, np.False_)
         filter = old.filter.augmented(merit, self.regular & ~(moved & search.armijo))
         # The residual that a step leaves grows with the unknowns.
-        reference = lax.max(filter.reference, self._extent(trial) / divergence.NEIGHBOURHOOD)
+        reference = lax.max(filter.reference, self.extent(trial) / divergence.NEIGHBOURHOOD)
 
         # Beyond a saddle other bounds may be active, and only a barrier in proportion to the gain finds them.
         leapt = self.ray.useful & moved
@@ -442,22 +288,22 @@ class Iteration:
             bound_multipliers=jnp.where(moved, duals, old.bound_multipliers),
             mu=jnp.where(leapt & self.ray.concave & ~old.throttled, lax.max(old.mu, gain), old.mu),
             filter=filter._replace(reference=reference).emptied(leapt),
-            tests=old.tests._replace(least_error=jnp.where(leapt, np.inf, old.tests.least_error)),
+            tests=select(leapt, Tests.none(cost)._replace(failed=old.tests.failed), old.tests),
         )
 
-    def _with_progress(
+    def with_progress(
         self, state: InteriorState, search: Search, trial: Trial, violation: Array
     ) -> InteriorState:
         """Record what a Newton step has achieved, and what has held it back."""
         old, size, step = self.state, self.size, search.newton.primal
         newton = self.regular & ~self.ray.useful
         residual = old.constraints - old.slacks
-        short, whole = self._is_short(step), search.length > _TAU_MIN
-        negligible = self._is_negligible(step)
+        short, whole = self.is_short(step), search.length > _TAU_MIN
+        negligible = self.is_negligible(step)
         centred = (lax.abs(dot(self.descent, step)) <= old.mu) | negligible
         resting = newton & short & ((whole & centred) | ~search.accepted)
 
-        damped = whole & self._is_damped(search.newton) & ((self.shift > 0) | ~negligible)
+        damped = whole & self.is_damped(search.newton) & ((self.shift > 0) | ~negligible)
         nearly_feasible = violation * ROUNDINGS * self.objective.eps <= self.objective.eps**0.25
         throttled = newton & nearly_feasible & jnp.where(search.accepted, damped, ~short & ~old.throttled)
 
@@ -472,7 +318,7 @@ class Iteration:
             crawls=jnp.where(crawled, old.crawls + 1, 0),
         )
 
-    def _is_damped(self, newton: Direction) -> Array:
+    def is_damped(self, newton: Direction) -> Array:
         """Whether the shift or the factor's rounding accounts for most of the curvature along a step."""
         step, move = newton.primal, newton.primal[: self.size]
         residual = jnp.where(self.regular, self.state.constraints - self.state.slacks, 0)
@@ -480,122 +326,6 @@ class Iteration:
         actual = dot(move, self.hessian.dot(move)) + dot(step, self.system.curvature * step)
         actual += (self.system.relaxed * newton.dual**2).sum()
         return (assumed > 0) & (actual < assumed / 2)
-
-    def _test(
-        self, state: InteriorState, start: Candidate, rounding: Rounding, still: Array, stuck: Array
-    ) -> tuple[Tests, Candidate, tuple[Array, Array]]:
-        """Also returns whether the candidate meets the first-order conditions, and its violation."""
-        trial, old = start.trial, state.tests
-        # Where the objective curves far more than the barrier, as a logarithm does, no bound holds it.
-        change = jnp.pad(self.hessian.diagonal(), (0, len(state.slacks))) * self.box.distances(
-            self.here.primal
-        )
-        held = state.bound_multipliers >= _LEAST_BARRIER * lax.abs(change)
-        active = active_bounds(self.box, trial, state) & held
-        examination = Examination(
-            objective=self.objective,
-            system=self.system,
-            factorised=self.factorised,
-            origin=self.here,
-            origin_multipliers=self.state.multipliers,
-            iterate=trial,
-            active=active,
-            firmly_held=~(active & (state.bound_multipliers < _FIRM_BARRIER * change)).any(),
-            rounding=rounding,
-        )
-        found = examination.polished(start)
-        failed = old.failed + (still & ~(found.error < old.last_error))
-        tests = old._replace(
-            least_error=jnp.fmin(found.error, old.least_error),
-            last_error=found.error,
-            failed=jnp.where(found.error < old.least_error, 0, failed),
-        )
-        evidence = examination.evidence(found, stuck | (tests.failed >= _NOISE_FLOOR))
-        return tests, found, (decide(evidence) == ReturnCode.Success, evidence.violation)
-
-    def _stretch(self, state: InteriorState, trial: Trial, rounding: Rounding) -> Stretch:
-        return divergence.stretch(
-            old=state.milestone,
-            new=Milestone(trial.primal, trial.point.value),
-            box=self.limits,
-            scales=state.scaling.scales,
-            gradient=trial.point.grad + self.jacobian.tdot(state.multipliers),
-            rounding=rounding.gradient,
-        )
-
-    def _optimality(self, state: InteriorState, trial: Trial) -> Array:
-        """Inside the bounds: the Lagrangian's gradient less their multipliers, or the complementarity."""
-        box, multipliers = self.box, jnp.where(state.restoration.active, 0, state.multipliers)
-        gradient = trial.point.grad + self.objective.pullback(trial.point.u, multipliers)
-        dual = jnp.concatenate([gradient, -multipliers]) - box.net(state.bound_multipliers)
-        products = state.bound_multipliers * box.distances(trial.primal)
-        return inf_norm((jnp.where(box.free & lax.is_finite(dual), dual, 0), products))
-
-    def _restore(
-        self, state: InteriorState, trial: Trial, search: Search, feasible: Array, fully: Array
-    ) -> tuple[InteriorState, Array, Array]:
-        """Begin restoration, go on with it, or return from it (section 3.3).
-
-        Also returns whether the violation is least here, and whether there is no way forward.
-        """
-        old, entering = state.restoration, ~self.restoring
-        cost, scales = state.scaling.cost, state.scaling.scales[self.size :]
-        residual = violations(self.limits, trial.constraints) / scales
-        largest = largest_entry(residual)
-        begun = old._replace(
-            weight=_RHO * lax.max(state.mu, largest) / largest**2,
-            theta=jnp.where(fully, 0, self._merit(trial, state.mu, np.False_).theta),
-            first_violation=largest,
-            mu=state.mu,
-        )
-        restoration = select(entering, begun, old)
-
-        limits = self.limits.part(slice(self.size, None))
-        room = lax.min(lax.max(largest, restoration.first_violation) * scales, limits.upper - limits.lower)
-        inside = trial._replace(slacks=limits.inside(trial.constraints, _KAPPA_PUSH * room))
-        reached = self._merit(inside, restoration.mu, np.False_)
-        improved = (reached.theta < _KAPPA_RESTO * restoration.theta) & state.filter.accepts(reached)
-        leaving = (improved | feasible) & ~entering
-
-        # The violation is least once the Newton step predicts no gain and the barrier is negligible.
-        value = restoration.weight * (residual**2).sum() / 2
-        rounding = jnp.where(residual != 0, self.rounding.constraints / ROUNDINGS / scales, 0)
-        negligible = tolerance(self.objective) * value + restoration.weight * (rounding**2).sum()
-        solved = (-dot(self.descent, search.newton.primal) <= negligible) & ~old.perturb
-        opposed = self._forces_cancel()
-        solved &= opposed | ~self._is_damped(search.newton)
-        rested = solved & (state.mu <= self.objective.eps * value) & ~entering & ~leaving
-        perturb = rested & (reached.theta < _KAPPA_RESTO * old.least)
-        over = ~(entering | leaving | perturb | old.perturb)
-        # A large inertia correction makes the gain small anywhere.
-        undamped = (self.shift <= value) | opposed
-
-        afresh = entering | perturb
-        mu = jnp.where(leaving, restoration.mu, jnp.where(afresh, lax.max(restoration.mu, largest), state.mu))
-        central = jnp.where(leaving | ~self.is_slack, self.limits.central(inside.primal, mu * cost), 0)
-        forces = restoration.weight * cost * residual / scales
-        state = state._replace(
-            slacks=jnp.where(leaving, inside.slacks, jnp.clip(trial.constraints, *limits)),
-            multipliers=jnp.where(leaving, -self.box.net(central)[self.size :], forces),
-            bound_multipliers=jnp.where(afresh | leaving, central, state.bound_multipliers),
-            mu=mu,
-            shift=jnp.where(entering | leaving, 0, state.shift),
-            filter=state.filter.emptied(leaving & feasible),
-            restoration=restoration._replace(
-                active=~leaving, perturb=perturb, least=jnp.where(perturb, reached.theta, old.least)
-            ),
-            solved=solved & ~afresh & ~leaving,
-            resting=np.False_,
-            throttled=np.False_,
-        )
-        return state, over & rested & undamped, over & (rested | ~(search.accepted | solved))
-
-    def _forces_cancel(self) -> Array:
-        """In restoration: whether the violated constraints pull against each other on every unknown."""
-        multipliers, magnitudes = lax.abs(self.state.multipliers), self.jacobian.map(jnp.abs)
-        rounding = lax.min(self.rounding.constraints / self.system.relaxed, _COARSE * multipliers)
-        allowed = magnitudes.tdot(lax.sqrt(tolerance(self.objective)) * multipliers + rounding)
-        return relative(self.descent[: self.size] * self.state.scaling.cost, allowed) <= 1
 
 
 def _finite(matrix: Matrix) -> Matrix:

@@ -24,7 +24,6 @@ from optcompile.solvers.parts.newton_system import (
     Direction,
     Factorised,
     System,
-    largest_entry,
     solve_regularised,
 )
 
@@ -86,7 +85,7 @@ def violations(box: Box, constraints: Array) -> Array:
 
 def excess_over(residual: Array, allowed: Array) -> Array:
     """The largest residual, in units of what it is allowed."""
-    return largest_entry(residual / (allowed + np.finfo(residual.dtype).tiny))
+    return inf_norm(residual / (allowed + np.finfo(residual.dtype).tiny))
 
 
 def active_multipliers(box: Box, active: Array, multipliers: Array) -> Array:

@@ -60,11 +60,6 @@ class Factorised(NamedTuple):
         return ~(self.factor.margin > jnp.where(self.shift > 0, 64, 4) * np.finfo(self.shift.dtype).eps)
 
 
-def largest_entry(values: Array) -> Array:
-    """The infinity norm, which is zero without constraints."""
-    return inf_norm(values) if values.size else jnp.zeros((), values.dtype)
-
-
 def factorise(structure: Structure, system: System, last_shift: Array, least_curvature: Array) -> Factorised:
     """With the least shift of the diagonal, of those tried, that gives the inertia of a minimum.
 
@@ -153,7 +148,7 @@ def solve(system: System, factorised: Factorised, gradient: Array, residual: Arr
     # Refinement stagnates if the linearised constraints contradict each other. Each pass has then added the
     # same vast multipliers, whose forces cancel.
     consistent = dual - count.astype(dual.dtype) * weights * bottom
-    left, whole = (largest_entry(x * system.scales[size:]) for x in (consistent, dual))
+    left, whole = (inf_norm(x * system.scales[size:]) for x in (consistent, dual))
     contradictory = (count > 1) & (error > before / 2) & (left < _CANCELLED * whole)
     return Direction(step, jnp.where(contradictory, consistent, dual))
 
@@ -161,10 +156,11 @@ def solve(system: System, factorised: Factorised, gradient: Array, residual: Arr
 def flattest_direction(system: System, factorised: Factorised, seed: Array) -> Array:
     """A direction along the constraints in which the system without its shift curves least.
 
-    This is inverse iteration from `seed`, in the form of a defect correction, so that the rounding of the
-    factor does not bend the result. Its largest entry is one, in units of `sizes`.
+    This is inverse iteration from `seed`. With a shift it takes the form of a defect correction, so that the
+    rounding of the factor does not bend the result. Its largest entry is one, in units of `sizes`.
     """
     size, jacobian = len(seed), system.jacobian
+    shifted, sizes = factorised.shift > 0, system.sizes[:size]
     weights, shares = _weights(system, system.curvature, factorised.regularisation)
 
     def product(vector: Array) -> Array:
@@ -172,8 +168,9 @@ def flattest_direction(system: System, factorised: Factorised, seed: Array) -> A
         return system.hessian.dot(vector) + barriers
 
     def improved(_: Array, vector: Array) -> Array:
-        vector -= factorised.factor.solve(product(vector))
-        return vector / inf_norm(vector / system.sizes[:size])
+        solution = factorised.factor.solve(jnp.where(shifted, product(vector), vector / sizes**2))
+        vector = jnp.where(shifted, vector - solution, solution)
+        return vector / inf_norm(vector / sizes)
 
     seed = jnp.where(system.free[:size], seed, 0)
     vector = lax.fori_loop(np.int32(0), np.int32(_INVERSE_ITERATIONS), improved, seed)

@@ -107,6 +107,15 @@ def test_a_constrained_saddle_is_left(solver, start):
 
 
 @both
+def test_an_inflection_along_a_constraint_is_passed(solver):
+    problem = Problem(
+        lambda u: u[0] ** 3 + u[0] ** 4 + u[1] - u[0], [1, 1], cons=lambda u: u[0] - u[1], lcons=0, ucons=0
+    )
+    sol = oc.solve(problem, solver)
+    assert sol.success and sol.u == pytest.approx([-0.75, -0.75])
+
+
+@both
 def test_a_ring_of_minima_is_no_saddle(solver):
     sol = oc.solve(quadratics([1, 1, 0, 0], ([1, 1, 0, 0], 1, np.inf), u0=(1, 2)), solver)
     assert sol.success

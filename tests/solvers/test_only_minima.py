@@ -68,6 +68,33 @@ def test_other_saddles(f, start, bounds, minimum):
     assert sol.success and sol.objective == pytest.approx(minimum, abs=1e-12)
 
 
+INFLECTIONS = {  # the objective, a start, and the least value between -2 and 2
+    "at zero": (lambda u: u[0] ** 3 + (u[1] - 1) ** 2, [1, 0], -8),
+    "from below": (lambda u: -(u[0] ** 3) + (u[1] - 1) ** 2, [-1, 0], -8),
+    "of the fifth order": (lambda u: u[0] ** 5 + u[0] ** 6 + (u[1] - 1) ** 2, [1, 0], -(5**5) / 6**6),
+    "oblique": (lambda u: (u[0] + u[1]) ** 3 + (u[0] - u[1]) ** 2, [1, 0.3], -64),
+    "at the start": (lambda u: (u[0] + u[1]) ** 3 + (u[0] - u[1]) ** 2, [0, 0], -64),
+    "a maximum, shallow beside a barrier": (lambda u: u[1] ** 2 - u[0] ** 2 / 400, [0, 0], -0.01),
+    "a flat minimum": (lambda u: u[0] ** 4 + (u[1] - 1) ** 2, [1, 0], 0),
+}
+
+
+@pytest.mark.parametrize("solver", [LBFGS, oc.InteriorPoint()], ids=name_of)
+@pytest.mark.parametrize("name", INFLECTIONS)
+def test_an_inflection_is_passed(solver, name):
+    f, start, minimum = INFLECTIONS[name]
+    sol = oc.solve(oc.OptimizationProblem(f, start, lb=-2, ub=2), solver)
+    assert sol.success and sol.objective == pytest.approx(minimum, abs=1e-12)
+
+
+def test_a_step_that_the_value_cannot_show_is_not_taken_for_ever():
+    problem = oc.OptimizationProblem(
+        lambda u: u[0] ** 3 + (u[1] - 0.3) ** 2 + jnp.cosh(u[2] - u[1] ** 2) - 1, [0.7, 0, 2], lb=-2
+    )
+    sol = oc.solve(problem, oc.InteriorPoint(), maxiters=200)
+    assert sol.retcode == ReturnCode.Stalled or (sol.success and sol.objective == pytest.approx(-8))
+
+
 @pytest.mark.parametrize("solver", [FIT, LBFGS], ids=name_of)
 def test_equal_terms_part(solver):
     t = np.linspace(0, 5, 50)
@@ -105,6 +132,18 @@ def test_a_peak_that_misses_the_data_is_stalled_and_named(solver, fixed):
     sol = oc.solve(oc.LeastSquaresProblem(lambda u: peak(X, **u) - y, start, fixed=fixed), solver)
     assert sol.retcode == ReturnCode.Stalled and "plateau" in sol.message
     assert {name for name in start if name in sol.message} == {"height", "centre", "width"} - {fixed}
+
+
+@pytest.mark.parametrize("closed_over", [False, True])
+def test_a_line_too_narrow_for_any_move_to_meet_is_a_plateau(closed_over):
+    x = np.linspace(6562.0, 6563.6, 81)
+    y = 5 * np.exp(-0.5 * ((x - 6562.8) / 0.1) ** 2) + 1
+    start = {"height": 1.0, "centre": 1.0, "width": 0.1, "floor": 0.0}
+    problem = oc.CurveFitProblem(lambda u, x: peak(x, **u), start, x, y, fixed="width")
+    if closed_over:
+        problem = oc.LeastSquaresProblem(lambda u: peak(x, **u) - y, start, fixed="width")
+    sol = oc.solve(problem)
+    assert sol.retcode == ReturnCode.Stalled and "centre" in sol.message
 
 
 @pytest.mark.parametrize(
