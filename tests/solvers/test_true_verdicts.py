@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import optcompile as oc
 from optcompile import ReturnCode
+from optcompile.core.plan import Plan
 from optcompile.scipy import curve_fit
 
 DIFFERENCED = "finite differences"
@@ -155,13 +156,24 @@ def test_only_the_fits_that_need_them_get_differences(schedule):
     assert_allclose(sol.u, truths, rtol=1e-7)
 
 
-def test_the_full_program_goes_on_where_the_lean_one_paused():
-    """With a history the full program runs from the start."""
-    problem = oc.LeastSquaresProblem(stretched, [2.0, 2.0], decay(2, 0.6) + 0.01 * np.sin(7 * TIMES))
-    seen = []
-    handed, whole = oc.solve(problem, callback=seen.append), oc.solve(problem, history=True)
-    assert handed.stats[:3] == whole.stats[:3] == oc.solve(problem).stats[:3]
-    assert_allclose([x.objective for x in seen], whole.history.objective[1:], rtol=1e-9)
+def handed_over(monkeypatch, problem, solver=None, **options):
+    """A solve that begins with the lean program, checked against one by the full program alone."""
+    handed = oc.solve(problem, solver, history=True, **options)
+    with monkeypatch.context() as patch:
+        patch.setattr(Plan, "leaner", lambda plan: plan)
+        whole = oc.solve(problem, solver, history=True, compile="auto", **options)
+    assert DIFFERENCED in handed.message and handed.stats[:3] == whole.stats[:3]
+    assert_allclose(handed.history.objective, whole.history.objective, rtol=1e-9)
+    assert_allclose(handed.u, whole.u, rtol=1e-9)
+    return handed
+
+
+@pytest.mark.parametrize("start", [[2.0, 2.0], [2.0, 0.7]], ids=["on the way", "at the start"])
+def test_the_full_program_goes_on_where_the_lean_one_paused(monkeypatch, start):
+    problem = oc.LeastSquaresProblem(stretched, start, decay(2, 0.6) + 0.01 * np.sin(7 * TIMES))
+    handed, seen = handed_over(monkeypatch, problem), []
+    assert oc.solve(problem, callback=seen.append).stats[:3] == handed.stats[:3] == oc.solve(problem).stats[:3]
+    assert_allclose([x.objective for x in seen], handed.history.objective[1:], rtol=1e-9)
     expected = scipy.optimize.curve_fit(lambda _, *u: decay(*u), None, problem.p, handed.u)[1]
     assert_allclose(oc.uncertainty(problem, handed).stderr, np.sqrt(expected.diagonal()), rtol=1e-4)
 
@@ -180,12 +192,9 @@ def test_ranges_from_a_start_on_a_beacon_and_a_bound(solver):
     assert_allclose(sol.u, place, rtol=1e-7)
 
 
-@pytest.mark.slow
-def test_a_first_order_solver_meets_the_need_for_differences_on_its_way():
+def test_a_first_order_solver_meets_the_need_for_differences_on_its_way(monkeypatch):
     problem = oc.LeastSquaresProblem(stretched, [2.0, 1.5], decay(2, 0.6))
-    handed, whole = (oc.solve(problem, oc.Adam(0.05), maxiters=40, history=x) for x in (False, True))
-    assert handed.u[1] < 1 and DIFFERENCED in handed.message and handed.stats[:3] == whole.stats[:3]
-    assert_allclose(handed.u, whole.u, rtol=1e-9)
+    assert handed_over(monkeypatch, problem, oc.Adam(0.05), maxiters=40).u[1] < 1
 
 
 # Nothing to determine
