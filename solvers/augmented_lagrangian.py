@@ -70,10 +70,7 @@ class AugmentedLagrangian(Wrapper):
             "No step helps, yet this is not a feasible, stationary point. A gradient may be wrong, a "
             "function noisy or kinked, or the active constraints degenerate or ill-conditioned."
         ),
-        ReturnCode.Unstable: (
-            "The objective keeps falling however large the penalty, so it seems to have no minimum; "
-            "add bounds."
-        ),
+        ReturnCode.Unstable: "The objective keeps falling, so it seems to have no minimum; add bounds.",
         ReturnCode.InitialFailure: (
             "The objective, a constraint or one of their gradients is not finite at the start, u0. Look for "
             "NaN or infinity in the data, or start elsewhere."

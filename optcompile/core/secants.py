@@ -98,8 +98,6 @@ def adapted(
     growth = lax.select(
         doubtful, real(1 / _SHORTENING), lax.sqrt(eps**_AIMED * level / lax.abs(secant.curvature))
     )
-    # A change of zero gives no estimate. Only the last try goes all the way on that.
-    growth = lax.select(old.retries < _RETRIES - 1, lax.min(growth, real(eps**-0.5)), growth)
     growth = lax.min(growth, LONGEST / secant.extent)
     longer = (~secant.resolved | doubtful) & ~too_long & (growth > 2) & (secant.extent > 0)
     longer &= (old.retries >= 0) & (old.retries < _RETRIES)

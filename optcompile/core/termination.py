@@ -32,11 +32,10 @@ from optcompile.core.newton_step import Estimate
 from optcompile.core.objective import Objective
 from optcompile.core.point import CHECKING, DIFFERENCING, HALTED, IDLE, Course, Point
 
-_MOST_TRIALS = 16  # along one Newton step
-_BACKTRACKING = (0.02, 0.3)  # the limits on the factor from one trial to the next
+_MOST_TRIALS = 16  # along one Newton step, which shorten it to rounding
+_BACKTRACKING = (0.02, 0.3)  # limits on a parabola's factor, as in Dennis and Schnabel (1983), section 6.3
 _PATIENCE = 200  # rounds of the test that may end at a lower point, in place of a verdict
 _SLIGHT_ROUND = 16  # one that hardly lowers the value counts as this many
-_LONGEST_BY_SLOPES = 0.75  # step, relative to the unknowns, that is taken on the word of the slopes alone
 
 
 class Search(NamedTuple):
@@ -133,7 +132,6 @@ class _Reduction(NamedTuple):
 
     lower: Array  # whether the value is, beyond rounding
     by_slopes: Array  # whether the slopes show that, where rounding hides it (Hager and Zhang, 2005)
-    unfinished: Array  # whether only they do, over a long step: the value may never reach its limit
     substantial: Array
     noise: Array  # the most that the value has changed so far, beyond what the slopes explain
 
@@ -150,17 +148,17 @@ def _check(objective: Objective, now: Progress, point: Point, trial: Point, usab
     actual = _reduction(objective, now, point, trial, step, usable & ~vouched)
 
     # Is there a way forward?
-    improved = actual.lower | actual.unfinished
-    rounds = monitor.rounds + first_code((actual.substantial, 1), (improved, _SLIGHT_ROUND))
+    rounds = monitor.rounds + first_code((actual.substantial, 1), (actual.lower, _SLIGHT_ROUND))
     worth_backtracking = estimate.negative | (~vouched & (course.length * step.predicted > step.rounding))
     searched = (search.trials >= _MOST_TRIALS) | ~worth_backtracking
-    exhausted = lax.select(improved, rounds >= _PATIENCE, searched)
+    exhausted = lax.select(actual.lower, rounds >= _PATIENCE, searched)
 
     # Decide. A minimum at zero always leaves a way forward, so a vanishing step is taken as the last.
     reltol = tolerance(objective)
-    last = (exhausted & ~actual.unfinished) | (step.vanishing & verdict.is_value_zero(step, reltol))
+    vanished = verdict.is_value_zero(step, reltol)
+    last = exhausted | (step.vanishing & vanished)
     converged = verdict.has_converged(step._replace(noise=actual.noise), last, reltol)
-    converged = vouched | (converged & (last | ~actual.substantial))
+    converged = vouched | (converged & (last | vanished | ~actual.substantial))
     zero = lax.abs(point.value) <= step.rounding  # so that the differences may be rounding too
     too_narrow = _is_too_narrow(objective, now, point, stiffness, zero) & ~vouched
     endless = _has_underflowed(objective, monitor, point, stiffness)
@@ -175,11 +173,11 @@ def _check(objective: Objective, now: Progress, point: Point, trial: Point, usab
     code = verdict.decide(evidence)
 
     # Go on with the search, with another round, or with the solver.
-    ended, improved = decided(code != ReturnCode.Default, improved)
+    ended, improved = decided(code != ReturnCode.Default, actual.lower)
     over = ended | improved
     taken = over & (actual.lower | actual.by_slopes) & (code != ReturnCode.Unstable)
     too_fine = relative(course.direction, monitor.size(objective, point.u)) <= objective.reltol
-    again = ~ended & ~estimate.negative & (actual.unfinished | too_fine)  # a solver could do no better
+    again = ~ended & ~estimate.negative & too_fine  # a solver could do no better
     factor = _backtracking_factor(course.length * slope, trial.value - point.value)
     flat = newton_step.flat_unknowns(objective, estimate, select(taken, trial, point), monitor.magnitudes)
     is_exact_fit = zero & (objective.loss is not None)  # which is a minimum, whatever is flat
@@ -205,9 +203,8 @@ def _reduction(
     reduction = point.value - trial.value
     lower = usable & (reduction > rounding(objective, point.value))
 
-    whole_step = usable & (search.trials == 0) & ~estimate.negative
+    whole_step = usable & step.short & (search.trials == 0) & ~estimate.negative
     by_slopes = whole_step & (reduction >= -step.rounding) & (lax.abs(trial_slope) < -slope / 2)
-    by_slopes &= relative(direction, now.monitor.size(objective, point.u)) < _LONGEST_BY_SLOPES
 
     explained = length * lax.max(lax.abs(slope), lax.abs(trial_slope))
     unexplained = lax.select(reduction == 0, -length * slope, lax.abs(reduction) - explained)
@@ -215,7 +212,6 @@ def _reduction(
     return _Reduction(
         lower=lower,
         by_slopes=by_slopes,
-        unfinished=by_slopes & ~lower & ~step.short,
         substantial=lower & (reduction > slight),
         noise=lax.select(usable, lax.max(search.noise, unexplained), search.noise),
     )

@@ -24,7 +24,6 @@ from optcompile.solvers.parts.newton_system import Factorised, System, flattest_
 RAYS = 2  # from a stationary point: one each way
 _GROWTH = 100.0  # of the unknowns, in one step along a slope
 _ROUNDINGS = 64  # of its terms, below which a curvature is not known
-_ROUGH = 1e-2  # the same as a share, while the multipliers have not converged
 _ASYMMETRY = 1e-4  # of a seed: a gradient has no part in a direction of symmetry
 _BENDING = 0.1  # how far a constraint may bend away from the ray, over the ray's length
 
@@ -33,7 +32,6 @@ class Ray(NamedTuple):
     step: Array
     useful: Array  # whether it is to be searched
     least_reduction: Array  # that proves it to be a way down
-    concave: Array
     bending: Array  # that each constraint may have, for a scaled step of one
 
     @classmethod
@@ -42,7 +40,6 @@ class Ray(NamedTuple):
             step=jnp.zeros_like(system.scales),
             useful=np.False_,
             least_reduction=jnp.zeros_like(system.cost),
-            concave=np.False_,
             bending=jnp.zeros_like(system.relaxed),
         )
 
@@ -74,7 +71,7 @@ def flattest(
     move = direction[:size]
     curvature = dot(move, system.hessian.dot(move))
     terms = dot(lax.abs(move), system.hessian.map(jnp.abs).dot(lax.abs(move)))
-    concave = curvature < -jnp.where(stationary, objective.eps**0.5, _ROUGH) * terms
+    concave = curvature < -(objective.eps**0.5) * terms
     length = jnp.where(resting, 1, _GROWTH) / relative(move, lax.max(scales, lax.abs(u)))
     noise = _ROUNDINGS * objective.eps * terms
     # Beyond this, the curvature or its rounding outweighs the slope.
@@ -90,6 +87,5 @@ def flattest(
         step=length * direction,
         useful=(concave | sloping | stationary) & ~held & lax.is_finite(length),
         least_reduction=rounding + 2 * remaining,
-        concave=concave,
         bending=jnp.where(slopes > 0, _BENDING * slopes, np.inf),
     )

@@ -278,15 +278,12 @@ class Iteration:
         # The residual that a step leaves grows with the unknowns.
         reference = lax.max(filter.reference, self.extent(trial) / divergence.NEIGHBOURHOOD)
 
-        # Beyond a saddle other bounds may be active, and only a barrier in proportion to the gain finds them.
         leapt = self.ray.useful & moved
-        gain = (here.point.value - trial.point.value) / cost / (_KAPPA_EPSILON * len(scales))
         return old._replace(
             constraints=trial.constraints,
             slacks=trial.slacks,
             multipliers=jnp.where(self.starting & fitted, search.newton.dual, multipliers),
             bound_multipliers=jnp.where(moved, duals, old.bound_multipliers),
-            mu=jnp.where(leapt & self.ray.concave & ~old.throttled, lax.max(old.mu, gain), old.mu),
             filter=filter._replace(reference=reference).emptied(leapt),
             tests=select(leapt, Tests.none(cost)._replace(failed=old.tests.failed), old.tests),
         )

@@ -189,13 +189,7 @@ class Examination(NamedTuple):
         change = system.jacobian.map(jnp.abs).tdot(lax.abs(found.multipliers - self.origin_multipliers))
         slopes = inf_norm(_slopes(system, found.trial, found.multipliers) * sizes)
         settled = inf_norm(change * sizes) <= _SETTLED * slopes + objective.eps**0.5 * system.cost
-
-        # A bound with no multiplier may hide negative curvature. The iterate, inside it, is then the lower.
-        broken = violations(Box.of(objective), self.iterate.constraints)
-        rise = point.value - self.iterate.point.value - 2 * lax.abs(found.multipliers * broken).sum()
-        noise = ROUNDINGS * self.rounding.value + tolerance(objective) * lax.abs(point.value)
-        undercut = self.active.any() & (rise > noise)
-        return undamped & settled & ~undercut & lax.is_finite(point.value + found.error)
+        return undamped & settled & lax.is_finite(point.value + found.error)
 
     def _noise(self, found: Candidate) -> Array:
         """In each constraint: the change that its slopes fail to explain, and the rounding of the start."""

@@ -34,7 +34,6 @@ _OUTGROWN = 64.0  # and one that cannot wait for the end of the subproblem
 _DOUBTFUL = 1e4  # times the first penalty: if even this is too small, the constraints may contradict
 _OPPOSED = 1e-2  # of their terms: what is left of forces that no solver could follow further
 _OFFSET = 10.0  # the unknowns over the distance in which the gradient doubles
-_SHARED = 1e-2  # of the largest term of the Lagrangian's gradient: a smaller one counts as this
 _FAILURES = 6  # subproblems that gain nothing at a feasible point
 
 
@@ -210,15 +209,13 @@ def updated(objective: Objective, outer: Outer, inner: SolverState, ending: Endi
     doubtful = (raised & (penalty > _DOUBTFUL * _FIRST_PENALTY) | failed) & ~consistent
     restoring = (trapped | far | doubtful | (stationary & ~shaken)) & (violation > 1)
     exhausted = (penalty * objective.eps > _FIRST_PENALTY) | (failures >= _FAILURES)
-    # However large the penalty, the objective outruns it.
-    outrun = exhausted & ending.strayed & consistent & (inner.code != ReturnCode.InitialFailure)
     code = decide(
         Evidence(
             converged=(stationary & ~shaken) | (solved & (sample.optimality(objective) < objective.abstol)),
             exhausted=exhausted | no_lower,
-            violation=jnp.where(outrun, 0, violation),
+            violation=violation,
             least_violation=no_lower & (tested | _forces_cancel(objective, reached, scaling)),
-            diverged=stretch.diverged(exhausted) | runaway(sample.point.value, sample.point.u) | outrun,
+            diverged=stretch.diverged(exhausted) | runaway(sample.point.value, sample.point.u),
         )
     )
     multipliers = lax.select(solved, sample.multipliers, old.multipliers)
@@ -329,6 +326,6 @@ def _dual_feasibility(objective: Objective, subproblem: Subproblem, sample: Samp
     unresolved = ROUNDINGS**2 * objective.eps * (scaling.curvature + shared / scaling.unknowns)
     unresolved += objective.eps * inf_norm(scaling.curvature * scaling.unknowns) / scaling.unknowns
     terms = _force_terms(objective, sample)
-    allowed = tolerance * (slopes + terms + _SHARED * shared / scaling.unknowns) + unresolved
+    allowed = tolerance * (slopes + terms) + unresolved
     downhill = objective.feasible_part(u, -sample.gradient)
     return relative(downhill, allowed) <= 1, relative(downhill, slopes + terms) <= tolerance

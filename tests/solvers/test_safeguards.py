@@ -1,0 +1,77 @@
+"""For each safeguard that no paper has, problems from the benchmark `verdicts` that go wrong without it."""
+
+import pytest
+
+import optcompile as oc
+from benchmarks import verdict_programmes, verdicts
+from benchmarks.verdict_problems import FAMILIES, case, solved
+
+LBFGS, FIT = "LBFGS", "LevenbergMarquardt"
+INTERIOR, LAGRANGIAN = verdict_programmes.SOLVERS
+
+NO_FALSE_SUCCESS = {
+    "termination._is_too_narrow, measures._NEAR": (LBFGS, "float64", "endless_valley", [16, 46, 73]),
+    "secants._is_too_long, at first": (LBFGS, "float64", "distant_peak_shifted", [74, 77]),
+    "secants._is_too_long, later": (LBFGS, "float64", "distant_peak_shifted", [1, 16]),
+    "fit_region.prediction's far": (FIT, "float64", "steep_start", [4]),
+    "measures.Origin.is_lost": (FIT, "float64", "distant_peak", [63]),
+    "fit_region.with_undetermined": (FIT, "float64", "distant_peak", [128]),
+}
+SOLVED = {
+    "newton_step._escape, by_basis": (LBFGS, "float64", "product_from_zero", [4, 23, 41]),
+    "newton_step.advance's straight": (LBFGS, "float64", "steep_start", [12, 34]),
+    "secants.adapted's doubtful": (LBFGS, "float64", "noisy", [3, 4]),
+    "secants._DEPARTURE": (LBFGS, "float32", "swap_saddle_shifted", [27, 28, 87]),
+    "secants._FINEST": (LBFGS, "float64", "large_saddle_shifted", [76]),
+    "conjugate_directions.SWEEPS, _ROUGH_SWEEPS": (LBFGS, "float64", "large_ill_conditioned", [1]),
+    "conjugate_directions._OVERLOOKED_PART": (LBFGS, "float64", "large_saddle", [8, 11]),
+    "fit_region._ASYMMETRY": (FIT, "float64", "mirror_saddle", [6, 8]),
+}
+PROGRAMMES = {  # near zero or far from it, and how many of the first
+    "interior_step._STEEPEST_FALL": (INTERIOR, "float64", "degenerate_qp", True, 4),
+    "interior_step._COARSE": (INTERIOR, "float64", "degenerate_lp", False, 4),
+    "interior_step._CRAWL, restoration._forces_cancel": (INTERIOR, "float64", "infeasible_lp", True, 1),
+    "interior_verdict._MOST_CRAWLS": (INTERIOR, "float64", "infeasible_qp", True, 4),
+    "interior_verdict._FIRM_BARRIER": (INTERIOR, "float64", "small_unknown", False, 4),
+    "interior_verdict._LEAST_BARRIER": (INTERIOR, "float32", "small_unknown", False, 4),
+    "divergence.NEIGHBOURHOOD": (INTERIOR, "float64", "infeasible_lp", False, 4),
+    "divergence._MARGIN": (INTERIOR, "float64", "unbounded_qp", True, 2),
+    "curvature_ray._ASYMMETRY": (INTERIOR, "float64", "saddle_on_a_sphere", False, 2),
+    "outer_iteration._MOVED, _OUTGROWN": (LAGRANGIAN, "float64", "unbounded_lp", False, 1),
+    "outer_iteration._DOUBTFUL": (LAGRANGIAN, "float64", "infeasible_curved", False, 1),
+    "outer_iteration._OPPOSED": (LAGRANGIAN, "float64", "infeasible_qp", True, 3),
+    "outer_iteration._OFFSET": (LAGRANGIAN, "float64", "saddle_on_a_simplex", True, 3),
+}
+
+
+def outcomes(solver_name, dtype, family, indices):
+    """For each problem, whether the solve says `Success`, and whether it has solved it."""
+    for index in indices:
+        problem, solver, options = verdicts.reproduce(solver_name, dtype, family, index)
+        sol = oc.solve(problem, solver, **options)
+        yield sol.success, solved(FAMILIES[family], case(family, index, dtype), sol.u)
+
+
+@pytest.mark.parametrize("safeguard", NO_FALSE_SUCCESS)
+def test_no_success_is_false(safeguard):
+    assert all(right for success, right in outcomes(*NO_FALSE_SUCCESS[safeguard]) if success)
+
+
+@pytest.mark.parametrize("safeguard", SOLVED)
+def test_the_minimum_is_found_and_confirmed(safeguard):
+    assert all(success and right for success, right in outcomes(*SOLVED[safeguard]))
+
+
+@pytest.mark.parametrize("safeguard", PROGRAMMES)
+def test_a_programme_gets_its_own_code(safeguard):
+    found = verdict_programmes.tally(*PROGRAMMES[safeguard])
+    assert len(found.solved) == len(found.retcodes), found.retcodes
+
+
+def test_a_bound_a_vast_way_off_is_reached():
+    """For `divergence._APPROACH`."""
+    problem = oc.OptimizationProblem(
+        lambda u: (u[1] - 1) ** 2 - u[0], [0, 0], cons=lambda u: u[0], ucons=1e15
+    )
+    sol = oc.solve(problem, oc.InteriorPoint())
+    assert sol.success and sol.u == pytest.approx([1e15, 1])
