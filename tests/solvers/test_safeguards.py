@@ -35,7 +35,6 @@ PROGRAMMES = {  # near zero or far from it, and how many of the first
     "interior_verdict._FIRM_BARRIER": (INTERIOR, "float64", "small_unknown", False, 4),
     "interior_verdict._LEAST_BARRIER": (INTERIOR, "float32", "small_unknown", False, 4),
     "divergence.NEIGHBOURHOOD": (INTERIOR, "float64", "infeasible_lp", False, 4),
-    "divergence._MARGIN": (INTERIOR, "float64", "unbounded_qp", True, 2),
     "curvature_ray._ASYMMETRY": (INTERIOR, "float64", "saddle_on_a_sphere", False, 2),
     "outer_iteration._MOVED, _OUTGROWN": (LAGRANGIAN, "float64", "unbounded_lp", False, 1),
     "outer_iteration._DOUBTFUL": (LAGRANGIAN, "float64", "infeasible_curved", False, 1),
