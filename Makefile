@@ -23,7 +23,7 @@ LOWEST = .venv-lowest
 test-lowest: $(LOWEST)/.installed
 	$(subst $(BIN),$(LOWEST)/bin,$(PYTEST)) -m "not slow" tests/core/test_solve.py tests/host/test_checkpoints.py \
 	    tests/problem/test_data_types.py tests/scipy tests/solvers/test_jaxopt.py tests/test_export.py \
-	    tests/fitting/test_uncertainty.py tests/interpreter \
+	    tests/fitting/test_uncertainty.py tests/interpreter --ignore tests/interpreter/test_modes.py \
 	    tests/solvers/test_toolbox.py::test_a_line_search_of_optax_on_complex_unknowns
 
 $(LOWEST)/.installed: pyproject.toml

@@ -19,6 +19,8 @@ EXAMPLES = [
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 @pytest.mark.compiled
 def test_example(example, tmp_path, monkeypatch, capfd):
+    if example.stem not in QUICK:  # their error bars and plots need not all be compiled
+        monkeypatch.setenv("OPTCOMPILE_COMPILE", "auto")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [str(example)])
     source, checks = example.read_text(), Checks()

@@ -29,9 +29,9 @@ def audit_root(objective: Objective, u: Leaves, largest: Array, code: Array) -> 
     return Audit(_revised(code, violation=jnp.where(rootless, np.inf, 0.0)), rootless=rootless)
 
 
-def audit_plateau(objective: Objective, u: Leaves, outcome: Outcome, code: Array, consts: Leaves) -> Audit:
-    """`consts` are the arrays that the functions close over. A lean program leaves the probes to the full."""
-    flat, data = outcome.flat, [*objective.data.p, *consts]
+def audit_plateau(objective: Objective, u: Leaves, outcome: Outcome, code: Array, data: Leaves) -> Audit:
+    """`data` are arrays whose numbers are worth a probe. A lean program leaves the probes to the full one."""
+    flat = outcome.flat
     if flat is None:
         return Audit(code)
     doubtful = _is_at_rest(code) & anywhere(flat)

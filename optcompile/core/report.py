@@ -104,7 +104,8 @@ def _audited(loop: Loop, state: LoopState, outcome: Outcome, code: Array) -> Aud
     u = objective.coordinates.decode(point.u)
     if model.seeks_root:
         return audit_root(objective, u, state.largest, code)
-    return audit_plateau(objective, u, outcome, code, loop.consts)
+    data = [] if loop.plan.sharded else [*objective.data.p, *loop.consts]  # sampling would gather them
+    return audit_plateau(objective, u, outcome, code, data)
 
 
 def _undetermined(loop: Loop, outcome: Outcome, audit: Audit) -> Array | None:

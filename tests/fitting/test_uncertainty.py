@@ -142,7 +142,7 @@ AGREEING = {
 @pytest.mark.compiled
 def test_numpy_and_the_compiled_linear_algebra_agree(case, monkeypatch):
     posed = AGREEING[case]()
-    sol = oc.solve(posed, oc.GradientDescent(0.1), maxiters=0)
+    sol = oc.solve(posed, oc.GradientDescent(0.1), maxiters=0, compile="auto")
     on_host = oc.uncertainty(posed, sol)
     monkeypatch.setattr(chunks, "_MOST_ON_HOST", 0)
     compiled = oc.uncertainty(posed, sol)

@@ -48,8 +48,13 @@ def test_a_fit_leaves_its_plateau():
 @pytest.mark.compiled
 def test_restarts_find_the_global_minimum_from_most_seeds(function, side):
     problem = oc.OptimizationProblem(function, np.full(10, -0.6 * side), lb=-side, ub=side)
-    solutions = [oc.solve(problem, oc.CMAES(restarts=8, seed=seed)) for seed in range(10, 13)]
-    assert sum(sol.success and sol.objective < 1e-6 for sol in solutions) >= 2
+
+    def finds_it(seed):
+        sol = oc.solve(problem, oc.CMAES(restarts=8, seed=seed))
+        return int(sol.success and sol.objective < 1e-6)
+
+    found = finds_it(10) + finds_it(11)
+    assert found == 2 or found + finds_it(12) == 2
 
 
 @pytest.mark.parametrize("restarts", [-1, 11, 0.5])
