@@ -73,12 +73,15 @@ class Progress(NamedTuple):
 def describe_step(
     objective: Objective, monitor: Monitor, point: Point, step: PyTree, predicted: Array, stiffness: Array
 ) -> verdict.Step:
-    """The measures of a Newton step. `stiffness` is the largest `H[i, i] * u[i]**2`."""
+    """The measures of a Newton step. `stiffness` is the largest `H[i, i] * u[i]**2`.
+
+    One residual can dwarf the others at the start, so they have vanished only once lost in its rounding.
+    """
     return verdict.Step(
         length=relative(step, each(lax.abs, point.u)),
         predicted=predicted,
         value=point.value,
-        first=monitor.first,
+        first=monitor.first if objective.loss is None else tolerance(objective) * monitor.first,
         rounding=rounding_at_minimum(objective, point.value, stiffness),
         short=is_short(objective, relative(step, monitor.size(objective, point.u))),
         vanishing=has_vanished(objective, step, monitor.magnitudes),

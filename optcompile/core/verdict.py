@@ -62,11 +62,8 @@ class Evidence(NamedTuple):
 
 
 def is_value_zero(step: Step, reltol: Array) -> Array:
-    """Whether the value is zero beside the first. No reduction is a small share of such a value.
-
-    At the default tolerance, it is then what rounding leaves of a sum of squares.
-    """
-    return lax.abs(step.value) + step.predicted <= reltol**4 * step.first
+    """Whether the value is zero beside the first. No reduction is a small share of such a value."""
+    return lax.abs(step.value) + step.predicted <= reltol**3 * step.first
 
 
 def has_converged(step: Step, exhausted: Array, reltol: Array) -> Array:

@@ -27,6 +27,7 @@ _FIRST_SHIFT, _SHRINK, _FIRST_GROWTH, _GROWTH = 1e-4, 1 / 3, 100.0, 8.0
 _REGULARISED, _MOST_REGULARISED, _REFINED = 0.75, 0.5, 0.5
 _SHORT_CHAIN = 16  # constraints; more share that limit, at the price of more rounding in the factor
 _MOST_REFINEMENTS = 10
+_STEEPEST_ROW = 1e3  # in scales; it begins at 100 or less
 _INVERSE_ITERATIONS = 40  # each favours a negative curvature by 8/7 or more, if the shift had to grow for it
 _CANCELLED = 0.01  # a step of the multipliers is corrected only if less than this share of it is left
 
@@ -68,7 +69,8 @@ def factorise(structure: Structure, system: System, last_shift: Array, least_cur
     size, info = structure.shape[1], np.finfo(last_shift.dtype)
     free, scales = system.free[:size], system.scales[:size]
     hessian, squares = lax.abs(system.hessian.diagonal()), system.jacobian.map(jnp.square)
-    rows = system.scales[size:] ** 2
+    # A constraint that has grown far steeper than it began would get a weight that drowns the Hessian.
+    rows = lax.max(system.scales[size:] ** 2, squares.dot(scales**2) / _STEEPEST_ROW**2)
     # Along a chain of constraints, as in a trajectory, what each gives way adds up.
     share = max(info.eps**_MOST_REGULARISED / max(len(rows) / _SHORT_CHAIN, 1), info.eps**_REGULARISED)
 

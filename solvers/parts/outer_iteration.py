@@ -209,13 +209,15 @@ def updated(objective: Objective, outer: Outer, inner: SolverState, ending: Endi
     doubtful = (raised & (penalty > _DOUBTFUL * _FIRST_PENALTY) | failed) & ~consistent
     restoring = (trapped | far | doubtful | (stationary & ~shaken)) & (violation > 1)
     exhausted = (penalty * objective.eps > _FIRST_PENALTY) | (failures >= _FAILURES)
+    # However large the penalty, the objective outruns it.
+    outrun = exhausted & ending.strayed & consistent & (inner.code != ReturnCode.InitialFailure)
     code = decide(
         Evidence(
             converged=(stationary & ~shaken) | (solved & (sample.optimality(objective) < objective.abstol)),
             exhausted=exhausted | no_lower,
-            violation=violation,
+            violation=jnp.where(outrun, 0, violation),
             least_violation=no_lower & (tested | _forces_cancel(objective, reached, scaling)),
-            diverged=stretch.diverged(exhausted) | runaway(sample.point.value, sample.point.u),
+            diverged=stretch.diverged(exhausted) | runaway(sample.point.value, sample.point.u) | outrun,
         )
     )
     multipliers = lax.select(solved, sample.multipliers, old.multipliers)

@@ -32,6 +32,7 @@ SOLVERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", SOLVERS.values(), ids=SOLVERS)
 def test_a_changed_global_is_seen_and_an_unchanged_one_compiles_nothing(solver, monkeypatch, compiles):
     assert oc.solve(BOWL, solver, maxiters=1).u == 0.25

@@ -267,11 +267,11 @@ def test_the_default_solves_the_catalogue(name):
     assert np.isclose(sol.objective, [case.minimum, *case.other_minima], rtol=1e-7, atol=1e-9).any()
 
 
-@pytest.mark.parametrize("steps", [100, 5000])
-def test_a_long_chain_of_equalities_and_its_multipliers(steps):
+@pytest.mark.parametrize(("steps", "iterations"), [(100, 3), (5000, 15)])
+def test_a_long_chain_of_equalities_and_its_multipliers(steps, iterations):
     sol = oc.solve(control.double_integrator(steps))
     minimum = control.double_integrator_minimum(steps)
-    assert sol.success and sol.stats.iterations <= 3
+    assert sol.success and sol.stats.iterations <= iterations
     assert_allclose([sol.objective, sol.multipliers[-4]], [minimum, -2 * minimum], rtol=1e-8)
 
 

@@ -1,10 +1,13 @@
 """For each safeguard that no paper has, problems from the benchmark `verdicts` that go wrong without it."""
 
+import jax.numpy as jnp
 import pytest
 
 import optcompile as oc
 from benchmarks import verdict_programmes, verdicts
 from benchmarks.verdict_problems import FAMILIES, case, solved
+
+pytestmark = pytest.mark.slow
 
 LBFGS, FIT = "LBFGS", "LevenbergMarquardt"
 INTERIOR, LAGRANGIAN = verdict_programmes.SOLVERS
@@ -74,3 +77,8 @@ def test_a_bound_a_vast_way_off_is_reached():
     )
     sol = oc.solve(problem, oc.InteriorPoint())
     assert sol.success and sol.u == pytest.approx([1e15, 1])
+
+
+def test_an_objective_that_outruns_every_penalty_is_unstable():
+    problem = oc.OptimizationProblem(lambda u: -jnp.exp(u[0]), [1, 1], cons=jnp.diff, lcons=0, ucons=0)
+    assert oc.solve(problem, oc.AugmentedLagrangian()).retcode == oc.ReturnCode.Unstable

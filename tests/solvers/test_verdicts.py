@@ -20,6 +20,7 @@ SAMPLES = [
 MUST_SOLVE = {"narrow_line", "redundant", "curved_valley", "far_from_zero", "nonnegative"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("solver", "dtype", "families"), SAMPLES)
 def test_verdicts_are_true(solver, dtype, families):
     tallies = tally(solver, dtype, families, COUNT)
