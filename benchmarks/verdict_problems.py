@@ -204,8 +204,10 @@ def _jacobian(residual: Function, u: np.ndarray, data: tuple[np.ndarray, ...]) -
 def _polish(residual: Function, u: np.ndarray, data: tuple[np.ndarray, ...]) -> tuple[np.ndarray, bool]:
     """Solve for the change in `u`, so that MINPACK's test on the step is not relative to a large `u`."""
     # Its first step is bounded in the units of the residuals, and would be lost in large ones.
-    size = max(1.0, float(np.max(np.abs(residual(np, u, *data)))))
     with np.errstate(all="ignore"):
+        size = np.max(np.abs(residual(np, u, *data)), initial=1.0)
+        if not np.isfinite(size):
+            return u, False
         result = scipy.optimize.least_squares(
             lambda change: residual(np, u + change, *data) / size,
             np.zeros_like(u),
