@@ -75,7 +75,7 @@ def describe_step(
 ) -> verdict.Step:
     """The measures of a Newton step. `stiffness` is the largest `H[i, i] * u[i]**2`.
 
-    One residual can dwarf the others at the start, so they have vanished only once lost in its rounding.
+    One residual can dwarf the others at the start, so a sum of squares must fall further to count as zero.
     """
     return verdict.Step(
         length=relative(step, each(lax.abs, point.u)),
@@ -237,8 +237,9 @@ def _backtracking_factor(slope: Array, rise: Array) -> Array:
 
 def _has_underflowed(objective: Objective, monitor: Monitor, point: Point, stiffness: Array) -> Array:
     """Whether the gradient has faded away as that of `exp(-u)` does, and not because `u` has."""
-    least, value = np.finfo(objective.dtype).tiny / objective.eps**2, lax.abs(point.value)
-    # A difference may reach back to where the function is steep. Then the slope tells it from a power.
+    least = np.finfo(objective.dtype).tiny / objective.eps**2
+    value = lax.abs(point.value)
+    # A long difference can overstate the stiffness. An exponential still shows by its logarithmic derivative.
     exponential = inf_norm(each(lax.mul, point.grad, point.u)) > -np.log(least) * value
     faded = (value < least) & ((stiffness < least) | exponential) & monitor.has_faded
     return faded & ~has_vanished(objective, point.u, monitor.magnitudes)

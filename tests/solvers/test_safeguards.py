@@ -1,4 +1,4 @@
-"""For each safeguard that no paper has, problems from the benchmark `verdicts` that go wrong without it."""
+"""Safeguards that no paper has, each with problems that go wrong without it. Most are from `verdicts`."""
 
 import jax.numpy as jnp
 import pytest

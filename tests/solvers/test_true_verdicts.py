@@ -172,9 +172,8 @@ def handed_over(monkeypatch, problem, solver=None, **options):
 def test_the_full_program_goes_on_where_the_lean_one_paused(monkeypatch, start):
     problem = oc.LeastSquaresProblem(stretched, start, decay(2, 0.6) + 0.01 * np.sin(7 * TIMES))
     handed, seen = handed_over(monkeypatch, problem), []
-    assert (
-        oc.solve(problem, callback=seen.append).stats[:3] == handed.stats[:3] == oc.solve(problem).stats[:3]
-    )
+    watched = oc.solve(problem, callback=seen.append)
+    assert watched.stats[:3] == handed.stats[:3] == oc.solve(problem).stats[:3]
     assert_allclose([x.objective for x in seen], handed.history.objective[1:], rtol=1e-9)
     expected = scipy.optimize.curve_fit(lambda _, *u: decay(*u), None, problem.p, handed.u)[1]
     assert_allclose(oc.uncertainty(problem, handed).stderr, np.sqrt(expected.diagonal()), rtol=1e-4)
