@@ -1,19 +1,21 @@
 """`derivatives`: a problem's value and derivatives, compiled, for a loop that the user writes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, flatten_real, on_host
-from optcompile.base.context import precision, transforming
+from optcompile.base.arrays import Array, Leaves, PyTree, cast, flatten_real, on_host, permuted
+from optcompile.base.context import own_precision, precision, transforming
 from optcompile.core import Objective
 from optcompile.core.objective import hessian
 from optcompile.core.size_check import require_room
 from optcompile.problem import Model, OptimizationProblem, instance_of
 from optcompile.problem.conversion import read_array
 from optcompile.problem.model import WHOLE
+from optcompile.problem.names import element_order
 from optcompile.xla.functions import Compiled
 
 
@@ -45,8 +47,9 @@ class Derivatives:
     problem's first `state`, and whatever the bounds and `fixed`. NumPy in gives NumPy out. They also work
     under `jit` and `vmap`.
 
-    Matrices have a column for each number in `u`, in the order of `jax.flatten_util.ravel_pytree`. A complex
-    array counts as its real parts, then its imaginary parts.
+    Matrices have a column for each number in `u`, in the order of `u0`, which for a dict is that in which
+    its keys were written. A complex array counts as its real parts, then its imaginary parts. The rows of a
+    Jacobian have the order of `sol.residual`.
     """
 
     def __init__(self, problem: OptimizationProblem) -> None:
@@ -75,17 +78,27 @@ class Derivatives:
     def hessian(self, u: PyTree) -> Array:
         """The Hessian, as one square matrix."""
         self._check_room("hessian", self._instance.model.size, "Use hvp, which forms no matrix.")
-        return self._call(_hessian, "hvp", u=u)
+        return self._in_order(self._call(_hessian, "hvp", u=u), axes=(0, 1))
 
     def jacobian(self, u: PyTree) -> Array:
         """For least squares, the Jacobian as one matrix: a row for each residual, zero where it is masked."""
         if self._instance.model.loss is None:
             raise TypeError("jacobian needs a LeastSquaresProblem; this objective is a scalar, so use grad.")
         self._check_room("jacobian", self._rows, "Use grad or hvp, which form no matrix.")
-        return self._call(_jacobian, "jacobian", u=u)
+        return self._in_order(self._call(_jacobian, "jacobian", u=u), axes=(1,))
 
     def __repr__(self) -> str:
         return f"derivatives({self._problem!r})"
+
+    @functools.cached_property
+    def _order(self) -> np.ndarray:
+        return element_order(self._unknowns.tree)
+
+    def _in_order(self, matrix: Array, axes: tuple[int, ...]) -> Array:
+        if not self._unknowns.template.orders:
+            return matrix
+        with own_precision():
+            return permuted(matrix, self._order, axes)
 
     def _check_room(self, name: str, rows: int, advice: str) -> None:
         numbers = 2 * rows * self._instance.model.size  # the matrix and its transpose

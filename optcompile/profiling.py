@@ -15,7 +15,7 @@ from optcompile.core.solution import Solution
 from optcompile.fitting.holding import Fits, Holder
 from optcompile.fitting.profiles import Profile
 from optcompile.fitting.quantities import Quantities
-from optcompile.fitting.uncertainty import errors_of, mismatch, read_fits, with_derived
+from optcompile.fitting.uncertainty import errors_of, read_fits, with_derived
 from optcompile.problem import OptimizationProblem
 from optcompile.problem.problem import axes_of_unknowns
 
@@ -84,8 +84,6 @@ def profile(
     errors = errors_of(
         problem, batch if batch.shape else fits, sol, absolute_sigma, errordef, data.get("sigma")
     )
-    if text := mismatch(batch, sol, errors):
-        raise ValueError(text)
     errors = with_derived(errors, derived, fits.mode)
     model = batch.instance.model
     if model.changing:

@@ -63,6 +63,14 @@ def flatten_real(leaves: Sequence[Array], dtype: Any, xp: Any = jnp, axes: int =
     return cast(parts[0], dtype) if len(parts) == 1 else xp.concatenate([cast(x, dtype) for x in parts], axes)
 
 
+def permuted(array: Array, order: np.ndarray, axes: Sequence[int]) -> Array:
+    """With each of these axes in that order. If that is the order it has, it is not copied."""
+    if np.any(np.diff(order) < 0):
+        for axis in axes:
+            array = array.take(order, axis)
+    return array
+
+
 def real_vectors(leaves: Sequence[Array], axes: int = 0) -> Array:
     """`flatten_real` for results, which keep their precision, and stay NumPy's where they can."""
     xp = namespace(*leaves)

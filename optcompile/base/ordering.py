@@ -83,3 +83,19 @@ def user_order(tree: PyTree) -> list[int]:
     """The places of the leaves among JAX's, in the order in which the user wrote them."""
     places = itertools.count()
     return _leaves_in_order(map_in_order(lambda _: next(places), tree))
+
+
+def check_order(name: str, given: PyTree, like: PyTree, remedy: str) -> None:
+    """Refuse what is `given` by position for the leaves of `like`, if those have two orders.
+
+    It could mean the order in which the user wrote a dict, or the sorted one of JAX.
+    """
+    dicts, own = _flatten(like)[2], _flatten(given)[2]
+    by_key = list(map(sorted, own)) == list(map(sorted, dicts))
+    if by_key or (order := user_order(like)) == sorted(order):
+        return
+    keys = next(list(x) for x in dicts if list(x) != sorted(x))
+    raise ValueError(
+        f"{name} goes by position, which could mean the order {keys!r:.60} or JAX's sorted one, "
+        f"{sorted(keys)!r:.60}. Write that dict with its keys sorted, or {remedy}."
+    )

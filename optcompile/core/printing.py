@@ -1,6 +1,5 @@
 """The printed forms of results."""
 
-import itertools
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ from optcompile.base.arrays import PyTree, is_array, leaf_names
 from optcompile.base.context import is_tracer
 from optcompile.base.ordering import user_order
 from optcompile.core.codes import ReturnCode
-from optcompile.problem.names import element_names
+from optcompile.problem.names import element_names, element_order
 
 _MOST_LEAVES = 8  # that are listed one by one, unless most are printed in full
 _MOST_ROWS = 40
@@ -57,8 +56,11 @@ def undetermined(solution: Any) -> list[str]:
         return []
     if notes.rootless is not None and notes.rootless:  # the Jacobian is singular at any such minimum
         return []
-    names = element_names(solution._statics.strip("u", solution.u), parts=("", ""))
-    return list(dict.fromkeys(itertools.compress(names, np.asarray(notes.undetermined))))
+    if not (flags := np.asarray(notes.undetermined)).any():
+        return []
+    tree = solution._statics.strip("u", solution.u)
+    names = element_names(tree, parts=("", ""))
+    return list(dict.fromkeys(names[place] for place in element_order(tree) if flags[place]))
 
 
 def _listed(names: list[str]) -> str:

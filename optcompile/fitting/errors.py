@@ -15,6 +15,7 @@ from optcompile.base.arrays import (
     Leaves,
     PyTree,
     namespace,
+    permuted,
     real_vectors,
     spec,
     unflatten_real,
@@ -36,8 +37,6 @@ from optcompile.problem import instance_of
 from optcompile.problem.least_squares import DerivedQuantity
 from optcompile.problem.names import element_names, element_order, element_ranges
 from optcompile.problem.template import Template
-
-OWN_DATA = "for one fit of a batch, give the problem that fit's data, with remake."
 
 
 class Estimate(NamedTuple):
@@ -63,6 +62,7 @@ class Unknowns(NamedTuple):
     tied: tuple[int, ...] = ()  # the places of those among the real unknowns
     derived: tuple[str, ...] = ()
     box: tuple[tuple[float, ...], ...] = ()  # kept where a black box must not leave it
+    matrices_follow_u0: bool = False  # in a report that an earlier release pickled, they have JAX's order
 
 
 @functools.partial(
@@ -90,8 +90,9 @@ class Uncertainty(Storable):
 
     @property
     def names(self) -> list[str]:
-        """A name for each real unknown, such as `peak.width`, `u[2]` or `z.imag`."""
-        return element_names(self._tree)
+        """A name for each real unknown, such as `peak.width`, `u[2]` or `z.imag`, in the order of `u0`."""
+        names = element_names(self._tree)
+        return [names[place] for place in self._order]
 
     @property
     def values(self) -> PyTree:
@@ -123,20 +124,30 @@ class Uncertainty(Storable):
     @property
     def covariance(self) -> Array:
         """The covariance matrix, in the order of `names`."""
-        return self._out(self._covariance)
+        return self._matrix(self._covariance)
 
     @property
     def correlation(self) -> Array:
         """The correlation matrix, in the order of `names`."""
         if self._tied is None:
-            return self._out(self._correlation)
+            return self._matrix(self._correlation)
         with own_precision(), np.errstate(invalid="ignore"):
             xp = namespace(covariance := self._covariance)
             scaling = xp.where(self._stderr == 0, 1, self._stderr)
             same = np.eye(scaling.shape[-1], dtype=bool) & ~xp.isnan(scaling)[..., None]
-            return self._out(
+            return self._matrix(
                 xp.where(same, 1, xp.clip(covariance / scaling[..., None] / scaling[..., None, :], -1, 1))
             )
+
+    @property
+    def _order(self) -> np.ndarray:
+        """For each of `names`, its place in the private vectors and matrices, which have JAX's order."""
+        order = element_order(self._tree)
+        return order if self._unknowns.matrices_follow_u0 else np.sort(order)
+
+    def _matrix(self, matrix: Array) -> Array:
+        with own_precision():
+            return self._out(permuted(matrix, self._order, axes=(-2, -1)))
 
     @functools.cached_property
     def _stderr(self) -> Array:
@@ -284,7 +295,7 @@ class Uncertainty(Storable):
 
     def _rows(self) -> printing.Rows:
         """For arrays on the host."""
-        axes, order, names = np.ndim(self._success), element_order(self._tree), self.names
+        axes, order, names = np.ndim(self._success), element_order(self._tree), element_names(self._tree)
         tied, rows = np.isin(np.arange(len(names)), self._unknowns.tied), [names[i] for i in order]
         values, errors = [real_vectors(self._u, axes)[..., order]], [self._stderr[..., order]]
         for name, (value, stderr) in zip(self._unknowns.derived, self._derived, strict=True):

@@ -129,9 +129,10 @@ class Quantities:
                 np.ravel(ranges[leaf].reshape(likes[leaf].shape)[selection.index])
                 for leaf in selection.leaves
             ]
+            order = element_order(self._tree)
             columns = [
                 self._size + self._tied.index(i) if i in self._tied else i
-                for i in np.concatenate(places)
+                for i in order[np.isin(order, np.concatenate(places))]
                 if not self._fixed[i]
             ]
             if not columns:

@@ -24,7 +24,6 @@ from optcompile.base.context import is_tracer, own_precision, transforming
 from optcompile.base.fits import with_leading
 from optcompile.base.modes import read_mode
 from optcompile.batch.arguments import Batch, read_batch
-from optcompile.batch.blocks import where_rows
 from optcompile.core.size_check import require_room
 from optcompile.core.solution import Solution
 from optcompile.fitting.chunks import each_fit, each_fit_in_stages
@@ -37,8 +36,9 @@ from optcompile.fitting.curvature import (
     quadratic_model,
     value_and_gradient,
 )
-from optcompile.fitting.errors import OWN_DATA, Estimate, Uncertainty, Unknowns
+from optcompile.fitting.errors import Estimate, Uncertainty, Unknowns
 from optcompile.fitting.goodness import Noise
+from optcompile.fitting.own_data import check_own_data
 from optcompile.fitting.sparse_curvature import by_sparse_jacobian
 from optcompile.fitting.tied_errors import tied_errors
 from optcompile.linalg.dense import Dense
@@ -84,14 +84,15 @@ def uncertainty(
 
     Args:
         problem: The problem that was solved.
-        sol: Its solution, from `solve` or `solve_batch`.
+        sol: Its solution, from `solve` or `solve_batch`. If the data do not reproduce `sol.objective`, it is
+            refused; under `jit` its errors are NaN.
         absolute_sigma: For least squares: whether the residuals are already divided by their true standard
             deviations. If not, the noise is estimated from their scatter.
         errordef: For a general objective: its rise at one standard error. That is 0.5 for a negative
             log-likelihood, and 1 for a chi-squared.
         derived: Functions of the unknowns, by name, for more rows in the report.
         u0: For a batch, as given to `solve_batch`.
-        p: Likewise. Data that do not reproduce `sol.objective` are refused.
+        p: Likewise.
         lb: Likewise.
         ub: Likewise.
         mask: Likewise.
@@ -111,21 +112,7 @@ def uncertainty(
     given = {"u0": u0, "p": p, "lb": lb, "ub": ub, "mask": mask, "x": x, "y": y, "sigma": sigma}
     batch = read_fits(problem, sol, given | {"devices": devices, "schedule": schedule}, compile)
     errors = errors_of(problem, batch, sol, absolute_sigma, errordef, sigma)
-    if text := mismatch(batch, sol, errors):
-        checks.warn(text)
     return with_derived(errors, derived, batch.mode)
-
-
-def mismatch(batch: Batch, sol: Solution, errors: Uncertainty) -> str | None:
-    """What to say if `sol` is one fit, but to other data. `errors_of` refuses such a batch."""
-    model, measured = batch.instance.model, errors._measured
-    if batch.shape or model.changing or any(map(is_tracer, (sol.objective, measured.value))):
-        return None
-    claimed, found = np.asarray(sol.objective), model.signed(np.asarray(measured.value))
-    slack = np.asarray(measured.slack) + jnp.finfo(claimed.dtype).eps ** 0.5 * np.abs(claimed)
-    if np.isclose(found, claimed, rtol=0, atol=np.nan_to_num(slack)) or not np.isfinite(claimed):
-        return None
-    return f"sol.objective is {claimed:.8g}, but the problem's data give {found:.8g} at sol.u; {OWN_DATA}"
 
 
 def read_fits(problem: OptimizationProblem, sol: Solution, given: Mapping[str, Any], compile: Any) -> Batch:
@@ -169,8 +156,10 @@ def errors_of(
         measured = each_fit_in_stages(
             functools.partial(quadratic_model), by_hessian, ["stretched_hvp"], batch, u, *args
         )
-    if fits and not model.changing:
-        measured = _reproducing(measured, model.signed(namespace(sol.objective).asarray(sol.objective)))
+    if not model.changing:
+        with own_precision():
+            same = check_own_data(sol.objective, model.signed(measured.value), measured.slack)
+        measured = _blanked(measured, same)
     tied = None
     if model.ties is not None:
         program = functools.partial(tied_errors, len(model.ties.places))
@@ -188,6 +177,7 @@ def errors_of(
         box=tuple(tuple(real_vectors(x).tolist()) for x in domain[1:])
         if domain and not transforming()
         else (),
+        matrices_follow_u0=True,
     )
     return Uncertainty(leaves, measured, namespace(success).asarray(success), unknowns, tied)
 
@@ -295,27 +285,18 @@ def _read_unknowns(model: Model, sol: Solution, fits: tuple[int, ...]) -> Leaves
     ]
 
 
-def _reproducing(measured: Measured, value: Array) -> Measured:
-    """Refuse data other than those fitted; under `jit` they get NaN, as fits without a value always do."""
-    xp = namespace(measured.value, value)
-    found, slack = xp.asarray(measured.value), xp.asarray(measured.slack)
-    with np.errstate(invalid="ignore"):
-        same = xp.abs(found - value) <= slack
-    if xp is np and same.all():
+def _blanked(measured: Measured, same: Array) -> Measured:
+    """With NaN for the errors of the fits whose data are not known to be the `same` as those fitted."""
+    on_host = namespace(same) is np
+    if on_host and same.all():
         return measured
-    if xp is np and len(wrong := np.flatnonzero(~same & np.isfinite(value))):
-        raise ValueError(
-            f"The data do not reproduce sol.objective in {len(wrong):,} of {len(same):,} fits: fit "
-            f"{wrong[0]} has {value[wrong[0]]:.8g}, but they give {found[wrong[0]]:.8g}. Pass "
-            "uncertainty the same data and mask that solve_batch was given."
-        )
 
     def blanked(x: Array) -> Array:
-        if isinstance(x, np.ndarray):
+        if on_host and isinstance(x, np.ndarray):
             x[~same] = np.nan  # in place, as these can fill much of the memory
             return x
         with own_precision():
-            return where_rows(~same, np.nan, x)
+            return jnp.where(jnp.expand_dims(same, range(np.ndim(same), x.ndim)), x, np.nan)
 
     names = [x for x in ("stderr", "covariance", "correlation") if getattr(measured, x) is not None]
     spread = measured.spread._replace(sigma=blanked(measured.spread.sigma))

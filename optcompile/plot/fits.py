@@ -4,14 +4,20 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
 from optcompile.base import checks
-from optcompile.base.arrays import Array, PyTree
+from optcompile.base.arrays import Array, Leaves, PyTree, cast
 from optcompile.base.context import precision
+from optcompile.base.modes import AUTO
+from optcompile.batch.arguments import Batch
+from optcompile.core import Objective
 from optcompile.core.solution import Solution
-from optcompile.fitting.errors import OWN_DATA, Uncertainty
+from optcompile.fitting.chunks import each_fit
+from optcompile.fitting.errors import Uncertainty
+from optcompile.fitting.own_data import check_own_data
 from optcompile.plot.panels import panels, refuse_batch
 from optcompile.problem import CurveFitProblem, instance_of
 from optcompile.problem.tracing import evaluated
@@ -34,7 +40,6 @@ class _Data(NamedTuple):
     sigma: np.ndarray | None
     fitted: np.ndarray  # which points were
     counts: bool = False
-    squares: bool = False  # whether the objective is known to be half the sum of the squared residuals
 
     def residuals(self, curve: np.ndarray) -> tuple[np.ndarray, str]:
         """With their name."""
@@ -64,7 +69,8 @@ def fit(
     """Plot data, the fitted curve and its confidence band, with the residuals below.
 
     Call it as `fit(problem, result)` for a `CurveFitProblem`, and otherwise as `fit(model, x, y, result)`. A
-    problem whose `y` is an image gets three panels: the data, the fit and the residuals.
+    problem whose `y` is an image gets three panels: the data, the fit and the residuals. The first form
+    refuses a result that was fitted to other data; the second draws it beside any.
 
     Args:
         model: The problem; or `model(u, x)`, the curve at the points `x`.
@@ -94,6 +100,8 @@ def fit(
         raise TypeError("prediction needs the errors; give uncertainty(problem, sol) as result.")
     if not isinstance(components or {}, Mapping) or not all(map(callable, (components or {}).values())):
         raise TypeError(f"components must be a dict of functions of (u, x), not {components!r:.60}.")
+    if isinstance(model, CurveFitProblem):
+        _check_own_data(model, data, result)
     if data.y.ndim == 2 and isinstance(model, CurveFitProblem) and not (components or prediction):
         return _images(function, data, result, axes)
     if data.y.ndim != 1 or getattr(data.x, "shape", None) != data.y.shape or np.iscomplexobj(data.y):
@@ -117,9 +125,7 @@ def fit(
 def _of_problem(problem: CurveFitProblem) -> _Data:
     fitted = np.asarray(instance_of(problem).inputs.data.masks[0])
     sigma = None if problem.sigma is None else np.asarray(problem.sigma)
-    return _Data(
-        problem.x, np.asarray(problem.y), sigma, fitted, problem.noise == "poisson", problem.loss == "linear"
-    )
+    return _Data(problem.x, np.asarray(problem.y), sigma, fitted, problem.noise == "poisson")
 
 
 def _read(x: Any, y: Any, sigma: Any, mask: Any) -> _Data:
@@ -229,7 +235,7 @@ def _curves(
         )
         top.set_ylim(view)
     top.legend()
-    residuals, label = _residuals(data, at_data, result)
+    residuals, label = data.residuals(at_data)
     bottom.axhline(0, color=line.get_color())
     bottom.errorbar(x[kept], residuals[kept], **dots)
     bottom.set_ylabel(label)
@@ -238,7 +244,7 @@ def _curves(
 
 def _images(model: CurveFunction, data: _Data, result: Uncertainty | Solution, axes: Any) -> "Figure":
     (image,), _ = _evaluate([model], data.x, data.y.shape, result)
-    residuals, label = _residuals(data, image, result)
+    residuals, label = data.residuals(image)
     y, residuals = (np.where(data.fitted, a, np.nan) for a in (data.y, residuals))
     figure, (left, middle, right) = panels(axes, 3, ncols=3, figsize=(11, 3.4))
     scale, most = {"vmin": np.nanmin([y, image]), "vmax": np.nanmax([y, image])}, np.nanmax(np.abs(residuals))
@@ -254,16 +260,22 @@ def _images(model: CurveFunction, data: _Data, result: Uncertainty | Solution, a
     return figure
 
 
-def _residuals(data: _Data, curve: np.ndarray, result: Uncertainty | Solution) -> tuple[np.ndarray, str]:
-    """As `data.residuals`, with a warning if the result is a fit to other data."""
-    residuals, label = data.residuals(curve)
-    if not data.squares:
-        return residuals, label
-    value = np.asarray(result.objective if isinstance(result, Solution) else result._measured.value)
-    found, whole = (np.linalg.norm(x[data.fitted]) for x in (residuals, data.residuals(2 * curve)[0]))
-    if abs(found - np.sqrt(2 * value)) > np.finfo(value.dtype).eps ** 0.5 * (found + whole):
-        checks.warn(f"result is not a fit to the data that are drawn; {OWN_DATA}")
-    return residuals, label
+def _check_own_data(problem: CurveFitProblem, data: _Data, result: Uncertainty | Solution) -> None:
+    instance = instance_of(problem)
+    if isinstance(result, Solution):
+        leaves, claimed = instance.model.unknowns.template.arrays(result.u), result.objective
+    else:
+        leaves, claimed = result._u, result._measured.value
+    u = instance.model.unknowns.join(map(cast, leaves, instance.model.unknowns.dtypes))
+    found = each_fit(_objective, ["value"], Batch(instance, {}, (), mode=AUTO), u)
+    # There is no Jacobian to show how much the model's terms cancel, so half of its digits may be rounding.
+    sizes = data.residuals(2 * data.y)[0][data.fitted]
+    rounding = float(jnp.finfo(claimed.dtype).eps) ** 0.5 * np.linalg.norm(sizes)
+    check_own_data(np.asarray(claimed), found, rounding * (rounding + np.sqrt(2 * np.abs(found))))
+
+
+def _objective(objective: Objective, u: Leaves) -> Array:
+    return objective.call("value", u).value
 
 
 def _succeeded(result: Uncertainty | Solution) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, PyTree, cast, flatten_real, is_inexact, unflatten_real
 from optcompile.base.checks import warn
+from optcompile.base.ordering import check_order, map_in_order
 from optcompile.problem import jacobian
 from optcompile.problem.blackbox import UnknownShapeError, calls_in
 from optcompile.problem.conversion import numeric_shape
@@ -53,7 +54,7 @@ class Caller:
                 roots = dataclasses.replace(self, wider=wider, anew=False)._roots(u, p, state)
         for name, root in roots.items():
             if self.unknowns.joined:
-                root.rewrite(functools.partial(restacked, gathers="loss" in self.given))
+                root.rewrite(restacked)
             check_closure(self.given[self.name if name == "f" else name], root)
         if n := crosses_column(roots["f"]):
             warn(
@@ -71,8 +72,7 @@ class Caller:
         if self.given["cons"] is not None:
             roots["cons"] = self._traced(self._cons, args)
         if self.given.get("jac") is not None:
-            residuals = jax.tree.leaves(roots["f"].output.residual)
-            roots["jac"] = self._traced(functools.partial(self._jac, residuals), args)
+            roots["jac"] = self._traced(functools.partial(self._jac, roots["f"].output.residual), args)
         if ties := self.ties:
             roots["tied"] = Function(lambda u, *_: ties.values(u, self.real), args)
         if "hessp" in self.given:
@@ -97,7 +97,8 @@ class Caller:
         last = () if self.state is None else (self.state.fill(state),)
         forms = [last, ()] if last and name != self.name else [last]  # only the objective must take the state
         for rest in forms:
-            if self.given["p"] is None and _accepts(fn, 1 + len(rest)):
+            needs_no_data = self.given["p"] is None or (name == "cons" and not _accepts(fn, 2))
+            if needs_no_data and _accepts(fn, 1 + len(rest)):
                 return call_user(name, fn, first, *rest)
             if _accepts(fn, 2 + len(rest), unknown=rest is forms[-1]):
                 return call_user(name, fn, first, self._data(p), *rest)
@@ -132,13 +133,14 @@ class Caller:
 
     def _residual(self, *args: Leaves) -> Evaluation:
         out = self._evaluate(*args)
-        residual = jax.tree.map(lambda x: x if is_inexact(x) else x.astype(self.real), as_arrays(out.value))
+        residual = map_in_order(lambda x: x if is_inexact(x) else x.astype(self.real), as_arrays(out.value))
         if not sum(leaf.size for leaf in jax.tree.leaves(residual)):
             raise ValueError("residual returned nothing; return an array with one entry for each data point.")
         return out._replace(value=None, residual=residual)
 
     def _grad(self, u: Leaves, *rest: Leaves) -> Leaves:
         result, likes = self._call("grad", u, *rest), self.unknowns.likes
+        check_order("grad", result, self.unknowns.tree, "return a dict shaped like u0")
         leaves = jax.tree.leaves(result, is_leaf=lambda node: numeric_shape(node) is not None)
         leaves = [jnp.asarray(x) for x in leaves if is_operand(x) or isinstance(x, list | tuple)]
         if (found := [x.shape for x in leaves]) != (wanted := [x.shape for x in likes]):
@@ -148,9 +150,9 @@ class Caller:
             return grad
         return unflatten_real(self.ties.pulled_back(u, flatten_real(grad, self.real)[:, None])[:, 0], u)
 
-    def _jac(self, residuals: Leaves, u: Leaves, *rest: Leaves) -> Array:
+    def _jac(self, residual: PyTree, u: Leaves, *rest: Leaves) -> Array:
         given = self._call("jac", u, *rest)
-        columns = jacobian.read_columns(given, residuals, list(self.unknowns.likes), self.real)
+        columns = jacobian.read_columns(given, residual, self.unknowns.tree, self.real)
         return self.ties.pulled_back(u, columns) if self.ties else columns
 
     def _cons(self, *args: Leaves) -> PyTree:

@@ -174,4 +174,4 @@ def as_array(value: Any) -> Array:
 
 def as_arrays(tree: PyTree) -> PyTree:
     """What a user's function returned, with each list of numbers as one array."""
-    return jax.tree.map(as_array, tree, is_leaf=lambda x: numeric_shape(x) is not None)
+    return map_in_order(as_array, tree, is_leaf=lambda x: numeric_shape(x) is not None)

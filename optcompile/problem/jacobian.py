@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from optcompile.base.arrays import Array, Leaves, PyTree, cast, flatten_real, real_size
+from optcompile.base.ordering import check_order, map_in_order
 from optcompile.base.reductions import is_tall
 from optcompile.problem.derivatives import Traces
 from optcompile.problem.inputs import as_arrays
@@ -59,9 +60,11 @@ def automatic(traces: Traces) -> Function:
     return traces.differentiate("value", [by(ways[mode]) for mode in modes], instead="jac")
 
 
-def read_columns(given: PyTree, residuals: Leaves, u: Leaves, real: Any) -> Array:
+def read_columns(given: PyTree, residual: PyTree, unknowns: PyTree, real: Any) -> Array:
     """The columns of what `jac` returned: one matrix, or blocks as `jax.jacobian` gives them."""
-    blocks = jax.tree.leaves(as_arrays(given))
+    keyed = map_in_order(lambda _: unknowns, residual)
+    check_order("jac", given, keyed, "return dicts of blocks, as `jax.jacobian` does")
+    blocks, residuals, u = map(jax.tree.leaves, (as_arrays(given), residual, unknowns))
     whole = sum(r.size for r in residuals), sum(x.size for x in u)
     found, wanted = [x.shape for x in blocks], [r.shape + x.shape for r in residuals for x in u]
     if found == wanted:

@@ -20,7 +20,7 @@ from optcompile.base.context import (
     transforming,
     x64_enabled,
 )
-from optcompile.base.ordering import map_in_order
+from optcompile.base.ordering import check_order, map_in_order
 from optcompile.problem import bounds
 from optcompile.problem.bounds import open_box
 from optcompile.problem.calls import Caller
@@ -370,6 +370,9 @@ class OptimizationProblem:
         if not feeds:
             rows = {"residuals": model.residual_count, "constraints": model.constraint_count}
             check_shape(self.sparsity, {what: count for what, count in rows.items() if count}, model.size)
+        if not isinstance(self.sparsity, str | None):
+            entries = caller.unknowns.tree, traces.output.residual, model.constraints
+            check_order("sparsity", self.sparsity, entries, "pass sparsity='auto'")
         return model
 
     def _traces(self, roots: dict[str, Function], real: np.dtype) -> Traces:

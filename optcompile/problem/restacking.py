@@ -17,12 +17,10 @@ _FEWEST = 128  # leaves in a stack; with fewer, a fit may be one kernel
 _RESHAPES = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze")
 
 
-def restacked(closed: Any, gathers: bool) -> Any:
+def restacked(closed: Any) -> Any:
     """A closed jaxpr whose first argument is the vector, with each large stack as one operation.
 
-    That is a slice if the leaves are in order. If not, they stay as they are unless it `gathers`: the
-    gradient of a gather is a scatter, which keeps a loop from being one kernel and halves its speed. A large
-    fit is no single kernel anyway, and its Jacobians are what compiles slowest.
+    That is a slice if the leaves are in order, and otherwise a gather.
     """
     vector, equations = closed.jaxpr.invars[0], []
     places = {vector: np.arange(vector.aval.size)}  # where in the vector each element of a variable is from
@@ -30,7 +28,7 @@ def restacked(closed: Any, gathers: bool) -> Any:
     for equation in closed.jaxpr.eqns:
         if len(moved := _follow(equation, places)) == 1:
             count = counts[equation.outvars[0]] = sum(counts.get(x, 1) for x in equation.invars)
-            if len(equation.invars) > 1 and count >= _FEWEST and (gathers or _in_order(moved[0])):
+            if len(equation.invars) > 1 and count >= _FEWEST:
                 read = jax.make_jaxpr(functools.partial(_read, moved[0]))(spec(vector.aval))
                 equation = calling(equation, read).replace(invars=[vector])
         equations.append(equation)
@@ -71,11 +69,7 @@ def _moved(equation: Any, places: list[np.ndarray]) -> list[np.ndarray]:
     return [places[0].reshape(result.shape)] if alike else []
 
 
-def _in_order(places: np.ndarray) -> bool:
-    return places.size > 0 and bool(np.all(np.diff(places.ravel()) == 1))
-
-
 def _read(places: np.ndarray, vector: Array) -> Leaves:
-    if _in_order(places):
+    if places.size and np.all(np.diff(places.ravel()) == 1):
         return [vector[places.min() : places.max() + 1].reshape(places.shape)]
     return [vector.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)]

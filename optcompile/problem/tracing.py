@@ -14,6 +14,7 @@ import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, PyTree, spec
 from optcompile.base.context import is_tracer
+from optcompile.base.ordering import flatten_with_orders, in_order
 from optcompile.interpreter import NoRuleError, Program, WorkLimitError
 from optcompile.problem.fingerprint import Key, equations, fingerprint
 from optcompile.problem.jaxprs import closed_jaxpr, detached, exact_except_on_cpu, rewritten
@@ -63,13 +64,13 @@ class Function:
         def flat(*leaves: Array) -> Leaves:
             consts, args = jax.tree.unflatten(tree, leaves)
             bound = (functools.partial(base, own) for base, own in zip(bases, consts, strict=True))
-            results, structure = jax.tree.flatten(fn(*bound, *args))
-            outputs.append(structure)
+            results, *structure = flatten_with_orders(fn(*bound, *args))
+            outputs.extend(structure)
             return results
 
         self.closed = rewritten(closed_jaxpr(flat, leaves), lambda node: on_floats(detached(node)))
-        (self._output_tree,) = outputs
-        self.output = self._output_tree.unflatten(map(spec, self.closed.out_avals))
+        self._output_tree, orders = outputs
+        self.output = in_order(self._output_tree.unflatten(map(spec, self.closed.out_avals)), orders)
         pairs = zip(self.closed.consts, self.closed.jaxpr.constvars, strict=True)
         own = [x if isinstance(x, jax.Array) else np.asarray(x, variable.aval.dtype) for x, variable in pairs]
         self._own = len(own)

@@ -51,6 +51,12 @@ def test_a_weighted_line_with_its_goodness_and_table():
     assert_allclose([errors.pvalue, errors.aic, errors.bic], expected)
 
 
+def test_a_constraint_needs_no_data():
+    problem = LINE.remake(cons=lambda u: u["slope"] + u["offset"], lcons=2, ucons=2)
+    slope = np.sum((X - 1) * (Y - 2) / SIGMA**2) / np.sum((X - 1) ** 2 / SIGMA**2)
+    assert_allclose(list(oc.solve(problem).u.values()), [slope, 2 - slope])
+
+
 def gaps(array, index):
     return np.where(np.arange(12) == index, np.nan, array)
 
@@ -103,7 +109,7 @@ def test_a_cube_gives_maps():
     for index in zip(*np.nonzero(sol.success), strict=True):
         values, covariance = polyfit(cube[index], np.isfinite(cube[index]), np.full(12, noise[index]))
         assert_allclose(list(sol[index].u.values()), values)
-        assert_allclose(errors[index].covariance, covariance[::-1, ::-1])
+        assert_allclose(errors[index].covariance, covariance)
     assert sol[..., 1].u["slope"].shape == (2,) and sol[sol.success].u["slope"].shape == (5,)
     assert_array_equal(pd.DataFrame(errors.to_dict())["slope stderr"], errors.stderr["slope"].ravel())
     with pytest.raises(IndexError, match="2 by 3"):

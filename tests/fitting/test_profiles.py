@@ -197,8 +197,6 @@ def test_a_background_that_empty_bins_press_onto_zero_inflates_no_error():
 
 def test_a_fit_to_other_data_is_not_passed_off():
     sol = oc.solve(PROBLEM.remake(y=COUNTS + 3))
-    with pytest.warns(UserWarning, match="give the problem that fit's data"):
-        oc.uncertainty(PROBLEM, sol)
     with pytest.raises(ValueError, match="give the problem that fit's data"):
         oc.profile(PROBLEM, sol)
 

@@ -154,14 +154,14 @@ def test_a_loose_integration_still_has_errors():
         assert sol.success or "did not converge" in str(errors)
 
 
-def test_a_gap_leaves_the_layout_alone_and_other_data_get_a_warning(recwarn):
+def test_a_gap_leaves_the_layout_alone_and_other_data_are_refused(recwarn):
     y = narrow(3.0, X) + 0.01 * np.cos(X)
     problem = oc.CurveFitProblem(narrow, 1.0, X, np.where(X[7] == X, np.nan, y))
     errors = oc.uncertainty(problem, oc.solve(problem))
     figure = optcompile.plot.fit(problem, errors, prediction=True)
     figure.draw_without_rendering()
     assert figure.axes[0].get_position().height > 0.6 and not recwarn
-    with pytest.warns(UserWarning, match="not a fit to the data that are drawn"):
+    with pytest.raises(ValueError, match="do not reproduce"):
         optcompile.plot.fit(problem.remake(y=2 * y), errors)
 
 
@@ -198,3 +198,23 @@ def test_outliers_decide_neither_the_criteria_nor_the_prediction_band():
     band = optcompile.plot.fit(problems[1], parabola, prediction=True).axes[0].collections[-1]
     x, edge = band.get_paths()[0].vertices.T
     assert_allclose(np.abs(edge - np.polyval(parabola.values, x)), 1.96 * 0.1, rtol=0.15)
+
+
+@pytest.mark.parametrize("options", [{}, {"loss": "soft_l1"}, {"noise": "poisson"}], ids=str)
+def test_only_a_fits_own_data_give_errors_or_a_plot(options):
+    x = np.arange(1.0, 9.0)
+    counts = np.array([[3, 1, 4, 1, 5, 9, 2, 6], [3, 1, 4, 1, 5, 9, 2, 7]], float)
+    problem = oc.CurveFitProblem(lambda u, x: u * x, 1.0, x, counts[0], **options)
+    own = problem.remake(y=counts[1])
+    sol = oc.solve(own)
+    for call in (oc.uncertainty, oc.profile, optcompile.plot.fit):
+        with pytest.raises(ValueError, match=r"do not reproduce sol.objective.*problem.remake\(y="):
+            call(problem, sol)
+    assert np.isfinite(oc.uncertainty(own, sol).stderr)
+
+
+def test_other_data_give_nan_under_a_transformation(x64):
+    problem = oc.CurveFitProblem(lambda u, x: u, 1.0, None, [1.0, 3.0])
+    sol = oc.solve(problem)
+    stderr = jax.jit(lambda y: oc.uncertainty(problem.remake(y=y), sol).stderr)
+    assert_allclose([stderr(problem.y), stderr(2 * problem.y)], [1, np.nan])

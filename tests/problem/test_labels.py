@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import optcompile as oc
+from optcompile.base.ordering import user_order
 from optcompile.scipy import least_squares
 
 pd, xr = pytest.importorskip("pandas"), pytest.importorskip("xarray")
@@ -131,7 +132,9 @@ NAMED = {"peaks": [Peak(np.zeros(2), 0.0), Peak(np.zeros(2), 0.0)], "m": np.zero
 def by_name(u0, u):
     problem = oc.OptimizationProblem(bowl, u0)
     names = oc.uncertainty(problem, oc.solve(problem, EXACT, maxiters=1)).names
-    return dict(zip(names, np.concatenate([np.ravel(x) for x in jax.tree.leaves(u)]), strict=True))
+    return dict(
+        zip(names, np.concatenate([np.ravel(jax.tree.leaves(u)[x]) for x in user_order(u)]), strict=True)
+    )
 
 
 @pytest.mark.slow

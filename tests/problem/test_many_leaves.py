@@ -116,7 +116,7 @@ def test_a_large_stack_of_leaves_is_read_at_once(order, shape, stack):
 
     expected = stacked(u0, np)
     weights = np.arange(expected.size).reshape(expected.shape)
-    problem = oc.LeastSquaresProblem(lambda u: weights * stacked(u) + u["k000"].sum(), u0)
+    problem = oc.OptimizationProblem(lambda u: jnp.sum((weights * stacked(u) + u["k000"].sum()) ** 2) / 2, u0)
     value, grad = oc.derivatives(problem).value_and_grad(u0)
     assert value == pytest.approx(np.sum((weights * expected + values[0].sum()) ** 2) / 2)
     assert sum(np.sum(grad[name] * x) for name, x in u0.items()) == pytest.approx(2 * value)  # by Euler

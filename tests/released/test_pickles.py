@@ -96,7 +96,7 @@ def test_an_error_report_prints_and_propagates(name):
 def test_a_solution_gets_its_errors():
     errors = oc.uncertainty(definitions.line(), load("solution-least-squares"))
     covariance = np.polyfit(definitions.TIMES, definitions.READINGS, 1, cov=True)[1]
-    assert_allclose(errors.covariance, covariance[::-1, ::-1])
+    assert_allclose(errors.covariance, covariance)
 
 
 def test_hess_inv_is_an_operator():
