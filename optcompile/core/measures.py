@@ -79,8 +79,11 @@ class Origin(NamedTuple):
         top = cast(inf_norm(point.u), point.value.dtype)
         return cls(lax.select(top > 0, top, top.dtype.type(1)), point.value)
 
+    def is_near(self, magnitude: Array) -> Array:
+        return magnitude <= _NEAR * self.size
+
     def following(self, point: Point) -> "Origin":
-        near = inf_norm(point.u) <= _NEAR * self.size
+        near = self.is_near(inf_norm(point.u))
         return self._replace(value=lax.select(near, point.value, self.value))
 
     def is_lost(self, objective: Objective, point: Point) -> Array:

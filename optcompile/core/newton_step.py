@@ -24,6 +24,7 @@ from optcompile.core.measures import (
     rounding_at_minimum,
     tolerance,
 )
+from optcompile.core.monitor import Monitor
 from optcompile.core.objective import Objective
 from optcompile.core.point import Course, Point
 from optcompile.core.secants import Secant, Spacing
@@ -63,20 +64,20 @@ def advance(
     point: Point,
     trial: Point,
     opening: Array,
-    largest: PyTree,
-    size: PyTree,
+    monitor: Monitor,
 ) -> tuple[Estimate, Course, Array]:
     """Take in the difference from `point` to `trial`, or begin if `opening`, and aim the next.
 
     Also returns whether the estimate is complete. The course is then the Newton step, or a way off a saddle.
     """
     real, eps, tiny = objective.dtype.type, objective.eps, np.finfo(objective.dtype).tiny
+    largest, size = monitor.magnitudes, monitor.size(objective, point.u)
     free, to_bounds = _free(objective, point, size)
 
     # Is this difference good, or must it be tried at another length?
     level = old.level + tiny / eps**2  # so that no curvature underflows
     secant = Secant.between(objective, point, trial, largest, level)
-    search, again = secants.adapted(objective, old.search, secant, point.value, level, largest)
+    search, again = secants.adapted(objective, old.search, secant, point.value, level, monitor)
     negative = _leads_down(objective, secant, point, trial, course) & ~opening
     again &= ~opening & ~negative
     settled = ~again & ~opening

@@ -13,6 +13,7 @@ from jax import lax
 from optcompile.base.arrays import Array, PyTree
 from optcompile.base.hints import computed_once
 from optcompile.base.trees import dot, each, inf_norm
+from optcompile.core.monitor import Monitor
 from optcompile.core.objective import Objective
 from optcompile.core.point import Point
 
@@ -87,11 +88,11 @@ class Spacing(NamedTuple):
 
 
 def adapted(
-    objective: Objective, old: Spacing, secant: Secant, value: Array, level: Array, largest: PyTree
+    objective: Objective, old: Spacing, secant: Secant, value: Array, level: Array, monitor: Monitor
 ) -> tuple[Spacing, Array]:
     """The spacing after this secant, and whether to try again with it."""
     real, eps = objective.dtype.type, objective.eps
-    too_long = _is_too_long(objective, old, secant, value, level, largest)
+    too_long = _is_too_long(objective, old, secant, value, level, monitor)
     # Any other shape may be noise, which fades over a longer move, or else a feature that a shorter resolves.
     doubtful = secant.resolved & ~secant.has_shape(ANY_POWER[0], QUADRATIC[1])
 
@@ -119,7 +120,7 @@ def adapted(
 
 
 def _is_too_long(
-    objective: Objective, old: Spacing, secant: Secant, value: Array, level: Array, largest: PyTree
+    objective: Objective, old: Spacing, secant: Secant, value: Array, level: Array, monitor: Monitor
 ) -> Array:
     eps, curvature = objective.eps, lax.abs(secant.curvature)
     noise = eps**_NOISE * lax.abs(value)
@@ -127,10 +128,13 @@ def _is_too_long(
     quadratic = departure < _DEPARTURE * curvature + noise + eps**FAINT * level
 
     # Far from zero, a move that changes the value much is not local. But at an exact fit, every move does.
-    share = inf_norm(secant.move) / inf_norm(largest)
-    inexact = curvature * (eps**_AIMED / share) ** 2 < lax.abs(value)
+    share = inf_norm(secant.move) / inf_norm(monitor.magnitudes)
+    fewest = _FEWEST_ROUNDINGS * objective.machine_eps
+    has_fallen = lax.abs(value) <= eps**0.5 * lax.abs(monitor.first)
+    exact_share = jnp.where(has_fallen, objective.dtype.type(eps**_AIMED), min(fewest, eps**_AIMED))
+    inexact = curvature * (exact_share / share) ** 2 < lax.abs(value)
     overshot = (old.retries <= 0) & inexact & (curvature > noise)
-    finest = max(_FEWEST_ROUNDINGS * objective.machine_eps, objective.machine_eps**_FINEST)
+    finest = max(fewest, objective.machine_eps**_FINEST)
     overshot &= share * _SHORTENING > finest
     overshot |= (old.retries != 0) & (curvature > level) & (share > finest)
     return ~quadratic | overshot

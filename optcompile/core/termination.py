@@ -93,9 +93,8 @@ def advance(objective: Objective, now: Progress, point: Point, trial: Point, usa
 
     def difference(old: tuple[Estimate, Course, Array]) -> tuple[Estimate, Course, Array]:
         estimate, course, phase = old
-        size = now.monitor.size(objective, point.u)
         estimate, course, complete = newton_step.advance(
-            objective, estimate, course, point, trial, phase == HALTED, now.monitor.magnitudes, size
+            objective, estimate, course, point, trial, phase == HALTED, now.monitor
         )
         return estimate, course, lax.select(complete, CHECKING, DIFFERENCING)
 
@@ -159,7 +158,8 @@ def _check(objective: Objective, now: Progress, point: Point, trial: Point, usab
     # Decide. A minimum at zero always leaves a way forward, so a vanishing step is taken as the last.
     reltol = tolerance(objective)
     vanished = verdict.is_value_zero(step, reltol)
-    last = exhausted | (step.vanishing & vanished)
+    creeping = actual.lower & (actual.noise == 0) & ~vanished  # down an asymptote, until patience ends
+    last = (exhausted & ~creeping) | (step.vanishing & vanished)
     converged = verdict.has_converged(step._replace(noise=actual.noise), last, reltol)
     converged = vouched | (converged & (last | vanished | ~actual.substantial))
     zero = lax.abs(point.value) <= step.rounding  # so that the differences may be rounding too

@@ -16,7 +16,7 @@ from optcompile.core.codes import NO_MINIMUM
 from optcompile.core.coordinates import Form
 from optcompile.core.flat import FlatSolver, blank_point
 from optcompile.core.measures import runaway
-from optcompile.core.point import CHECKING, IDLE, STARTING, TRYING, SolverState
+from optcompile.core.point import CHECKING, IDLE, STARTING, TRYING, Outcome, SolverState
 from optcompile.core.solver import within_tolerances
 from optcompile.solvers.parts import restart_test
 from optcompile.solvers.parts.box_transform import fold, margins, unfold
@@ -37,7 +37,7 @@ class DirectSearch(FlatSolver):
         ReturnCode.Success: "Converged: a second search, begun beside this point, found the same minimum.",
         ReturnCode.Stalled: (
             "Could not lower the objective, nor confirm a minimum: it is flat here, or restarts ended "
-            "elsewhere, as noise or a sharp crease makes them. Try another start."
+            "elsewhere, as redundant unknowns, noise or a sharp crease make them. Try another start."
         ),
         **NO_MINIMUM,
         ReturnCode.InitialFailure: (
@@ -45,6 +45,9 @@ class DirectSearch(FlatSolver):
             "elsewhere."
         ),
     }
+
+    def _has_rare_work(self, size: int) -> bool:
+        return True  # the probes of a plateau
 
     def _first_steps(self, objective: Objective, u: Array) -> Array:
         """How far the first run looks along each axis."""
@@ -159,6 +162,10 @@ class DirectSearch(FlatSolver):
         over = starting | (stepped & ~ended) | judged | (code != ReturnCode.Default)
         phase = first_code((over, IDLE), ((polling & ~opened) | ended, CHECKING), otherwise=TRYING)
         return SolverState(best, current.optimality, code, state, test, phase=phase)
+
+    def _finish(self, objective: Objective, current: SolverState) -> Outcome:
+        level = restart_test.level_axes(objective, current.termination, current.point)
+        return Outcome(current.point, current.optimality, flat=objective.mask(level.astype(objective.dtype)))
 
 
 def _evaluated(objective: Objective, rows: Array) -> tuple[Array, Point]:

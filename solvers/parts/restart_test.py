@@ -41,6 +41,7 @@ _LEAST_RISE = 0.01  # of the poll's largest: a restart lengthens a step that ros
 _MOST_GROWTH = 30  # of such a step, unless the poll had to double it: then the size says nothing
 _FAILURES = 5  # restarts in a row that neither lower nor confirm the best point, before giving up
 _FEW_RESTARTS = 2  # after more, a confirmation must be repeated, since among many runs two agree by chance
+_UNDETERMINED = 0.005  # of an unknown: two runs that end further apart, at one value, are in a valley
 _NOISE_MARGIN, _MOST_NOISE = 4, 0.7  # times the variation; the power of the tolerance that limits its share
 _ZERO = 1e-12  # of the poll's least rise, or the first value if less: values so close are the same
 
@@ -253,6 +254,12 @@ def shortening(test: RestartTest, first_steps: Array) -> Array:
     return jnp.where((longer > 0) & (longer < first_steps), longer / first_steps, 1)
 
 
+def level_axes(objective: Objective, test: RestartTest, point: Point) -> Array:
+    """Those along which the last poll found no change on either side."""
+    changes = lax.abs(test.poll.changes[:-1]).reshape(2, -1)
+    return (changes <= significant(objective, point.value)).all(0)
+
+
 class _Surroundings(NamedTuple):
     """What a poll shows."""
 
@@ -305,6 +312,18 @@ def _agrees(objective: Objective, test: RestartTest, lower: _Minimum, around: _S
     return same & lax.is_finite(ours.value) & lax.is_finite(theirs.value)
 
 
+def _is_far_along_a_valley(test: RestartTest, point: Point, origin: Origin, rises: Array) -> Array:
+    """Whether two runs have ended apart, in an unknown that matters and that has grown far beyond the start.
+
+    Values cannot tell a level valley, as of a redundant model, from one whose fall is lost in rounding. The
+    second draws a search outwards, so a valley that far out is not trusted, unless the fit there is exact.
+    """
+    magnitudes = lax.abs(point.u)
+    apart = lax.abs(test.run.lowest.u - test.best.u) > _UNDETERMINED * magnitudes
+    exact = lax.abs(point.value) <= _ZERO * inf_norm(rises)
+    return anywhere(apart & (rises > 0) & ~origin.is_near(magnitudes)) & ~exact
+
+
 def verdict(objective: Objective, test: RestartTest, point: Point) -> tuple[RestartTest, Array, Array]:
     """After the poll: the test for the next run, that run's steps, and the code."""
     around = _surroundings(objective, test, point)
@@ -317,6 +336,7 @@ def verdict(objective: Objective, test: RestartTest, point: Point) -> tuple[Rest
     confirmed = agrees & test.trusted
     failures = lax.select(improved | moved | agrees, np.int32(0), test.failures + one)
     origin, curvature = Origin.at(Point(test.start, test.start_value)), inf_norm(rises) / test.step**2
+    plateau |= _is_far_along_a_valley(test, point, origin, rises)
     code = first_code(
         ((confirmed & plateau) | (failures >= _FAILURES), ReturnCode.Stalled),
         (confirmed & seems_unbounded(objective, origin, point, curvature), ReturnCode.Unstable),

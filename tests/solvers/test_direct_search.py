@@ -90,11 +90,11 @@ def test_minima_that_are_not_isolated_or_not_smooth(solver):
 
 
 @both
-def test_the_objective_has_one_call_site(solver):
+def test_the_objective_has_one_call_site_and_two_for_a_plateau(solver):
     problem = oc.OptimizationProblem(lambda u: jax.lax.erf(u).sum(), np.ones(2), lb=0)
     assert (
         str(jax.make_jaxpr(lambda u0: oc.solve(problem.remake(u0=u0), solver).u)(np.ones(2))).count(" erf ")
-        == 1
+        == 3
     )
 
 
