@@ -1,5 +1,6 @@
 """`Program`: a jaxpr with a NumPy function in the place of each equation."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -123,7 +124,8 @@ def _operation(equation: Any, types: Types) -> Operation:
         empty = arrays if equation.primitive.multiple_results else arrays[0]
         return lambda *_: empty
     try:
-        return RULES[name](types, **{key: value for key, value in params.items() if key not in _IDLE})
+        with equation.ctx.manager if name.startswith("random_") else contextlib.nullcontext():
+            return RULES[name](types, **{key: value for key, value in params.items() if key not in _IDLE})
     except TypeError as error:
         raise NoRuleError(f"{name} with the parameters {', '.join(params)}") from error
 

@@ -1,5 +1,6 @@
 """A key that is equal for two jaxprs only if they compute the same thing."""
 
+import functools
 import hashlib
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
@@ -71,9 +72,16 @@ def fingerprint(closed: Any) -> Hashable:
             params = {"call_jaxpr": params["call_jaxpr"]}
         elif equation.primitive.name in _IDLE_PARAMETERS:
             params = {**params, _IDLE_PARAMETERS[equation.primitive.name]: None}
-        return equation.primitive, use(equation.invars), freeze(params), define(equation.outvars)
+        inputs = use(equation.invars)
+        return equation.primitive, inputs, freeze(params), _settings(equation.ctx), define(equation.outvars)
 
     return define(jaxpr.constvars), define(jaxpr.invars), tuple(map(describe, jaxpr.eqns)), use(jaxpr.outvars)
+
+
+@functools.lru_cache(64)
+def _settings(context: Any) -> str:
+    """Those of JAX under which an equation was traced and will be lowered, such as its random numbers'."""
+    return repr(context)
 
 
 def freeze(value: Any) -> Any:

@@ -1,21 +1,24 @@
 """A cache key as a name that means the same in every process, for the keys that have one."""
 
+import contextlib
 import enum
 import functools
 import hashlib
 import importlib.metadata
+import importlib.resources
 import os
 import platform
 import re
 import types
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
 import jax
 import jaxlib
 import numpy as np
-from jax.extend import core
+from jax.extend import backend, core
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec, Sharding
 
 from optcompile.base.primitives import is_jax_primitive
@@ -25,20 +28,28 @@ from optcompile.problem.fingerprint import Key, freeze
 _PACKAGES = ("jax", "jaxlib", "numpy", "scipy", "optax", "jaxopt")
 _KNOWN_MODULES = {"builtins", "abc", "ml_dtypes", "optcompile", *_PACKAGES}
 
-# The printed forms of these say all that there is to them. JAX does not export those that are given by name.
-_PRINTED = (
-    str, bytes, int, float, enum.Enum, np.dtype, type(None), jax.core.ShapedArray, jax.tree_util.PyTreeDef,
-    Sharding, PartitionSpec, AbstractMesh, jax.Device, jax.lax.DotAlgorithm,
-)  # fmt: skip
+# The printed forms of these say all that there is to them.
+_PLAIN = (str, bytes, int, float, enum.Enum, np.dtype, type(None), jax.core.ShapedArray, jax.lax.DotAlgorithm)
+# So do these, but they may differ between two processes that run the same. JAX does not export the last few.
+_PRINTED = (jax.tree_util.PyTreeDef, Sharding, PartitionSpec, AbstractMesh, jax.Device)
 _PRINTED_BY_NAME = {"UnspecifiedValue", "FTTuple", "FTPyTree", "KeyTy", "PRNGImpl"}
 
 
-def _source_digest() -> bytes:
-    root, digest = Path(__file__).parents[1], hashlib.sha256()
-    for folder, _, names in sorted(os.walk(root, followlinks=True)):
-        for path in sorted(Path(folder, name) for name in names if name.endswith(".py")):
-            digest.update(path.relative_to(root).as_posix().encode() + path.read_bytes())
-    return digest.digest()
+def _modules(folder: Traversable) -> Iterator[bytes]:
+    """The names and code of a package's modules, whether it is installed as files or as a zip archive."""
+    for item in sorted(folder.iterdir(), key=lambda item: item.name):
+        if item.name.endswith((".py", ".pyc")):
+            yield item.name.encode() + item.read_bytes()
+        elif item.is_dir() and item.name != "__pycache__":
+            yield from _modules(item)
+
+
+def _source_digest() -> bytes | None:
+    """None where the code cannot be read, as in a frozen application."""
+    with contextlib.suppress(OSError):
+        if code := b"".join(_modules(importlib.resources.files("optcompile"))):
+            return hashlib.sha256(code).digest()
+    return None
 
 
 _SOURCE = _source_digest()  # now, since the files may change while this process goes on with the old code
@@ -50,38 +61,67 @@ class _Transient(Exception):
 
 def digest(key: Hashable, devices: Sequence[Any]) -> str | None:
     """The name of a key's program, as compiled here for these devices; None if it can have none."""
+    if _SOURCE is None:
+        return None
     hardware = [(x.id, x.device_kind, x.client.platform_version) for x in devices]
-    setting = (
-        _SOURCE,
-        _installation(),
-        hardware,
-        os.environ.get("XLA_FLAGS"),
-        sorted(jax.config.values.items()),
-    )
+    setting = _SOURCE, _installation(), hardware, _compiler_flags(), sorted(jax.config.values.items())
     try:
-        return hashlib.sha256(f"{setting}{_spelt(key)}".encode()).hexdigest()
+        return hashlib.sha256(f"{setting}{_spelt(key, _exact_name)}".encode()).hexdigest()
     except _Transient:
         return None
 
 
-def _spelt(part: Any) -> str:
+def partial_digest(key: Hashable) -> str:
+    """Equal for the same computation in any process with the same `software_digest`.
+
+    What has no lasting name, such as a callback, counts only by its kind.
+    """
+
+    def kind(part: Any) -> str:
+        return part.name if isinstance(part, core.Primitive) else type(part).__name__
+
+    return hashlib.sha256(_spelt(key, kind).encode()).hexdigest()
+
+
+@functools.cache
+def software_digest() -> str:
+    """Of all else that may change the trace of a function: any package, or the devices."""
+    packages = sorted({f"{x.name} {x.version}" for x in importlib.metadata.distributions()})
+    setting = _SOURCE, platform.python_version(), packages, jax.default_backend(), jax.device_count()
+    return hashlib.sha256(str(setting).encode()).hexdigest()
+
+
+def _spelt(part: Any, name_of: Callable[[Any], str]) -> str:
+    """`name_of` spells whatever is not plain."""
     if isinstance(part, Key):
-        return _spelt(part.parts)
+        return _spelt(part.parts, name_of)
     if isinstance(part, tuple):
-        return f"({','.join(map(_spelt, part))})"
+        return f"({','.join(_spelt(x, name_of) for x in part)})"
     if isinstance(part, frozenset):
-        return _spelt(tuple(sorted(map(_spelt, part))))
+        return str(sorted(_spelt(x, name_of) for x in part))
+    if isinstance(part, type | types.FunctionType) and _is_known(part) and "<" not in part.__qualname__:
+        return f"{part.__module__}.{part.__qualname__}"
+    if _is_known(type(part)) and isinstance(part, _PLAIN):
+        return repr(part)
+    if _is_known(type(part)) and hasattr(part, "in_avals_flat"):  # the operation of a `call_hi_primitive`
+        return _spelt(freeze((part.params, part.in_avals_flat)), name_of)
+    return name_of(part)
+
+
+def _exact_name(part: Any) -> str:
     if isinstance(part, Mesh):
         return f"{part!r}{[] if part.empty else part.device_ids.tolist()}"
     if isinstance(part, core.Primitive) and is_jax_primitive(part):
         return part.name
-    if isinstance(part, type | types.FunctionType) and _is_known(part) and "<" not in part.__qualname__:
-        return f"{part.__module__}.{part.__qualname__}"
     if _is_known(type(part)) and (isinstance(part, _PRINTED) or type(part).__name__ in _PRINTED_BY_NAME):
         return repr(part)
-    if _is_known(type(part)) and hasattr(part, "in_avals_flat"):  # the operation of a `call_hi_primitive`
-        return _spelt(freeze((part.params, part.in_avals_flat)))
     raise _Transient(part)
+
+
+def _compiler_flags() -> Hashable:
+    """XLA reads its flags once, so the options that it has may not be those in the environment."""
+    options = backend.get_compile_options(num_replicas=1, num_partitions=1).SerializeAsString()
+    return options, os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")
 
 
 def _is_known(code: Any) -> bool:

@@ -160,14 +160,28 @@ def test_the_least_recently_used_go_when_it_is_full(folder, afresh, compiles, mo
     for path in entries(folder):
         os.utime(path, (0, 0))
     monkeypatch.setattr(disk, "CAPACITY", 2.5 * max(path.stat().st_size for path in entries(folder)))
-    notes = folder / "programs" / "notes"
+    notes = folder / "optcompile-programs" / ("0" * 64)
     notes.write_text("not ours")
+    os.utime(notes, (0, 0))
     afresh(2)
     afresh(4)
     assert len(entries(folder)) == 3 and notes.exists()
     with compiles(0):
         afresh(2)
         afresh(4)
+
+
+@posix
+def test_what_else_is_in_the_users_folder_stays_as_it_is(folder, afresh, monkeypatch):
+    (folder / "programs").mkdir(parents=True)
+    for path in (folder, folder / "programs"):
+        (path / ("0" * 64)).write_text("named by a hash")
+        path.chmod(0o755)
+    before = {path: path.stat().st_mode for path in (folder, *folder.rglob("*"))}
+    monkeypatch.setattr(disk, "CAPACITY", 1)
+    afresh()
+    assert {path: path.stat().st_mode for path in before} == before
+    assert len(entries(folder)) == 2
 
 
 def test_writers_of_one_entry_do_not_harm_each_other(folder, afresh, compiles):
@@ -201,10 +215,13 @@ def test_a_large_state_and_random_keys_come_back_from_the_disk(folder, afresh, c
 
 @pytest.mark.slow
 def test_beside_the_cache_of_jax(python, tmp_path):
-    """XLA cannot save again what it has loaded, so a program from that cache must not enter ours."""
+    """XLA cannot save again what it has loaded, so a program from that cache must not enter ours.
+
+    JAX's cache is bounded and private too.
+    """
     script = """
         import shutil, sys, jax, optcompile as oc
-        from optcompile.xla import cache
+        from optcompile.xla import cache, disk
 
         oc.enable_persistent_cache(sys.argv[1])
         jax.monitoring.register_event_listener(lambda name, **_: "cache_hits" in name and print("hit"))
@@ -212,9 +229,18 @@ def test_beside_the_cache_of_jax(python, tmp_path):
         for turn in range(4):
             print(oc.derivatives(oc.OptimizationProblem(lambda u: u**2, 0.0)).value(3.0))
             if turn == 1:
-                shutil.rmtree(sys.argv[1] + "/programs")
+                shutil.rmtree(sys.argv[1] + "/optcompile-programs")
+
+        disk.CAPACITY = 1
+        for power in range(3, 9):
+            jax.jit(lambda x: x**power)(1.0)
     """
-    assert python(script, tmp_path / "cache").split() == ["9.0", "9.0", "hit", "9.0", "hit", "9.0"]
+    folder = tmp_path / "cache"
+    folder.mkdir(0o755)
+    (folder / "notes-cache").touch()
+    assert python(script, folder).split() == ["9.0", "9.0", "hit", "9.0", "hit", "9.0"]
+    assert [path.parent.name for path in entries(folder)] == ["cache", "optcompile-jax"]
+    assert os.name != "posix" or (folder / "optcompile-jax").stat().st_mode & 0o077 == 0
 
 
 def test_another_librarys_primitive_is_kept_by_what_it_lowers_to(folder, afresh, compiles):

@@ -1,6 +1,8 @@
 """Cache keys: equal for the same computation and only for it, in memory and on disk."""
 
+import importlib.resources
 import itertools
+import zipfile
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +15,7 @@ import optcompile as oc
 from optcompile.core.options import Options
 from optcompile.core.plan import Plan
 from optcompile.problem import instance_of
-from optcompile.xla.digest import digest
+from optcompile.xla.digest import _source_digest, digest
 
 DATA = np.array([1.0, 2.0], np.float32)
 START = np.zeros(2, np.float32)
@@ -122,3 +124,41 @@ def test_a_name_follows_our_source_and_the_installation(part, monkeypatch):
     usual = name("key")
     monkeypatch.setattr(f"optcompile.xla.digest.{part}", b"other" if part == "_SOURCE" else lambda: "other")
     assert name("key") != usual
+
+
+def test_objectives_that_differ_only_in_their_kind_of_random_numbers():
+    def draw(partitionable):
+        with jax.threefry_partitionable(partitionable):
+            return jax.random.uniform(jax.random.key(0), (2,), np.float32)
+
+    for partitionable in (True, False):
+        problem = general(lambda u: jnp.sum((u - draw(partitionable)) ** 2))  # noqa: B023
+        sol = oc.solve(problem, oc.GradientDescent(0.5), maxiters=1, reltol=0, compile="auto")
+        np.testing.assert_allclose(sol.u, draw(partitionable))
+
+
+def test_our_source_is_read_from_a_zip_archive_too(tmp_path, monkeypatch):
+    def source(**modules):
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.zip"
+        with zipfile.ZipFile(path, "w") as archive:
+            for module, text in modules.items():
+                archive.writestr(f"optcompile/core/{module}.py", text)
+        monkeypatch.setattr(importlib.resources, "files", lambda name: zipfile.Path(path, f"{name}/"))
+        return _source_digest()
+
+    assert source(loop="1") == source(loop="1") != source(loop="2")
+    monkeypatch.setattr("optcompile.xla.digest._SOURCE", source())
+    assert name("key") is None
+
+
+@pytest.mark.slow
+def test_a_name_follows_the_flags_that_xla_has_read(python):
+    script = """
+        import os, jax
+        from optcompile.xla.digest import _source_digest, digest
+
+        devices = jax.devices()
+        os.environ["XLA_FLAGS"] = ""
+        print(digest("key", devices))
+    """
+    assert python(script, XLA_FLAGS="") != python(script, XLA_FLAGS="--xla_cpu_enable_fast_math=true")
