@@ -8,12 +8,16 @@ A checkpoint is written under another name and renamed when it is whole, and it 
 deleted. So whatever has the name above is complete, however the process ended.
 """
 
+import contextlib
 import hashlib
 import json
+import logging
 import os
 import re
 import shutil
-from collections.abc import Mapping
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +33,8 @@ _KEPT = 2  # checkpoints, so that one is left if the disk damages the newest
 _NAME = re.compile(r"optcompile-\d{10}")
 _PARTIAL = ".partial"
 _MANIFEST, _ARRAYS = "manifest.json", "arrays"
+_INDEX = "manifest.ocdbt"  # among the arrays: Orbax's list of what all processes wrote
+_PLAIN_PATH = re.compile(r"([\w /:-]|\.[a-zA-Z0-9])*")  # TensorStore keeps `.__lock` for itself
 
 
 def _orbax() -> Any:
@@ -37,6 +43,40 @@ def _orbax() -> Any:
     except ImportError as error:
         raise ImportError("checkpoint= needs Orbax: pip install 'optcompile[checkpoint]'.") from error
     return orbax.checkpoint
+
+
+@contextlib.contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """The folder, or a link to it. Orbax takes a path for a pattern, and a backslash for a separator."""
+    if _PLAIN_PATH.fullmatch(folder.as_posix()):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "link")
+        with contextlib.suppress(OSError):  # Windows may allow no link
+            link.symlink_to(folder, target_is_directory=True)
+        yield link if link.exists() else folder
+
+
+@contextlib.contextmanager
+def _without_noise() -> Iterator[None]:
+    """Orbax logs an error that it also raises. Then each transfer that was under way prints a traceback."""
+    logger, hook = logging.getLogger("absl"), sys.unraisablehook
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.ERROR
+
+    def report(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            hook(unraisable)
+
+    logger.addFilter(is_news)
+    sys.unraisablehook = report
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
+    sys.unraisablehook = hook  # not after an error, since those transfers end later
 
 
 def _checkpoints(folder: Path) -> list[Path]:
@@ -108,7 +148,12 @@ class Archive:
             else orbax.RestoreArgs(restore_type=np.ndarray)
             for name in names
         }
-        return self.checkpointer.restore(path / _ARRAYS, restore_args=how)
+        with _without_noise(), _plainly_named(path / _ARRAYS) as arrays, contextlib.ExitStack() as stack:
+            if not (arrays / _INDEX).exists():  # as earlier releases left it, in a folder such as `run[1]`
+                scratch = stack.enter_context(tempfile.TemporaryDirectory())
+                arrays = shutil.copytree(arrays, Path(scratch, _ARRAYS))
+                self.checkpointer.handler.finalize(arrays)
+            return self.checkpointer.restore(arrays, restore_args=how)
 
     def write(self, iteration: int, arrays: Mapping[str, Array], manifest: Mapping[str, Any]) -> None:
         path = self.folder / f"optcompile-{iteration:010d}"
@@ -117,7 +162,8 @@ class Archive:
             if self.leads:
                 self._sweep()
                 partial.mkdir()
-            self.checkpointer.save(partial / _ARRAYS, dict(arrays))
+            with _without_noise(), _plainly_named(self.folder) as folder:
+                self.checkpointer.save(folder / partial.name / _ARRAYS, dict(arrays))
             if self.leads:
                 _seal(partial, {"format": FORMAT, "arrays": list(arrays), **manifest})
                 partial.rename(path)
@@ -125,9 +171,7 @@ class Archive:
                 for old in self.checkpoints()[:-_KEPT]:
                     old.rename(old.with_suffix(_PARTIAL))
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-            raise OSError(
-                f"Could not write the checkpoint {path}; earlier ones are intact. The cause: {error!s:.300}"
-            ) from error
+            raise _unwritten(path, error) from None
         finally:
             if self.leads:
                 self._sweep()
@@ -165,6 +209,14 @@ def _checksum(manifest: Mapping[str, Any]) -> str:
 def _file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _unwritten(path: Path, error: Exception) -> OSError:
+    """With the system's own words for the cause, which TensorStore puts deep within its message."""
+    text = f"Could not write the checkpoint {path}; earlier ones are intact. The cause:"
+    found = re.search(r"os_error_code='(\d+)'", str(error))
+    number = int(found[1]) if found else getattr(error, "errno", None)
+    return OSError(number, f"{text} {os.strerror(number)}.") if number else OSError(f"{text} {error!s:.300}")
 
 
 def _damaged(path: Path, how: str) -> ValueError:

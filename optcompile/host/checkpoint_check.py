@@ -1,4 +1,4 @@
-"""Evaluate a problem's functions, to tell them from others that have the same data."""
+"""Evaluate a problem's functions, to tell them from others where their traces cannot."""
 
 import functools
 import math
@@ -13,6 +13,9 @@ from optcompile.base.context import precision
 from optcompile.core import Objective
 from optcompile.problem import Instance
 from optcompile.xla.functions import Compiled
+
+_NUDGE = 4  # units in the last place of the unknowns, which change a function by its rounding error
+_NOISE_MARGIN = 16  # times one sample of that error
 
 
 def _values(objective: Objective, u: Leaves) -> Array:
@@ -77,10 +80,18 @@ class CheckpointCheck:
             return np.asarray(program(list(map(program.placement.put, u, self.shardings)))).tolist()
 
     def _agrees(self, name: str, saved: Mapping[str, Sequence[float]], u: Leaves) -> bool:
-        tolerance, scales = self._model.eps ** (1 / 3), np.abs(np.nan_to_num(saved["at u0"]))
-        return len(scales) == len(self._at_start(name)) and all(
-            math.isclose(old, new, rel_tol=tolerance, abs_tol=tolerance**2 * scale)
-            or (math.isnan(old) and math.isnan(new))
-            for where, now in (("at u0", self._at_start(name)), ("at u", self._at(name, u)))
-            for old, new, scale in zip(saved[where], now, scales, strict=False)
+        model, at_start, at_u = self._model, self._at_start(name), self._at(name, u)
+        if len(saved["at u0"]) != len(at_start):
+            return False
+        rounding = max(model.eps, float(np.finfo(model.real).eps) ** (2 / 3))
+        tolerance = rounding**0.5 if model.feeds else rounding  # a GPU rounds their products to a few digits
+        with precision(model.x64):
+            nudged = [x * (1 - _NUDGE * float(jnp.finfo(x.dtype).eps)) for x in u]
+        with np.errstate(invalid="ignore"):
+            noise = np.nan_to_num(np.subtract(self._at(name, nudged), at_u))
+        floors = rounding * np.abs(np.nan_to_num(at_start)) + _NOISE_MARGIN * np.abs(noise)
+        return all(
+            math.isclose(old, new, rel_tol=tolerance, abs_tol=floor) or (math.isnan(old) and math.isnan(new))
+            for where, now in (("at u0", at_start), ("at u", at_u))
+            for old, new, floor in zip(saved[where], now, floors, strict=False)
         )

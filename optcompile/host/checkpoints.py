@@ -18,7 +18,7 @@ from optcompile.host.hooks import Hook
 from optcompile.host.identity import difference, identify, outline
 from optcompile.host.interrupts import deferring_interrupts
 from optcompile.host.job import Job
-from optcompile.host.migration import renamed
+from optcompile.host.migration import migrated_identity, renamed
 from optcompile.host.session import Session
 from optcompile.host.streaming import Streaming
 from optcompile.xla.binding import bind
@@ -95,7 +95,8 @@ class Checkpointing(Hook):
 
         session, manifest = self.session, self.archive.manifest(path)
         iteration, saved = manifest["iteration"], manifest["state"]
-        refuse_if(what := difference(manifest["identity"], self.identity), what)
+        identity = migrated_identity(manifest["identity"], session.instance.inputs.data.domain)
+        refuse_if(what := difference(identity, self.identity), what)
         found = renamed(saved, self.state)
         names = {
             x: old for x, old in found.items() if x in self.state and saved[old] == outline(self.state[x])

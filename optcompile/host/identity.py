@@ -1,6 +1,7 @@
-"""What makes two solves the same, in terms that outlast the process and the version of JAX.
+"""What makes two solves the same, in terms that outlast the process.
 
-No jaxpr enters it. Arrays count by their digests, and the user's functions by the values that they return.
+Arrays count by their digests, and the user's functions by the digest of their traces. An upgrade changes
+traces, and a trace cannot see into a black box: there `checkpoint_check.py` tells functions apart.
 """
 
 import dataclasses
@@ -9,7 +10,7 @@ import hashlib
 import importlib.metadata
 import platform
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -24,8 +25,10 @@ from optcompile.base.hashing import mix
 from optcompile.base.hints import by_bits
 from optcompile.core import Solver
 from optcompile.host.session import Session
-from optcompile.problem import Inputs, Model, Stream
+from optcompile.problem import Inputs, Stream
 from optcompile.problem.fingerprint import equations
+from optcompile.problem.tracing import Function
+from optcompile.xla.digest import partial_digest, software_digest
 
 _DEPTH = 16  # of closures within closures that are searched for hyperparameters
 
@@ -41,6 +44,8 @@ def identify(session: Session) -> dict[str, Any]:
     names, split = leaf_names(model.unknowns.tree), model.unknowns.split
     limits = [split(arrays) for arrays in (*(inputs.box or ()), inputs.fixed) if arrays]
     tolerances = float(options.tolerance(model)), float(options.abstol)
+    roots = model.traces.roots
+    constants = {name: _constants(function) for name, function in roots.items()}
     return {
         "exact": {
             "solver": _describe(solver),
@@ -48,7 +53,7 @@ def identify(session: Session) -> dict[str, Any]:
             "structure of u0": [
                 f"{name} {outline(x)}".strip() for name, x in zip(names, model.unknowns.likes, strict=True)
             ],
-            "data in p": _digests(inputs.data._replace(p=p)),
+            "data in p": _digests(inputs.data._replace(p=p, domain=None)),
             "batching": [
                 [feed.length, feed.batch_size, feed.shuffle, int(seed)]
                 for feed, seed in zip(model.feeds, inputs.seeds, strict=True)
@@ -67,7 +72,9 @@ def identify(session: Session) -> dict[str, Any]:
             ".".join(platform.python_version_tuple()[:2]),
             *map(importlib.metadata.version, ("jax", "optax")),
         ],
-        "closed over": _closed_over(model),
+        "closed over": _by_outline(x for digests in constants.values() for x in digests),
+        "trace": partial_digest(tuple((name, x.key, *constants[name]) for name, x in roots.items())),
+        "software": software_digest(),
     }
 
 
@@ -87,6 +94,8 @@ def difference(saved: dict[str, Any], now: dict[str, Any]) -> str | None:
         before, after = set(saved["closed over"][kind]), set(now["closed over"][kind])
         if before - after and after - before:
             return f"other data in an array, {kind}, that the problem's functions close over"
+    if saved.get("software") == now["software"] and saved["trace"] != now["trace"]:
+        return "another objective: its functions or their derivatives had other operations or numbers"
     return None
 
 
@@ -122,18 +131,19 @@ def _scattered_digest(array: Array) -> Array:
     return words.sum(dtype=np.uint32)
 
 
-def _closed_over(model: Model) -> dict[str, list[str]]:
-    """The digests of the arrays in the traces of the user's functions, by type and shape."""
-    found: dict[str, set[str]] = {}
-    for name in model.traces.roots.keys() & {"f", "grad", "cons"}:
-        function = model.traces.roots[name]
-        inner = [x for equation in equations(function.closed) for x in equation.params.values()]
-        inner = [x for item in inner for x in (item if isinstance(item, tuple) else [item])]
-        consts = [x for item in inner if isinstance(item, core.ClosedJaxpr) for x in item.consts]
-        for array in (*function.consts, *consts):
-            array = array if isinstance(array, jax.Array) else np.asarray(array)
-            found.setdefault(outline(array), set()).add(_digest(array))
-    return {kind: sorted(digests) for kind, digests in found.items()}
+def _constants(function: Function) -> list[str]:
+    """The digests of the arrays in a trace."""
+    inner = [x for equation in equations(function.closed) for x in equation.params.values()]
+    inner = [x for item in inner for x in (item if isinstance(item, tuple) else [item])]
+    consts = [x for item in inner if isinstance(item, core.ClosedJaxpr) for x in item.consts]
+    return [_digest(x if isinstance(x, jax.Array) else np.asarray(x)) for x in (*function.consts, *consts)]
+
+
+def _by_outline(digests: Iterable[str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for digest in sorted(set(digests)):
+        found.setdefault(digest.rpartition(" ")[0], []).append(digest)
+    return found
 
 
 def _describe(value: Any) -> str:

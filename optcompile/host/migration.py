@@ -1,4 +1,4 @@
-"""Read the state in a checkpoint that an earlier release wrote.
+"""Read a checkpoint that an earlier release wrote.
 
 The leaves of a state are stored by name, and a name keeps its meaning for good. So a solver may change its
 private state freely: a leaf that means something new gets a new name, and a leaf that is only renamed gets a
@@ -8,6 +8,11 @@ unknowns, and then takes over every leaf that it does find.
 
 import re
 from collections.abc import Collection
+from typing import Any
+
+import jax
+
+from optcompile.problem.tracing import Domain
 
 # In order, as patterns and their replacements. Each must leave today's names as they are.
 _RENAMED = (
@@ -52,3 +57,11 @@ def renamed(saved: Collection[str], today: Collection[str]) -> dict[str, str]:
             new = new if new in today else re.sub(pattern, replacement, new)
         found[new] = old
     return found
+
+
+def migrated_identity(saved: dict[str, Any], domain: Domain | None) -> dict[str, Any]:
+    """Before a manifest had a trace, its data ended with the `domain` of a black box's differences."""
+    if "trace" in saved or domain is None:
+        return saved
+    data = saved["exact"]["data in p"][: -len(jax.tree.leaves(domain))]
+    return saved | {"exact": saved["exact"] | {"data in p": data}}

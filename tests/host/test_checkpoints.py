@@ -5,6 +5,7 @@ import json
 import os
 import pathlib
 import shutil
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +50,10 @@ def numbers(sol):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def upgrade(monkeypatch):
+    monkeypatch.setattr("optcompile.host.identity.software_digest", lambda: "another JAX")
 
 
 @pytest.fixture(scope="module")
@@ -235,11 +240,11 @@ def test_a_users_solver_whose_state_has_changed_is_refused(tmp_path):
         oc.solve(problem, Counting(), checkpoint=tmp_path)
 
 
-@pytest.mark.parametrize("recorded", [True, False], ids=["today's", "an earlier release's"])
-def test_a_mended_gradient_does_not_resume_the_wrong_one(recorded, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("upgraded", "recorded"), [(False, True), (True, True), (True, False)])
+def test_a_mended_gradient_does_not_resume_the_wrong_one(upgraded, recorded, tmp_path, monkeypatch):
     def solve(grad):
         problem = oc.OptimizationProblem(lambda u: jnp.sum((u - 1) ** 2), np.zeros(2), grad=grad)
-        return oc.solve(problem, oc.GradientDescent(0.25), maxiters=3, checkpoint=tmp_path)
+        return oc.solve(problem, oc.GradientDescent(0.25), maxiters=3, checkpoint=tmp_path, compile="never")
 
     def wrong(u):
         return 2 * (u - np.array([1, 0.5]))
@@ -248,8 +253,10 @@ def test_a_mended_gradient_does_not_resume_the_wrong_one(recorded, tmp_path, mon
         record = CheckpointCheck.record
         monkeypatch.setattr(CheckpointCheck, "record", lambda *args: {"values": record(*args)["values"]})
     first = solve(wrong)
+    if upgraded:
+        upgrade(monkeypatch)
     for mended in [lambda u: 2 * (u - 1), None][: 1 + recorded]:
-        with pytest.raises(ValueError, match="its grad or jac had other values"):
+        with pytest.raises(ValueError, match="other derivatives" if upgraded else "another objective"):
             solve(mended)
     assert solve(wrong).u.tolist() == first.u.tolist()
 
@@ -268,3 +275,87 @@ def test_a_donated_start_is_evaluated_before_it_goes(tmp_path):
         problem = oc.OptimizationProblem(lambda u: jnp.sum((u - 1) ** 2), u0, grad=lambda u: 2 * (u - 1))
         sol = oc.solve(problem, oc.GradientDescent(0.25), maxiters=steps, checkpoint=tmp_path, donate=True)
         assert sol.u.tolist() == [expected] * 2
+
+
+def descend(f, folder, steps, start=0.0):
+    problem = oc.OptimizationProblem(f, start)
+    options = {"maxiters": steps, "reltol": 0, "checkpoint": folder, "compile": "never"}
+    return oc.solve(problem, oc.GradientDescent(0.25), **options)
+
+
+def posterior(width, constant=1e6):
+    return lambda u: constant + (u - 1) ** 2 + (u / width) ** 2
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (posterior(10.0), posterior(5.0)),
+        (posterior(10.0, 1e20), posterior(np.nextafter(10.0, 0), 1e20)),
+        (lambda u: (u - 1) ** 2 + jax.nn.relu(u - 7), lambda u: (u - 1) ** 2 + jax.nn.relu(u - 0.75)),
+        (oc.blackbox(posterior(10.0)), oc.blackbox(posterior(9.0))),
+    ],
+    ids=["a prior", "one ulp", "only further on", "a black box"],
+)
+def test_only_the_same_objective_resumes(first, second, tmp_path):
+    descend(first, tmp_path, 1)
+    with pytest.raises(ValueError, match="objective"):
+        descend(second, tmp_path, 2)
+    assert descend(first, tmp_path, 2).u == descend(first, None, 2).u
+
+
+def test_after_an_upgrade_the_trace_may_differ_and_the_values_only_by_rounding(tmp_path, monkeypatch):
+    descend(posterior(10.0), tmp_path / "prior", 1)
+    times = 1.7e9 + np.linspace(0, 1, 9) ** 2  # whose residuals keep only seven digits
+    descend(lambda u: jnp.mean((1.7 * u - times) ** 2) / 4, tmp_path / "times", 1, 1e9)
+    upgrade(monkeypatch)
+    with pytest.raises(ValueError, match="other values"):
+        descend(posterior(9.0), tmp_path / "prior", 2)
+    descend(lambda u: jnp.mean((u + 0.7 * u - times) ** 2) / 4, tmp_path / "times", 2, 1e9)
+
+
+@pytest.mark.slow
+def test_the_same_objective_resumes_in_another_process(python):
+    """Its trace holds closures and containers, whose printed forms have addresses."""
+    pytest.importorskip("equinox")
+    script = """
+        import sys, equinox, jax, jax.numpy as jnp, numpy as np, optcompile as oc
+
+        def f(u):
+            layers = equinox.nn.MLP(1, 1, 2, 1, lambda x: jnp.tanh(x), key=jax.random.key(0))
+            bent = jax.checkpoint(lambda u: layers(u), policy=lambda *_, **__: True)(u)
+            return jax.lax.scan(lambda c, x: ({"sum": c["sum"] + x}, None), {"sum": 0.0}, bent)[0]["sum"]
+
+        problem, seen = oc.OptimizationProblem(f, np.zeros(1, np.float32)), []
+        options = {"maxiters": int(sys.argv[1]), "reltol": 0, "callback": seen.append, "compile": "never"}
+        oc.solve(problem, oc.GradientDescent(0.25), checkpoint="run", **options)
+        print(*(info.iteration for info in seen))
+    """
+    assert [python(script, steps, PYTHONHASHSEED=str(steps)).split() for steps in (1, 2)] == [["1"], ["2"]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other file systems allow fewer names")
+@pytest.mark.parametrize("name", ["run[1]", "a\\b*?", "a.__lock", os.fsdecode(b"\xff")], ids=ascii)
+def test_a_folder_may_have_any_name(name, tmp_path):
+    f = posterior(np.inf, 0.0)
+    assert [descend(f, tmp_path / name / "run", steps).u for steps in (1, 2)] == [0.5, 0.75]
+    assert os.listdir(tmp_path) == [name]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a limit on the size of files")
+@pytest.mark.slow
+def test_a_failed_write_prints_nothing_beside_its_error(python):
+    script = """
+        import os, resource, signal, traceback
+        import numpy as np, optcompile as oc
+
+        os.dup2(1, 2)
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+        problem = oc.OptimizationProblem(lambda u: (u**4).sum(), np.random.default_rng(0).random(5000))
+        try:
+            oc.solve(problem, oc.Adam(), maxiters=1, checkpoint="run", compile="never")
+        except OSError as error:
+            print(error.errno, "".join(traceback.format_exception(error)).count("Traceback"))
+    """
+    assert python(script, JAX_PLATFORMS="cpu").split() == [str(errno.EFBIG), "1"]

@@ -18,11 +18,12 @@ import optax
 
 import optcompile as oc
 
-FIXTURES = Path(__file__).parent / "f18c284"
+FIXTURES = Path(__file__).parent  # a folder for each release
+FIRST, SECOND = "f18c284", "28a26da"
 
 
-def unpack(archive, folder):
-    with tarfile.open(FIXTURES / archive) as file:
+def unpack(release, archive, folder):
+    with tarfile.open(FIXTURES / release / archive) as file:
         file.extractall(folder, filter="data")
     return folder
 
@@ -115,6 +116,37 @@ def streamed():
     return oc.OptimizationProblem(squares, np.zeros(2), oc.Stream(batches))
 
 
+# Problems that the first release could not state
+
+CHANNELS, COUNTS = np.arange(9), np.array([1, 2, 6, 13, 19, 12, 5, 3, 1])
+
+
+def lorentzian(u, x):
+    return u["height"] / (1 + ((x - u["centre"]) / u["width"]) ** 2) + u["floor"]
+
+
+def peak(**options):
+    """Its data are integers, and its keys are not sorted."""
+    start = {"width": 3.0, "height": 8.0, "floor": 0.25, "centre": 3.0}
+    return oc.CurveFitProblem(lorentzian, start, CHANNELS, COUNTS, fixed="floor", **options)
+
+
+def crossing():
+    """Its root is at (3, 4)."""
+    return oc.NonlinearProblem(lambda u: jnp.array([u @ u - 25, u[0] * u[1] - 12]), [1.0, 19.0])
+
+
+def sparse_valleys():
+    def residual(u):
+        return jnp.concatenate([1 - u[:-1], 10 * (u[1:] - u[:-1] ** 2)])
+
+    return oc.LeastSquaresProblem(residual, np.full(6, -0.5), sparsity="auto")
+
+
+def opaque_valley():
+    return oc.OptimizationProblem(oc.blackbox(rosenbrock), [-1.25, 1.0], 100.0)
+
+
 # Solvers
 
 
@@ -180,13 +212,18 @@ def derived(u):
     return {"at_ten": 10 * u["slope"] + u["offset"], "root": -u["offset"] / u["slope"]}
 
 
+def total(u):
+    """Likewise, for any unknowns."""
+    return sum(leaf.sum() for leaf in jax.tree.leaves(u))
+
+
 # Checkpoints
 
 FOLLOWED = 6  # iterations after each checkpoint that are compared with the release's
 
 
 class Halted(NamedTuple):
-    """A solve, the iteration of its checkpoint, and the leaves of its minimum."""
+    """A solve, the iteration of its checkpoint, and the leaves of its minimum if that is known."""
 
     problem: Callable[[], Any]
     solver: Any
@@ -216,6 +253,18 @@ HALTED = {
     "Chain-first-stage": Halted(valley, oc.Chain([(oc.Adam(0.0625), 10), oc.LBFGS()]), 6, [1, 1]),
     "Chain-last-stage": Halted(valley, oc.Chain([(oc.Adam(0.0625), 10), oc.LBFGS()]), 19, [1, 1]),
     "HeavyBall": Halted(bowl, HeavyBall(0.125, 0.75), 5, [1, 2]),
+}
+_AGAIN = ("LBFGS", "TrustRegionNewton", "NelderMead", "CMAES", "Adam-minibatches", "AugmentedLagrangian")
+CHECKPOINTS = {
+    FIRST: HALTED,
+    SECOND: {name: HALTED[name] for name in (*_AGAIN, "MultiStart")}
+    | {
+        "InteriorPoint": Halted(disc, None, 2, [3, 4]),
+        "curve": Halted(peak, None, 2, []),
+        "root": Halted(crossing, None, 1, [3, 4]),
+        "sparse": Halted(sparse_valleys, None, 3, [1] * 6),
+        "blackbox": Halted(opaque_valley, oc.BFGS(), 9, [1, 1]),
+    },
 }
 
 

@@ -3,9 +3,9 @@
 They must come from the release itself, so never write them again to make a test pass. From the root of this
 repository, in an environment with the test extras and the oldest supported JAX (0.10):
 
-    git worktree add ../release f18c284
+    git worktree add ../release 28a26da
     cp -r tests/released ../release/tests/ && touch ../release/tests/__init__.py
-    (cd ../release && python -m tests.released.make_fixtures "$OLDPWD/tests/released/f18c284")
+    (cd ../release && python -m tests.released.make_fixtures "$OLDPWD/tests/released/28a26da")
 
 With `-m`, Python imports the `optcompile` of the current folder, whichever is installed.
 """
@@ -27,7 +27,7 @@ import numpy as np
 import optcompile as oc
 import optcompile.scipy
 from tests.released import definitions, surface
-from tests.released.definitions import FOLLOWED, HALTED, READINGS, SOLVERS, flat, run_until
+from tests.released.definitions import CHECKPOINTS, FIRST, FOLLOWED, READINGS, SOLVERS, flat, run_until
 
 # No document names these members of `Solution`: they serve JAX and the library itself.
 UNDOCUMENTED = {"assemble", "deferred", "tree_flatten_with_keys", "tree_unflatten"}
@@ -138,14 +138,38 @@ def results():
     }
 
 
+def later_results():
+    """Of what the first release did not have."""
+    peak, sparse, disc = definitions.peak(sigma=0.5), definitions.sparse_valleys(), definitions.disc()
+    counted = definitions.peak(noise="poisson", lb={"width": 0})
+    tied = definitions.peak(tied={"width": lambda u: u["centre"] / 4})
+    curves = np.stack([definitions.COUNTS, 2 * definitions.COUNTS[::-1]])
+    fit, batch = oc.solve(peak), oc.solve_batch(peak, y=curves)
+    return {
+        "solution-curve": fit,
+        "solution-tied": oc.solve(tied),
+        "solution-root": oc.solve(definitions.crossing()),
+        "solution-blackbox": oc.solve(definitions.opaque_valley()),
+        "solution-failure": oc.solve(definitions.bowl().remake(p=[np.nan, 1.0])),
+        "fit-errors-curve": oc.uncertainty(peak, fit),
+        "fit-errors-batch": oc.uncertainty(peak, batch, y=curves),
+        "fit-errors-counts": oc.uncertainty(counted, oc.solve(counted)),
+        "fit-errors-tied": oc.uncertainty(tied, oc.solve(tied)),
+        "fit-errors-sparse": oc.uncertainty(sparse, oc.solve(sparse), absolute_sigma=True),
+        "fit-errors-constrained": oc.uncertainty(disc, oc.solve(disc)),
+        "profile": oc.profile(peak, fit),
+        "fresh-InteriorPoint": oc.InteriorPoint(),
+    }
+
+
 def read(errors):
     """Reading `stderr` caches it in the report, and so in its pickle."""
     assert errors.stderr
     return errors
 
 
-def write_pickles(folder):
-    values = results()
+def write_pickles(release, folder):
+    values = results() | ({} if release == FIRST else later_results())
     for name, make in SOLVERS.items():
         values[f"fresh-{name}"] = make()
         if name not in definitions.HOLDING_FUNCTIONS:
@@ -156,16 +180,18 @@ def write_pickles(folder):
         record = {"value": recorded(value)}
         if name.startswith("errors"):
             record["propagated"] = flat(value.propagate(definitions.derived))
+        if name.startswith("fit-errors"):
+            record["propagated"] = flat(value.propagate(definitions.total))
         if name.startswith("solution"):
             record["solver"] = re.search(r"(?:\(|by )(\w+)", str(value))[1]
         (folder / f"{name}.json").write_text(json.dumps(record))
 
 
-def write_checkpoints(folder):
-    for name, case in HALTED.items():
+def write_checkpoints(release, folder):
+    for name, case in CHECKPOINTS[release].items():
         halted, _ = run_until(case, case.iteration, checkpoint=folder / name)
         later, seen = run_until(case, case.iteration + FOLLOWED)
-        assert halted.retcode == later.retcode == oc.ReturnCode.Terminated, name
+        assert halted.retcode == oc.ReturnCode.Terminated and len(seen) == case.iteration + FOLLOWED, name
         _, afresh = run_until(case, FOLLOWED, case.problem().remake(u0=halted.u))
         record = {
             "iterates": seen[-FOLLOWED:],
@@ -173,8 +199,15 @@ def write_checkpoints(folder):
             "multipliers": flat(later.multipliers),
             "history": later.history and [part.tolist() for part in later.history],
             "afresh": afresh,
+            "end": flat(oc.solve(case.problem(), case.solver, **dict(case.options)).u),
         }
         (folder / f"{name}.json").write_text(json.dumps(record))
+
+
+def write_in_brackets(_, folder):
+    """Orbax took this name for a pattern, and left the checkpoint without its index."""
+    case = definitions.HALTED["HeavyBall"]
+    run_until(case, case.iteration, checkpoint=folder / "run[1]")
 
 
 def archive(write, path):
@@ -182,7 +215,7 @@ def archive(write, path):
         return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
     with tempfile.TemporaryDirectory() as folder:
-        write(Path(folder))
+        write(path.parent.name, Path(folder))
         with tarfile.open(path, "w:xz") as file:
             for entry in sorted(Path(folder).iterdir()):
                 file.add(entry, entry.name, filter=anonymous)
@@ -190,9 +223,12 @@ def archive(write, path):
 
 def main(target):
     target.mkdir(exist_ok=True)
-    text = json.dumps(public_surface(), indent=1)
-    one_line_lists = re.sub(r"\[\n[^{}]*?\n *\]", lambda match: json.dumps(json.loads(match[0])), text)
-    (target / "surface.json").write_text(one_line_lists + "\n")
+    if target.name == FIRST:
+        text = json.dumps(public_surface(), indent=1)
+        one_line_lists = re.sub(r"\[\n[^{}]*?\n *\]", lambda match: json.dumps(json.loads(match[0])), text)
+        (target / "surface.json").write_text(one_line_lists + "\n")
+    else:
+        archive(write_in_brackets, target / "brackets.tar.xz")
     archive(write_pickles, target / "pickles.tar.xz")
     archive(write_checkpoints, target / "checkpoints.tar.xz")
 

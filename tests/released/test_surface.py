@@ -9,7 +9,7 @@ import pytest
 import optcompile as oc
 from tests.released import definitions, surface
 
-RELEASED = json.loads((definitions.FIXTURES / "surface.json").read_text())
+RELEASED = json.loads((definitions.FIXTURES / definitions.FIRST / "surface.json").read_text())
 POSITIONAL, VARIADIC = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD"), ("VAR_POSITIONAL", "VAR_KEYWORD")
 
 
