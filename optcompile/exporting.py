@@ -13,7 +13,7 @@ from optcompile.core import Solver
 from optcompile.core.options import HOST_OPTIONS, Options
 from optcompile.core.plan import Plan
 from optcompile.core.report import whole_solve
-from optcompile.problem import Instance
+from optcompile.problem import OptimizationProblem, instance_of
 from optcompile.problem.spreading import children_of
 from optcompile.xla.placement import lacking_precision
 
@@ -31,10 +31,13 @@ def read_platforms(platforms: Any) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def export(instance: Instance, solver: Solver, options: Options, platforms: list[str] | None) -> Any:
+def export(
+    problem: OptimizationProblem, solver: Solver, options: Options, platforms: list[str] | None
+) -> Any:
     options.refuse(
         (*HOST_OPTIONS, "history"), "in an export, which gives only the result; compile without it."
     )
+    instance = instance_of(problem)
     model, inputs = instance.model, instance.inputs
     if model.blackboxes:
         raise ValueError("A problem with a blackbox cannot be exported, since that calls back into Python.")
@@ -56,6 +59,9 @@ def export(instance: Instance, solver: Solver, options: Options, platforms: list
             _constant, plan.operands(inputs._replace(u0=[], data=inputs.data._replace(p=[])))
         )
         data = operands.inputs.data._replace(p=in_order(p_places, p))
+        if data.masks and not model.feeds:  # the gaps in a curve's data decide them
+            remade = problem.remake(p=model.p.fill(data.p))
+            data = data._replace(masks=instance_of(remade).inputs.data.masks)
         start = unknowns.join(in_order(u_places, u0))
         operands = operands._replace(inputs=operands.inputs._replace(u0=start, data=data))
         report = whole_solve(plan, operands, np.int32(options.limit(model, solver)))

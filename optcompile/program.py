@@ -110,15 +110,16 @@ class Program:
         """The whole solve, to be saved with `serialize()` and run where only JAX is installed.
 
         Its `call(u0, p)` returns a dict with `u`, `objective` and `retcode`. A named tuple or a module
-        among them is a dict of its arrays. Bounds, options and closed-over arrays are built in. A `float64`
-        solve must be called with `jax_enable_x64` on.
+        among them is a dict of its arrays. Bounds, options and closed-over arrays are built in. A curve fit
+        leaves out the NaN points of each call's data. A `float64` solve must be called with
+        `jax_enable_x64` on.
 
         Args:
             platforms: Any of `"cpu"`, `"cuda"`, `"rocm"` and `"tpu"`, present here or not. By default that of
                 JAX's default backend.
         """
         platforms = None if platforms is None else exporting.read_platforms(platforms)
-        return exporting.export(self._instance, self._solver, self._options, platforms)
+        return exporting.export(self._problem, self._solver, self._options, platforms)
 
     def __repr__(self) -> str:
         return repr(self.report())

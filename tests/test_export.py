@@ -117,3 +117,15 @@ def test_refusals():
         oc.compile(FIT, DESCENT).export(platforms=["gpu"])
     with pytest.raises(ValueError, match=r"maxtime.*in an export"):
         oc.compile(FIT, DESCENT, maxtime=1).export()
+
+
+def test_an_export_leaves_out_the_gaps_of_the_data_that_it_is_called_on(x64):
+    whole = {"x": np.ones(4), "y": np.array([1.0, 2.0, 4.0, 9.0]), "sigma": np.ones(4)}
+
+    def without(name, point):
+        return whole | {name: np.where(np.arange(4) == point, np.nan, whole[name])}
+
+    problem = oc.CurveFitProblem(lambda u, x: u * x, 0.0, **without("y", 3), mask=np.arange(4) > 0)
+    call = jax.jit(oc.compile(problem, oc.GradientDescent(0.25), maxiters=60, reltol=0).export().call)
+    assert call(0.0, whole)["u"] == pytest.approx(5)
+    assert [call(0.0, without(name, 1))["u"] for name in whole] == pytest.approx([6.5] * 3)
