@@ -17,6 +17,7 @@ from optcompile.core.options import Options
 from optcompile.core.plan import Plan
 from optcompile.core.solution import Solution
 from optcompile.host.driver import Driver
+from optcompile.host.interrupts import deferring_interrupts
 from optcompile.implicit.inline import solve_inline
 from optcompile.interpreter import WorkLimitError
 from optcompile.problem import OptimizationProblem
@@ -80,8 +81,9 @@ def solve_batch(
     check_problem(problem)
     own = "u0", "p", "lb", "ub", "mask", "x", "y", "sigma", "devices", "schedule"
     checks.check_names(options, (*Options._fields, *own), "option")
-    batch = read_batch(problem, u0, p, lb, ub, mask, devices, schedule, x=x, y=y, sigma=sigma)
-    return solve_all(batch, solver, options)
+    with deferring_interrupts(once=True):  # until the job runs, and has a solution to hand over
+        batch = read_batch(problem, u0, p, lb, ub, mask, devices, schedule, x=x, y=y, sigma=sigma)
+        return solve_all(batch, solver, options)
 
 
 def solve_all(

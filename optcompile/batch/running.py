@@ -22,7 +22,10 @@ from optcompile.core import ReturnCode
 from optcompile.core.codes import NEEDS_FULL
 from optcompile.core.plan import Plan
 from optcompile.core.solution import Solution, Statics
+from optcompile.host.driver import Driver
+from optcompile.host.interrupts import stop_deferring
 from optcompile.host.job import Job
+from optcompile.problem.blackbox import deferring_errors
 from optcompile.xla.builder import build
 from optcompile.xla.routines import Routines
 
@@ -47,7 +50,7 @@ class BatchJob(Job):
 
     total: int
     unit = "fit"
-    abandoned = False
+    abandoned = False  # whether a black box raised, and then gave only NaN, so that no failure holds
     compiled = False  # whether XLA runs any pass
 
     def __init__(self, plan: Plan, batch: Batch, mode: str) -> None:
@@ -60,7 +63,6 @@ class BatchJob(Job):
         require_results("solve_batch", batch.size, least)
         self.routines, self.total = Routines(mode), len(group.rows)
         self.results: Any = None
-        self.blackboxes = model.blackboxes
         self.first = self.current = self._prepare(plan.leaner(), None)
         super().__init__(type(plan.solver).__name__, group.home)
 
@@ -86,6 +88,17 @@ class BatchJob(Job):
         ]
         return _Pass(work.backlog, workers, concurrent.futures.ThreadPoolExecutor(threads, "optcompile"), [])
 
+    def run(self, driver: Driver) -> int:
+        """The threads work on between slices, so it keeps its turn at any black box until they stop."""
+        stop_deferring()
+        boxes = self.plan.model.blackboxes
+        with deferring_errors(boxes):
+            try:
+                return driver.run_slices()
+            finally:
+                self._halt()
+                self.abandoned = any(box.error for box in boxes)
+
     def advance(self, pause: int, seconds: float, meanwhile: Callable[[], None] | None) -> None:
         now = self.current
         if seconds > 0 and not now.running:
@@ -94,6 +107,9 @@ class BatchJob(Job):
         self.iteration = max(self.iteration, self.total - now.backlog.size + now.backlog.finished)
         for future in ended:
             future.result()
+        for box in self.plan.model.blackboxes:
+            if box.error:
+                raise box.error
         done = bool(ended) and not working
         if done and now is self.first and now.backlog.deferred:
             before, done = self.routines.compile_time, False
@@ -108,10 +124,6 @@ class BatchJob(Job):
     def _work(self, worker: Worker) -> None:
         with precision(self.plan.model.x64):  # each thread has its own setting
             worker.run()
-
-    def abandon(self) -> None:
-        self._halt()
-        self.code, self.abandoned = 0, True
 
     def _halt(self) -> None:
         self.current.backlog.halt()

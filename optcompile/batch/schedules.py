@@ -72,7 +72,9 @@ class SequenceWorker(Worker):
         state, data = executable.blank_state(), [aligned(like) for like in self.later]
         arguments = executable.prepare(data, self.shared, lasting=False)
         timed, report = plan.options.maxtime is not None, results.arrays  # a limit makes the order matter
-        while (job := backlog.take(self.capacity)) is not None:
+        # A callback that raises takes all results of the call with it.
+        most = 1 if any("callback" in name for name in plan.functions.primitives) else self.capacity
+        while (job := backlog.take(most)) is not None:
             parked = job if isinstance(job, Parked) else None
             turns = range(job.turn, job.turn + 1) if isinstance(job, Parked) else job
             if parked:  # it takes the place of the last fit's state
@@ -143,6 +145,13 @@ class LaneWorker(Worker):
         self._exchange(0)
 
     def run(self) -> None:
+        try:
+            self._run_slices()
+        finally:  # a slice that raises leaves the log whole
+            self._send_log()
+            self._finish_downloads()
+
+    def _run_slices(self) -> None:
         executable, backlog, turnover = self.executable, self.work.backlog, _SHORTEST_SLICE
         while self._occupied:
             length = self._iterations_in(_CALL_SECONDS)
@@ -164,8 +173,6 @@ class LaneWorker(Worker):
 
             turnover = _adapted(turnover, done / self._occupied)
             self._exchange(self._occupied if (halted := backlog.halted) else done, halted)
-        self._send_log()
-        self._finish_downloads()
 
     @property
     def _waiting(self) -> int:

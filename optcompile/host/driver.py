@@ -43,30 +43,24 @@ class Driver:
                 code = self.job.run(self)
             finally:
                 self._close(self.hooks)
+            return self.job.solution(code, final=True)
         except BaseException as error:
-            self.hand_over(error)
-            raise
-        return self.job.solution(code, final=True)
+            with deferring_interrupts():  # a second Ctrl-C would raise an error without the solution
+                self.hand_over(error)
+                raise
 
     def run_slices(self, until: int = UNLIMITED) -> int:
         """Run until the job ends or its iteration is `until`. Returns the code, or 0 if it is unfinished."""
-        if not self.job.blackboxes:  # a context costs microseconds, which a small solve would feel
-            return self._run_slices(until)
-        with deferring_errors(self.job.blackboxes):
-            return self._run_slices(until)
-
-    def _run_slices(self, until: int) -> int:
         job, code, over = self.job, 0, False
         try:
             while not over:
                 pause = until
                 for hook in self.hooks:
                     pause = min(pause, hook.next_pause(job))
-                with deferring_interrupts():  # a donated state is in flight
+                # This context costs microseconds, which a small solve would feel.
+                turn = deferring_errors(job.blackboxes) if job.blackboxes else contextlib.nullcontext()
+                with turn, deferring_interrupts():  # a donated state is in flight
                     job.advance(pause, self.maxtime - job.seconds, self._meanwhile)
-                if any(box.error for box in job.blackboxes):
-                    job.abandon()
-                    return ReturnCode.Terminated
                 halt = self.attend()
                 if job.placement.sharded:
                     with deferring_interrupts():  # no process may miss an exchange that the others wait for

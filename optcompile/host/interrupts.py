@@ -17,6 +17,9 @@ class _Holder:
     holding = True
     received: tuple[int, Any] | None = None
 
+    def __init__(self, once: bool) -> None:
+        self.once = once
+
     def __enter__(self) -> None:
         self.handler = _handler()
         if callable(self.handler):
@@ -29,7 +32,7 @@ class _Holder:
                 self.release()
 
     def __call__(self, number: int, frame: Any) -> None:
-        if self.holding:
+        if self.holding and not (self.once and self.received):
             self.received = number, frame
         else:
             self.handler(number, frame)
@@ -46,9 +49,18 @@ def _handler() -> Any:
     return signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
 
 
-def deferring_interrupts() -> contextlib.AbstractContextManager[None]:
-    """Deliver a Ctrl-C only at the end of this block. Within it, a donated state would be lost."""
-    return _Holder()
+def deferring_interrupts(once: bool = False) -> contextlib.AbstractContextManager[None]:
+    """Deliver a Ctrl-C only at the end of this block, within which work would be lost.
+
+    With `once`, a second Ctrl-C gets through.
+    """
+    return _Holder(once)
+
+
+def stop_deferring() -> None:
+    """End the enclosing `deferring_interrupts(once=True)`, if there is one, ahead of its block."""
+    if isinstance(holder := _handler(), _Holder) and holder.once:
+        holder.release()
 
 
 @contextlib.contextmanager

@@ -31,7 +31,7 @@ class Job:
     iteration = code = 0
     total: int | None = None
     paused = 0.0
-    blackboxes: frozenset[BlackBox] = frozenset()  # that its slices call
+    blackboxes: frozenset[BlackBox] = frozenset()  # whose turn each slice takes
 
     def __init__(self, name: str, placement: Placement) -> None:
         self.name, self.placement = name, placement
@@ -61,10 +61,6 @@ class Job:
         It calls `meanwhile` while the device works.
         """
         raise NotImplementedError
-
-    def abandon(self) -> None:
-        """Stop all work and take back any failure, since a black box has raised and gives only NaN."""
-        self.code = 0
 
     def snapshot(self) -> Solution:
         """The solution so far, for a callback."""

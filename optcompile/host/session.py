@@ -86,6 +86,11 @@ class Session(Job):
         return self.instance.model.blackboxes
 
     @property
+    def _raised(self) -> bool:
+        """Whether a black box has, in this slice. It then gives only NaN, so that no verdict holds."""
+        return any(box.error for box in self.blackboxes)
+
+    @property
     def lost(self) -> bool:
         """Whether a slice failed and took the state with it, or none has run."""
         return self.outputs is None or self.in_flight
@@ -156,12 +161,13 @@ class Session(Job):
     def _note(self, outputs: Outputs, began: float, controls: Controls) -> None:
         """`began` is in the solve's own `seconds`."""
         before, (report, work) = self.iteration, outputs.layout.places
-        if outputs.integer(report.retcode) == NEEDS_FULL and not any(box.error for box in self.blackboxes):
+        if outputs.integer(report.retcode) == NEEDS_FULL and not self._raised:
             self._record(outputs, before)
             self.full, before = True, outputs.integer(report.iterations)
             began = self.seconds
             outputs = self._run(controls._replace(entry=RESUME))
-        self.code, self.iteration = outputs.integer(report.retcode), outputs.integer(report.iterations)
+        self.code = 0 if self._raised else outputs.integer(report.retcode)
+        self.iteration = outputs.integer(report.iterations)
         self.outputs, self.trees = outputs, self.instance.model.trees
         self.entry, self.in_flight = RESUME, False
         missed = self.code == NEEDS_PATTERN

@@ -1,10 +1,11 @@
 """`blackbox`: a function that JAX cannot trace, called on the host from within a compiled program."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -23,6 +24,9 @@ from optcompile.problem.tracing import Function
 
 _TRUSTED = 2 / 3  # the share of its type's digits that a result is taken to have, unless the user says
 
+# Within a black box: the turns of the solve that waits for it, which a solve of its own may use.
+_lent = contextvars.ContextVar[frozenset["BlackBox"]]("lent", default=frozenset())
+
 
 class UnknownShapeError(TypeError):
     """A black box has yet to be called with arrays of the shapes that it is being traced for."""
@@ -34,13 +38,17 @@ class BlackBox:
     Attributes:
         error: What the function raised under `deferring_errors`. It is not called again until that has
             been passed on.
+        turn: Held under `deferring_errors`. A callback cannot tell which solve it serves, so they take turns.
+        taken: All the black boxes whose turns that holder has, if there is one.
     """
 
     def __init__(self, function: Callable[..., Any], accuracy: float | None) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function, self.accuracy = function, accuracy
         self.error: BaseException | None = None
-        self.deferrals, self.lock = 0, threading.RLock()  # a simulator is seldom safe in two threads at once
+        self.lock = threading.RLock()  # a simulator is seldom safe in two threads at once
+        self.turn = threading.RLock()
+        self.taken: frozenset[BlackBox] = frozenset()
         self._results: dict[Hashable, tuple[Any, Leaves]] = {}  # their structure and types, by the arguments'
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -131,12 +139,15 @@ class Call:
     def __call__(self, *words: Array) -> Leaves:
         box, results = self.box, [np.full(x.shape, np.nan, x.dtype) for x in self.likes]
         with box.lock:
+            token = _lent.set(box.taken)
             try:
                 results = results if box.error else self._results(words)
             except BaseException as error:
-                if not box.deferrals:  # the caller compiled this, and gets JAX's own error
+                if not box.taken:  # the caller compiled this, and gets JAX's own error
                     raise
                 box.error = error
+            finally:
+                _lent.reset(token)
         return [_as_words(x) for x in results]
 
     def _results(self, words: tuple[Array, ...]) -> Leaves:
@@ -179,18 +190,23 @@ def calls_in(function: Function) -> list[Call]:
 
 
 @contextlib.contextmanager
-def deferring_errors(boxes: Collection[BlackBox]) -> Iterator[None]:
-    """Within it, a program runs on with NaN after one of these has raised. At its end, that is raised."""
-    for box in boxes:
-        box.deferrals += 1
-    try:
-        yield
-    finally:
-        errors = [box.error for box in boxes if box.error]
+def deferring_errors(boxes: frozenset[BlackBox]) -> Iterator[None]:
+    """Within it, a program runs on with NaN after one of these has raised. At its end, that is raised.
+
+    It waits until no other thread is within it for any of them.
+    """
+    with contextlib.ExitStack() as stack:
+        for box in sorted(boxes - _lent.get(), key=id):  # in one order, lest two threads wait for each other
+            stack.enter_context(box.turn)
         for box in boxes:
-            box.deferrals, box.error = box.deferrals - 1, None
-        if errors:  # whatever else was raised came of the NaN
-            raise errors[0]
+            stack.callback(setattr, box, "taken", box.taken)
+            stack.callback(setattr, box, "error", None)
+            box.taken = boxes | _lent.get()
+        try:
+            yield
+        finally:
+            if errors := [box.error for box in boxes if box.error]:
+                raise errors[0]  # whatever else was raised came of the NaN
 
 
 def _signature(template: Template, arrays: Leaves) -> Hashable:

@@ -1,6 +1,7 @@
 """`solve_batch` on one device: its answers, its arguments, and how it shares out the time."""
 
 import os
+import pkgutil
 import signal
 import threading
 import tracemalloc
@@ -140,6 +141,57 @@ def test_ctrl_c_keeps_the_finished_fits():
     timer.join()
     assert caught.value.solution.message == "3 Success, 1 Terminated"
     assert not [x for x in threading.enumerate() if x.name.startswith("optcompile")]
+
+
+@pytest.mark.parametrize(
+    ("moment", "message"),
+    [
+        ("optcompile.batching.read_batch", "3 Terminated"),
+        ("optcompile.batch.running.build", "3 Terminated"),
+        ("optcompile.batch.results.Results.delivered", "3 Success"),
+    ],
+)
+def test_ctrl_c_before_the_first_fit_or_after_the_last_still_gives_a_solution(moment, message, monkeypatch):
+    original = pkgutil.resolve_name(moment)
+
+    def interrupted(*args, **kwargs):
+        signal.raise_signal(signal.SIGINT)
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(moment, interrupted)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        bowls(np.full(3, 0.5))
+    assert caught.value.solution.message == message
+
+
+def test_a_second_ctrl_c_does_not_wait_for_a_batch_to_be_built(monkeypatch):
+    def endless(*_):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        raise AssertionError
+
+    monkeypatch.setattr("optcompile.batch.running.build", endless)
+    with pytest.raises(KeyboardInterrupt):
+        bowls(np.full(3, 0.5))
+
+
+@SCHEDULES
+def test_a_callback_that_raises_loses_no_finished_fit(schedule, monkeypatch):
+    def checked(target):
+        if np.any(target == 300):
+            raise OverflowError("a bad fit")
+        return target
+
+    def f(u, target):
+        return (u - jax.pure_callback(checked, target, target, vmap_method="expand_dims")) ** 2
+
+    monkeypatch.setattr("optcompile.batch.devices.DeviceGroup.threads_for", lambda *_: 1)
+    problem, targets = oc.OptimizationProblem(f, np.float32(-1), 0.0), np.arange(400, dtype=np.float32)
+    with pytest.raises(Exception, match="a bad fit") as caught:
+        oc.solve_batch(problem, oc.GradientDescent(0.5), p=targets, schedule=schedule, maxiters=1, reltol=0)
+    sol, finished = caught.value.solution, 300 if schedule == "sequential" else 256  # in 128 lanes
+    assert sol.message == f"{finished} MaxIters, {400 - finished} Terminated"
+    np.testing.assert_array_equal(sol.u[:finished], targets[:finished])
 
 
 def test_progress_counts_fits(capsys):

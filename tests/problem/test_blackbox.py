@@ -1,7 +1,9 @@
 """Functions that JAX cannot trace."""
 
+import concurrent.futures
 import math
 import pickle
+import time
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ import scipy.optimize
 from numpy.testing import assert_allclose
 
 import optcompile as oc
+from optcompile.problem.blackbox import deferring_errors
 from optcompile.problems import HARE, LYNX
 
 T = np.linspace(0, 4, 15)
@@ -226,3 +229,44 @@ def test_noise_never_shortens_the_steps_of_a_fit_without_residuals():
         oc.uncertainty(x, oc.solve(x), absolute_sigma=True).covariance for x in (problem, exact)
     )
     assert_allclose(found, expected, rtol=0.05)
+
+
+def test_an_exception_reaches_only_its_own_solve_of_those_that_share_a_black_box():
+    @oc.blackbox
+    def f(u, broken):
+        if broken and u > 0.5:
+            raise OverflowError
+        time.sleep(1e-4)  # so that the threads interleave
+        return (u - 1) ** 2
+
+    problem = oc.OptimizationProblem(f, 0.0, 0.0)
+
+    def outcome(turn):
+        solver, options = oc.GradientDescent(0.25), {"maxiters": 4, "reltol": 0}
+        try:
+            if turn % 3:
+                return float(oc.solve(problem.remake(p=turn % 2), solver, **options).u)
+            return float(oc.solve_batch(problem, solver, p=np.full(2, turn % 2.0), **options).u[1])
+        except OverflowError:
+            return np.inf
+
+    expected = [0.9375, np.inf] * 12
+    assert_allclose(list(map(outcome, range(6))), expected[:6], rtol=1e-6)
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert_allclose(list(pool.map(outcome, range(24))), expected, rtol=1e-6)
+
+
+def test_a_black_box_may_solve_with_another_that_its_own_solve_uses():
+    options = {"solver": oc.GradientDescent(0.5), "maxiters": 1, "reltol": 0}
+    misfit = oc.blackbox(lambda u, p: (u - p) ** 2)
+    inner = oc.OptimizationProblem(misfit, 0.0, 0.0)
+
+    @oc.blackbox
+    def nearest(target):
+        return oc.solve(inner.remake(p=target), **options).u
+
+    nearest(np.float32(0))
+    # XLA may call back in another thread than the one that has the turn.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, deferring_errors(frozenset({misfit, nearest})):
+        found = pool.submit(lambda: float(jax.jit(nearest)(np.float32(3)))).result(timeout=60)
+    assert found == pytest.approx(3, rel=1e-3)
