@@ -1,7 +1,6 @@
 """Read the arguments of a batch into the problem's inputs that vary, and those that are shared."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -19,18 +18,20 @@ from optcompile.problem import (
     CurveFitProblem,
     Instance,
     Minibatches,
+    Model,
     OptimizationProblem,
     bounds,
     instance_of,
 )
 from optcompile.problem.conversion import column_names, is_list_of_numbers, read_columns
 from optcompile.problem.curves import stacked_curves
-from optcompile.problem.labels import Axes, read_aligned, warn_if_crossed
+from optcompile.problem.labels import Axes, check_labels, check_units, read_aligned, tags_in
 from optcompile.problem.operands import is_operand
 from optcompile.problem.problem import axes_of_unknowns
 from optcompile.problem.template import Raveling
 
 _SCHEDULES = ("auto", "sequential", "vectorized")
+_SOLUTION = "the solution"  # among the names of what varies
 
 Stacks = dict[int, Array]  # arrays with a row for each fit, by their place in a list of leaves
 Named = dict[str, tuple[int, ...]]  # the leading axes of what varies, by the names that errors give it
@@ -84,12 +85,17 @@ def read_batch(
     **curves: Any,
 ) -> Batch:
     """The batch for the arguments of `solve_batch`. Without the solution's `fits`, something has to vary."""
-    named: Named = {} if fits is None else {"the solution": fits}
+    named: Named = {} if fits is None else {_SOLUTION: fits}
+    check_units(tags_in((u0, p, lb, ub)), "u0, p and the bounds")
+    stacker = _Stacker(named, {"lb": lb, "ub": ub, "mask": mask, **curves})
+    with_fixed = None if problem.fixed is None else instance_of(problem)
     present = None
     if isinstance(problem, CurveFitProblem):
         if p is not None:
             raise TypeError("A CurveFitProblem takes no p; give the fits' data as x, y and sigma.")
-        problem, p, present = stacked_curves(problem, curves)
+        problem, p, present = stacked_curves(problem, curves, mask)
+        if p.sigma is not None and np.shape(curves.get("sigma", 0)) == problem.y.shape:
+            stacker(p.sigma, problem.y.shape, "sigma")
     elif name := next((name for name, x in curves.items() if x is not None), None):
         raise TypeError(f"{name} is for a CurveFitProblem; give this problem's data as p.")
     changes: dict[str, Any] = {}
@@ -103,24 +109,31 @@ def read_batch(
         changes["u0"], starts = _split(u0, problem.u0, "u0", named, axes_of_unknowns(problem))
     if p is not None:
         changes["p"], data = _split(p, problem.p, "p", named)
+    if with_fixed:  # a problem would refuse to hold a placeholder outside its bounds
+        changes["fixed"] = None
     problem = problem.remake(**changes) if changes else problem
     model, changes = instance_of(problem).model, {}
     model.check_data(data, stacked=True)
     if isinstance(problem, CurveFitProblem):
         own = problem.mask if mask is None else mask
-        (mask,) = _read_flags(True if own is None else own, model.traces.output.residual, named)
+        (mask,) = _read_flags(True if own is None else own, model.traces.output.residual, stacker)
         mask = mask if present is None else present & mask
     if mask is not None:
-        changes["mask"], masks = _read_mask(mask, model.traces.output.residual, named)
+        changes["mask"], masks = _read_mask(mask, model.traces.output.residual, stacker)
     if lb is not None or ub is not None:
         lb, ub = problem.lb if lb is None else lb, problem.ub if ub is None else ub
         changes["lb"], changes["ub"], box = _read_box(
-            lb, ub, model.unknowns, axes_of_unknowns(problem), named
+            lb, ub, model.unknowns, axes_of_unknowns(problem), stacker
         )
+        _check_tied_bounds(model, box)
     instance = instance_of(problem.remake(**changes) if changes else problem)
+    if with_fixed:
+        flags = with_fixed.model.unknowns.split(with_fixed.inputs.fixed or ())
+        instance = instance.with_inputs(fixed=model.unknowns.join(flags))
 
     leaves, places = instance.arrays, instance.inputs.places()
     fits, unknowns = _fits(named), model.unknowns
+    stacker.check_shared(fits)
     if starts and unknowns.joined:
         shared = unknowns.split(instance.inputs.u0)
         starts = dict(enumerate(unknowns.join(starts.get(place, x) for place, x in enumerate(shared))))
@@ -134,6 +147,8 @@ def read_batch(
     stacks = dict(
         zip(stacks, with_leading(list(stacks.values()), len(fits), (math.prod(fits),)), strict=True)
     )
+    if with_fixed and _SOLUTION not in named:  # for error bars, the starts need not be given
+        bounds.check_fixed(model, jax.tree.map(lambda at: stacks.get(at, leaves[at]), places))
     return Batch(instance.replace(on_device=on_device), stacks, fits).placed(devices, schedule)
 
 
@@ -223,7 +238,7 @@ def _split(
                 f"{label} is a {type(node).__name__}, which is no pytree, so the arrays in it cannot vary "
                 "from fit to fit. Use a dict or a named tuple, or `jax.tree_util.register_dataclass`."
             )
-    warn_if_crossed(varying, name)
+    check_labels(tags_in(varying), name)
     return jax.tree.unflatten(tree, nodes), stacks
 
 
@@ -245,21 +260,64 @@ def _parts(node: Any) -> Mapping[Any, Any]:
     return getattr(node, "__dict__", {})
 
 
-def _stacking(named: Named, array: Array, shape: tuple[int, ...], name: str) -> Array:
-    """A bound or a mask that has a row, or just one number, for each fit."""
-    if array.ndim == 1 or array.shape in named.values():
-        ones = array.reshape(array.shape + (1,) * len(shape))
-        array = namespace(array).broadcast_to(ones, array.shape + shape)
-    named[name] = _leading(array, shape, name)
-    _fits(named)
-    return array
+class _Stacker:
+    """Reads the arguments that may have a row, or just one number, for each fit: bounds, masks and `sigma`.
+
+    Args:
+        named: It adds those that vary.
+        given: The caller's, by name. Those that are None come from the problem, and so are for one fit.
+    """
+
+    def __init__(self, named: Named, given: Mapping[str, Any]) -> None:
+        self._named = named
+        self._given = {name for name, value in given.items() if value is not None}
+        self._shared: dict[str, Array] = {}
+
+    def __call__(self, array: Array, shape: tuple[int, ...], name: str) -> Array:
+        if array.shape == shape:
+            if name.partition("[")[0] in self._given:
+                self._shared.setdefault(name, array)
+            return array
+        if array.ndim == 1 or array.shape in self._named.values():
+            ones = array.reshape(array.shape + (1,) * len(shape))
+            array = namespace(array).broadcast_to(ones, array.shape + shape)
+        self._named[name] = _leading(array, shape, name)
+        _fits(self._named)
+        return array
+
+    def check_shared(self, fits: tuple[int, ...]) -> None:
+        """Refuse an array with the shape for one fit, if it could also be one number for each fit."""
+        for name, array in self._shared.items():
+            if array.shape == fits and not _is_uniform(array):
+                raise ValueError(
+                    f"{name} has shape {fits}, so it could be shared by all fits, or be one number for each. "
+                    f"To share it, pass `np.broadcast_to({name}, {fits * 2})`; for one number for each fit, "
+                    f"pass `np.broadcast_to({name}[...{', None' * len(fits)}], {fits * 2})`."
+                )
+
+
+def _is_uniform(array: Array) -> bool:
+    """Whether all of its entries are known to be equal."""
+    return array.size < 2 or (namespace(array) is np and len(np.unique(array)) == 1)
+
+
+def _check_tied_bounds(model: Model, box: list[Leaves]) -> None:
+    """A tie is traced with its bounds, so those must be the same in all fits."""
+    if model.ties is None:
+        return
+    for limits, tied in zip(box[0] + box[1], model.ties.flags * 2, strict=True):
+        if namespace(limits) is np and not all(map(_is_uniform, np.asarray(limits)[..., tied].T)):
+            raise ValueError(
+                "The bounds of a tied unknown cannot vary from fit to fit. Give it one number in lb and ub, "
+                "by its name, or bound the unknowns that it is computed from."
+            )
 
 
 def _read_box(
-    lb: PyTree, ub: PyTree, unknowns: Raveling, axes: Sequence[Axes], named: Named
+    lb: PyTree, ub: PyTree, unknowns: Raveling, axes: Sequence[Axes], stacker: _Stacker
 ) -> tuple[PyTree, PyTree, list[Leaves]]:
     """The widest `lb` and `ub` of any fit, for a solver to check, and the box of each."""
-    lows, highs = bounds.spread_box(lb, ub, unknowns.tree, axes, functools.partial(_stacking, named))
+    lows, highs = bounds.spread_box(lb, ub, unknowns.tree, axes, stacker)
     pairs = [namespace(*pair).broadcast_arrays(*pair) for pair in zip(lows, highs, strict=True)]
     lower, upper = map(list, zip(*pairs, strict=True))
     box = bounds.checked_limits(lower, upper, unknowns.tree, ("lb", "ub"))
@@ -276,15 +334,13 @@ def _read_box(
     return widest(lows, "min", -np.inf), widest(highs, "max", np.inf), list(map(unknowns.join, box))
 
 
-def _read_flags(mask: PyTree, residual: PyTree, named: Named) -> Leaves:
-    return bounds.read_flags(
-        mask, residual, True, "mask", "the residual", (), functools.partial(_stacking, named)
-    )
+def _read_flags(mask: PyTree, residual: PyTree, stacker: _Stacker) -> Leaves:
+    return bounds.read_flags(mask, residual, True, "mask", "the residual", (), stacker)
 
 
-def _read_mask(mask: PyTree, residual: PyTree, named: Named) -> tuple[PyTree, Stacks]:
+def _read_mask(mask: PyTree, residual: PyTree, stacker: _Stacker) -> tuple[PyTree, Stacks]:
     """The mask of one fit, and the stacks by their place among its leaves."""
     likes, tree = jax.tree.flatten(residual)
-    flags = _read_flags(mask, residual, named)
+    flags = _read_flags(mask, residual, stacker)
     stacks = {index: x for index, x in enumerate(flags) if x.ndim > likes[index].ndim}
     return jax.tree.unflatten(tree, (True if i in stacks else x for i, x in enumerate(flags))), stacks

@@ -17,8 +17,9 @@ from optcompile.base.arrays import (
 )
 from optcompile.problem.conversion import numeric_shape
 from optcompile.problem.inputs import any_visible
-from optcompile.problem.labels import Axes, warn_if_crossed
-from optcompile.problem.names import Names
+from optcompile.problem.labels import Axes, check_labels, tags_in
+from optcompile.problem.model import Inputs, Model
+from optcompile.problem.names import Names, element_names, element_ranges
 from optcompile.problem.spreading import Stacking, spread
 
 
@@ -27,7 +28,7 @@ def spread_box(
 ) -> tuple[Leaves, Leaves]:
     """`lb` and `ub` for each leaf of the unknowns, as `spread` gives them."""
     if not any(axes):
-        warn_if_crossed((lb, ub), "lb and ub")
+        check_labels(tags_in((lb, ub)), "lb and ub")
     lows = spread(lb, tree, -np.inf, "lb", "u0", axes, stacking)
     return lows, spread(ub, tree, np.inf, "ub", "u0", axes, stacking)
 
@@ -118,6 +119,25 @@ def read_fixed(fixed: PyTree, tree: PyTree, axes: Sequence[Axes]) -> Leaves:
             raise ValueError(f"fixed names {name!r}, which is not in u0; {names.hint(name)}.")
         fixed = dict.fromkeys(selections.values(), True)
     return read_flags(fixed, tree, False, "fixed", "u0", axes)
+
+
+def check_fixed(model: Model, inputs: Inputs) -> None:
+    """Refuse to hold an unknown outside its bounds. The start and the bounds may have an axis of fits."""
+    if inputs.box is None or inputs.fixed is None:
+        return
+    for leaf, arrays in enumerate(zip(inputs.u0, *inputs.box, inputs.fixed, strict=True)):
+        if namespace(*arrays) is not np or arrays[0].dtype.kind == "c":
+            continue
+        u, low, high, held = np.broadcast_arrays(*arrays)
+        held = held & ~model.ties.flags[leaf] if model.ties else held
+        # A start on its bound may be one number away from it, since bounds are rounded inwards.
+        if (outside := held & ((np.nextafter(u, low) < low) | (np.nextafter(u, high) > high))).any():
+            at = outside.argmax()
+            name = element_names(model.unknowns.tree)[element_ranges(model.u)[leaf][at % model.u[leaf].size]]
+            raise ValueError(
+                f"fixed holds {name} at {u.flat[at]}, outside its bounds {low.flat[at]} and {high.flat[at]}. "
+                f"Change its value in u0, or give it no bound with {{{name!r}: None}} in lb or ub."
+            )
 
 
 def read_constraint_bounds(lower: PyTree, upper: PyTree, like: PyTree, real: np.dtype) -> tuple[Array, Array]:

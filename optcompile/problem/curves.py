@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -12,17 +14,18 @@ import numpy as np
 from optcompile.base import checks
 from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, namespace
 from optcompile.base.ordering import map_in_order
-from optcompile.problem.conversion import column_names, is_masked, numeric_shape, read_array
+from optcompile.problem.conversion import column_names, is_masked, numeric_shape
 from optcompile.problem.counts import CountTraces
 from optcompile.problem.derivatives import Traces
 from optcompile.problem.inputs import as_array, read_data
-from optcompile.problem.labels import warn_if_crossed
+from optcompile.problem.labels import Tags, axes_of, check_labels, check_units, read_aligned, tags_in
 from optcompile.problem.least_squares import LeastSquaresProblem
 from optcompile.problem.model import Model
 from optcompile.problem.operands import is_operand
 from optcompile.problem.tracing import Function, call_user
 
 _NOT_FOR_CURVES = ("p", "residual", "jac", "grad", "state", "has_aux")
+_BY_POINT = ("x", "y", "sigma", "mask")
 
 
 class Observations(NamedTuple):
@@ -48,6 +51,11 @@ class _Residual:
             raise ValueError(
                 f"model(u, x) has shape {curve.shape}, but y has shape {p.y.shape}. They must be equal: "
                 "flatten a column with `.ravel()`, or give many curves to solve_batch as y."
+            )
+        if curve.dtype.kind == "c" and p.y.dtype.kind != "c":
+            raise TypeError(
+                "model(u, x) is complex, but y is real. Return the `.real` or the `jnp.abs` of the model, "
+                "whichever was measured; if the imaginary parts are known to be zero, pass `y + 0j`."
             )
         if self.noise == "poisson":
             return jnp.broadcast_to(curve, p.y.shape)
@@ -78,6 +86,7 @@ class CurveFitProblem(LeastSquaresProblem):
     """
 
     _present: Array | None = None  # which points have all their data; None if all do
+    _tags: Mapping[str, list[Tags]] = types.MappingProxyType({})  # that came with the data, by argument
 
     def __init__(
         self,
@@ -91,8 +100,9 @@ class CurveFitProblem(LeastSquaresProblem):
         **options: Any,
     ) -> None:
         _refuse_others(options)
-        residual, data = _residual(model, noise), _read({"x": x, "y": y, "sigma": sigma})
-        p = _checked(Observations(**data), noise)
+        data = {"x": x, "y": y, "sigma": sigma}
+        self._tags = self._tags_with(data | options)
+        residual, p = _residual(model, noise), _checked(Observations(**_read(data)), noise)
         self._present = _present(p, p)
         super().__init__(residual, u0, p, **options)
 
@@ -123,6 +133,7 @@ class CurveFitProblem(LeastSquaresProblem):
             changes |= changes.pop("p")._asdict()
         _refuse_others(changes)
         checks.check_names(changes, (*self._given, "model", "noise", *Observations._fields), "argument")
+        new._tags = self._tags_with(changes)
         if changes.keys() & {"model", "noise"}:
             changes["residual"] = _residual(
                 changes.pop("model", self.model), changes.pop("noise", self.noise)
@@ -139,6 +150,13 @@ class CurveFitProblem(LeastSquaresProblem):
 
     def __repr__(self) -> str:
         return super().__repr__().replace("(function", f"({getattr(self.model, '__name__', 'model')}", 1)
+
+    def _tags_with(self, given: Mapping[str, Any]) -> dict[str, list[Tags]]:
+        """For new data, which must agree with each other and with those that stay."""
+        tags = {x: tags_in(given[x]) if x in given else self._tags.get(x, []) for x in _BY_POINT}
+        check_labels(itertools.chain(*tags.values()), "x, y, sigma and mask")
+        check_units(tags["y"] + tags["sigma"], "y and sigma", alike=True)
+        return tags
 
     def _check_options(self) -> None:
         super()._check_options()
@@ -167,13 +185,15 @@ class _InBatch(CurveFitProblem):
 
 
 def stacked_curves(
-    problem: CurveFitProblem, given: Mapping[str, Any]
+    problem: CurveFitProblem, given: Mapping[str, Any], mask: Any
 ) -> tuple[CurveFitProblem, Observations, Array | None]:
     """For a batch's `x`, `y` and `sigma`: one fit's problem, the `p` of all, and their points with data."""
-    if given.get("sigma") is not None and problem.sigma is None:
+    given = {name: x for name, x in given.items() if x is not None}
+    problem._tags_with(given if mask is None else given | {"mask": mask})
+    if "sigma" in given and problem.sigma is None:
         problem = problem.remake(sigma=1.0)
     one, shape = problem.p, problem.y.shape
-    p = one._replace(**_read({name: x for name, x in given.items() if x is not None}))
+    p = one._replace(**_read(given))
     if p.y.shape[p.y.ndim - len(shape) :] != shape:
         raise ValueError(
             f"y has shape {p.y.shape}, but one fit's has shape {shape}. Put the axes that run over the fits "
@@ -212,7 +232,6 @@ def _filled(value: Any) -> Any:
 
 def _read(given: Mapping[str, Any]) -> dict[str, Any]:
     """As arrays, with NaN for what a mask hides. The problem copies them, unless it is for a batch."""
-    warn_if_crossed(given.values(), "x, y and sigma")
     data = {}
     for name, value in given.items():
         if (
@@ -224,7 +243,8 @@ def _read(given: Mapping[str, Any]) -> dict[str, Any]:
         elif name == "sigma" and value is None:
             data[name] = None
         else:
-            data[name] = read_array(_filled(value), name, copy=False)
+            axes = axes_of(given.get("y")) if name == "sigma" else ()  # an image may have them transposed
+            data[name] = read_aligned(_filled(value), name, axes, target="y")
     return data
 
 
@@ -268,6 +288,8 @@ def _check_values(p: Observations, noise: str) -> None:
             raise ValueError("sigma is for Gaussian noise; leave it out with noise='poisson'.")
         refuse("y", lambda y: y < 0, "counts cannot be negative; put any background in the model")
     elif p.sigma is not None:
+        if p.sigma.dtype.kind == "c":
+            raise TypeError("sigma is complex; give real numbers, each for both parts of its point.")
         refuse(
             "sigma",
             lambda sigma: sigma <= 0,

@@ -17,7 +17,7 @@ from optcompile.problem.conversion import (
     read_array,
     read_columns,
 )
-from optcompile.problem.labels import Axes, axes_of, warn_if_crossed
+from optcompile.problem.labels import Axes, axes_of, check_labels, check_units, tags_in
 from optcompile.problem.template import Template
 
 
@@ -108,15 +108,14 @@ def read_data(tree: PyTree, name: str, like: PyTree = None) -> PyTree:
     A table keeps the order of its columns. A dict keeps its order too, unless it is `like` an earlier one
     and takes that one's: it may have been through JAX, which sorts it.
     """
-    tables, foreign = set(), []
+    tables, tags = set(), []
 
     def convert(node: Any, name: str) -> Any:
         if type(node) is not np.ndarray or node.dtype.names:
-            foreign.append(node)
+            columns = read_columns(node, name)
+            tags.extend(tags_in(columns or node))
             if column_names(node) is not None:
-                table = {
-                    key: read_array(x, f"{name}[{key!r}]") for key, x in read_columns(node, name).items()
-                }
+                table = {key: read_array(x, f"{name}[{key!r}]") for key, x in columns.items()}
                 tables.add(id(table))
                 return table
             if type(node) is not list and (
@@ -126,7 +125,8 @@ def read_data(tree: PyTree, name: str, like: PyTree = None) -> PyTree:
         return read_array(node, name)
 
     data = _map_named(convert, tree, name, is_list_of_numbers)
-    warn_if_crossed(foreign, name)
+    check_labels(tags, name)
+    check_units(tags, name)
     if like is not None:
         order_like(data, like, tables)
     return data

@@ -1,13 +1,16 @@
-"""The labels that pandas and xarray give to the axes of an array. A program goes by position alone."""
+"""The labels and units that come with arrays. A program sees only their numbers, and goes by position."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from optcompile.base.arrays import Array
-from optcompile.base.checks import warn
-from optcompile.problem.conversion import read_array
+from optcompile.base.arrays import Array, PyTree
+from optcompile.problem.conversion import column_names, read_array
+
+_SAME_DIMENSION = ("is_equivalent", "is_compatible_with")  # that test, on a unit of Astropy and of Pint
 
 
 class Axis(NamedTuple):
@@ -36,7 +39,7 @@ def read_aligned(
     """
     if isinstance(value, list | tuple) and value and axes_of(value[0]):  # a row for each fit
         if not wanted:
-            warn_if_crossed(value, name)
+            check_labels(tags_in(value), name, overlaps=False)
         value = [read_aligned(row, name, wanted, missing, target) for row in value]
     array, own = read_array(value, name, copy), axes_of(value) if wanted else ()
     if not wanted or len(own) < len(wanted):
@@ -68,20 +71,56 @@ def _is_default(labels: Any) -> bool:
     return labels.dtype.kind == "i" and np.array_equal(labels, np.arange(len(labels)))
 
 
+class Tags(NamedTuple):
+    """What an array comes with, beside its numbers."""
+
+    axes: Axes
+    unit: Any  # of a quantity, as from Astropy or Pint; or None
+
+
+def tags_in(tree: PyTree) -> list[Tags]:
+    """For each array that may have any. The columns of a table go by name, so only its rows count."""
+    tags = []
+    for leaf in jax.tree.leaves(tree):
+        if axes := axes_of(leaf):
+            tags.append(Tags(axes[:1] if column_names(leaf) else axes, None))
+        elif hasattr(leaf, "shape") and not (isinstance(leaf, jax.Array) or column_names(leaf)):
+            tags.append(Tags((), getattr(leaf, "unit", getattr(leaf, "units", None))))
+    return tags
+
+
 def crossed(values: Iterable[Any]) -> bool:
     """Whether two of these have the same rows in different orders, which pandas or xarray would align."""
-    first: dict[Any, Any] = {}
-    for dimension, labels in (axis for value in values for axis in axes_of(value)[:1]):
-        if labels is not None:
-            other = first.setdefault((dimension, len(labels)), labels)
-            if not labels.equals(other) and labels.is_unique and labels.isin(other).all():
-                return True
+    return _conflict(tags_in(list(values)), overlaps=False)
+
+
+def _conflict(tags: Iterable[Tags], overlaps: bool) -> bool:
+    groups: dict[Any, list[Any]] = {}  # for axes of one name and length: the first labels, and any others
+    for dimension, labels in (axis for x in tags for axis in x.axes if axis.labels is not None):
+        group = groups.setdefault((dimension, len(labels)), [labels])
+        if not labels.equals(group[0]):
+            group.append(labels)
+    for distinct in (set(map(tuple, group)) for group in groups.values() if len(group) > 1):
+        sets = list(map(frozenset, distinct))
+        if len(set(sets)) < len(sets) or (overlaps and len(frozenset().union(*sets)) < sum(map(len, sets))):
+            return True
     return False
 
 
-def warn_if_crossed(values: Iterable[Any], name: str) -> None:
-    if crossed(values):
-        warn(
-            f"Two arrays in {name} have the same labels in different orders, but are paired by position. "
-            "Align them, as with `y.reindex_like(x)`; or, if that is meant, pass NumPy arrays."
+def check_labels(tags: Iterable[Tags], name: str, overlaps: bool = True) -> None:
+    """Refuse arrays with the same labels in different orders; with `overlaps`, also with some in common."""
+    if _conflict(tags, overlaps):
+        raise ValueError(
+            f"Two arrays in {name} share labels, but have them in different orders or places. To pair "
+            "them by label, write `y.reindex_like(x)`; to pair them by position, `y.to_numpy()`."
         )
+
+
+def check_units(tags: Iterable[Tags], name: str, alike: bool = False) -> None:
+    """Refuse two units for one kind of quantity, since both are dropped. Arrays that are `alike` are one."""
+    for a, b in itertools.combinations(dict.fromkeys(x.unit for x in tags if x.unit is not None), 2):
+        if a != b and (alike or all(getattr(a, x)(b) for x in _SAME_DIMENSION if hasattr(a, x))):
+            raise ValueError(
+                f"Arrays in {name} have the units '{a}' and '{b}', but only their numbers are used. "
+                f"Give them one unit, as with `.to('{a}')`."
+            )

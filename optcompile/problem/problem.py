@@ -28,7 +28,7 @@ from optcompile.problem.data import Feed, Stream, batch_specs, expand_sources
 from optcompile.problem.derivatives import Traces
 from optcompile.problem.differencing import least_sizes
 from optcompile.problem.inputs import Pickled, any_visible, copy_if_alike, read_data, read_unknowns
-from optcompile.problem.labels import Axes
+from optcompile.problem.labels import Axes, check_labels, check_units, tags_in
 from optcompile.problem.model import Inputs, Instance, Model
 from optcompile.problem.operands import read_operands
 from optcompile.problem.sparsity import Sparsity, check_shape, read_sparsity
@@ -152,6 +152,8 @@ class OptimizationProblem:
             old = copy.copy(old)
             old.inputs = old.inputs._replace(multipliers=multipliers)
         self.__dict__["_instance"] = old.with_values(u0, p)
+        if "u0" in changed:
+            bounds.check_fixed(model, self._instance.inputs)
         return True
 
     def __getattr__(self, name: str) -> Any:
@@ -200,6 +202,8 @@ class OptimizationProblem:
         given = self._given
         if not changed <= _DATA:
             self._check_options()
+            check_units(tags_in([given[x] for x in changed & _VALUES]), "u0, p and the bounds")
+            check_labels(tags_in([given[x] for x in changed & {"p", "mask"}]), "p and mask")
         if "u0" in changed or "dtype" in changed:
             with own_precision():
                 given["u0"], self._dtypes, axes = read_unknowns(given["u0"], given["dtype"], before.get("u0"))
@@ -306,6 +310,7 @@ class OptimizationProblem:
             scale, masks = self._read_loss(model)
         data, multipliers = Data(p, scale, masks, domain), self._read_multipliers(model)
         inputs = Inputs(u0, box, fixed, data, seeds, state, constraint_bounds, multipliers)
+        bounds.check_fixed(model, inputs)
         return Instance(model, inputs, sources, on_device)
 
     def _read_box(self, unknowns: Raveling) -> tuple[Leaves, Leaves] | None:

@@ -139,12 +139,12 @@ def _without_none(value: Any, default: Any) -> Any:
 
 
 def _shaped(value: Array, shape: tuple[int, ...], entry: _Entry, stacking: Stacking | None) -> Array:
+    if stacking is not None and value.ndim:
+        return stacking(value, shape, entry.name)
     if value.shape == shape:
         return value
     if not value.ndim:
         return namespace(value).broadcast_to(value, shape)
-    if stacking is not None:
-        return stacking(value, shape, entry.name)
     raise ValueError(
         f"{entry.name} has shape {value.shape}, but {entry.target} has shape {shape}; "
         "give a scalar or an array of that shape."

@@ -16,7 +16,7 @@ from optcompile.core.printing import undetermined
 from optcompile.core.solution import Solution
 from optcompile.problem import LeastSquaresProblem
 from optcompile.problem.conversion import is_masked
-from optcompile.problem.labels import warn_if_crossed
+from optcompile.problem.labels import check_labels, check_units, tags_in
 from optcompile.scipy.counterparts import EPS
 from optcompile.scipy.curve_problems import curve_problem
 from optcompile.scipy.lifting import (
@@ -67,7 +67,10 @@ def curve_fit(
         array([2., 1.])
     """
     check_context("curve_fit", kwargs.pop("workers", None))
-    warn_if_crossed((xdata, ydata, sigma), "xdata, ydata and sigma")
+    # A series may be fitted to its own past, so labels that only overlap go by position, as in SciPy.
+    check_labels(tags_in((xdata, ydata, sigma)), "xdata, ydata and sigma", overlaps=False)
+    if getattr(sigma, "ndim", 1) < 2:  # a covariance matrix has the square of the unit
+        check_units(tags_in((ydata, sigma)), "ydata and sigma", alike=True)
     xdata, ydata, sigma = _without_masked(xdata, ydata, sigma)
     if p0 is not None:
         p0, bounds = read_start_and_bounds(p0, bounds, "p0")

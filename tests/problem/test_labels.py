@@ -115,10 +115,6 @@ def test_labels_that_cannot_be_matched():
         oc.OptimizationProblem(means, 0.0, FRAME[["a", "a"]])
     with pytest.raises(TypeError, match=r"p\['name'\] must hold numbers"):
         oc.OptimizationProblem(means, 0.0, FRAME.assign(name="text"))
-    with pytest.warns(UserWarning, match="in p have the same labels in different orders"):
-        oc.OptimizationProblem(means, np.zeros(2), {"x": START, "y": LOW})
-    with pytest.warns(UserWarning, match="in lb and ub have the same labels"):
-        oc.OptimizationProblem(bowl, np.zeros(3), lb=LOW, ub=START)
 
 
 class Peak(NamedTuple):
