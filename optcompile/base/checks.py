@@ -80,11 +80,11 @@ def check_folder(name: str, value: Any) -> None:
         )
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """A warning that shows the caller's own line, however deep within this package it arises."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     inside = itertools.takewhile(lambda x: x.f_globals.get("__name__", "").startswith("optcompile."), frames)
-    warnings.warn(message, stacklevel=1 + len(list(inside)))
+    warnings.warn(message, category, stacklevel=1 + len(list(inside)))
 
 
 def check_names(given: Iterable[str], known: Collection[str], what: str) -> None:

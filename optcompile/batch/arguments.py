@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, leaf_names
 from optcompile.base.context import transforming
 from optcompile.base.fits import with_leading
 from optcompile.base.modes import default_mode
+from optcompile.base.units import check_units, units_in
 from optcompile.problem import (
     CurveFitProblem,
     Instance,
@@ -25,7 +26,7 @@ from optcompile.problem import (
 )
 from optcompile.problem.conversion import column_names, is_list_of_numbers, read_columns
 from optcompile.problem.curves import stacked_curves
-from optcompile.problem.labels import Axes, check_labels, check_units, read_aligned, tags_in
+from optcompile.problem.labels import Axes, axes_in, axes_of, check_labels, read_aligned
 from optcompile.problem.operands import is_operand
 from optcompile.problem.problem import axes_of_unknowns
 from optcompile.problem.template import Raveling
@@ -86,15 +87,16 @@ def read_batch(
 ) -> Batch:
     """The batch for the arguments of `solve_batch`. Without the solution's `fits`, something has to vary."""
     named: Named = {} if fits is None else {_SOLUTION: fits}
-    check_units(tags_in((u0, p, lb, ub)), "u0, p and the bounds")
-    stacker = _Stacker(named, {"lb": lb, "ub": ub, "mask": mask, **curves})
+    check_units(units_in((u0, p, lb, ub)), "u0, p and the bounds")
+    given = {name: x for name, x in {"lb": lb, "ub": ub, "mask": mask, **curves}.items() if x is not None}
+    stacker = _Stacker(named, given.keys())
     with_fixed = None if problem.fixed is None else instance_of(problem)
     present = None
     if isinstance(problem, CurveFitProblem):
         if p is not None:
             raise TypeError("A CurveFitProblem takes no p; give the fits' data as x, y and sigma.")
-        problem, p, present = stacked_curves(problem, curves, mask)
-        if p.sigma is not None and np.shape(curves.get("sigma", 0)) == problem.y.shape:
+        problem, p, present = stacked_curves(problem, given)
+        if "sigma" in given and np.shape(given["sigma"]) == problem.y.shape:
             stacker(p.sigma, problem.y.shape, "sigma")
     elif name := next((name for name, x in curves.items() if x is not None), None):
         raise TypeError(f"{name} is for a CurveFitProblem; give this problem's data as p.")
@@ -218,7 +220,7 @@ def _split(
             array = read_aligned(node, label, axes[place] if axes else ())
             if fits := _leading(array, np.shape(like), label):
                 named[label], stacks[place] = fits, array
-                varying.append(node)
+                varying += axes_in(node) if axes_of(node) else []  # a list of rows was checked as it was read
                 untyped = name == "u0" and not (is_inexact(array) and hasattr(node, "__array__"))
                 nodes[index] = zeros_like(
                     like if untyped else jax.ShapeDtypeStruct(np.shape(like), array.dtype)
@@ -238,7 +240,7 @@ def _split(
                 f"{label} is a {type(node).__name__}, which is no pytree, so the arrays in it cannot vary "
                 "from fit to fit. Use a dict or a named tuple, or `jax.tree_util.register_dataclass`."
             )
-    check_labels(tags_in(varying), name)
+    check_labels(varying, name)
     return jax.tree.unflatten(tree, nodes), stacks
 
 
@@ -265,12 +267,12 @@ class _Stacker:
 
     Args:
         named: It adds those that vary.
-        given: The caller's, by name. Those that are None come from the problem, and so are for one fit.
+        given: The names of the caller's. The others come from the problem, and so are for one fit.
     """
 
-    def __init__(self, named: Named, given: Mapping[str, Any]) -> None:
+    def __init__(self, named: Named, given: Collection[str]) -> None:
         self._named = named
-        self._given = {name for name, value in given.items() if value is not None}
+        self._given = given
         self._shared: dict[str, Array] = {}
 
     def __call__(self, array: Array, shape: tuple[int, ...], name: str) -> Array:

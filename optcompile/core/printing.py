@@ -68,6 +68,11 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_MOST_LEAVES]) + rest
 
 
+def on_plateau(solution: Any) -> bool:
+    notes = solution._notes
+    return solution.retcode == ReturnCode.Stalled and notes is not None and bool(notes.plateau)
+
+
 def plateau_message(solution: Any) -> str:
     return (
         f"This is a plateau, not a minimum: the data do not determine "

@@ -14,7 +14,7 @@ from optcompile.base.fits import read_index, with_leading
 from optcompile.base.ordering import order_like
 from optcompile.base.pickling import Storable
 from optcompile.core.codes import MESSAGES, MISSED_ENTRY, NO_ROOT, ROOT, ReturnCode
-from optcompile.core.printing import batch_remarks, describe, plateau_message, remarks
+from optcompile.core.printing import batch_remarks, describe, on_plateau, plateau_message, remarks
 from optcompile.core.solver import Solver
 from optcompile.problem import Model
 from optcompile.problem.template import Template
@@ -184,7 +184,7 @@ class Solution(Storable):
             return MISSED_ENTRY
         if code == ReturnCode.Stalled and self._notes is not None and self._notes.rootless:
             return NO_ROOT
-        if code == ReturnCode.Stalled and self._notes is not None and self._notes.plateau:
+        if on_plateau(self):
             return plateau_message(self)
         text = dict(self._statics.messages).get(code, MESSAGES[code])
         if self._cause:  # after the first sentence, and before the general advice

@@ -43,7 +43,7 @@ class Profile:
         upper: The upper ends, likewise.
         at_bound: For each name, a pair: whether each end is a bound, or the edge of where the model is valid.
         converged: Whether the fits at both ends converged, and met the level.
-        found_lower: Whether some fit was lower than the solution, so that the intervals do not hold.
+        found_lower: Whether some fit was lower than the solution. The ends are then NaN.
         best: The unknowns of the lowest fit, shaped like `u`. With `found_lower`, solve again from there.
         errors: The `Uncertainty` of the solution.
     """
@@ -130,10 +130,15 @@ class Profile:
             reach=self._quantities.reach(rows, self._deviations(rise)),
         )
         sides = self._both_ways(rays)
+        self._note_lowest()
+        if self.found_lower:
+            raise ValueError(self._lower_message)
         _require_closed(b, sides, level)
         if not (ends.converged.all() and sides.converged.all() and ok.all()):
-            warn(f"Some fits on the contour of {a} and {b} did not converge, so parts of it may be wrong.")
-        self._note_lowest()
+            raise ValueError(
+                f"Some fits on the contour of {a} and {b} did not converge, or the profile jumps there. Swap "
+                "the two names, lower the level, or give profile a larger maxiters."
+            )
         edge = np.stack([np.broadcast_to(slices, sides.value.shape), sides.value], axis=-1)
         return np.concatenate([edge[0], edge[1, ::-1], edge[0, :1]])
 
@@ -208,7 +213,7 @@ class Profile:
     def _lower_message(self) -> str:
         where = f" in {np.sum(self.found_lower):,} of the fits" if self._fits else ""
         return (
-            f"The profile met a lower minimum than sol{where}, so the intervals do not hold. "
+            f"The profile met a lower minimum than sol{where}, so the ends are NaN. "
             "Solve again from its `best`, as u0."
         )
 
@@ -220,6 +225,10 @@ class Profile:
         self.found_lower = lower.reshape(self._fits)[()]
         best = np.where(lower[:, None], lowest.u, self._solution.u).reshape(*self._fits, -1)
         self.best: PyTree = unknowns.template.fill(unflatten_real(best, unknowns.likes))
+        for name in self.names:
+            self.lower[name] = np.where(self.found_lower, np.nan, self.lower[name])[()]
+            self.upper[name] = np.where(self.found_lower, np.nan, self.upper[name])[()]
+            self.converged[name] = self.converged[name] & ~self.found_lower
         if lower.any() and not known:
             warn(self._lower_message)
 

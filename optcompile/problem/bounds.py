@@ -17,7 +17,7 @@ from optcompile.base.arrays import (
 )
 from optcompile.problem.conversion import numeric_shape
 from optcompile.problem.inputs import any_visible
-from optcompile.problem.labels import Axes, check_labels, tags_in
+from optcompile.problem.labels import Axes, axes_in, check_labels
 from optcompile.problem.model import Inputs, Model
 from optcompile.problem.names import Names, element_names, element_ranges
 from optcompile.problem.spreading import Stacking, spread
@@ -28,7 +28,7 @@ def spread_box(
 ) -> tuple[Leaves, Leaves]:
     """`lb` and `ub` for each leaf of the unknowns, as `spread` gives them."""
     if not any(axes):
-        check_labels(tags_in((lb, ub)), "lb and ub")
+        check_labels(axes_in((lb, ub)), "lb and ub")
     lows = spread(lb, tree, -np.inf, "lb", "u0", axes, stacking)
     return lows, spread(ub, tree, np.inf, "ub", "u0", axes, stacking)
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -14,11 +13,12 @@ import numpy as np
 from optcompile.base import checks
 from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, namespace
 from optcompile.base.ordering import map_in_order
+from optcompile.base.units import check_units, units_in
 from optcompile.problem.conversion import column_names, is_masked, numeric_shape
 from optcompile.problem.counts import CountTraces
 from optcompile.problem.derivatives import Traces
 from optcompile.problem.inputs import as_array, read_data
-from optcompile.problem.labels import Tags, axes_of, check_labels, check_units, read_aligned, tags_in
+from optcompile.problem.labels import Axis, axes_in, axes_of, check_labels, read_aligned
 from optcompile.problem.least_squares import LeastSquaresProblem
 from optcompile.problem.model import Model
 from optcompile.problem.operands import is_operand
@@ -86,7 +86,8 @@ class CurveFitProblem(LeastSquaresProblem):
     """
 
     _present: Array | None = None  # which points have all their data; None if all do
-    _tags: Mapping[str, list[Tags]] = types.MappingProxyType({})  # that came with the data, by argument
+    _labels: dict[str, list[Axis]] = {}  # noqa: RUF012
+    _units: dict[str, list[Any]] = {}  # noqa: RUF012
 
     def __init__(
         self,
@@ -101,7 +102,7 @@ class CurveFitProblem(LeastSquaresProblem):
     ) -> None:
         _refuse_others(options)
         data = {"x": x, "y": y, "sigma": sigma}
-        self._tags = self._tags_with(data | options)
+        self._remember(data | options)
         residual, p = _residual(model, noise), _checked(Observations(**_read(data)), noise)
         self._present = _present(p, p)
         super().__init__(residual, u0, p, **options)
@@ -133,7 +134,7 @@ class CurveFitProblem(LeastSquaresProblem):
             changes |= changes.pop("p")._asdict()
         _refuse_others(changes)
         checks.check_names(changes, (*self._given, "model", "noise", *Observations._fields), "argument")
-        new._tags = self._tags_with(changes)
+        new._remember(changes)
         if changes.keys() & {"model", "noise"}:
             changes["residual"] = _residual(
                 changes.pop("model", self.model), changes.pop("noise", self.noise)
@@ -151,12 +152,12 @@ class CurveFitProblem(LeastSquaresProblem):
     def __repr__(self) -> str:
         return super().__repr__().replace("(function", f"({getattr(self.model, '__name__', 'model')}", 1)
 
-    def _tags_with(self, given: Mapping[str, Any]) -> dict[str, list[Tags]]:
-        """For new data, which must agree with each other and with those that stay."""
-        tags = {x: tags_in(given[x]) if x in given else self._tags.get(x, []) for x in _BY_POINT}
-        check_labels(itertools.chain(*tags.values()), "x, y, sigma and mask")
-        check_units(tags["y"] + tags["sigma"], "y and sigma", alike=True)
-        return tags
+    def _remember(self, given: Mapping[str, Any]) -> None:
+        """Keep the labels and units of new data, which must agree with those of the data that stay."""
+        self._labels = self._labels | {name: axes_in(given[name]) for name in _BY_POINT if name in given}
+        self._units = self._units | {name: units_in(given[name]) for name in ("y", "sigma") if name in given}
+        check_labels(itertools.chain(*self._labels.values()), "x, y, sigma and mask")
+        check_units(itertools.chain(*self._units.values()), "y and sigma", alike=True)
 
     def _check_options(self) -> None:
         super()._check_options()
@@ -185,15 +186,13 @@ class _InBatch(CurveFitProblem):
 
 
 def stacked_curves(
-    problem: CurveFitProblem, given: Mapping[str, Any], mask: Any
+    problem: CurveFitProblem, given: Mapping[str, Any]
 ) -> tuple[CurveFitProblem, Observations, Array | None]:
-    """For a batch's `x`, `y` and `sigma`: one fit's problem, the `p` of all, and their points with data."""
-    given = {name: x for name, x in given.items() if x is not None}
-    problem._tags_with(given if mask is None else given | {"mask": mask})
+    """For the arguments `given` to a batch: one fit's problem, the `p` of all, and their points with data."""
     if "sigma" in given and problem.sigma is None:
         problem = problem.remake(sigma=1.0)
     one, shape = problem.p, problem.y.shape
-    p = one._replace(**_read(given))
+    p = one._replace(**_read({name: given[name] for name in Observations._fields if name in given}))
     if p.y.shape[p.y.ndim - len(shape) :] != shape:
         raise ValueError(
             f"y has shape {p.y.shape}, but one fit's has shape {shape}. Put the axes that run over the fits "
@@ -207,6 +206,7 @@ def stacked_curves(
     _check_values(p, problem.noise)
     placeholder = object.__new__(_InBatch)
     placeholder.__dict__.update(problem.__dict__, _present=None)
+    placeholder._remember(given)
     return placeholder, p, _present(p, one)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, is_key, leaf_names, real_dtype
 from optcompile.base.context import is_tracer, precision
 from optcompile.base.ordering import map_in_order, order_like
+from optcompile.base.units import check_units, units_in
 from optcompile.problem.conversion import (
     column_names,
     is_list_of_numbers,
@@ -17,7 +18,7 @@ from optcompile.problem.conversion import (
     read_array,
     read_columns,
 )
-from optcompile.problem.labels import Axes, axes_of, check_labels, check_units, tags_in
+from optcompile.problem.labels import Axes, axes_in, axes_of, check_labels
 from optcompile.problem.template import Template
 
 
@@ -108,14 +109,15 @@ def read_data(tree: PyTree, name: str, like: PyTree = None) -> PyTree:
     A table keeps the order of its columns. A dict keeps its order too, unless it is `like` an earlier one
     and takes that one's: it may have been through JAX, which sorts it.
     """
-    tables, tags = set(), []
+    tables, foreign = set(), []
 
     def convert(node: Any, name: str) -> Any:
         if type(node) is not np.ndarray or node.dtype.names:
-            columns = read_columns(node, name)
-            tags.extend(tags_in(columns or node))
+            foreign.append(node)
             if column_names(node) is not None:
-                table = {key: read_array(x, f"{name}[{key!r}]") for key, x in columns.items()}
+                table = {
+                    key: read_array(x, f"{name}[{key!r}]") for key, x in read_columns(node, name).items()
+                }
                 tables.add(id(table))
                 return table
             if type(node) is not list and (
@@ -125,8 +127,8 @@ def read_data(tree: PyTree, name: str, like: PyTree = None) -> PyTree:
         return read_array(node, name)
 
     data = _map_named(convert, tree, name, is_list_of_numbers)
-    check_labels(tags, name)
-    check_units(tags, name)
+    check_labels(axes_in(foreign), name)
+    check_units(units_in(foreign), name)
     if like is not None:
         order_like(data, like, tables)
     return data

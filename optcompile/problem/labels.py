@@ -1,6 +1,5 @@
-"""The labels and units that come with arrays. A program sees only their numbers, and goes by position."""
+"""The labels that pandas and xarray give to the axes of an array. A program goes by position alone."""
 
-import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -9,8 +8,6 @@ import numpy as np
 
 from optcompile.base.arrays import Array, PyTree
 from optcompile.problem.conversion import column_names, read_array
-
-_SAME_DIMENSION = ("is_equivalent", "is_compatible_with")  # that test, on a unit of Astropy and of Pint
 
 
 class Axis(NamedTuple):
@@ -39,7 +36,7 @@ def read_aligned(
     """
     if isinstance(value, list | tuple) and value and axes_of(value[0]):  # a row for each fit
         if not wanted:
-            check_labels(tags_in(value), name, overlaps=False)
+            check_labels(axes_in(value), name, overlaps=False)
         value = [read_aligned(row, name, wanted, missing, target) for row in value]
     array, own = read_array(value, name, copy), axes_of(value) if wanted else ()
     if not wanted or len(own) < len(wanted):
@@ -71,32 +68,20 @@ def _is_default(labels: Any) -> bool:
     return labels.dtype.kind == "i" and np.array_equal(labels, np.arange(len(labels)))
 
 
-class Tags(NamedTuple):
-    """What an array comes with, beside its numbers."""
-
-    axes: Axes
-    unit: Any  # of a quantity, as from Astropy or Pint; or None
-
-
-def tags_in(tree: PyTree) -> list[Tags]:
-    """For each array that may have any. The columns of a table go by name, so only its rows count."""
-    tags = []
-    for leaf in jax.tree.leaves(tree):
-        if axes := axes_of(leaf):
-            tags.append(Tags(axes[:1] if column_names(leaf) else axes, None))
-        elif hasattr(leaf, "shape") and not (isinstance(leaf, jax.Array) or column_names(leaf)):
-            tags.append(Tags((), getattr(leaf, "unit", getattr(leaf, "units", None))))
-    return tags
+def axes_in(tree: PyTree) -> list[Axis]:
+    """Those with labels, of all arrays. The columns of a table go by name, so only its rows count."""
+    axes = (axes_of(leaf)[: 1 if column_names(leaf) else None] for leaf in jax.tree.leaves(tree))
+    return [axis for own in axes for axis in own if axis.labels is not None]
 
 
 def crossed(values: Iterable[Any]) -> bool:
     """Whether two of these have the same rows in different orders, which pandas or xarray would align."""
-    return _conflict(tags_in(list(values)), overlaps=False)
+    return _conflict(axes_in(list(values)), overlaps=False)
 
 
-def _conflict(tags: Iterable[Tags], overlaps: bool) -> bool:
+def _conflict(axes: Iterable[Axis], overlaps: bool) -> bool:
     groups: dict[Any, list[Any]] = {}  # for axes of one name and length: the first labels, and any others
-    for dimension, labels in (axis for x in tags for axis in x.axes if axis.labels is not None):
+    for dimension, labels in axes:
         group = groups.setdefault((dimension, len(labels)), [labels])
         if not labels.equals(group[0]):
             group.append(labels)
@@ -107,20 +92,10 @@ def _conflict(tags: Iterable[Tags], overlaps: bool) -> bool:
     return False
 
 
-def check_labels(tags: Iterable[Tags], name: str, overlaps: bool = True) -> None:
-    """Refuse arrays with the same labels in different orders; with `overlaps`, also with some in common."""
-    if _conflict(tags, overlaps):
+def check_labels(axes: Iterable[Axis], name: str, overlaps: bool = True) -> None:
+    """Refuse axes with the same labels in different orders; with `overlaps`, also with some in common."""
+    if _conflict(axes, overlaps):
         raise ValueError(
             f"Two arrays in {name} share labels, but have them in different orders or places. To pair "
             "them by label, write `y.reindex_like(x)`; to pair them by position, `y.to_numpy()`."
         )
-
-
-def check_units(tags: Iterable[Tags], name: str, alike: bool = False) -> None:
-    """Refuse two units for one kind of quantity, since both are dropped. Arrays that are `alike` are one."""
-    for a, b in itertools.combinations(dict.fromkeys(x.unit for x in tags if x.unit is not None), 2):
-        if a != b and (alike or all(getattr(a, x)(b) for x in _SAME_DIMENSION if hasattr(a, x))):
-            raise ValueError(
-                f"Arrays in {name} have the units '{a}' and '{b}', but only their numbers are used. "
-                f"Give them one unit, as with `.to('{a}')`."
-            )

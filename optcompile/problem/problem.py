@@ -21,6 +21,7 @@ from optcompile.base.context import (
     x64_enabled,
 )
 from optcompile.base.ordering import check_order, map_in_order
+from optcompile.base.units import check_units, units_in
 from optcompile.problem import bounds
 from optcompile.problem.bounds import open_box
 from optcompile.problem.calls import Caller
@@ -28,7 +29,7 @@ from optcompile.problem.data import Feed, Stream, batch_specs, expand_sources
 from optcompile.problem.derivatives import Traces
 from optcompile.problem.differencing import least_sizes
 from optcompile.problem.inputs import Pickled, any_visible, copy_if_alike, read_data, read_unknowns
-from optcompile.problem.labels import Axes, check_labels, check_units, tags_in
+from optcompile.problem.labels import Axes, axes_in, check_labels
 from optcompile.problem.model import Inputs, Instance, Model
 from optcompile.problem.operands import read_operands
 from optcompile.problem.sparsity import Sparsity, check_shape, read_sparsity
@@ -202,8 +203,8 @@ class OptimizationProblem:
         given = self._given
         if not changed <= _DATA:
             self._check_options()
-            check_units(tags_in([given[x] for x in changed & _VALUES]), "u0, p and the bounds")
-            check_labels(tags_in([given[x] for x in changed & {"p", "mask"}]), "p and mask")
+            check_units(units_in([given[x] for x in changed & _VALUES]), "u0, p and the bounds")
+            check_labels(axes_in([given[x] for x in changed & {"p", "mask"}]), "p and mask")
         if "u0" in changed or "dtype" in changed:
             with own_precision():
                 given["u0"], self._dtypes, axes = read_unknowns(given["u0"], given["dtype"], before.get("u0"))

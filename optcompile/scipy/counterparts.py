@@ -1,5 +1,6 @@
 """The compiled solver for each method of `minimize`, and SciPy's options in its terms."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -84,7 +85,9 @@ def run(
         "maxiters": int(limit) if limit < np.inf else None
     }
     visited = [problem.u0.copy()] if options.get("return_all") else None
-    observe = _observer(method, callback, visited) if callback is not None or visited else None
+    observe = (
+        functools.partial(_observe, method, callback, visited) if callback is not None or visited else None
+    )
 
     # These solvers' iterations are not like SciPy's, and no loop can count evaluations.
     unlike = method == "Nelder-Mead" or problem.cons is not None
@@ -110,20 +113,20 @@ def run(
     return result
 
 
-def _observer(method: str, callback: Any, visited: list[np.ndarray] | None) -> Callable[[Any], bool]:
-    modern = callback is not None and wants_result(callback)
+def stops(callback: Callable[..., Any], state: OptimizeResult, method: str = "") -> bool:
+    """Call a callback of either kind. As in SciPy, only trust-constr heeds what it returns."""
+    try:
+        if wants_result(callback):
+            answer = callback(intermediate_result=state)
+        else:
+            answer = callback(state.x, *[state] * (method == "trust-constr"))
+    except StopIteration:
+        return True
+    return method == "trust-constr" and bool(answer)
 
-    def observe(info: Any) -> bool:
-        if visited is not None:
-            visited.append(info.u.copy())
-        state = OptimizeResult(x=info.u, fun=info.objective, nit=info.iteration)
-        try:
-            if modern:
-                answer = callback(intermediate_result=state)
-            else:
-                answer = callback is not None and callback(info.u, *[state] * (method == "trust-constr"))
-        except StopIteration:
-            return True
-        return method == "trust-constr" and bool(answer)  # the one method that heeds it
 
-    return observe
+def _observe(method: str, callback: Any, visited: list[np.ndarray] | None, info: Any) -> bool:
+    if visited is not None:
+        visited.append(info.u.copy())
+    state = OptimizeResult(x=info.u, fun=info.objective, nit=info.iteration)
+    return callback is not None and stops(callback, state, method)

@@ -45,11 +45,11 @@ def curve_problem(
         model, *jac = (functools.partial(jax.core.eval_jaxpr, jaxpr, []) for jaxpr in jaxprs)
 
         def residual(u: Array, p: Any) -> Array:
-            return _whitened(p[1], model(*p[2], *jnp.unstack(u))[0] - p[0])
+            return whitened(p[1], model(*p[2], *jnp.unstack(u))[0] - p[0])
 
         def jacobian(u: Array, p: Any) -> Array:
             (rows,) = jac[0](*p[3], *jnp.unstack(u))
-            return _whitened(p[1], rows if rows.ndim == 2 else rows.reshape(-1, u.size), matrix=True)
+            return whitened(p[1], rows if rows.ndim == 2 else rows.reshape(-1, u.size), matrix=True)
 
         return fit.pose(residual, jacobian if jac else None, u0, p, **box)
 
@@ -72,5 +72,5 @@ def _widened(array: Array) -> Array:
     return array.astype(float if array.dtype.kind == "f" else int) if narrow else array
 
 
-def _whitened(weights: Array, rows: Array, matrix: bool = False) -> Array:
+def whitened(weights: Array, rows: Array, matrix: bool = False) -> Array:
     return weights @ rows if weights.ndim == 2 else (weights[:, None] if matrix else weights) * rows

@@ -20,7 +20,7 @@ from optcompile.host.hooks import solution_in
 from optcompile.problem import LeastSquaresProblem, instance_of
 from optcompile.problem.inputs import as_array
 from optcompile.problem.sparsity import RESIDUAL_MATRIX
-from optcompile.scipy.counterparts import EPS, usable_reltol
+from optcompile.scipy.counterparts import EPS, stops, usable_reltol
 from optcompile.scipy.lifting import (
     BY_SCIPY,
     BY_SCIPY_COMPILED,
@@ -34,7 +34,6 @@ from optcompile.scipy.lifting import (
     unmasked,
     varying,
     vetted,
-    wants_result,
     why,
 )
 from optcompile.solving import solve
@@ -68,6 +67,7 @@ class Fit:
 
     Attributes:
         box: The bounds, as arguments of a problem.
+        minpack: Whether SciPy would run MINPACK.
         pattern: `jac_sparsity`, if our solver is to follow it. Only for a caller that can be `sparse`.
         settings: All else that decides which problem `pose` makes.
     """
@@ -91,6 +91,7 @@ class Fit:
             sides = (bounds.lb, bounds.ub) if isinstance(bounds, optimize.Bounds) else bounds
             self.low, self.high = (np.broadcast_to(np.asarray(side, float), x0.shape) for side in sides)
             self.box = {"lb": self.low, "ub": self.high} if np.isfinite([self.low, self.high]).any() else {}
+        self.minpack = keywords.get("method", "trf" if self.box else "lm") == "lm"
 
     def pose(
         self, residual: Residuals, jac: Residuals | None, u0: Array, p: Any, **box: Array
@@ -118,10 +119,6 @@ class Fit:
             sparsity=self.pattern,
             **box,
         )
-
-    def functions(self, problem: LeastSquaresProblem) -> tuple[Callable[..., Any], Callable[..., Any] | None]:
-        """The compiled residuals and Jacobian, for SciPy's loop."""
-        return compiled_residuals(problem), None if self.differenced else derivatives(problem).jacobian
 
     def solve(self, problem: LeastSquaresProblem) -> Solution:
         """The compiled fit. Its `aux` is the Jacobian, unless that is sparse."""
@@ -206,20 +203,11 @@ def _given(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def _observe(callback: Callable[..., Any], info: Any) -> bool:
-    try:
-        if not wants_result(callback):
-            return callback(info.u) is True
-        solution = solution_in(info)
-        state = OptimizeResult(
-            x=info.u,
-            fun=solution.residual,
-            cost=info.objective,
-            nit=info.iteration,
-            nfev=solution.stats.fevals,
-        )
-        return callback(intermediate_result=state) is True
-    except StopIteration:
-        return True
+    solution = solution_in(info)
+    state = OptimizeResult(
+        x=info.u, fun=solution.residual, cost=info.objective, nit=info.iteration, nfev=solution.stats.fevals
+    )
+    return stops(callback, state)
 
 
 def least_squares(
@@ -280,8 +268,8 @@ def least_squares(
     try:
         problem = trace(build, (tuple(args), dict(kwargs or {})))
         if fit.needs_scipy:
-            residuals, jacobian = fit.functions(problem)
-            result = call(residuals, jac=jacobian or jac, args=(), kwargs={})
+            jacobian = jac if fit.differenced else derivatives(problem).jacobian
+            result = call(compiled_residuals(problem), jac=jacobian, args=(), kwargs={})
             return OptimizeResult(result, solver=BY_SCIPY_COMPILED)
         solution = fit.solve(problem)
         if solution.retcode != ReturnCode.InitialFailure:

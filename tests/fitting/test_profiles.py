@@ -11,6 +11,7 @@ import scipy.stats
 from numpy.testing import assert_allclose
 
 import optcompile as oc
+import optcompile.plot
 
 X = np.linspace(0.25, 9.75, 20)
 START = {"signal": 4.0, "width": 0.8, "background": 1.0}
@@ -135,6 +136,8 @@ def test_a_lower_minimum_is_reported():
     with pytest.warns(UserWarning, match="lower minimum"):
         intervals = oc.profile(problem, sol)
     assert sol.u > 0 and intervals.found_lower and "lower minimum" in str(intervals)
+    assert np.isnan(ends(intervals, "u")).all() and not intervals.converged["u"]
+    assert optcompile.plot.profile(intervals).axes
     assert oc.solve(problem.remake(u0=intervals.best)).objective < sol.objective - 0.1
 
 

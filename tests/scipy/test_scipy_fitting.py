@@ -227,10 +227,47 @@ def test_a_covariance_that_cannot_be_estimated():
         with pytest.warns(OptimizeWarning, match="Covariance"):
             assert np.isinf(fit(decay, 0 * X, Y)[1]).all()
     with pytest.warns(OptimizeWarning, match="Covariance"):
-        pseudo = curve_fit(decay, 0 * X, Y, method="trf")[1]
-    row = np.array([1, 0, 1])  # every row of the Jacobian
-    variance = np.sum((Y - Y.mean()) ** 2) / (Y.size - 3)
-    assert_allclose(pseudo, variance * np.outer(row, row) / (4 * Y.size), atol=1e-9)
+        assert np.isinf(curve_fit(decay, 0 * X, Y, method="trf")[1]).all()
+
+
+@pytest.mark.filterwarnings("ignore:The fit may not be optimal", "ignore:JAX cannot trace")
+@pytest.mark.parametrize("cast", [lambda a: a, float], ids=["traced", "untraced"])
+def test_with_bounds_an_unused_parameter_has_an_infinite_variance(cast):
+    with pytest.warns(OptimizeWarning, match="Covariance"):
+        pcov = curve_fit(lambda x, a, b, unused: cast(a) * x + b, X, Y, bounds=(-9, 9))[1]
+    assert_allclose(pcov[:2, :2], np.polyfit(X, Y, 1, cov=True)[1] * 18 / 17, rtol=1e-6)
+    assert np.isinf(pcov[2]).all()
+
+
+@pytest.mark.filterwarnings("ignore:Covariance", "ignore:JAX cannot trace")
+@pytest.mark.parametrize(
+    ("origin", "unit", "start", "options"),
+    [
+        (0, 1, 1e-7, {}),  # SciPy's step is in the rounding
+        (0, 1, 1e-12, {}),  # it changes nothing at all
+        (2.4e9, 1, 0.3, {}),  # it leaps over the peak
+        (0, 1e-9, 0.3, {"bounds": (-9, 9)}),
+    ],
+)
+def test_a_numpy_model_has_the_right_errors_wherever_a_parameter_lies(origin, unit, start, options):
+    def peak(x, height, centre, width):
+        return height * np.exp(-(((x - centre) / width) ** 2))
+
+    x = np.linspace(-4, 4, 33)
+    y = peak(x, 3, 0, 1) + np.cos(9 * x) / 20  # it is even, so the centre is zero
+    popt, pcov, _ = exact_fit(y, model=peak, x=x, start=[3, 0, 1])
+    origins, units = np.array([0, origin, 0]), np.array([1, unit, unit])
+    ours = curve_fit(peak, origin + unit * x, y, origins + units * [2, start, 1.2], **options)
+    assert_allclose((ours[0] - origins) / units, popt, atol=1e-4)
+    assert_allclose(ours[1].diagonal() / units**2, pcov.diagonal(), rtol=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex", "ignore:JAX cannot trace")
+def test_no_imaginary_part_is_dropped():
+    with pytest.raises(TypeError, match="ydata is complex"):
+        curve_fit(decay, X, Y + 1j)
+    with pytest.raises(TypeError, match=r"f\(x, \*params\) is complex"):
+        curve_fit(lambda x, a: a * (1j + x), X, Y, bounds=(0, 9))
 
 
 def test_options_that_need_scipys_loop():
@@ -321,6 +358,8 @@ def test_least_squares_limits_and_callbacks(capsys):
 
     ours, theirs = both(callback=stop)
     assert ours.status == theirs.status == -2 and not ours.success
+    ours, theirs = both(callback=lambda x: True)
+    assert ours.success and theirs.success
     seen = []
     assert_allclose(
         least_squares(residual, [1, 1, 1], args=(X, Y), callback=seen.append, verbose=1).x, seen[-1]

@@ -211,9 +211,8 @@ def test_a_plateau_names_the_unknowns_that_it_leaves_open():
     y = 22 + 63 * np.exp(-t / 520)
     sol = oc.solve(oc.LeastSquaresProblem(lambda u: cooling(t, **u) - y, dict.fromkeys("akc", 1.0)))
     assert "do not determine a, k here" in sol.message
-    with pytest.warns(scipy.optimize.OptimizeWarning) as caught:
+    with pytest.raises(RuntimeError, match=r"do not determine u\[0\], u\[1\] here"):
         curve_fit(cooling, t, y)
-    assert any("do not determine u[0], u[1] here" in str(x.message) for x in caught)
 
 
 @pytest.mark.slow
