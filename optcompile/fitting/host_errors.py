@@ -1,17 +1,25 @@
 """The covariance of a fit whose residuals are a NumPy function, as in the drop-in `curve_fit`."""
 
-import contextlib
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from optcompile.fitting.curvature import LinearModel, Position, by_jacobian
 
+Residuals = Callable[[np.ndarray], np.ndarray]
+
 _EPS = float(np.finfo(float).eps)
-_FIRST_STEP = 1e-3  # as a share of the unknown's size, or of one
-_RATIO = 16  # of each step to the next
-_MOST_STEPS = 20  # which span 23 decades
-_AGREEMENT = 1e-4  # of two quotients; the error of their extrapolation is about its square
+
+# Steps of a difference.
+_SHORTEST = 16 * _EPS  # as a share of the unknown's size
+_LEAST_SIZE = 1e-40  # that an unknown is taken to have for this
+_LONGEST = 0.1  # as a share of the unknown's size, or of one
+_RATIO = 100  # of each to the one before
+
+# Relative differences between two estimates of a derivative.
+_PLAUSIBLE = 0.1  # beyond it they say nothing, and the derivative counts as zero
+_SETTLED = 1e-3  # below it, a rise shows curvature and not noise
 
 
 def covariance(jacobian: np.ndarray, cost: float, absolute_sigma: bool, all_or_none: bool) -> np.ndarray:
@@ -29,40 +37,43 @@ def covariance(jacobian: np.ndarray, cost: float, absolute_sigma: bool, all_or_n
 
 
 def differenced_jacobian(
-    residuals: Callable[[np.ndarray], np.ndarray], low: np.ndarray, high: np.ndarray, x: np.ndarray
+    residuals: Residuals, low: np.ndarray, high: np.ndarray, x: np.ndarray
 ) -> np.ndarray:
-    """By one-sided differences within the bounds, with steps that are shortened until two quotients agree.
+    """By one-sided differences within the bounds, with about seven calls for each unknown.
 
     SciPy's step is in proportion to the unknown, so it is lost in rounding near zero, and leaps over a narrow
-    feature far from it. `problem/finite_differences.py` has neither fault, but tracing it for each call would
-    take far longer than the fit.
+    feature far from it. `problem/finite_differences.py` has neither fault, but it would have to be traced for
+    each fit.
     """
     here = residuals(x)
-    length = _FIRST_STEP * np.maximum(np.abs(x), 1)
-    ahead, behind = np.minimum(high - x, length), np.minimum(x - low, length)
+    longest = _LONGEST * np.maximum(np.abs(x), 1)
+    ahead, behind = np.minimum(high - x, longest), np.minimum(x - low, longest)
     backwards = (behind > ahead) | ((behind == ahead) & (x < 0))  # away from zero, as a logarithm may need
-    steps = np.where(backwards, -behind, ahead)
+    ends = np.clip(np.where(backwards, x - behind, x + ahead), low, high)
 
-    def quotient(axis: int, step: float) -> np.ndarray:
-        moved = x.copy()
-        moved[axis] += step
-        moved = np.clip(moved, low, high)
-        with contextlib.suppress(ArithmeticError, ValueError):  # a long step may leave the model's domain
-            return (residuals(moved) - here) / (moved[axis] - x[axis])
-        return np.full_like(here, np.nan)
+    def quotients(axis: int) -> Iterator[tuple[float, np.ndarray]]:
+        """Ever longer steps, each with its difference quotient."""
+        moved, step = x.copy(), _SHORTEST * max(abs(x[axis]), _LEAST_SIZE)
+        while moved[axis] != ends[axis]:
+            moved[axis] = np.clip(ends[axis], x[axis] - step, x[axis] + step)
+            offset = moved[axis] - x[axis]
+            try:
+                yield offset, (residuals(moved) - here) / offset
+            except (ArithmeticError, ValueError):  # it has left the domain of a function in `math`
+                return
+            step *= _RATIO
 
-    def column(axis: int, step: float) -> np.ndarray:
-        best, least, longer = np.zeros_like(here), np.inf, quotient(axis, step)
-        for _ in range(_MOST_STEPS):
-            step /= _RATIO
-            if least < _AGREEMENT or not longer.any() or x[axis] + step == x[axis]:
-                break
-            shorter = quotient(axis, step)
-            disagreement = float(np.linalg.norm(shorter - longer) / np.linalg.norm(shorter))
+    def column(axis: int) -> np.ndarray:
+        """Each pair of quotients is extrapolated to a step of zero. That which agrees best counts."""
+        slopes = (a + (a - b) * s / (t - s) for (s, a), (t, b) in itertools.pairwise(quotients(axis)))
+        best, least = np.zeros_like(here), _PLAUSIBLE
+        for last, slope in itertools.pairwise(slopes):
+            disagreement = float(np.linalg.norm(slope - last) / np.linalg.norm(slope))
             if disagreement < least:
-                best, least = shorter + (shorter - longer) / (_RATIO - 1), disagreement  # by Richardson
-            longer = shorter
+                best, least = slope, disagreement
+            elif least < _SETTLED:
+                break
         return best
 
     with np.errstate(all="ignore"):
-        return np.column_stack([column(axis, step) for axis, step in enumerate(steps)])
+        return np.column_stack([column(axis) for axis in range(x.size)])

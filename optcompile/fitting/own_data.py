@@ -1,6 +1,5 @@
 """The check that a result is a fit to the data that come with it."""
 
-import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base.arrays import Array, namespace
@@ -21,10 +20,8 @@ def check_own_data(claimed: Array, found: Array, slack: Array) -> Array:
     """
     xp = namespace(claimed, found)
     claimed, found = xp.asarray(claimed), xp.asarray(found)
-    # The solve may have had less precision, as it does under `jit`.
-    rounding = float(jnp.finfo(claimed.dtype).eps) ** 0.5 * xp.abs(claimed)
     with np.errstate(invalid="ignore"):
-        same = xp.abs(found - claimed) <= xp.fmax(slack, rounding)
+        same = xp.abs(found - claimed) <= xp.nan_to_num(xp.asarray(slack))
     wrong = ~same & xp.isfinite(claimed)
     if is_tracer(wrong) or not wrong.any():
         return same

@@ -205,7 +205,8 @@ class Profile:
         return [name, numbers[0], *(f"{x - value:+.4g}" for x in ends), *numbers[1:], notes]
 
     def _summary(self, name: str) -> list[str]:
-        sides = [(x[name] - self.values[name])[self.converged[name]] for x in (self.lower, self.upper)]
+        valid = self.converged[name] & ~self.found_lower
+        sides = [(x[name] - self.values[name])[valid] for x in (self.lower, self.upper)]
         notes = ", ".join(f"{flag} in {np.sum(on):,}" for flag, on in self._flags(name).items() if on.any())
         return [name, *(f"{np.median(x):+.4g}" if x.size else "" for x in sides), notes]
 
@@ -228,7 +229,6 @@ class Profile:
         for name in self.names:
             self.lower[name] = np.where(self.found_lower, np.nan, self.lower[name])[()]
             self.upper[name] = np.where(self.found_lower, np.nan, self.upper[name])[()]
-            self.converged[name] = self.converged[name] & ~self.found_lower
         if lower.any() and not known:
             warn(self._lower_message)
 

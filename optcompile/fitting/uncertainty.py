@@ -158,7 +158,8 @@ def errors_of(
         )
     if not model.changing:
         with own_precision():
-            same = check_own_data(sol.objective, model.signed(measured.value), measured.slack)
+            slack = _slack(measured, model.eps, float(jnp.finfo(sol.objective.dtype).eps))
+            same = check_own_data(sol.objective, model.signed(measured.value), slack)
         measured = _blanked(measured, same)
     tied = None
     if model.ties is not None:
@@ -283,6 +284,15 @@ def _read_unknowns(model: Model, sol: Solution, fits: tuple[int, ...]) -> Leaves
         cast(x if isinstance(x, jax.Array) else np.array(x), like.dtype)
         for x, like in zip(u, likes, strict=True)
     ]
+
+
+def _slack(measured: Measured, eps: float, solve_eps: float) -> Array:
+    """That of the objective in the solve, which under `jit` may have had less precision than the problem."""
+    if solve_eps <= eps:
+        return measured.slack
+    size = abs(measured.value)
+    of_terms = abs(measured.slack - eps**0.5 * size)  # the part that does not shrink with the objective
+    return solve_eps**0.5 * size + solve_eps / eps * of_terms
 
 
 def _blanked(measured: Measured, same: Array) -> Measured:

@@ -269,8 +269,9 @@ def _check_own_data(problem: CurveFitProblem, data: _Data, result: Uncertainty |
     u = instance.model.unknowns.join(map(cast, leaves, instance.model.unknowns.dtypes))
     found = each_fit(_objective, ["value"], Batch(instance, {}, (), mode=AUTO), u)
     # There is no Jacobian to show how much the model's terms cancel, so half of its digits may be rounding.
-    sizes = data.residuals(2 * data.y)[0][data.fitted]
-    rounding = float(jnp.finfo(claimed.dtype).eps) ** 0.5 * np.linalg.norm(sizes)
+    sizes = data.residuals(2.0 * data.y)[0][data.fitted]
+    coarsest = max(instance.model.eps, float(jnp.finfo(claimed.dtype).eps))
+    rounding = coarsest**0.5 * (np.linalg.norm(sizes) + np.sqrt(2 * np.abs(found)))
     check_own_data(np.asarray(claimed), found, rounding * (rounding + np.sqrt(2 * np.abs(found))))
 
 

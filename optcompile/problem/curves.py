@@ -86,8 +86,8 @@ class CurveFitProblem(LeastSquaresProblem):
     """
 
     _present: Array | None = None  # which points have all their data; None if all do
-    _labels: dict[str, list[Axis]] = {}  # noqa: RUF012
-    _units: dict[str, list[Any]] = {}  # noqa: RUF012
+    _labels: Mapping[str, list[Axis]] = {}  # that came with the data, by argument
+    _units: Mapping[str, list[Any]] = {}  # likewise
 
     def __init__(
         self,
@@ -154,8 +154,8 @@ class CurveFitProblem(LeastSquaresProblem):
 
     def _remember(self, given: Mapping[str, Any]) -> None:
         """Keep the labels and units of new data, which must agree with those of the data that stay."""
-        self._labels = self._labels | {name: axes_in(given[name]) for name in _BY_POINT if name in given}
-        self._units = self._units | {name: units_in(given[name]) for name in ("y", "sigma") if name in given}
+        self._labels = {**self._labels, **{x: axes_in(given[x]) for x in _BY_POINT if x in given}}
+        self._units = {**self._units, **{x: units_in(given[x]) for x in ("y", "sigma") if x in given}}
         check_labels(itertools.chain(*self._labels.values()), "x, y, sigma and mask")
         check_units(itertools.chain(*self._units.values()), "y and sigma", alike=True)
 

@@ -28,7 +28,7 @@ class LeastSquaresProblem(OptimizationProblem):
         mask: Booleans shaped like the residuals. Those where it is false count for nothing.
         jac: `jac(u, p)`, the Jacobian of `residual`, in place of automatic differentiation for every solver.
             It returns a matrix with a row for each residual and a column for each unknown, or the pytree
-            that `jax.jacobian` would.
+            that `jax.jacobian` would. A dict with unsorted keys, as `u0` or the residuals, needs the latter.
         **options: The other arguments of `OptimizationProblem`.
 
     Example:

@@ -136,7 +136,7 @@ def test_a_lower_minimum_is_reported():
     with pytest.warns(UserWarning, match="lower minimum"):
         intervals = oc.profile(problem, sol)
     assert sol.u > 0 and intervals.found_lower and "lower minimum" in str(intervals)
-    assert np.isnan(ends(intervals, "u")).all() and not intervals.converged["u"]
+    assert np.isnan(ends(intervals, "u")).all()
     assert optcompile.plot.profile(intervals).axes
     assert oc.solve(problem.remake(u0=intervals.best)).objective < sol.objective - 0.1
 

@@ -218,3 +218,13 @@ def test_other_data_give_nan_under_a_transformation(x64):
     sol = oc.solve(problem)
     stderr = jax.jit(lambda y: oc.uncertainty(problem.remake(y=y), sol).stderr)
     assert_allclose([stderr(problem.y), stderr(2 * problem.y)], [1, np.nan])
+
+
+def test_a_solve_in_less_precision_still_belongs_to_its_data():
+    x = np.arange(1.0, 7)
+    problem = oc.CurveFitProblem(polynomial, np.zeros(2), x, 3 * x + 1.1)
+    sol = oc.solve(problem.remake(dtype="float32"))  # as under `jit`, with 64-bit mode off
+    stderr = oc.uncertainty(problem, sol, absolute_sigma=True).stderr
+    assert_allclose(stderr**2, np.polyfit(x, x, 1, cov="unscaled")[1].diagonal())
+    with pytest.raises(ValueError, match="do not reproduce"):
+        oc.uncertainty(problem.remake(y=3 * x + 1.11), sol)

@@ -262,6 +262,14 @@ def test_a_numpy_model_has_the_right_errors_wherever_a_parameter_lies(origin, un
     assert_allclose(ours[1].diagonal() / units**2, pcov.diagonal(), rtol=0.01)
 
 
+@pytest.mark.filterwarnings("ignore:JAX cannot trace")
+@pytest.mark.parametrize("unit", [1e-27, 1, 1e20])
+def test_an_answer_that_scipy_has_right_is_kept(unit):
+    call = lambda x, a, b: np.sqrt(a**2 + (b * x) ** 2) / unit, X, 1 + X + Y, [unit, unit]
+    for ours, theirs in zip(curve_fit(*call), optimize.curve_fit(*call), strict=True):
+        assert ours.tolist() == theirs.tolist()
+
+
 @pytest.mark.filterwarnings("ignore:Casting complex", "ignore:JAX cannot trace")
 def test_no_imaginary_part_is_dropped():
     with pytest.raises(TypeError, match="ydata is complex"):
