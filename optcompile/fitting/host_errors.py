@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from optcompile.fitting.curvature import LinearModel, Position, by_jacobian
-
 Residuals = Callable[[np.ndarray], np.ndarray]
 
 _EPS = float(np.finfo(float).eps)
+_LEAK = 1024 * _EPS  # the squared share of an unknown in the null space that rounding can explain
 
 # Steps of a difference.
 _SHORTEST = 16 * _EPS  # as a share of the unknown's size
@@ -25,15 +24,23 @@ _SETTLED = 1e-3  # below it, a rise shows curvature and not noise
 def covariance(jacobian: np.ndarray, cost: float, absolute_sigma: bool, all_or_none: bool) -> np.ndarray:
     """SciPy's, but infinite in the row and the column of an unknown that the data do not determine.
 
-    With `all_or_none` one such unknown makes all of it infinite, as with MINPACK.
+    With `all_or_none` one such unknown makes all of it infinite, as with MINPACK. `uncertainty` has a fuller
+    form of this, which would add a third to the time of a small fit.
     """
     rows, size = jacobian.shape
-    model = LinearModel(Position(np.zeros(size), None, None, None), np.float64(cost), jacobian.T, None, None)
-    with np.errstate(all="ignore"):
-        unscaled = np.asarray(by_jacobian(np, _EPS, model, np.True_, None).covariance)
-        scaled = unscaled * (1 if absolute_sigma else np.float64(2 * cost) / (rows - size))
-    known = np.isfinite(unscaled) & (absolute_sigma or rows > size)
-    return np.where(known.all() if all_or_none else known, scaled, np.inf)
+    if not (absolute_sigma or rows > size) or not np.isfinite(jacobian).all():
+        return np.full((size, size), np.inf)
+    norms = np.sqrt((jacobian * jacobian).sum(0))  # so that the rank does not depend on units
+    norms[norms == 0] = 1
+    _, singular, axes = np.linalg.svd(jacobian / norms, full_matrices=False)
+    regular = singular > _EPS * max(rows, size) * singular[0]
+    root = axes[regular].T / singular[regular] / norms[:, None]
+    matrix = root @ root.T * (1 if absolute_sigma else 2 * cost / (rows - size))
+    undetermined = (axes[regular] ** 2).sum(0) < 1 - _LEAK
+    if undetermined.any():
+        matrix[undetermined | all_or_none] = np.inf
+        matrix[:, undetermined] = np.inf
+    return matrix
 
 
 def differenced_jacobian(

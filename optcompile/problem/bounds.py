@@ -128,11 +128,12 @@ def check_fixed(model: Model, inputs: Inputs) -> None:
     for leaf, arrays in enumerate(zip(inputs.u0, *inputs.box, inputs.fixed, strict=True)):
         if namespace(*arrays) is not np or arrays[0].dtype.kind == "c":
             continue
-        u, low, high, held = np.broadcast_arrays(*arrays)
+        u, low, high, held = map(np.asarray, arrays)
         held = held & ~model.ties.flags[leaf] if model.ties else held
         # A start on its bound may be one number away from it, since bounds are rounded inwards.
         if (outside := held & ((np.nextafter(u, low) < low) | (np.nextafter(u, high) > high))).any():
             at = outside.argmax()
+            u, low, high = np.broadcast_arrays(u, low, high)
             name = element_names(model.unknowns.tree)[element_ranges(model.u)[leaf][at % model.u[leaf].size]]
             raise ValueError(
                 f"fixed holds {name} at {u.flat[at]}, outside its bounds {low.flat[at]} and {high.flat[at]}. "

@@ -127,8 +127,9 @@ def read_data(tree: PyTree, name: str, like: PyTree = None) -> PyTree:
         return read_array(node, name)
 
     data = _map_named(convert, tree, name, is_list_of_numbers)
-    check_labels(axes_in(foreign), name)
-    check_units(units_in(foreign), name)
+    if foreign:
+        check_labels(axes_in(foreign), name)
+        check_units(units_in(foreign), name)
     if like is not None:
         order_like(data, like, tables)
     return data

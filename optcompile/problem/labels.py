@@ -70,7 +70,8 @@ def _is_default(labels: Any) -> bool:
 
 def axes_in(tree: PyTree) -> list[Axis]:
     """Those with labels, of all arrays. The columns of a table go by name, so only its rows count."""
-    axes = (axes_of(leaf)[: 1 if column_names(leaf) else None] for leaf in jax.tree.leaves(tree))
+    labelled = filter(axes_of, jax.tree.leaves(tree))
+    axes = (axes_of(leaf)[: 1 if column_names(leaf) else None] for leaf in labelled)
     return [axis for own in axes for axis in own if axis.labels is not None]
 
 

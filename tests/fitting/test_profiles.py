@@ -129,6 +129,13 @@ def test_a_curved_valley_that_is_maximised_with_an_open_side_and_an_edge():
         intervals.contour("c", "a")
 
 
+def test_a_contour_whose_fits_fail_is_refused():
+    problem = oc.OptimizationProblem(lambda u: jnp.sum(u**2) + jnp.cosh(u[2] - u[0] * u[1]), np.zeros(3))
+    intervals = oc.profile(problem, oc.solve(problem), "u[0]", solver=oc.GradientDescent(0.01), maxiters=1)
+    with pytest.raises(ValueError, match="did not converge"):
+        intervals.contour("u[0]", "u[1]", points=6)
+
+
 @pytest.mark.slow
 def test_a_lower_minimum_is_reported():
     problem = oc.OptimizationProblem(lambda u: 0.2 * (u**2 - 1) ** 2 + 0.1 * u, 1.0)
