@@ -1,5 +1,6 @@
 """The two ways in which a thread works through a backlog on its device."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -67,42 +68,63 @@ class SequenceWorker(Worker):
     """Solves one fit after another. One that takes unusually long is parked, and goes on in turns."""
 
     def run(self) -> None:
-        executable, (plan, stacks, order, backlog, results, _) = self.executable, self.work
+        executable, backlog = self.executable, self.work.backlog
         # Every call reuses these. Fresh memory would cost as much in page faults as a small fit does.
-        state, data = executable.blank_state(), [aligned(like) for like in self.later]
-        arguments = executable.prepare(data, self.shared, lasting=False)
-        timed, report = plan.options.maxtime is not None, results.arrays  # a limit makes the order matter
-        # A callback that raises takes all results of the call with it.
-        most = 1 if any("callback" in name for name in plan.functions.primitives) else self.capacity
-        while (job := backlog.take(most)) is not None:
-            parked = job if isinstance(job, Parked) else None
-            turns = range(job.turn, job.turn + 1) if isinstance(job, Parked) else job
-            if parked:  # it takes the place of the last fit's state
-                state[1][-1] = copied(executable.placement.put(parked.state))
-            before, pace = parked.iteration if parked else 0, self.pace
-            budget = self._iterations_in(_CALL_SECONDS)
-            turn = self._iterations_in(_SHORTEST_TURN) if timed else budget
-            turn = min(max(turn, before, int(_PATIENCE * backlog.typical)), budget)
-            controls = Controls(
-                self.limit, budget, len(turns), RESUME if parked else START, min(before + turn, self.limit),
-                pace.work_in(_CALL_SECONDS) if pace else 0,
-            )  # fmt: skip
-            for chunk, stack in zip(data, stacks, strict=True):
-                chunk[: len(turns)] = stack[rows_of(turns, order)]
+        self._state = executable.blank_state()
+        self._data = [aligned(like) for like in self.later]
+        self._arguments = executable.prepare(self._data, self.shared, lasting=False)
+        while (job := backlog.take(self.capacity)) is not None:
+            try:
+                self._solve(job)
+            except Exception:
+                backlog.halt()
+                if isinstance(job, range):
+                    self._recover(job)
+                raise
+        _keep(executable, self._state)
 
-            began = time.perf_counter()
-            state, outputs = executable.run(state, executable.controlled(arguments, controls))
-            reports, count, work, last = outputs.with_borrowed(state, copy=False).all()
-            count = int(count)
-            results.store(rows := rows_of(turns[:count], order), count, plain(reports))
-            codes, iterations = report.retcode[rows], report.iterations[rows]
-            made = int(iterations.sum()) + count - before
-            self._note_pace(began, made, float(work))
-            if codes[-1] == ReturnCode.Default:
-                backlog.park(turns[count - 1], int(iterations[-1]), np.array(last), parked)
-            backlog.count(int((codes != ReturnCode.Default).sum()), int((codes == NEEDS_FULL).sum()))
-            backlog.settle(iterations[codes != ReturnCode.Default], turns[count:], made, parked is not None)
-        _keep(executable, state)
+    def _recover(self, turns: range) -> None:
+        """A callback that raises takes all results of its call with it. So repeat the fits before, singly."""
+        budget = self._iterations_in(_CALL_SECONDS)  # which that call had
+        with contextlib.suppress(Exception):
+            self._state = self.executable.blank_state()
+            for turn in turns[:-1]:
+                budget -= self._solve(range(turn, turn + 1))
+                if budget <= 0:
+                    break
+
+    def _solve(self, job: range | Parked) -> int:
+        """Make one call, and store its results. Returns the iterations that it made."""
+        executable, (plan, stacks, order, backlog, results, _) = self.executable, self.work
+        timed, report = plan.options.maxtime is not None, results.arrays  # a limit makes the order matter
+        parked = job if isinstance(job, Parked) else None
+        turns = range(job.turn, job.turn + 1) if isinstance(job, Parked) else job
+        if parked:  # it takes the place of the last fit's state
+            self._state[1][-1] = copied(executable.placement.put(parked.state))
+        before, pace = parked.iteration if parked else 0, self.pace
+        budget = self._iterations_in(_CALL_SECONDS)
+        turn = self._iterations_in(_SHORTEST_TURN) if timed else budget
+        turn = min(max(turn, before, int(_PATIENCE * backlog.typical)), budget)
+        controls = Controls(
+            self.limit, budget, len(turns), RESUME if parked else START, min(before + turn, self.limit),
+            pace.work_in(_CALL_SECONDS) if pace else 0,
+        )  # fmt: skip
+        for chunk, stack in zip(self._data, stacks, strict=True):
+            chunk[: len(turns)] = stack[rows_of(turns, order)]
+
+        began = time.perf_counter()
+        self._state, outputs = executable.run(self._state, executable.controlled(self._arguments, controls))
+        reports, count, work, last = outputs.with_borrowed(self._state, copy=False).all()
+        count = int(count)
+        results.store(rows := rows_of(turns[:count], order), count, plain(reports))
+        codes, iterations = report.retcode[rows], report.iterations[rows]
+        made = int(iterations.sum()) + count - before
+        self._note_pace(began, made, float(work))
+        if codes[-1] == ReturnCode.Default:
+            backlog.park(turns[count - 1], int(iterations[-1]), np.array(last), parked)
+        backlog.count(int((codes != ReturnCode.Default).sum()), int((codes == NEEDS_FULL).sum()))
+        backlog.settle(iterations[codes != ReturnCode.Default], turns[count:], made, parked is not None)
+        return made
 
 
 _keepers: list[Executable] = []  # the one that has spare states
