@@ -15,7 +15,7 @@ import optcompile as oc
 from optcompile.core.options import Options
 from optcompile.core.plan import Plan
 from optcompile.problem import instance_of
-from optcompile.xla.digest import _source_digest, digest
+from optcompile.xla.digest import _compiler_flags, _source_digest, digest
 
 DATA = np.array([1.0, 2.0], np.float32)
 START = np.zeros(2, np.float32)
@@ -152,13 +152,14 @@ def test_our_source_is_read_from_a_zip_archive_too(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_name_follows_the_flags_that_xla_has_read(python):
+def test_the_flags_are_those_that_xla_has_read(python, monkeypatch):
     script = """
         import os, jax
-        from optcompile.xla.digest import _source_digest, digest
+        from optcompile.xla.digest import _compiler_flags
 
-        devices = jax.devices()
+        jax.devices()
         os.environ["XLA_FLAGS"] = ""
-        print(digest("key", devices))
+        print(_compiler_flags())
     """
-    assert python(script, XLA_FLAGS="") != python(script, XLA_FLAGS="--xla_cpu_enable_fast_math=true")
+    monkeypatch.setenv("XLA_FLAGS", "")
+    assert python(script, XLA_FLAGS="--xla_cpu_enable_fast_math=true").strip() != str(_compiler_flags())
