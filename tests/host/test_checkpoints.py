@@ -23,6 +23,7 @@ pytestmark = pytest.mark.compiled
 
 pytest.importorskip("orbax.checkpoint")
 
+MODE = "never" if jax.default_backend() == "cpu" else "always"  # for the tests that need no compilation
 RNG = np.random.default_rng(0)
 X, Y, WEIGHTS = RNG.normal(size=(22, 3)), RNG.normal(size=22), np.array([1.0, 2.0, 3.0])
 
@@ -116,10 +117,10 @@ def test_the_checkpoint_of_another_solve_is_refused_and_left_untouched(folder, c
 def test_a_transformation_is_known_by_its_numbers(tmp_path):
     problem = oc.OptimizationProblem(lambda u: (u - 1) ** 2, 0.0, state=None)
     for limit in (1, 2):
-        sol = oc.solve(problem, oc.Optax(optax.sgd(0.25)), maxiters=limit, checkpoint=tmp_path)
+        sol = oc.solve(problem, oc.Optax(optax.sgd(0.25)), maxiters=limit, checkpoint=tmp_path, compile=MODE)
     assert sol.u == 0.75
     with pytest.raises(ValueError, match="transformation"):
-        oc.solve(problem, oc.Optax(optax.sgd(0.5)), checkpoint=tmp_path)
+        oc.solve(problem, oc.Optax(optax.sgd(0.5)), checkpoint=tmp_path, compile=MODE)
 
 
 def test_damage_to_any_file_is_refused(folder):
@@ -235,17 +236,17 @@ def test_a_users_solver_whose_state_has_changed_is_refused(tmp_path):
             return objective.evaluate(point.u + 1), state + 1
 
     problem, size = oc.OptimizationProblem(lambda u: -u, 0.0), 1
-    oc.solve(problem, Counting(), maxiters=1, checkpoint=tmp_path)
+    oc.solve(problem, Counting(), maxiters=1, checkpoint=tmp_path, compile=MODE)
     size = 2
     with pytest.raises(ValueError, match="another structure"):
-        oc.solve(problem, Counting(), checkpoint=tmp_path)
+        oc.solve(problem, Counting(), checkpoint=tmp_path, compile=MODE)
 
 
 @pytest.mark.parametrize(("upgraded", "recorded"), [(False, True), (True, True), (True, False)])
 def test_a_mended_gradient_does_not_resume_the_wrong_one(upgraded, recorded, tmp_path, monkeypatch):
     def solve(grad):
         problem = oc.OptimizationProblem(lambda u: jnp.sum((u - 1) ** 2), np.zeros(2), grad=grad)
-        return oc.solve(problem, oc.GradientDescent(0.25), maxiters=3, checkpoint=tmp_path, compile="never")
+        return oc.solve(problem, oc.GradientDescent(0.25), maxiters=3, checkpoint=tmp_path, compile=MODE)
 
     def wrong(u):
         return 2 * (u - np.array([1, 0.5]))
@@ -280,7 +281,7 @@ def test_a_donated_start_is_evaluated_before_it_goes(tmp_path):
 
 def descend(f, folder, steps, start=0.0):
     problem = oc.OptimizationProblem(f, start)
-    options = {"maxiters": steps, "reltol": 0, "checkpoint": folder, "compile": "never"}
+    options = {"maxiters": steps, "reltol": 0, "checkpoint": folder, "compile": MODE}
     return oc.solve(problem, oc.GradientDescent(0.25), **options)
 
 
