@@ -19,7 +19,6 @@ from optcompile.host.job import Job
 from optcompile.host.session import Session
 from optcompile.problem import Instance, OptimizationProblem, Stream, instance_of
 from optcompile.problem.data import CANNOT_RESTART, StreamReader, block_length, read_batch
-from optcompile.problem.operands import is_narrowed
 from optcompile.xla.binding import Binding
 from optcompile.xla.cache import Cache
 from optcompile.xla.executable import Arguments
@@ -193,7 +192,7 @@ class Streaming(Hook):
         seeds = list(instance.inputs.seeds)
         p, seeds[self.index] = list(data.p), np.uint32(block.start)
         for place, column in enumerate(zip(*block.batches, strict=True), feed.start):
-            if is_narrowed(column[0], p[place].dtype):
+            if instance.model.narrows(place, column[0]):
                 column = np.array(column)  # type: ignore[assignment]
                 instance.model.check_data({place: column}, stacked=True)
             p[place] = np.zeros(p[place].shape, p[place].dtype)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,14 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base.arrays import Array, Leaves, PyTree, cast, flatten_real, is_inexact, unflatten_real
-from optcompile.base.checks import warn
+from optcompile.base.context import precision, x64_enabled
 from optcompile.base.ordering import check_order, map_in_order
 from optcompile.problem import jacobian
+from optcompile.problem.afresh import eagerly
 from optcompile.problem.blackbox import UnknownShapeError, calls_in
+from optcompile.problem.broadcasting import crossed_column
 from optcompile.problem.conversion import numeric_shape
-from optcompile.problem.dataflow import crosses_column
 from optcompile.problem.inputs import as_array, as_arrays
-from optcompile.problem.operands import check_closure, is_operand, wider_types
+from optcompile.problem.jaxprs import parts_of
+from optcompile.problem.operands import Roots, is_operand, narrowing_loss
 from optcompile.problem.restacking import restacked
 from optcompile.problem.template import Raveling, Template
 from optcompile.problem.ties import Ties
@@ -31,8 +33,9 @@ class Caller:
     """Calls the functions among a problem's `given` arguments with lists of arrays.
 
     Attributes:
-        start: Gives `(u, p, state)` within the bounds, for the call from which a black box learns its shape.
+        start: Gives `(u, p, state)` within the bounds. A black box learns its shape from a call there.
         anew: Whether it must learn that even if it knows it already.
+        types: In which the functions see the arrays of `p`.
     """
 
     given: Mapping[str, Any]
@@ -44,27 +47,10 @@ class Caller:
     ties: Ties | None = None
     start: Callable[[], tuple[Leaves, ...]] | None = None
     anew: bool = False
-    wider: Mapping[int, np.dtype] = dataclasses.field(default_factory=dict)  # types for some arrays of `p`
+    types: Sequence[Any] = ()
 
-    def roots(self, u: Leaves, p: Leaves, state: Leaves) -> dict[str, Function]:
+    def traced(self, u: Leaves, p: Leaves, state: Leaves) -> Roots:
         """The traces for arguments of these shapes and types."""
-        roots = self._roots(u, p, state)
-        if wider := wider_types(list(roots.values()), p, self.real):
-            with contextlib.suppress(Exception):  # it needs the narrow type, as a random key does
-                roots = dataclasses.replace(self, wider=wider, anew=False)._roots(u, p, state)
-        for name, root in roots.items():
-            if self.unknowns.joined:
-                root.rewrite(restacked)
-            check_closure(self.given[self.name if name == "f" else name], root)
-        if n := crosses_column(roots["f"]):
-            warn(
-                f"In {self.name}, a column of shape ({n}, 1) meets a vector of shape ({n},), which pairs "
-                f"each element with each: {n * n:,} terms. Flatten the column with `.ravel()`; or, if that "
-                f"is meant, make it with `[:, None]` within {self.name}."
-            )
-        return roots
-
-    def _roots(self, u: Leaves, p: Leaves, state: Leaves) -> dict[str, Function]:
         args = u, p, state
         roots = {"f": self._traced(self._residual if "loss" in self.given else self._objective, args)}
         if self.given["grad"] is not None:
@@ -77,7 +63,39 @@ class Caller:
             roots["tied"] = Function(lambda u, *_: ties.values(u, self.real), args)
         if "hessp" in self.given:
             roots["hessp"] = Function(self._hessp, (*args, u))
+        for root in roots.values() if self.unknowns.joined else ():
+            root.rewrite(restacked)
         return roots
+
+    def check(self, roots: Roots) -> None:
+        """Refuse traces whose shapes or constants are unlikely to be what the user meant."""
+        if n := crossed_column(roots["f"]):
+            raise ValueError(
+                f"In {self.name}, a column of shape ({n}, 1) meets a vector of shape ({n},), which pairs "
+                f"each element with each: {n * n:,} terms. Flatten the column with `.ravel()`; or, if that "
+                f"is meant, make it with `[:, None]` within {self.name}."
+            )
+        for name, root in ((self.name, roots["f"]), ("cons", roots.get("cons"))):
+            if root and not x64_enabled() and _constants(root):
+                self._check_closure(name, root)
+
+    def _check_closure(self, name: str, root: Function) -> None:
+        """JAX narrows closed-over arrays in silence. A trace in 64 bits shows them as they were."""
+
+        def call(*args: Leaves) -> None:
+            self._call(name, *args)
+
+        wide = []
+        with precision(True), contextlib.suppress(Exception):  # it may need 32 bits
+            wide = _constants(Function(call, root.args))
+        for array in wide:
+            if array.itemsize == 8 and (loss := narrowing_loss(array, np.dtype(np.float32))):
+                raise ValueError(f"An array of shape {array.shape} that {name} closes over {loss}")
+
+    def first_arguments(self, likes: tuple[Leaves, ...]) -> tuple[Leaves, ...]:
+        """The start, with the first batch of any data that change."""
+        assert self.start is not None
+        return jax.tree.map(_first_batch, self.start(), likes)
 
     def _traced(self, fn: Callable[..., PyTree], args: tuple[Leaves, ...]) -> Function:
         with contextlib.suppress(UnknownShapeError):
@@ -85,15 +103,16 @@ class Caller:
             if not (self.anew and calls_in(function)):
                 return function
         if self.start is not None:
-            with jax.ensure_compile_time_eval():
-                fn(*jax.tree.map(_first_batch, self.start(), args))
+            with eagerly():
+                fn(*jax.tree.map(jnp.asarray, self.first_arguments(args)))
         return Function(fn, args)
 
-    def _data(self, p: Leaves) -> PyTree:
-        return self.p.fill(cast(x, self.wider.get(place, x.dtype)) for place, x in enumerate(p))
+    def _arguments(self, u: Leaves, p: Leaves) -> tuple[PyTree, PyTree]:
+        """As the user's functions take them."""
+        return self.unknowns.fill(self.ties(u) if self.ties else u), self.p.fill(map(cast, p, self.types))
 
     def _call(self, name: str, u: Leaves, p: Leaves, state: Leaves) -> Any:
-        fn, first = self.given[name], self.unknowns.fill(self.ties(u) if self.ties else u)
+        fn, (first, data) = self.given[name], self._arguments(u, p)
         last = () if self.state is None else (self.state.fill(state),)
         forms = [last, ()] if last and name != self.name else [last]  # only the objective must take the state
         for rest in forms:
@@ -101,7 +120,7 @@ class Caller:
             if needs_no_data and _accepts(fn, 1 + len(rest)):
                 return call_user(name, fn, first, *rest)
             if _accepts(fn, 2 + len(rest), unknown=rest is forms[-1]):
-                return call_user(name, fn, first, self._data(p), *rest)
+                return call_user(name, fn, first, data, *rest)
         raise TypeError(
             f"{name} must take ({'u, p, state' if forms[-1] else 'u, p'}); put further data in p."
         )
@@ -165,14 +184,18 @@ class Caller:
         return result
 
     def _hessp(self, u: Leaves, p: Leaves, state: Leaves, v: Leaves) -> Leaves:
-        product = self.given["hessp"](u[0], self._data(p), v[0])
+        product = self.given["hessp"](*self._arguments(u, p), v[0])
         return [jnp.asarray(product, self.real).reshape(v[0].shape)]
 
 
 def _first_batch(array: Array, like: Array) -> Array:
     """Of `Minibatches`, or of a block of a `Stream`. Any other array is itself."""
     array = array[0] if array.ndim > like.ndim else array
-    return jnp.asarray(array if array.shape == like.shape else array[: like.shape[0]])
+    return array if array.shape == like.shape else array[: like.shape[0]]
+
+
+def _constants(function: Function) -> list[np.ndarray]:
+    return [x for x in parts_of(function.closed) if isinstance(x, np.ndarray) and x.size > 1]
 
 
 def _accepts(fn: Callable[..., Any], count: int, unknown: bool = False) -> bool:

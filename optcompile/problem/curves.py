@@ -22,6 +22,7 @@ from optcompile.problem.labels import Axis, axes_in, axes_of, check_labels, read
 from optcompile.problem.least_squares import LeastSquaresProblem
 from optcompile.problem.model import Model
 from optcompile.problem.operands import is_operand
+from optcompile.problem.stand_ins import is_labelled
 from optcompile.problem.tracing import Function, call_user
 
 _NOT_FOR_CURVES = ("p", "residual", "jac", "grad", "state", "has_aux")
@@ -105,7 +106,7 @@ class CurveFitProblem(LeastSquaresProblem):
         self._remember(data | options)
         residual, p = _residual(model, noise), _checked(Observations(**_read(data)), noise)
         self._present = _present(p, p)
-        super().__init__(residual, u0, p, **options)
+        super().__init__(residual, u0, _with_labels(p, x), **options)
 
     @property
     def model(self) -> Callable[[PyTree, PyTree], Array]:
@@ -246,6 +247,11 @@ def _read(given: Mapping[str, Any]) -> dict[str, Any]:
             axes = axes_of(given.get("y")) if name == "sigma" else ()  # an image may have them transposed
             data[name] = read_aligned(_filled(value), name, axes, target="y")
     return data
+
+
+def _with_labels(p: Observations, x: PyTree) -> Observations:
+    """With `x` as the user has it, so that the model's trace is checked against that."""
+    return p._replace(x=map_in_order(_filled, x)) if any(map(is_labelled, jax.tree.leaves(x))) else p
 
 
 def _as_one_number(sigma: Array | None) -> Array | None:

@@ -1,6 +1,7 @@
 """Make jaxprs, and change them."""
 
 import functools
+import hashlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from optcompile.base.arrays import spec
+from optcompile.base.arrays import is_array, is_key, namespace, spec
 from optcompile.base.primitives import CUSTOM_RULES
 
 _LARGE_OPERAND = 1 << 10  # elements
@@ -48,6 +49,13 @@ def bare(closed: Any) -> Any:
     jaxpr = closed.jaxpr
     inputs, info = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info._replace(arg_names=None)
     return core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info)
+
+
+def arguments_read(closed: Any) -> list[bool]:
+    """For each, whether any result depends on it."""
+    jaxpr = bare(closed)
+    used = jax.interpreters.partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
+    return used[len(closed.consts) :]
 
 
 def calling(equation: Any, closed: Any) -> Any:
@@ -89,6 +97,30 @@ def rewritten(jaxpr: Any, change: Callable[[Any], Any], again: bool = True) -> A
         # `visit` is in a cycle. While an old constant lives, JAX 0.10 takes it for the user's array in any
         # later trace, even one of another precision.
         done.clear()
+
+
+def parts_of(closed: Any) -> list[Any]:
+    """Each equation, variable, literal, parameter and constant, at any depth."""
+    parts: list[Any] = []
+    rewritten(closed, lambda node: parts.append(node) or node)  # type: ignore[func-returns-value]
+    return parts
+
+
+def digest(closed: Any) -> bytes:
+    """Of the operations and their numbers. Unlike a key, it is the same for each trace, in any process."""
+    total, variables = hashlib.blake2b(), dict[Any, int]()
+    for part in parts_of(closed):
+        part = part.val if isinstance(part, core.Literal) else part
+        if isinstance(part, core.JaxprEqn):
+            total.update(part.primitive.name.encode())
+        elif isinstance(part, core.Var):
+            total.update(b"%d," % variables.setdefault(part, len(variables)))
+        elif isinstance(part, int | float | complex) or (is_array(part) and namespace(part) is np):
+            array: Any = part
+            total.update(
+                np.asarray(jax.random.key_data(array) if is_array(part) and is_key(part) else part).tobytes()
+            )
+    return total.digest()
 
 
 def without_rule(node: Any) -> Any:

@@ -12,10 +12,9 @@ from optcompile.base.arrays import Array, Leaves, PyTree, cast, leaf_names, real
 from optcompile.base.context import is_tracer, precision, target, tracing
 from optcompile.problem.blackbox import BlackBox
 from optcompile.problem.data import Feed
-from optcompile.problem.dataflow import Use, uses
 from optcompile.problem.derivatives import Traces
 from optcompile.problem.fingerprint import Key
-from optcompile.problem.operands import check_narrowing, is_narrowed
+from optcompile.problem.operands import is_narrowed, narrowing_loss
 from optcompile.problem.sparsity import KKT, MATRICES, RESIDUAL_MATRIX, Sparsity
 from optcompile.problem.template import Raveling, Template
 from optcompile.problem.ties import Ties
@@ -67,6 +66,7 @@ class Model:
         traces: The functions, on one step's data.
         whole: The same on all of the data at once, or why there are none.
         x64: Whether JAX's 64-bit mode is on for this problem.
+        types: In which the functions see the arrays of `p`.
         constrained: Whether the constraints in `traces` are to be honoured.
         least_sizes: For differences of a black box, from the start that the functions were traced with.
     """
@@ -79,6 +79,7 @@ class Model:
     whole: Traces | Exception
     x64: bool
     sense: str
+    types: tuple[Any, ...]
     constrained: bool
     sparsity: Sparsity
     ties: Ties | None = None
@@ -163,18 +164,25 @@ class Model:
             given: As the user has them, by their places among the arrays of `p` and then of the state.
             stacked: Whether their first axis runs over separate fits or batches.
         """
-        _, data, state = self.traces.args
-        likes = [*data.p, *state]
         for place, array in given.items():
-            if is_narrowed(array, likes[place].dtype):
-                check_narrowing(array, likes[place].dtype, *self._uses[place], stacked)
+            for dtype in self._types_of(place):
+                if (loss := narrowing_loss(array, dtype, stacked)) and (name := self._name_if_read(place)):
+                    raise ValueError(f"{name} {loss}")
 
-    @functools.cached_property
-    def _uses(self) -> list[tuple[Use, str]]:
-        """Of each array of `p` and of the state, with its name."""
+    def narrows(self, place: int, array: Array) -> bool:
+        """Whether `check_data` has to look at an array of this type."""
+        return any(is_narrowed(array, dtype) for dtype in self._types_of(place))
+
+    def _types_of(self, place: int) -> set[Any]:
+        """In which the program takes an array, and its functions see it."""
         _, data, state = self.traces.args
-        trees = {"p": self.p.only(data.p), "state": self.state and self.state.only(state)}
-        return list(zip(uses(list(self.traces.roots.values())), leaf_names(trees), strict=True))
+        return {[*data.p, *state][place].dtype, *self.types[place : place + 1]}
+
+    def _name_if_read(self, place: int) -> str | None:
+        _, data, state = self.traces.args
+        if not any(jax.tree.leaves(root.reads[1:3])[place] for root in self.traces.roots.values()):
+            return None
+        return leaf_names({"p": self.p.only(data.p), "state": self.state and self.state.only(state)})[place]
 
     def functions(self, names: Collection[str]) -> "Functions":
         names = frozenset(names)

@@ -1,33 +1,29 @@
-"""Data in the types that a program takes them in, and a check that a narrower type keeps what they say."""
+"""Data are real numbers: the types in which a program takes them, and in which its functions see them."""
 
-import inspect
-import itertools
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, is_array, is_key, namespace
-from optcompile.base.checks import warn
-from optcompile.base.closures import cell_contents
-from optcompile.base.context import x64_enabled
+from optcompile.base.arrays import Array, Leaves, PyTree, cast, is_array, is_inexact, is_key, namespace
 from optcompile.problem.conversion import is_number
-from optcompile.problem.dataflow import Use, use_of_constant, uses
+from optcompile.problem.fingerprint import equations
 from optcompile.problem.template import Template
 from optcompile.problem.tracing import Function
 
+Roots = dict[str, Function]
+
+_ON_BITS = ("and", "or", "xor", "not", "shift_", "bitcast_", "random_", "population_count", "clz")
+
 _ROUNDING = float(np.finfo(np.float32).eps) / 2  # relative
 _TINY = float(np.finfo(np.float32).tiny)
-_LOST = 1e-4  # the fraction of their range by which values may be rounded in silence
+_LOST = 1e-4  # the share of their range by which values may be rounded
 _NOISE = 1e-13  # a relative range below which `float64` values differ only by their own rounding
-# From this size, values that vary so little are times or frequencies, whose differences are the data. Smaller
-# ones are as often a constant with some scatter, so they get only a warning.
-_OFFSET = 1e6
+_OFFSET = 1e4  # from this size, values that vary so little are times or frequencies
 _FEWEST = 3  # values along an axis; any two may be close by chance
-
-_BIT_MIXING = frozenset({"shift_left", "shift_right_logical", "xor"})
 
 _REMEDY = (
     "Subtract an offset from it in NumPy first, or solve in float64: give a float64 u0, and under jit turn "
@@ -59,105 +55,120 @@ def as_operand(value: Any, real: np.dtype, before: Any = None) -> Array:
         return np.asarray(value, real)
     if is_key(value):
         return value
-    if before is not None and isinstance(value, np.ndarray) and value.dtype.kind == "i" and before == real:
+    dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+    if isinstance(value, np.ndarray) and dtype.kind == "i" and before is not None and before == real:
         return value.astype(real)
-    return cast(value, jax.dtypes.canonicalize_dtype(value.dtype))
+    return cast(value, real if dtype.kind in "iu" and not holds(dtype, value) else dtype)
 
 
-def wider_types(functions: Sequence[Function], p: Leaves, real: np.dtype) -> dict[int, np.dtype]:
-    """By place, for the arrays of `p` whose own type would wrap or round what the functions compute.
+def holds(dtype: np.dtype, integers: Array) -> bool:
+    """Whether this type has each of these integers exactly, as far as can be seen."""
+    limit = np.iinfo(dtype).max if dtype.kind in "iu" else 2 ** (np.finfo(dtype).nmant + 1)
+    if np.iinfo(integers.dtype).max <= limit or not integers.size or namespace(integers) is not np:
+        return True
+    return -limit <= int(np.asarray(integers).min()) and int(np.asarray(integers).max()) <= limit
 
-    Others stay as they are, since a function may go by the type of an image or of a set of bits.
+
+def traced_on_reals(
+    trace: Callable[[list[Any]], Roots], p: Leaves, unknowns: np.dtype, real: np.dtype
+) -> tuple[Roots, list[Any]]:
+    """`trace(types)`, where the types make a real number of as much of `p` as possible; and those types.
+
+    An array stays an integer only if the functions need that, as of an index, or if floats cannot hold it. It
+    is then widened, unless its bits are what counts. The program converts, so that an image is not copied.
     """
+    types = [x.dtype for x in p]
+    wanted = {}
+    for place, x in enumerate(p):
+        if is_inexact(x):
+            wanted[place] = np.dtype(jax.dtypes.canonicalize_dtype(_promoted(x.dtype, unknowns)))
+        elif not is_key(x) and x.dtype.kind in "iu" and holds(real, x):
+            wanted[place] = real
+    roots, types = _widest(trace, None, types, wanted)
 
-    def is_narrow(dtype: np.dtype) -> bool:
-        if dtype.kind == "u" and dtype.itemsize >= 4 and any(x.primitives & _BIT_MIXING for x in functions):
-            return False  # a hash, which is meant to wrap
-        if dtype.kind in "iu":
-            return dtype.itemsize < real.itemsize or (dtype.kind == "u" and dtype.itemsize == real.itemsize)
-        return (dtype, real) == (np.float16, np.float64)
+    integer = np.dtype(jax.dtypes.canonicalize_dtype(int))
+    narrow = [place for place, x in enumerate(p) if _is_integer(types[place]) and x.dtype != integer]
+    bits = _types_of_bits(roots) if narrow else set()
+    wanted = {x: integer for x in narrow if types[x] not in bits and np.can_cast(types[x], integer)}
+    return _widest(trace, roots, types, wanted)
 
-    narrow = {place: x.dtype for place, x in enumerate(p) if not is_key(x) and is_narrow(x.dtype)}
-    found = uses(functions) if narrow else []
-    return {
-        place: real if dtype.kind == "f" else np.dtype(f"int{8 * real.itemsize}")
-        for place, dtype in narrow.items()
-        if found[place].in_own_type or (found[place].as_float32 and 4 <= dtype.itemsize < real.itemsize)
-    }
+
+def _promoted(dtype: np.dtype, other: np.dtype) -> np.dtype:
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.promote_types(dtype, other)
+
+
+def _is_integer(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, np.integer)
+
+
+def _types_of_bits(roots: Roots) -> set[Any]:
+    found = (x for root in roots.values() for x in equations(root.closed))
+    return {x.aval.dtype for step in found if step.primitive.name.startswith(_ON_BITS) for x in step.invars}
+
+
+def _widest(
+    trace: Callable[[list[Any]], Roots], roots: Roots | None, types: list[Any], wanted: Mapping[int, Any]
+) -> tuple[Roots, list[Any]]:
+    """With as many of the `wanted` types as can be traced, by bisection. `roots` are those for `types`."""
+    changes = [(place, dtype) for place, dtype in wanted.items() if dtype != types[place]]
+    if changes:
+        trial = [wanted.get(place, dtype) for place, dtype in enumerate(types)]
+        with contextlib.suppress(Exception):
+            if any((found := trace(trial))["f"].reads[0]):  # or else it may have caught an error
+                return found, trial
+    roots = roots or trace(types)  # which raises if the failure had another cause
+    half = len(changes) // 2
+    for part in (changes[:half], changes[half:]) if half else ():
+        roots, types = _widest(trace, roots, types, dict(part))
+    return roots, types
 
 
 def is_narrowed(given: Any, dtype: Any) -> bool:
-    """Whether an array has real numbers that a program, which takes it as `dtype`, might not keep."""
+    """Whether an array has real numbers that the 32 bits of `dtype` might not keep."""
     return (
         is_array(given)
         and not is_key(given)
+        and given.dtype != dtype
         and given.dtype.kind in "iuf"
-        and given.dtype.itemsize > np.dtype(dtype).itemsize
+        and given.dtype.itemsize >= dtype.itemsize == 4
         and given.size > 0
         and namespace(given) is np
     )
 
 
-def check_narrowing(given: Array, dtype: np.dtype, use: Use, name: str, stacked: bool = False) -> None:
-    """Refuse data that lose their meaning as `dtype`, if the problem's functions read them.
+def narrowing_loss(given: Array, dtype: np.dtype, stacked: bool = False) -> str | None:
+    """The end of a sentence that says what an array would lose as `dtype`, if that is its meaning.
 
-    Args:
-        given: An array that `is_narrowed`.
-        dtype: What a program takes it as.
-        use: What the functions do with it.
-        name: For the message.
-        stacked: Whether its first axis runs over separate fits or batches.
+    It is `stacked` if its first axis runs over separate fits or batches.
     """
-    if not use.read:
-        return
+    if not is_narrowed(given, dtype):
+        return None
     array = np.asarray(given)
     if dtype.kind in "iu":
-        low, high, limits = int(array.min()), int(array.max()), np.iinfo(dtype)
-        worst = max(low, high, key=abs)
-        if low < limits.min or high > limits.max:
-            raise ValueError(f"{name} holds {worst}, which does not fit the {dtype} of this solve. {_REMEDY}")
-        if use.power > 1 and abs(worst) ** use.power > limits.max:
-            raise ValueError(
-                f"{name} holds {worst}, whose power {use.power} does not fit the {dtype} of this solve. "
-                "Convert it with `astype(float)`."
-            )
-        if not use.as_float32:
-            return
-    elif array.size >= _FEWEST and abs(array.flat[-1]) < _TINY and 0 < max(array.max(), -array.min()) < _TINY:
-        raise ValueError(
-            f"{name} has only values below {_TINY:.0e}, which are zero in the float32 of this solve. "
+        too_large = f"has integers that do not fit the {dtype} of this solve. {_REMEDY}"
+        return None if holds(dtype, array) else too_large
+    if array.size >= _FEWEST and abs(array.flat[-1]) < _TINY and 0 < max(array.max(), -array.min()) < _TINY:
+        return (
+            f"has only values below {_TINY:.0e}, which are zero in the float32 of this solve. "
             "Scale it, or give a float64 u0."
         )
     for axis in range(stacked, array.ndim):
         if array.shape[axis] >= _FEWEST and (lost := _most_rounded(array.swapaxes(axis, -1))):
             size, error, extent = lost
-            message = (
-                f"{name} has {array.dtype} values near {size:.3g} that span {extent:.3g}, but this solve is "
-                f"in float32, which rounds them by up to {error:.2g}. {_REMEDY}"
+            return (
+                f"has {array.dtype} values near {size:.3g} that span {extent:.3g}, but this solve is in "
+                f"float32, which rounds them by up to {error:.2g}. {_REMEDY} If their differences do not "
+                "matter, convert it with `astype('float32')`."
             )
-            if size >= _OFFSET:
-                raise ValueError(message)
-            warn(message)
-            return
-
-
-def check_closure(fn: Callable[..., Any], function: Function) -> None:
-    """The same for the arrays that `fn` names among its globals or closure, which JAX narrows in silence."""
-    consts = enumerate(function.closed.consts)
-    narrow = [(place, x) for place, x in consts if not is_key(x) and x.dtype.itemsize == 4 and x.size > 1]
-    if x64_enabled() or not narrow or not inspect.isfunction(fn):
-        return
-    variables = {name: fn.__globals__.get(name) for name in fn.__code__.co_names}
-    variables.update(zip(fn.__code__.co_freevars, map(cell_contents, fn.__closure__ or ()), strict=True))
-    for (name, given), (place, const) in itertools.product(variables.items(), narrow):
-        alike = type(given) is np.ndarray and given.shape == const.shape and not isinstance(const, jax.Array)
-        if alike and is_narrowed(given, const.dtype) and np.array_equal(given.astype(const.dtype), const):
-            name = f"`{name}`, which {fn.__name__} closes over,"
-            check_narrowing(given, const.dtype, use_of_constant(function, place), name)
+    return None
 
 
 def _most_rounded(lines: np.ndarray) -> tuple[float, float, float] | None:
-    """The size, rounding error and range of the largest line along the last axis that loses too much."""
+    """The size, rounding error and range of the largest line along the last axis that loses too much.
+
+    A line is spared if another spans its values: it is then a level part of one quantity, as of an image.
+    """
     with np.errstate(all="ignore"):
         # A few values clear most lines, and the rest of those is not read.
         first, suspect = 1.0 * lines[..., 0], np.True_
@@ -165,12 +176,14 @@ def _most_rounded(lines: np.ndarray) -> tuple[float, float, float] | None:
             suspect = suspect & ~(abs(lines[..., at] - first) >= _ROUNDING / _LOST * abs(first))
             if not suspect.any():
                 return None
-        lines = lines[suspect].astype(float)
-        low, high = np.fmin.reduce(lines, axis=-1), np.fmax.reduce(lines, axis=-1)
+        values = lines[suspect].astype(float)
+        low, high = np.fmin.reduce(values, axis=-1), np.fmax.reduce(values, axis=-1)
         size, extent = np.fmax(-low, high), high - low
-        error = np.fmax.reduce(np.abs(lines.astype(np.float32) - lines), axis=-1)
+        error = np.fmax.reduce(np.abs(values.astype(np.float32) - values), axis=-1)
         lost = (error > _LOST * extent) & (extent > _NOISE * size) & (error <= _ROUNDING * size)
-    if not lost.any():
-        return None
-    worst = np.argmax(np.where(lost, size, 0))
-    return size[worst], error[worst], extent[worst]
+        if not lost.any():
+            return None
+        worst = np.argmax(np.where(lost, size, 0))
+        lows, highs = np.fmin.reduce(lines, axis=-1), np.fmax.reduce(lines, axis=-1)
+        spanned = (lows <= high[worst]) & (highs >= low[worst]) & (_LOST * (highs - lows) > error[worst])
+    return None if size[worst] < _OFFSET and spanned.any() else (size[worst], error[worst], extent[worst])

@@ -23,19 +23,22 @@ from optcompile.base.context import (
 from optcompile.base.ordering import check_order, map_in_order
 from optcompile.base.units import check_units, units_in
 from optcompile.problem import bounds
+from optcompile.problem.afresh import afresh
+from optcompile.problem.agreement import check_agreement
 from optcompile.problem.bounds import open_box
 from optcompile.problem.calls import Caller
 from optcompile.problem.data import Feed, Stream, batch_specs, expand_sources
 from optcompile.problem.derivatives import Traces
 from optcompile.problem.differencing import least_sizes
 from optcompile.problem.inputs import Pickled, any_visible, copy_if_alike, read_data, read_unknowns
+from optcompile.problem.jaxprs import digest
 from optcompile.problem.labels import Axes, axes_in, check_labels
 from optcompile.problem.model import Inputs, Instance, Model
-from optcompile.problem.operands import read_operands
+from optcompile.problem.operands import Roots, read_operands, traced_on_reals
 from optcompile.problem.sparsity import Sparsity, check_shape, read_sparsity
 from optcompile.problem.template import Raveling, Template
 from optcompile.problem.ties import Ties
-from optcompile.problem.tracing import Data, Domain, Function
+from optcompile.problem.tracing import Data, Domain
 
 _DATA = frozenset({"u0", "p", "multipliers"})
 # The arguments that can change without a new trace.
@@ -140,6 +143,8 @@ class OptimizationProblem:
             if not (copied := copy_if_alike(given["p"], model.p, p)):
                 return False
             given["p"], p = copied
+            if model.real.itemsize < 8:
+                model.check_data(dict(enumerate(p)))
         if "u0" in changed:
             copied = copy_if_alike(given["u0"], model.unknowns.template, model.unknowns.split(u0))
             if not (copied and all(np.isfinite(x).all() for x in copied[1])):
@@ -189,28 +194,34 @@ class OptimizationProblem:
     def __getstate__(self) -> dict[str, Any]:
         """A trace does not pickle, so this is what it takes to make one."""
         given = {x: map_in_order(Pickled.wrap, y) if x in _VALUES else y for x, y in self._given.items()}
-        types = [x.dtype for x in self._instance.inputs.data.p]
-        return self.__dict__ | {"_given": given, "_instance": (self._instance.model.x64, types)}
+        model, types = self._instance.model, [x.dtype for x in self._instance.inputs.data.p]
+        digests = {_origin(model): _digests(model.traces.roots)}
+        return self.__dict__ | {"_given": given, "_instance": (model.x64, types), "_digests": digests}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         x64, types = state["_instance"]
         with precision(x64):
-            self._instance = self._instantiate(self._given.keys(), None, x64, types)
+            self._instance = self._instantiate(self._given.keys(), None, x64, self._given["p"], types)
+        model = self._instance.model
+        if digests := self.__dict__.pop("_digests", {}).get(_origin(model)):
+            self._refuse_changes(digests, _digests(model.traces.roots))
 
     def _read(self, changed: Set[str], old: Instance | None, before: dict[str, Any]) -> None:
         """Check and copy the arguments that have `changed` since `old`, which had those `before`."""
-        given = self._given
+        given, own, axes = self._given, self._given["p"], self.__dict__.get("_axes", [])
         if not changed <= _DATA:
             self._check_options()
             check_units(units_in([given[x] for x in changed & _VALUES]), "u0, p and the bounds")
             check_labels(axes_in([given[x] for x in changed & {"p", "mask"}]), "p and mask")
         if "u0" in changed or "dtype" in changed:
             with own_precision():
-                given["u0"], self._dtypes, axes = read_unknowns(given["u0"], given["dtype"], before.get("u0"))
+                given["u0"], self._dtypes, labels = read_unknowns(
+                    given["u0"], given["dtype"], before.get("u0")
+                )
             # A start without labels, such as `sol.u`, is for the same unknowns as the one that it is like.
-            if any(axes) or old is None or _shapes(given["u0"]) != _shapes(before["u0"]):
-                self._axes, changed = axes, changed | ({"lb", "ub", "fixed"} if any(axes) else set())
+            if any(labels) or old is None or _shapes(given["u0"]) != _shapes(before["u0"]):
+                self._axes, changed = labels, changed | ({"lb", "ub", "fixed"} if any(labels) else set())
         for name in changed & _VALUES - {"u0"}:
             if name in ("p", "state") and given[name] is not None:
                 given[name] = read_data(given[name], name, before.get(name))
@@ -222,7 +233,44 @@ class OptimizationProblem:
             given["sparsity"] = read_sparsity(given["sparsity"])
         x64 = self._choose_precision()
         with precision(x64):
-            self._instance = self._instantiate(changed, old if old and old.model.x64 == x64 else None, x64)
+            self._instance = self._instantiate(
+                changed, old if old and old.model.x64 == x64 else None, x64, own
+            )
+        if old and self._instance.model.traces.roots is not old.model.traces.roots:
+            self._check_unchanged(old, before, axes, changed)
+
+    def _check_unchanged(
+        self, old: Instance, before: dict[str, Any], axes: list[Axes], changed: Set[str]
+    ) -> None:
+        """A new trace reads closures and globals again. One for the `old` shapes shows if they changed."""
+        model = old.model
+        kept = {x: y for x, y in model.traces.roots.items() if self._argument(x) not in changed}
+        if not kept or (
+            "p" in changed and not model.p.same_as(model.p._replace())
+        ):  # an object may be refilled
+            return
+        with precision(model.x64), afresh():
+            ties = model.ties
+            if "tied" in kept:
+                ties = Ties(before["tied"], model.unknowns, axes, old.inputs.u0, old.inputs.box)
+            templates = model.unknowns, model.p, model.state
+            caller = Caller(before, self._FUNCTION, *templates, model.real, ties, types=model.types)
+            try:
+                now = _digests(caller.traced(*model.traces.roots["f"].args))
+            except Exception:
+                now = {}
+        self._refuse_changes(_digests(kept), now)
+
+    def _refuse_changes(self, then: Mapping[str, bytes], now: Mapping[str, bytes]) -> None:
+        if name := next((self._argument(x) for x in then if then[x] != now.get(x)), None):
+            raise ValueError(
+                f"{name} must be traced again here, but no longer computes what it did when this problem was "
+                "built: a global or a closed-over value has changed. Build a new problem, or pass such data "
+                "in p."
+            )
+
+    def _argument(self, root: str) -> str:
+        return self._FUNCTION if root == "f" else root
 
     def _check_options(self) -> None:
         checks.check_callable(self._FUNCTION, self._given[self._FUNCTION])
@@ -254,11 +302,12 @@ class OptimizationProblem:
         return wide
 
     def _instantiate(
-        self, changed: Set[str], old: Instance | None, x64: bool, types: Sequence[Any] = ()
+        self, changed: Set[str], old: Instance | None, x64: bool, own: PyTree, types: Sequence[Any] = ()
     ) -> Instance:
         """The given values as arrays, with their model. What has not `changed` is taken from `old`.
 
-        A number in `p` keeps the type that it had before: in `old`, or else among `types`.
+        `own` is `p` as the user has it. A number in it keeps the type that it had before: in `old`, or else
+        among `types`.
         """
         given = self._given
         if old is None or "u0" in changed or "dtype" in changed:
@@ -292,13 +341,15 @@ class OptimizationProblem:
         if old and not traced and _fits(old, caller, feeds, p, state):
             model = old.model if changed <= _DATA else self._remasked(old.model)
         else:
-            caller = dataclasses.replace(
-                caller,
-                ties=Ties(given["tied"], unknowns, self._axes, u0, box) if given["tied"] else None,
-                start=lambda: (_within(u0, box), p, state),
-                anew=self._FUNCTION in changed,
-            )
-            model = self._trace(caller, feeds, x64, *jax.tree.map(spec, (u0, p, state)))
+            with afresh():
+                caller = dataclasses.replace(
+                    caller,
+                    ties=Ties(given["tied"], unknowns, self._axes, u0, box) if given["tied"] else None,
+                    start=lambda: (_within(u0, box), p, state),
+                    anew=self._FUNCTION in changed or not all(map(is_inexact, p)),  # it may need an integer
+                )
+                model = self._trace(caller, feeds, x64, u0, p, state)
+            check_agreement(dataclasses.replace(caller, types=model.types), model.traces.roots, own, box)
             model = _with_sizes(model, u0, old) if model.blackboxes else model
         model.check_data(unchecked)
         seeds = [np.uint32(0) if isinstance(source, Stream) else source.seed for source in sources]
@@ -355,23 +406,42 @@ class OptimizationProblem:
     def _trace(
         self, caller: Caller, feeds: tuple[Feed, ...], x64: bool, u: Leaves, p: Leaves, state: Leaves
     ) -> Model:
-        def trace(p: Leaves, deterministic: bool = True) -> Traces:
-            with exact_products(deterministic):  # a minibatch's own noise is far above that rounding
-                return self._traces(caller.roots(u, p, state), caller.real)
+        args = jax.tree.map(spec, (u, p, state))
 
-        traces = trace(batch_specs(p, feeds), not feeds)
+        def trace(types: Sequence[Any], whole: bool = False) -> Roots:
+            u, p, state = args
+            with exact_products(whole or not feeds):  # a minibatch's own noise is far above that rounding
+                return dataclasses.replace(caller, types=types).traced(
+                    u, p if whole else batch_specs(p, feeds), state
+                )
+
+        widest = max((real_dtype(x.dtype) for x in u), key=lambda dtype: dtype.itemsize)
+        roots, types = traced_on_reals(trace, p, widest, caller.real)
+        dataclasses.replace(caller, types=types).check(roots)
+        with exact_products(not feeds):
+            traces = self._traces(roots, caller.real)
         whole: Traces | Exception = traces
         if any(feed.length is None for feed in feeds):
             whole = ValueError("p holds a Stream, whose data cannot be seen all at once; use Minibatches.")
         elif feeds:
             try:  # now, to read the same closures; a solver that needs it reports the failure
-                whole = trace(p)
+                with exact_products(True):
+                    whole = self._traces(trace(types, whole=True), caller.real)
             except Exception as error:
                 whole = error
-        templates = caller.unknowns, caller.p, caller.state
-        sparsity = Sparsity(self.sparsity)
         model = Model(
-            *templates, feeds, traces, whole, x64, self.sense, self.cons is not None, sparsity, caller.ties
+            unknowns=caller.unknowns,
+            p=caller.p,
+            state=caller.state,
+            feeds=feeds,
+            traces=traces,
+            whole=whole,
+            x64=x64,
+            sense=self.sense,
+            types=tuple(types),
+            constrained=self.cons is not None,
+            sparsity=Sparsity(self.sparsity),
+            ties=caller.ties,
         )
         if not feeds:
             rows = {"residuals": model.residual_count, "constraints": model.constraint_count}
@@ -381,7 +451,7 @@ class OptimizationProblem:
             check_order("sparsity", self.sparsity, entries, "pass sparsity='auto'")
         return model
 
-    def _traces(self, roots: dict[str, Function], real: np.dtype) -> Traces:
+    def _traces(self, roots: Roots, real: np.dtype) -> Traces:
         return Traces(roots, real, self.sense, self.autodiff)
 
     @property
@@ -426,6 +496,15 @@ def instance_of(problem: OptimizationProblem, transformed: bool = True) -> Insta
 def axes_of_unknowns(problem: OptimizationProblem) -> list[Axes]:
     """The labels that came with each leaf of `u0`."""
     return problem._axes
+
+
+def _digests(roots: Roots) -> dict[str, bytes]:
+    return {name: digest(root.closed) for name, root in roots.items()}
+
+
+def _origin(model: Model) -> str:
+    """What else a trace depends on, so that only like is compared with like."""
+    return f"{jax.__version__} {model.types}"
 
 
 def _within(u0: Leaves, box: tuple[Leaves, Leaves] | None) -> Leaves:

@@ -17,7 +17,7 @@ from optcompile.base.context import is_tracer
 from optcompile.base.ordering import flatten_with_orders, in_order
 from optcompile.interpreter import NoRuleError, Program, WorkLimitError
 from optcompile.problem.fingerprint import Key, equations, fingerprint
-from optcompile.problem.jaxprs import closed_jaxpr, detached, exact_except_on_cpu, rewritten
+from optcompile.problem.jaxprs import arguments_read, closed_jaxpr, detached, exact_except_on_cpu, rewritten
 from optcompile.problem.special import on_floats
 
 T = TypeVar("T")
@@ -27,6 +27,10 @@ _MOST_WORK = 200_000  # operations in one evaluation, beyond which compiling the
 
 class UntraceableError(TypeError):
     """The user's function needs the value of an array that JAX is tracing."""
+
+
+class OutOfRangeError(ValueError):
+    """The user's function reads beyond the end of an array."""
 
 
 class Domain(NamedTuple):
@@ -121,6 +125,12 @@ class Function:
         return Key(fingerprint(self.closed))
 
     @functools.cached_property
+    def reads(self) -> tuple[PyTree, ...]:
+        """For each array of the arguments, whether any result depends on it."""
+        flags = arguments_read(self.closed)[len(self.consts) - self._own :]
+        return jax.tree.unflatten(jax.tree.structure(self.args), flags)
+
+    @functools.cached_property
     def primitives(self) -> frozenset[str]:
         return frozenset(equation.primitive.name for equation in equations(self.closed))
 
@@ -159,6 +169,7 @@ _CURES_BY_TEXT = {  # JAX raises these as plain TypeError, ValueError or IndexEr
     "Slice entries must be static": _CURES[2][1],
 }
 _OR = "Or, for code that must stay as it is, pass `optcompile.blackbox(f)` in place of the function `f`."
+CLAMPING = "Indices count from zero. If JAX is meant to clamp it, write `x.at[index].get(mode='clip')`."
 _OURS_AND_JAX = os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(jax.__file__) + os.sep
 _LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("purelib", "platlib", "stdlib"))
 
@@ -176,6 +187,8 @@ def call_user(name: str, fn: Callable[..., Any], *args: Any) -> Any:
     try:
         return fn(*args)
     except (TypeError, ValueError, IndexError) as error:
+        if isinstance(error, IndexError) and "out of bounds" in str(error):
+            raise OutOfRangeError(f"In `{name}`, {error}{user_line(error)}\n{CLAMPING}") from error
         cure = _cure(error)
         if cure is None or isinstance(error, UntraceableError):
             raise

@@ -31,7 +31,6 @@ from optcompile.scipy.lifting import (
     check_context,
     read_start_and_bounds,
     trace,
-    varying,
     vetted,
     why,
 )
@@ -93,7 +92,7 @@ def curve_fit(
     keywords = {"bounds": bounds, **common, **kwargs}
 
     fit = Fit(np.array(start if p0 is None else p0, float).ravel(), callable(jac), keywords)
-    functions = [lambda *args: varying(f(*args))]
+    functions = [f]
     if callable(jac):
         functions.append(lambda *args: jnp.asarray(jac(*args)).T if kwargs.get("col_deriv") else jac(*args))
 

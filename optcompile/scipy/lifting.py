@@ -4,6 +4,7 @@ SciPy passes `args` as they are, so a script may count, index or branch with the
 function allows becomes `p`, so that new values compile nothing.
 """
 
+import contextlib
 import functools
 import inspect
 import numbers
@@ -11,13 +12,13 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 
-from optcompile.base.context import is_tracer, precision, transforming
+from optcompile.base.context import precision, transforming
+from optcompile.problem.agreement import Arguments, DisagreementError
 from optcompile.problem.conversion import is_masked, is_number, numeric_shape, read_array
 from optcompile.problem.derivatives import NotDifferentiableError
-from optcompile.problem.labels import axes_of, crossed, read_aligned
+from optcompile.problem.labels import axes_of, read_aligned
 from optcompile.problem.tracing import UntraceableError, user_line
 
 T = TypeVar("T")
@@ -28,8 +29,6 @@ BY_SCIPY_COMPILED = "SciPy, on compiled functions"
 NOT_DIFFERENTIABLE = (
     "The problem is finite at the start, but its exact derivatives are not; try another start."
 )
-
-_EXACT = 2**53  # integers up to this size are floats too
 
 
 class Untraced(Exception):
@@ -57,32 +56,19 @@ def _mapped(fn: Callable[[Any], Any], node: Any) -> Any:
     return fn(node)
 
 
-def _is_foreign(leaf: Any) -> bool:
-    """Whether a leaf is an array in a form that JAX does not take.
-
-    Not one with arithmetic of its own, as a table, a `numpy.matrix` or a masked array has.
-    """
-    if isinstance(leaf, np.ndarray) and type(leaf) in (np.ndarray, np.memmap, np.ma.MaskedArray):
-        plain = type(leaf) is np.ndarray and leaf.dtype.isnative and leaf.dtype.char not in "gGO"
-        numeric = leaf.dtype.kind in "iufc" or (leaf.dtype == object and all(map(is_number, leaf.flat)))
-        return numeric and not (plain or is_masked(leaf))
-    return type(leaf) is list or len(axes_of(leaf)) == 1
-
-
-def _converted(leaf: Any) -> Any:
-    try:
-        return read_array(leaf, "args", copy=False) if _is_foreign(leaf) else leaf
-    except TypeError:  # strings or dates, which SciPy passes on as they are
-        return leaf
-
-
-def _is_integer(leaf: Any) -> bool:
-    return isinstance(leaf, numbers.Integral) and not isinstance(leaf, bool) and abs(int(leaf)) <= _EXACT
-
-
 def _is_data(leaf: Any) -> bool:
-    is_array = type(leaf) is np.ndarray and leaf.dtype.kind in "iufc"
-    return is_array or isinstance(leaf, float | complex | np.inexact | jax.Array)
+    """Whether a problem reads a leaf as numbers. A mask of booleans may be an index, so it stays as it is."""
+    if type(leaf) is list or is_number(leaf):
+        return True
+    if not hasattr(leaf, "dtype") or is_masked(leaf):
+        return False
+    with contextlib.suppress(TypeError):  # strings, dates or tables, which SciPy passes on as they are
+        return read_array(leaf, "args", copy=False).dtype.kind != "b"
+    return False
+
+
+def _is_real_data(leaf: Any) -> bool:
+    return _is_data(leaf) and not isinstance(leaf, numbers.Integral)
 
 
 def _leaves(tree: Any, wanted: Callable[[Any], bool]) -> list[Any]:
@@ -92,27 +78,21 @@ def _leaves(tree: Any, wanted: Callable[[Any], bool]) -> list[Any]:
 
 
 def _restored(tree: Any, lifted: Callable[[Any], bool], p: Any) -> Any:
-    supply = iter(p)
+    supply = iter(p.values)
     return _mapped(lambda leaf: next(supply) if lifted(leaf) else leaf, tree)
 
 
 def trace(build: Callable[[Any, Restore], T], arguments: Any) -> T:
     """`build(p, restore)`, with the most of `arguments` in `p` that works: all, all but integers, or none."""
-    foreign = _leaves(arguments, _is_foreign)
-    arrays = arguments if crossed(foreign) else _mapped(_converted, arguments)  # pandas would align those
-    choices = [lambda leaf: _is_data(leaf) or _is_integer(leaf), _is_data, lambda _: False]
-    distinct = {len(_leaves(arrays, lifted)): lifted for lifted in choices}.values()
-    attempts = [(arrays, lifted) for lifted in distinct]
-    attempts += [(arguments, choices[-1])] * bool(foreign)
+    choices = _is_data, _is_real_data, lambda _: False
     errors = []
-    for tree, lifted in attempts:
-        # A traced integer would silently make `10 ** -n` zero. As a float it is right, or else it is refused.
-        p = tuple(float(leaf) if _is_integer(leaf) else leaf for leaf in _leaves(tree, lifted))
+    for lifted in {len(_leaves(arguments, lifted)): lifted for lifted in choices}.values():
         try:
-            return build(p, functools.partial(_restored, tree, lifted))
+            p = Arguments(tuple(_leaves(arguments, lifted)))
+            return build(p, functools.partial(_restored, arguments, lifted))
         except Exception as error:  # if the function is simply wrong, SciPy will raise this again
             errors.append(error)
-    raise Untraced(errors[len(distinct) - 1])
+    raise Untraced(str(errors[0]) if isinstance(errors[0], DisagreementError) else errors[-1])
 
 
 def by_scipy(reason: BaseException | str | None, call: Callable[[], T]) -> T:
@@ -153,13 +133,6 @@ def unmasked(fun: Callable[..., T]) -> Callable[..., T]:
         return result
 
     return checked
-
-
-def varying(result: T) -> T:
-    """A model's result. One that caught JAX's error and returned a penalty would pass for a constant."""
-    if not any(map(is_tracer, jax.tree.leaves(result))):
-        raise TypeError("its result does not depend on the unknowns. Does it catch every exception?")
-    return result
 
 
 class _Reached(Exception):

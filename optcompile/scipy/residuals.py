@@ -32,7 +32,6 @@ from optcompile.scipy.lifting import (
     read_start_and_bounds,
     trace,
     unmasked,
-    varying,
     vetted,
     why,
 )
@@ -263,7 +262,7 @@ def least_squares(
             return fn(x, *positional, **named)
 
         jacobian_of = functools.partial(called, jac) if callable(jac) else None
-        return fit.pose(lambda x, p: varying(called(fun, x, p)), jacobian_of, fit.x0, p, **fit.box)
+        return fit.pose(functools.partial(called, fun), jacobian_of, fit.x0, p, **fit.box)
 
     try:
         problem = trace(build, (tuple(args), dict(kwargs or {})))

@@ -32,7 +32,6 @@ from optcompile.scipy.lifting import (
     check_context,
     trace,
     unmasked,
-    varying,
     vetted,
     why,
 )
@@ -101,7 +100,7 @@ class _Equations:
 
         def equations(x: Array, p: Any) -> Array:
             result = self.fun(x, *restore(p))
-            values = as_array(varying(result[0] if self.paired else result))
+            values = as_array(result[0] if self.paired else result)
             fitting = values.size >= size if self.method == "lm" else values.size == size
             if not fitting or (self.minpack and values.dtype.kind == "c"):  # SciPy has its own errors
                 raise ValueError(

@@ -16,7 +16,7 @@ from optcompile.problem.conversion import read_array
 from optcompile.problem.inputs import as_array
 from optcompile.problem.problem import ProblemWithHessian
 from optcompile.problem.tracing import call_user
-from optcompile.scipy.lifting import Restore, trace, varying
+from optcompile.scipy.lifting import Restore, trace
 
 
 class Constraint(NamedTuple):
@@ -125,7 +125,7 @@ class Statement:
     def _build(self, p: Any, restore: Restore, differentiated: bool) -> OptimizationProblem:
         def objective(x: Array, p: Any) -> Array:
             result = self.fun(x, *restore(p)[0])
-            return as_array(varying(result[0] if self.jac is True else result))
+            return as_array(result[0] if self.jac is True else result)
 
         def grad(x: Array, p: Any) -> Array:
             args = restore(p)[0]

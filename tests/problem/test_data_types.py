@@ -60,7 +60,7 @@ TIMES = {
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("times", TIMES)
 def test_times_are_not_narrowed(way, times):
-    with pytest.raises(ValueError, match=r"^(p\.t|`t`, which) .*Subtract an offset.*float64"):
+    with pytest.raises(ValueError, match=r"^(p\.t|An array .* closes over) .*Subtract an offset.*float64"):
         WAYS[way](TIMES[times])
 
 
@@ -68,17 +68,53 @@ def test_a_column_of_times_in_a_matrix_and_a_small_offset():
     for stack in (np.column_stack, np.stack):
         with pytest.raises(ValueError, match=r"^p has float64 values near 1.7e\+09"):
             oc.OptimizationProblem(lambda u, p: jnp.sum(u[0] * p), NARROW, stack([Y, TIMES["seconds"]]))
-    with pytest.warns(UserWarning, match=r"p\.t has float64 values near 6.56e\+03"):
-        WAYS["p"](6563 + 1e-3 * STEPS)
+    for times in (6563 + 1e-3 * STEPS, np.linspace(60_000, 60_000.02, 40)):
+        with pytest.raises(ValueError, match=r"p\.t has float64 values near 6(.56e\+03|e\+04)"):
+            WAYS["p"](times)
 
 
-def test_values_and_powers_beyond_the_narrow_type_are_refused():
+def test_level_parts_of_an_image_are_not_refused():
+    x = np.linspace(-5, 5, 11)
+    image = 1 + np.exp(-(x**2) / 2 - x[:, None] ** 2 / 2)
+    assert value(lambda u, p: jnp.sum(u * p), np.float32(1), image) == pytest.approx(image.sum(), rel=1e-5)
+
+
+def test_values_below_the_narrow_type_are_refused():
     with pytest.raises(ValueError, match=r"^p\.t has only values below 1e-38"):
         WAYS["p"](1e-50 * STEPS)
-    for square in (jnp.square, lambda x: x**2, lambda x: x * x):
-        assert value(lambda u, x, f=square: u * f(x).sum(), np.float32(1), np.array([2**15])) == 2**30
-        with pytest.raises(ValueError, match=r"^p holds 65536, whose power 2 does not fit the int32"):
-            value(lambda u, x, f=square: u * f(x).sum(), np.float32(1), np.array([2**16]))
+
+
+@pytest.mark.parametrize("real", [np.float32, np.float64])
+def test_integers_are_real_numbers(real):
+    one, large = real(1), np.array([5000, 7000])
+    assert value(lambda u, p: u * 10 ** -p["pH"], one, {"pH": 7}) == pytest.approx(1e-7, rel=1e-5)
+    assert value(lambda u, x: jnp.sum(u * x**5), one, large) == pytest.approx(5e3**5 + 7e3**5, rel=1e-5)
+    assert value(lambda u, x: jnp.sum(u * x), one, 10**7 * large) == pytest.approx(1.2e11, rel=1e-5)
+    halves = value(
+        lambda u, x: u * jnp.piecewise(x, [x < 10], [lambda x: x / 2, 0.25]).sum(), one, np.arange(20)
+    )
+    assert halves == 45 / 2 + 2.5
+
+
+def test_float32_data_are_computed_with_in_float64():
+    days = 60_000 + np.arange(50)
+    found = value(lambda u, x: u * jnp.sin(2 * np.pi * x / 0.0573).sum(), 1.0, days.astype(np.float32))
+    assert found == pytest.approx(np.sin(2 * np.pi * days / 0.0573).sum(), abs=1e-6)
+
+
+@pytest.mark.compiled
+def test_float16_data_do_not_overflow():
+    assert value(lambda u, x: jnp.sum(u * x**2), 1.0, np.array([300, 400], np.float16)) == 250_000
+
+
+def test_an_index_that_is_also_a_number_is_right_or_refused():
+    u = np.arange(201.0)
+    assert value(lambda u, i: jnp.sum(u[i] * -(i * i)), u, np.array([100, 200], "u1")) == -9e6
+    for index in (7, np.array([7])):
+        with pytest.raises(ValueError, match=r"f gives .*e-07 in plain Python"):
+            value(lambda u, i: jnp.sum(u[i] * 10**-i), u, index)
+    with pytest.raises(ValueError, match="integers that overflow"):
+        value(lambda u, i: jnp.sum(u[i] * i**9), u, np.array([200]))
 
 
 def test_wide_data_pass_where_nothing_is_lost():
@@ -104,18 +140,18 @@ def test_whole_seconds_of_32_bits_keep_their_digits_in_float64():
     assert value(lambda u, t: jnp.sum(u * (t / 2 - 8.5e8)), 1.0, times) == STEPS.sum() / 2
 
 
-def test_integers_that_are_not_computed_with_keep_their_type():
+def test_only_indices_bits_and_keys_stay_integers():
     seen = []
 
     def f(u, p):
-        seen.append({name: x.dtype for name, x in p.items()})
         noise = jax.random.uniform(p["key"])
-        return noise * jnp.sum(u[p["index"]] * p["image"] / 255 * (~p["bits"] > 0))
+        result = noise * jnp.sum(u[p["index"]] * p["image"] / 255 * (~p["bits"] > 0))
+        seen.append({name: x.dtype for name, x in p.items()})
+        return result
 
     p = {"image": np.ones(2, "u1"), "index": np.ones(2, "i4"), "bits": np.ones(2, "u2")}
-    p["key"] = np.array([0, 1], "u4")
-    oc.OptimizationProblem(f, np.ones(2), p)
-    assert seen == [{name: x.dtype for name, x in p.items()}]
+    oc.OptimizationProblem(f, np.ones(2), p | {"key": np.array([0, 1], "u4")})
+    assert seen[-1] == {"image": "f8", "index": "i8", "bits": "u2", "key": "u4"}
 
 
 def test_a_hash_still_wraps():
@@ -157,15 +193,12 @@ def test_a_fit_of_integer_counts():
     ],
 )
 @pytest.mark.parametrize("column", ["t", "y"])
-def test_a_column_for_a_vector_is_reported(build, column):
-    with pytest.warns(
-        UserWarning, match=r"column of shape \(40, 1\) meets a vector.*1,600 terms.*ravel"
-    ) as seen:
+def test_a_column_for_a_vector_is_refused(build, column):
+    with pytest.raises(ValueError, match=r"column of shape \(40, 1\) meets a vector.*1,600 terms.*ravel"):
         build(CLEAN | {column: CLEAN[column][:, None]})
-    assert seen[0].filename == __file__
 
 
-def test_pairs_that_are_meant_are_not_reported():
+def test_pairs_that_are_meant_are_not_refused():
     x = np.arange(3.0)
     assert value(lambda u: jnp.sum((u[:, None] - u) ** 2), x) == 12
     assert value(lambda u, p: jnp.sum(u[0] * (p - p.T) ** 2), x + 1, x[:, None]) == 12

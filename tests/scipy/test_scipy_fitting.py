@@ -181,7 +181,7 @@ def test_a_loop_with_new_data_and_fresh_lambdas_compiles_once(compiles):
 
 
 @pytest.mark.parametrize("ruled", [False, True])
-def test_each_call_traces_the_model_once_and_sees_what_it_reads_today(ruled):
+def test_each_call_traces_and_checks_the_model_and_sees_what_it_reads_today(ruled):
     world, calls, x = {"gain": 1.0, "shape": np.arange(1.0, 5.0)}, [], np.arange(4.0)
 
     def model(x, a):
@@ -195,7 +195,7 @@ def test_each_call_traces_the_model_once_and_sees_what_it_reads_today(ruled):
     world["shape"] /= 2
     popt, pcov = curve_fit(model, x, y, [0.5], absolute_sigma=True)
     assert_allclose([popt[0], pcov[0, 0]], [2, 1 / 270])
-    assert len(calls) == 4
+    assert len(calls) == 8
 
 
 def test_curve_fit_keeps_none_of_its_data():

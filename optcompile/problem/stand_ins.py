@@ -1,0 +1,98 @@
+"""The user's own arrays, Series and tables, in a form that `jax.numpy` takes too.
+
+A problem's functions are written for JAX, which refuses a Series, and has `.at` where NumPy has not. A
+stand-in does what the user's object would, and where that fails, what a JAX array would.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optcompile.base.ordering import map_in_order
+from optcompile.problem.conversion import column_names
+
+_OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+_METHODS = (
+    "__getitem__", "__neg__", "__abs__", "__lt__", "__le__", "__gt__", "__ge__", "__eq__", "__ne__", "argmax",
+    "argmin", "clip", "cumprod", "cumsum", "dot", "max", "mean", "min", "prod", "round", "std", "sum", "var",
+)  # fmt: skip
+_MAY_OVERFLOW = ("__mul__", "__rmul__", "__pow__", "__rpow__")
+
+
+class StandIn(np.ndarray):
+    own: Any = None  # the user's object, unless NumPy has made this from another stand-in
+
+    @property
+    def at(self) -> Any:
+        return jnp.asarray(np.asarray(self)).at
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(stand_in, np.asarray(self))
+
+    def _call(self, name: str, *args: Any, **options: Any) -> Any:
+        values = np.asarray(self)
+        with contextlib.suppress(Exception):
+            if values.dtype.kind == "i" and name in _MAY_OVERFLOW:
+                real = getattr(values.astype(float), name)(*map(np.asarray, args))
+                if not np.array_equal(real, real.astype(values.dtype)):
+                    return stand_in(real)
+            return stand_in(getattr(unwrapped(self), name)(*map(unwrapped, args), **options))
+        return getattr(jnp.asarray(values), name)(*args, **options)
+
+
+for _name in [*_METHODS, *(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r"))]:
+    setattr(StandIn, _name, functools.partialmethod(StandIn._call, _name))
+for _name in _OPERATORS:  # as for a JAX array, these make a new one
+    setattr(StandIn, f"__i{_name}__", getattr(StandIn, f"__{_name}__"))
+
+
+@jax.tree_util.register_pytree_node_class
+class _Table(dict[Any, Any]):
+    """A dict of columns whose length is that of a column."""
+
+    def __len__(self) -> int:
+        return len(next(iter(self.values())))
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return tuple(self.values()), tuple(self.keys())
+
+    @classmethod
+    def tree_unflatten(cls, names: Any, columns: Any) -> "_Table":
+        return cls(zip(names, columns, strict=True))
+
+
+def unwrapped(value: Any) -> Any:
+    if not isinstance(value, StandIn):
+        return value
+    return np.asarray(value) if value.own is None else value.own
+
+
+def stand_in(own: Any) -> Any:
+    """For an array of any library but JAX. Anything else, and a single number, is itself."""
+    if isinstance(own, jax.Array) or not getattr(own, "ndim", 0):
+        return own[()] if type(own) is np.ndarray else own
+    array = np.asarray(own).view(StandIn)
+    array.flags.writeable, array.own = False, own
+    return array
+
+
+def is_labelled(given: Any) -> bool:
+    """Whether this is a table, or an array with arithmetic of its own."""
+    plain = type(given) in (np.ndarray, np.memmap) and not given.dtype.names
+    return hasattr(given, "shape") and not (plain or isinstance(given, jax.Array | np.generic))
+
+
+def standing_for(given: Any, read: Any) -> Any:
+    """`read` is what a problem's functions see of a leaf that the user has `given`: NumPy's, or traced."""
+    if column_names(given) is not None:
+        return _Table({name: standing_for(given[name], column) for name, column in read.items()})
+    if type(given) in (int, float, complex):
+        return given
+    if is_labelled(given):
+        return stand_in(given.astype(read.dtype))
+    return map_in_order(lambda x: stand_in(x) if isinstance(x, np.ndarray) else x, read)
