@@ -87,6 +87,8 @@ def check_agreement(caller: Caller, roots: Roots, own: PyTree, box: tuple[Leaves
     arrays = jax.tree.leaves((u, p, state, box, [root.consts for root in roots.values()]))
     if namespace(*arrays) is not np or any(map(_has_effects, roots.values())):
         return
+    if any(isinstance(x, jax.Array) and x.is_deleted() for x in arrays):  # a run has been given `u0` to keep
+        return
     given = jax.tree.leaves(own, is_list_of_numbers)
     names = leaf_names({"p": caller.p.only(p)})
     large = [

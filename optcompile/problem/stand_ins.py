@@ -34,6 +34,9 @@ class StandIn(np.ndarray):
     def __iter__(self) -> Iterator[Any]:
         return map(stand_in, np.asarray(self))
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        return stand_in(getattr(ufunc, method)(*map(unwrapped, inputs), **options))
+
     def _call(self, name: str, *args: Any, **options: Any) -> Any:
         values = np.asarray(self)
         with contextlib.suppress(Exception):

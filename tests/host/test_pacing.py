@@ -69,7 +69,7 @@ class Repeating(oc.Solver):
         def again(_, last):
             return objective.evaluate(point.u + 1 + jnp.floor(jnp.cos(last.value) ** 2 / 2))
 
-        return jax.lax.fori_loop(0, point.aux, again, point), state
+        return jax.lax.fori_loop(0, point.aux.astype(int), again, point), state
 
 
 @pytest.mark.parametrize("way", ["solve", "program", "batch"])
