@@ -83,7 +83,12 @@ class CheckpointCheck:
         model, at_start, at_u = self._model, self._at_start(name), self._at(name, u)
         if len(saved["at u0"]) != len(at_start):
             return False
-        rounding = max(model.eps, float(np.finfo(model.real).eps) ** (2 / 3))
+        # Earlier releases computed with narrow data in their own type.
+        floats = [
+            model.real,
+            *(x.dtype for x in model.traces.args[1].p if jnp.issubdtype(x.dtype, jnp.inexact)),
+        ]
+        rounding = max(model.eps, *(float(jnp.finfo(dtype).eps) ** (2 / 3) for dtype in floats))
         tolerance = rounding**0.5 if model.feeds else rounding  # a GPU rounds their products to a few digits
         with precision(model.x64):
             nudged = [x * (1 - _NUDGE * float(jnp.finfo(x.dtype).eps)) for x in u]

@@ -57,7 +57,10 @@ OTHERWISE = {
     "a label": (lambda u, y: (u[0] - y[2019]) ** 2 + u[1] ** 2, Y),
     "a shuffled label": (lambda u, y: (u[0] - y[0]) ** 2 + u[1] ** 2, Y.reset_index(drop=True)[::-1]),
     "std": (lambda u, y: (u[0] - y.std()) ** 2 + u[1] ** 2, Y),
-    "var, after arithmetic": (lambda u, y: (u[0] - ((u[1] + 2) * y - 1).var() / (u[1] + 2) ** 2) ** 2 + u[1] ** 2, Y),
+    "var, after arithmetic": (
+        lambda u, y: (u[0] - ((u[1] + 2) * y - 1).var() / (u[1] + 2) ** 2) ** 2 + u[1] ** 2,
+        Y,
+    ),
     "a mean without gaps": (lambda u, y: (u[0] - y.mean()) ** 2 + u[1] ** 2, Y.where(Y > 1)),
     "a swallowed error": (swallowing, 0.0),
     "isinstance": (lambda u, p: jnp.sum((u - (1 if isinstance(u, np.ndarray) else 2)) ** 2), 0.0),
