@@ -165,6 +165,7 @@ class DirectSearch(FlatSolver):
 
     def _finish(self, objective: Objective, current: SolverState) -> Outcome:
         level = restart_test.level_axes(objective, current.termination, current.point)
+        level &= current.code == ReturnCode.Success
         return Outcome(current.point, current.optimality, flat=objective.mask(level.astype(objective.dtype)))
 
 
