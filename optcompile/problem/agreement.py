@@ -59,8 +59,7 @@ class _PlainCaller(Caller):
     verbatim: bool = False  # whether with the very objects, which takes eager JAX; or else with stand-ins
 
     def _arguments(self, u: Leaves, p: Leaves) -> tuple[PyTree, PyTree]:
-        u, p = (list(map(_if_numpy, *pair)) for pair in zip(self.known, (u, p), strict=False))
-        unknowns, seen = super()._arguments(u, p)
+        unknowns, seen = super()._arguments(*jax.tree.map(_if_numpy, self.known, (u, p)))
         structure: Any = jax.tree.structure(self.own, is_list_of_numbers)
         parts = iter(structure.flatten_up_to(seen))
 
@@ -98,7 +97,8 @@ def check_agreement(caller: Caller, roots: Roots, own: PyTree, box: tuple[Leaves
     if not thorough and (sum(x.size for x in arrays) > _MOST_NUMBERS or any(map(_is_long, roots.values()))):
         return
     args = _shifted(u, box), p, state
-    callers = [_PlainCaller(**vars(dataclasses.replace(caller, anew=False)), known=args, own=own)]
+    known = [x if isinstance(x, jax.Array) else moved for x, moved in zip(u, args[0], strict=True)], p
+    callers = [_PlainCaller(**vars(dataclasses.replace(caller, anew=False)), known=known, own=own)]
     # A trace that ignores the unknowns may have caught an error that only eager JAX would not raise.
     if nodes_of(own, Arguments) and (thorough or list in map(type, given) or not any(roots["f"].reads[0])):
         callers.insert(0, dataclasses.replace(callers[0], verbatim=True))
@@ -106,10 +106,9 @@ def check_agreement(caller: Caller, roots: Roots, own: PyTree, box: tuple[Leaves
     def check() -> None:
         references = _first_traced(callers, roots["f"].args)
         for name in references.keys() - {"tied", "hessp"}:
+            label = caller.name if name == "f" else name
             with contextlib.suppress(NoRuleError, WorkLimitError):
-                _compare(
-                    caller.name if name == "f" else name, roots[name], references[name], args, thorough, large
-                )
+                _compare(label, roots[name], references[name], args, thorough, large)
 
     # With JAX's earlier traces the plain call is several times quicker. But one of those may be what differs.
     with contextlib.suppress(DisagreementError), checking_indices():
@@ -134,7 +133,7 @@ def _shifted(u: Leaves, box: tuple[Leaves, Leaves] | None) -> Leaves:
         x = np.asarray(x + _SHIFT * size * generator.uniform(0.5, 1, x.shape), x.dtype)
         if box is not None and x.dtype.kind != "c":
             x = np.asarray(np.clip(x, *(np.asarray(side[place]) for side in box)), x.dtype)
-        moved.append(jax.device_put(x) if isinstance(leaf, jax.Array) else x)
+        moved.append(x)
     return moved
 
 

@@ -1,7 +1,6 @@
 """Make jaxprs, and change them."""
 
 import functools
-import hashlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from optcompile.base.arrays import is_array, is_key, namespace, spec
+from optcompile.base.arrays import spec
 from optcompile.base.primitives import CUSTOM_RULES
 
 _LARGE_OPERAND = 1 << 10  # elements
@@ -104,23 +103,6 @@ def parts_of(closed: Any) -> list[Any]:
     parts: list[Any] = []
     rewritten(closed, lambda node: parts.append(node) or node)  # type: ignore[func-returns-value]
     return parts
-
-
-def digest(closed: Any) -> bytes:
-    """Of the operations and their numbers. Unlike a key, it is the same for each trace, in any process."""
-    total, variables = hashlib.blake2b(), dict[Any, int]()
-    for part in parts_of(closed):
-        part = part.val if isinstance(part, core.Literal) else part
-        if isinstance(part, core.JaxprEqn):
-            total.update(part.primitive.name.encode())
-        elif isinstance(part, core.Var):
-            total.update(b"%d," % variables.setdefault(part, len(variables)))
-        elif isinstance(part, int | float | complex) or (is_array(part) and namespace(part) is np):
-            array: Any = part
-            total.update(
-                np.asarray(jax.random.key_data(array) if is_array(part) and is_key(part) else part).tobytes()
-            )
-    return total.digest()
 
 
 def without_rule(node: Any) -> Any:

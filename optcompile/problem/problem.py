@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Collection, KeysView, Mapping, Sequence, Set
 from typing import Any, ClassVar, Self
@@ -31,10 +32,10 @@ from optcompile.problem.data import Feed, Stream, batch_specs, expand_sources
 from optcompile.problem.derivatives import Traces
 from optcompile.problem.differencing import least_sizes
 from optcompile.problem.inputs import Pickled, any_visible, copy_if_alike, read_data, read_unknowns
-from optcompile.problem.jaxprs import digest
 from optcompile.problem.labels import Axes, axes_in, check_labels
 from optcompile.problem.model import Inputs, Instance, Model
 from optcompile.problem.operands import Roots, read_operands, traced_on_reals
+from optcompile.problem.retracing import check_loaded, check_unchanged, stored_digests
 from optcompile.problem.sparsity import Sparsity, check_shape, read_sparsity
 from optcompile.problem.template import Raveling, Template
 from optcompile.problem.ties import Ties
@@ -195,7 +196,7 @@ class OptimizationProblem:
         """A trace does not pickle, so this is what it takes to make one."""
         given = {x: map_in_order(Pickled.wrap, y) if x in _VALUES else y for x, y in self._given.items()}
         model, types = self._instance.model, [x.dtype for x in self._instance.inputs.data.p]
-        digests = {_origin(model): _digests(model.traces.roots)}
+        digests = stored_digests(model)
         return self.__dict__ | {"_given": given, "_instance": (model.x64, types), "_digests": digests}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -203,13 +204,13 @@ class OptimizationProblem:
         x64, types = state["_instance"]
         with precision(x64):
             self._instance = self._instantiate(self._given.keys(), None, x64, self._given["p"], types)
-        model = self._instance.model
-        if digests := self.__dict__.pop("_digests", {}).get(_origin(model)):
-            self._refuse_changes(digests, _digests(model.traces.roots))
+        check_loaded(self._instance.model, self.__dict__.pop("_digests", {}), self._FUNCTION)
 
     def _read(self, changed: Set[str], old: Instance | None, before: dict[str, Any]) -> None:
         """Check and copy the arguments that have `changed` since `old`, which had those `before`."""
-        given, own, axes = self._given, self._given["p"], self.__dict__.get("_axes", [])
+        given = self._given
+        own = given["p"]  # as the user has it
+        axes = self._axes if old else []
         if not changed <= _DATA:
             self._check_options()
             check_units(units_in([given[x] for x in changed & _VALUES]), "u0, p and the bounds")
@@ -232,45 +233,11 @@ class OptimizationProblem:
         if "sparsity" in changed:
             given["sparsity"] = read_sparsity(given["sparsity"])
         x64 = self._choose_precision()
+        reusable = old if old and old.model.x64 == x64 else None
         with precision(x64):
-            self._instance = self._instantiate(
-                changed, old if old and old.model.x64 == x64 else None, x64, own
-            )
+            self._instance = self._instantiate(changed, reusable, x64, own)
         if old and self._instance.model.traces.roots is not old.model.traces.roots:
-            self._check_unchanged(old, before, axes, changed)
-
-    def _check_unchanged(
-        self, old: Instance, before: dict[str, Any], axes: list[Axes], changed: Set[str]
-    ) -> None:
-        """A new trace reads closures and globals again. One for the `old` shapes shows if they changed."""
-        model = old.model
-        kept = {x: y for x, y in model.traces.roots.items() if self._argument(x) not in changed}
-        if not kept or (
-            "p" in changed and not model.p.same_as(model.p._replace())
-        ):  # an object may be refilled
-            return
-        with precision(model.x64), afresh():
-            ties = model.ties
-            if "tied" in kept:
-                ties = Ties(before["tied"], model.unknowns, axes, old.inputs.u0, old.inputs.box)
-            templates = model.unknowns, model.p, model.state
-            caller = Caller(before, self._FUNCTION, *templates, model.real, ties, types=model.types)
-            try:
-                now = _digests(caller.traced(*model.traces.roots["f"].args))
-            except Exception:
-                now = {}
-        self._refuse_changes(_digests(kept), now)
-
-    def _refuse_changes(self, then: Mapping[str, bytes], now: Mapping[str, bytes]) -> None:
-        if name := next((self._argument(x) for x in then if then[x] != now.get(x)), None):
-            raise ValueError(
-                f"{name} must be traced again here, but no longer computes what it did when this problem was "
-                "built: a global or a closed-over value has changed. Build a new problem, or pass such data "
-                "in p."
-            )
-
-    def _argument(self, root: str) -> str:
-        return self._FUNCTION if root == "f" else root
+            check_unchanged(old, before, self._FUNCTION, axes, changed)
 
     def _check_options(self) -> None:
         checks.check_callable(self._FUNCTION, self._given[self._FUNCTION])
@@ -406,19 +373,16 @@ class OptimizationProblem:
     def _trace(
         self, caller: Caller, feeds: tuple[Feed, ...], x64: bool, u: Leaves, p: Leaves, state: Leaves
     ) -> Model:
-        args = jax.tree.map(spec, (u, p, state))
+        def trace(data: Leaves, exact: bool, types: Sequence[Any]) -> Roots:
+            with exact_products(exact):
+                return dataclasses.replace(caller, types=types).traced(*jax.tree.map(spec, (u, data, state)))
 
-        def trace(types: Sequence[Any], whole: bool = False) -> Roots:
-            u, p, state = args
-            with exact_products(whole or not feeds):  # a minibatch's own noise is far above that rounding
-                return dataclasses.replace(caller, types=types).traced(
-                    u, p if whole else batch_specs(p, feeds), state
-                )
-
+        exact = not feeds  # a minibatch's own noise is far above the rounding of a quick product
+        one_step = functools.partial(trace, batch_specs(p, feeds), exact)
         widest = max((real_dtype(x.dtype) for x in u), key=lambda dtype: dtype.itemsize)
-        roots, types = traced_on_reals(trace, p, widest, caller.real)
+        roots, types = traced_on_reals(one_step, p, widest, caller.real)
         dataclasses.replace(caller, types=types).check(roots)
-        with exact_products(not feeds):
+        with exact_products(exact):
             traces = self._traces(roots, caller.real)
         whole: Traces | Exception = traces
         if any(feed.length is None for feed in feeds):
@@ -426,7 +390,7 @@ class OptimizationProblem:
         elif feeds:
             try:  # now, to read the same closures; a solver that needs it reports the failure
                 with exact_products(True):
-                    whole = self._traces(trace(types, whole=True), caller.real)
+                    whole = self._traces(trace(p, True, types), caller.real)
             except Exception as error:
                 whole = error
         model = Model(
@@ -496,15 +460,6 @@ def instance_of(problem: OptimizationProblem, transformed: bool = True) -> Insta
 def axes_of_unknowns(problem: OptimizationProblem) -> list[Axes]:
     """The labels that came with each leaf of `u0`."""
     return problem._axes
-
-
-def _digests(roots: Roots) -> dict[str, bytes]:
-    return {name: digest(root.closed) for name, root in roots.items()}
-
-
-def _origin(model: Model) -> str:
-    """What else a trace depends on, so that only like is compared with like."""
-    return f"{jax.__version__} {model.types}"
 
 
 def _within(u0: Leaves, box: tuple[Leaves, Leaves] | None) -> Leaves:

@@ -156,6 +156,12 @@ def test_the_check_neither_writes_to_the_data_nor_leaves_the_bounds():
     assert value(problem) == 2 and (data == 1).all() and (np.asarray(seen[-1]) <= 0).all()
 
 
+def test_a_problem_of_jax_arrays_can_be_built_within_jit():
+    u0 = jnp.ones(2)
+    solve = jax.jit(lambda: oc.solve(oc.LeastSquaresProblem(lambda u: u - 2, u0)).u)
+    assert jax.eval_shape(solve).shape == (2,)
+
+
 # Tracing afresh
 
 
