@@ -7,23 +7,23 @@ validation:
   omitted_files: warn
 nav:
   - index.md
-  - inputs.md
-  - solvers.md
-  - migrating.md
   - fitting.md
   - profiles.md
+  - inputs.md
+  - solvers.md
+  - stopping.md
+  - pitfalls.md
+  - migrating.md
   - blackbox.md
   - batches.md
-  - gpus.md
-  - training.md
   - constraints.md
   - sparsity.md
   - roots.md
+  - training.md
+  - caching.md
+  - gpus.md
   - differentiation.md
   - writing-a-solver.md
-  - stopping.md
-  - caching.md
-  - pitfalls.md
   - architecture.md
   - Benchmarks:
       - benchmarks/index.md
