@@ -184,7 +184,10 @@ class Examination(NamedTuple):
         forces = system.jacobian.tdot(jnp.where(found.multipliers != 0, found.step.dual, 0))
         left = found.gradient + system.hessian.dot(found.step.primal[: objective.size]) + forces
         allowed = lax.abs(found.gradient) / 2 + 2 * self.rounding.gradient
-        undamped = (found.error == 0) | (relative(jnp.where(found.gradient != 0, left, 0), allowed) <= 1)
+        undamped = relative(jnp.where(found.gradient != 0, left, 0), allowed) <= 1
+        # Where the objective and the multipliers vanish, the constraints' rounding is all that is left in it.
+        vanished = (found.error <= objective.eps) & (lax.abs(point.value) <= objective.eps**2 * system.cost)
+        undamped |= (found.error == 0) | vanished
 
         change = system.jacobian.map(jnp.abs).tdot(lax.abs(found.multipliers - self.origin_multipliers))
         slopes = inf_norm(_slopes(system, found.trial, found.multipliers) * sizes)

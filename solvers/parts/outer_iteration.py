@@ -330,4 +330,7 @@ def _dual_feasibility(objective: Objective, subproblem: Subproblem, sample: Samp
     terms = _force_terms(objective, sample)
     allowed = tolerance * (slopes + terms) + unresolved
     downhill = objective.feasible_part(u, -sample.gradient)
-    return relative(downhill, allowed) <= 1, relative(downhill, slopes + terms) <= tolerance
+    # Where the objective vanishes, the multipliers are only the penalty times the constraints' rounding.
+    vanished = lax.abs(sample.point.value) <= objective.eps**2 * scaling.objective
+    vanished &= shared <= objective.eps ** (2 / 3) * scaling.objective
+    return (relative(downhill, allowed) <= 1) | vanished, relative(downhill, slopes + terms) <= tolerance

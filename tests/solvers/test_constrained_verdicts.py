@@ -26,6 +26,16 @@ def valley(dtype):
 
 
 @both
+def test_a_minimum_at_which_the_objective_and_the_multipliers_vanish(solver):
+    rng = np.random.default_rng(0)
+    matrix, limits = rng.normal(size=(3, 4)), rng.normal(size=3)
+    problem = Problem(lambda u: u[0] ** 2, np.zeros(4), cons=lambda u: matrix @ u, lcons=limits, ucons=limits)
+    sol = oc.solve(problem, solver)
+    assert sol.success
+    assert_allclose(sol.u, [0, *np.linalg.solve(matrix[:, 1:], limits)], atol=1e-10)
+
+
+@both
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_an_endless_valley_is_unstable(solver, dtype):
     assert oc.solve(valley(dtype), solver).retcode == oc.ReturnCode.Unstable
