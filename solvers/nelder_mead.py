@@ -42,7 +42,7 @@ class _Trial(NamedTuple):
 
 
 class NelderMead(DirectSearch):
-    """The Nelder-Mead simplex method, for up to some twenty unknowns. It takes bounds.
+    """The Nelder-Mead simplex method, for up to about ten unknowns. It takes bounds.
 
     It only compares values, so the objective need not be smooth, nor differentiable by JAX, and may be NaN
     in places. `sol.grad` is None and `sol.optimality` is NaN.

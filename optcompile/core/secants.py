@@ -20,6 +20,7 @@ from optcompile.core.point import Point
 LONGEST = 0.1  # move, of an unknown's largest magnitude or of one
 _RETRIES = 6  # of one difference, each way
 _SHORTENING = 1 / 32
+_LEAST_GROWTH = 1.9  # that is worth an evaluation; in float32 a faint curvature may ask for only 1.94
 _FEWEST_ROUNDINGS = 3000  # of the unknowns, in a move: fewer spoil conjugacy in a narrow valley
 
 # Powers of the precision
@@ -100,7 +101,7 @@ def adapted(
         doubtful, real(1 / _SHORTENING), lax.sqrt(eps**_AIMED * level / lax.abs(secant.curvature))
     )
     growth = lax.min(growth, LONGEST / secant.extent)
-    longer = (~secant.resolved | doubtful) & ~too_long & (growth > 2) & (secant.extent > 0)
+    longer = (~secant.resolved | doubtful) & ~too_long & (growth > _LEAST_GROWTH) & (secant.extent > 0)
     longer &= (old.retries >= 0) & (old.retries < _RETRIES)
 
     shorter = (too_long | doubtful) & ~longer & (secant.rise != 0) & (old.retries > -_RETRIES)
