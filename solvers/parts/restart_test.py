@@ -41,6 +41,7 @@ _LEAST_RISE = 0.01  # of the poll's largest: a restart lengthens a step that ros
 _MOST_GROWTH = 30  # of such a step, unless the poll had to double it: then the size says nothing
 _FAILURES = 5  # restarts in a row that neither lower nor confirm the best point, before giving up
 _FEW_RESTARTS = 2  # after more, a confirmation must be repeated, since among many runs two agree by chance
+_FINE = 1e-10  # a coarser precision, as of float32, also lets two runs agree by chance
 _UNDETERMINED = 0.005  # of an unknown: two runs that end further apart, at one value, are in a valley
 _NOISE_MARGIN, _MOST_NOISE = 4, 0.7  # times the variation; the power of the tolerance that limits its share
 _ZERO = 1e-12  # of the poll's least rise, or the first value if less: values so close are the same
@@ -353,6 +354,6 @@ def verdict(objective: Objective, test: RestartTest, point: Point) -> tuple[Rest
         step=factor * test.step,
         restarts=test.restarts + one,
         failures=failures,
-        trusted=agrees | ((test.restarts < _FEW_RESTARTS) & (objective.eps < COARSEST)),
+        trusted=agrees | ((test.restarts < _FEW_RESTARTS) & (objective.eps < _FINE)),
     )
     return test, factor * steps, code

@@ -18,6 +18,7 @@ NO_FALSE_SUCCESS = {
     "secants._is_too_long, later": (LBFGS, "float64", "distant_peak_shifted", [1, 16]),
     "secants._is_too_long's has_fallen": ("Adam", "float64", "product_from_zero_shifted", [7, 9]),
     "secants._LEAST_GROWTH": ("Adam", "float32", "steep_start", [8, 15, 42]),
+    "restart_test._FINE": ("NelderMead", "float32", "few_kinks_shifted", [53, 68]),
     "restart_test._UNDETERMINED": ("NelderMead", "float64", "late_decay", [4, 18, 23]),
     "restart_test.level_axes": ("CMAES", "float64", "distant_peak_shifted", [9, 26]),
     "fit_region.prediction's far": (FIT, "float64", "steep_start", [4]),
