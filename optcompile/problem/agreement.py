@@ -5,29 +5,29 @@ then runs both, and nothing is compiled.
 """
 
 import contextlib
-import copy
 import dataclasses
 import itertools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, leaf_names, namespace
+from optcompile.base.context import is_tracer
 from optcompile.base.ordering import map_in_order, order_like
 from optcompile.base.trees import nodes_of
 from optcompile.interpreter import NoRuleError, Program, WorkLimitError
-from optcompile.problem.afresh import afresh, checking_indices, eagerly
+from optcompile.problem.afresh import eagerly
+from optcompile.problem.blackbox import calls_in
 from optcompile.problem.calls import Caller
 from optcompile.problem.conversion import is_list_of_numbers
+from optcompile.problem.data import with_first_batches
 from optcompile.problem.fingerprint import equations
-from optcompile.problem.jaxprs import rewritten
+from optcompile.problem.hazards import Hazards
 from optcompile.problem.operands import Roots, narrowing_loss
-from optcompile.problem.stand_ins import is_labelled, stand_in, standing_for, unwrapped
-from optcompile.problem.tracing import CLAMPING, Evaluation, Function, OutOfRangeError
+from optcompile.problem.stand_ins import departures, is_labelled, stand_in, standing_for, unwrapped
+from optcompile.problem.tracing import Evaluation, Function, OutOfRangeError
 
 # A problem beyond one of these is checked only if its data have labels, or integers that floats cannot hold.
 _MOST_NUMBERS = 1 << 20
@@ -37,7 +37,6 @@ _MOST_WORK = 10_000  # operations of the interpreter, at about a microsecond eac
 _SHIFT = 0.01  # of the start, where zeros and ones would hide terms
 _ROUNDINGS = 64  # by which the inputs are moved, to see what rounding can do to a result
 _MARGIN = 8  # times the effect of that
-_OUT_OF_RANGE = 0.7317  # what an index out of range reads, so that it shows unless the function discards it
 
 
 class DisagreementError(ValueError):
@@ -84,37 +83,30 @@ def check_agreement(caller: Caller, roots: Roots, own: PyTree, box: tuple[Leaves
     """Refuse traces that differ from their functions near the start. `own` is `p` as the user has it."""
     u, p, state = caller.first_arguments(roots["f"].args)
     arrays = jax.tree.leaves((u, p, state, box, [root.consts for root in roots.values()]))
-    if namespace(*arrays) is not np or any(map(_has_effects, roots.values())):
+    donated = any(isinstance(x, jax.Array) and not is_tracer(x) and x.is_deleted() for x in arrays)
+    if donated or namespace(*arrays) is not np or any(map(calls_in, roots.values())):
         return
-    if any(isinstance(x, jax.Array) and x.is_deleted() for x in arrays):  # a run has been given `u0` to keep
-        return
+    own = with_first_batches(own)
     given = jax.tree.leaves(own, is_list_of_numbers)
-    names = leaf_names({"p": caller.p.only(p)})
-    large = [
-        name for name, x in zip(names, p, strict=True) if not is_inexact(x) and narrowing_loss(x, caller.real)
-    ]
+    named = zip(leaf_names({"p": caller.p.only(p)}), p, strict=True)
+    large = [name for name, x in named if not is_inexact(x) and narrowing_loss(x, caller.real)]
     thorough = bool(large) or any(map(is_labelled, given))
     if not thorough and (sum(x.size for x in arrays) > _MOST_NUMBERS or any(map(_is_long, roots.values()))):
         return
+
     args = _shifted(u, box), p, state
     known = [x if isinstance(x, jax.Array) else moved for x, moved in zip(u, args[0], strict=True)], p
-    callers = [_PlainCaller(**vars(dataclasses.replace(caller, anew=False)), known=known, own=own)]
-    # A trace that ignores the unknowns may have caught an error that only eager JAX would not raise.
+    plain = _PlainCaller(**vars(caller), known=known, own=own)
+    references = _plain_traces(plain, roots["f"].args)
+    # A trace that ignores the unknowns may have caught an error that eager JAX would not raise.
     if nodes_of(own, Arguments) and (thorough or list in map(type, given) or not any(roots["f"].reads[0])):
-        callers.insert(0, dataclasses.replace(callers[0], verbatim=True))
-
-    def check() -> None:
-        references = _first_traced(callers, roots["f"].args)
-        for name in references.keys() - {"tied", "hessp"}:
-            label = caller.name if name == "f" else name
+        references |= _plain_traces(dataclasses.replace(plain, verbatim=True), roots["f"].args)
+    for name, root in roots.items():
+        if name not in ("tied", "hessp") and not _has_effects(root):
             with contextlib.suppress(NoRuleError, WorkLimitError):
-                _compare(label, roots[name], references[name], args, thorough, large)
-
-    # With JAX's earlier traces the plain call is several times quicker. But one of those may be what differs.
-    with contextlib.suppress(DisagreementError), checking_indices():
-        return check()
-    with afresh():
-        return check()
+                _compare(
+                    caller.name if name == "f" else name, root, references.get(name), args, thorough, large
+                )
 
 
 def _has_effects(function: Function) -> bool:
@@ -137,44 +129,57 @@ def _shifted(u: Leaves, box: tuple[Leaves, Leaves] | None) -> Leaves:
     return moved
 
 
-def _first_traced(callers: list[_PlainCaller], likes: tuple[Leaves, ...]) -> Roots:
-    """A function that takes only JAX's arrays has no plain result, and so none to differ from."""
-    for caller in callers:
-        try:
-            return caller.traced(*likes)
-        except OutOfRangeError:
-            raise
-        except Exception:
-            continue
-    return {}
+def _plain_traces(caller: _PlainCaller, likes: tuple[Leaves, ...]) -> Roots:
+    """Empty for functions that take only JAX's arrays: they have no plain result to differ from."""
+    found: list[str] = []
+    token = departures.set(found)
+    try:
+        roots = caller.traced(*likes)
+    except OutOfRangeError:
+        raise
+    except Exception:
+        roots = {}
+    finally:
+        departures.reset(token)
+    if found:
+        raise DisagreementError(
+            f"A function of this problem takes {found[0]}, which gives something else in plain Python on "
+            "your data than on the bare array that a trace sees. Work it out beforehand; or, if the bare "
+            "array is meant, pass `.to_numpy()`."
+        )
+    return roots
 
 
 def _compare(
-    name: str, root: Function, reference: Function, args: tuple[Leaves, ...], thorough: bool, large: list[str]
+    name: str,
+    root: Function,
+    reference: Function | None,
+    args: tuple[Leaves, ...],
+    thorough: bool,
+    large: list[str],
 ) -> None:
     """`large` names the arrays of integers that would lose their differences as floats."""
-
-    def difference(function: Function, watch: Any = None) -> tuple[str, str] | None:
-        found = _results(function, args, thorough, watch)
-        if _difference(found, expected, found, eps) is None:
-            return None
-        nudged = jax.tree.map(lambda x: _nudged(x, eps) if is_inexact(x) else x, args)
-        return _difference(found, expected, _results(function, nudged, thorough), eps)
-
-    eps, expected = _coarsest(root), _results(reference, args, thorough)
-    strict = copy.copy(root)
-    if "gather" in root.primitives:
-        strict.rewrite(lambda closed: rewritten(closed, _without_clamping))
-    if difference(strict, _conversions(" or ".join(large)) if large else None) is None:
+    found, eps = _results(root, args, thorough), _coarsest(root)
+    if (
+        large
+        or not all(map(is_inexact, jax.tree.leaves(args)))
+        or root.primitives & {"gather", "dynamic_slice"}
+    ):
+        hazards = Hazards(root, large)
+        if _difference(found, _results(hazards.function, args, thorough, hazards), found, eps):
+            raise DisagreementError(f"{name} {hazards.cause}")
+    if reference is None or not _difference(
+        found, expected := _results(reference, args, thorough), found, eps
+    ):
         return
-    if (pair := difference(root)) is None:
-        raise OutOfRangeError(f"{name} uses an index that is out of range. {CLAMPING}")
-    raise DisagreementError(
-        f"{name} gives {pair[1]} in plain Python on your data, but {pair[0]} when JAX traces it. A trace "
-        "sees bare arrays: pass a Series or a column `.to_numpy()` if that is what you mean, and work "
-        "out its labelled entries, its `.std()` or the `len` of a table beforehand. Nor can a trace follow "
-        "`isinstance`, a `try` that catches JAX's errors, `np.random`, or integers that overflow."
-    )
+    nudged = jax.tree.map(lambda x: _nudged(x, eps) if is_inexact(x) else x, args)
+    if pair := _difference(found, expected, _results(root, nudged, thorough), eps):
+        raise DisagreementError(
+            f"{name} gives {pair[1]} in plain Python on your data, but {pair[0]} when JAX traces it. A trace "
+            "cannot follow the `len` of a table (take that of a column), `isinstance(x, jax.Array)` for "
+            "NumPy's arrays, the `dtype` of integers (scale them beforehand), a `try` that catches JAX's "
+            "errors, or `np.random`. In float32, a Python number also keeps only seven digits."
+        )
 
 
 def _results(function: Function, args: tuple[Leaves, ...], thorough: bool, watch: Any = None) -> Leaves:
@@ -217,30 +222,3 @@ def _coarsest(function: Function) -> float:
 def _nudged(array: Array, eps: float) -> Array:
     factors = 1 + _ROUNDINGS * eps * np.random.default_rng(1).uniform(-1, 1, array.shape)
     return np.asarray(np.asarray(array) * factors, array.dtype)
-
-
-def _without_clamping(node: Any) -> Any:
-    """A `change` for `rewritten`."""
-    params = getattr(node, "params", {})
-    if "fill_value" not in params or params["mode"] != lax.GatherScatterMode.PROMISE_IN_BOUNDS:
-        return node
-    if not jnp.issubdtype(node.outvars[0].aval.dtype, jnp.inexact):
-        return node
-    return node.replace(
-        params=params | {"mode": lax.GatherScatterMode.FILL_OR_DROP, "fill_value": _OUT_OF_RANGE}
-    )
-
-
-def _conversions(name: str) -> Callable[..., Any]:
-    """A `watch` for the interpreter, which refuses integers that lose their differences as floats."""
-
-    def watch(operation: Callable[..., Any], node: Any) -> Callable[..., Any]:
-        def checked(value: Array) -> Array:
-            if not is_inexact(value) and (loss := narrowing_loss(value, np.dtype(np.float32))):
-                raise ValueError(f"{name} {loss}")
-            return operation(value)
-
-        converts = node.equation.primitive.name == "convert_element_type"
-        return checked if converts and node.equation.params["new_dtype"] == np.float32 else operation
-
-    return watch

@@ -22,7 +22,8 @@ def crossed_column(function: Function) -> int | None:
         result, like = results[0], equation.outvars[0].aval
         shapes: list[Any] = [x.aval.shape for x in equation.invars if getattr(x.aval, "shape", ())]
         n = max(like.shape) if like.ndim == 2 else 0
-        from_row, from_meant = not rows.isdisjoint(operands), not meant.isdisjoint(operands)
+        from_row = not rows.isdisjoint(operands)
+        from_meant = not meant.isdisjoint(operands) and equation.primitive.name != "dot_general"
         if n > 1 and like.shape == (n, 1) and (from_meant or shapes in ([(n,)], [(1, n)])):
             meant.add(result)
         elif n > 1 and like.shape == (1, n) and (from_row or shapes == [(n,)]):

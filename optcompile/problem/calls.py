@@ -184,7 +184,7 @@ class Caller:
         return result
 
     def _hessp(self, u: Leaves, p: Leaves, state: Leaves, v: Leaves) -> Leaves:
-        product = self.given["hessp"](*self._arguments(u, p), v[0])
+        product = call_user("hessp", self.given["hessp"], *self._arguments(u, p), v[0])
         return [jnp.asarray(product, self.real).reshape(v[0].shape)]
 
 

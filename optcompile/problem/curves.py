@@ -233,6 +233,9 @@ def _filled(value: Any) -> Any:
 
 def _read(given: Mapping[str, Any]) -> dict[str, Any]:
     """As arrays, with NaN for what a mask hides. The problem copies them, unless it is for a batch."""
+    dimensions = [getattr(x, "dims", ()) for x in jax.tree.leaves([given.get("x"), given.get("y")])]
+    if len(set(map(frozenset, dimensions))) < len(set(dimensions)):
+        raise ValueError("x and y have their dimensions in different orders; pass `x.transpose(*y.dims)`.")
     data = {}
     for name, value in given.items():
         if (

@@ -1,6 +1,7 @@
 """Data that change from step to step: minibatches on the device, and streams from the host."""
 
 import collections
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,10 +14,11 @@ from optcompile.base.checks import check_count, check_flag
 from optcompile.base.context import is_tracer
 from optcompile.base.hints import computed_once
 from optcompile.base.ordering import map_in_order
-from optcompile.problem.conversion import read_array
+from optcompile.problem.conversion import is_list_of_numbers, read_array
 from optcompile.problem.inputs import Pickled, read_data
 from optcompile.problem.operands import is_operand
 from optcompile.problem.shuffle import shuffled
+from optcompile.problem.stand_ins import is_labelled
 
 # A block of a stream is long enough to spread the cost of a call, and short enough to stay in the cache.
 _BLOCK_BYTES = 2 << 20
@@ -56,6 +58,7 @@ class Minibatches:
             )
         self.length = len(leaves[0])
         self.batch_size = min(check_count("batch_size", batch_size, 1), self.length)
+        self._sample = _sample(data, self.batch_size)
         self.shuffle = check_flag("shuffle", shuffle)
         self.seed = (
             jnp.asarray(seed, np.uint32) if is_tracer(seed) else np.uint32(check_count("seed", seed) % 2**32)
@@ -100,9 +103,10 @@ class StreamReader:
         self._iterator: Iterator[PyTree] | None = iter(batches)
         self.restarts = self._iterator is not batches
         try:
-            self.first = read_batch(next(self._iterator))
+            first = next(self._iterator)
         except StopIteration:
             raise ValueError("Stream batches is empty; give at least one batch.") from None
+        self.first, self.sample = read_batch(first), _sample(first, None)
         self._unused = collections.deque([self.first])  # taken from the iterator, but not trained on
 
     @staticmethod
@@ -128,6 +132,28 @@ class StreamReader:
     def check_epochs(self, epochs: int | None) -> None:
         if epochs is not None and epochs > 1 and not self.restarts:
             raise ValueError(f"epochs={epochs} needs {epochs} passes over the Stream, but {CANNOT_RESTART}")
+
+
+def _sample(data: PyTree, rows: int | None) -> PyTree:
+    """What a trace's check needs of the first rows as the user has them: their labels, or else their type."""
+
+    def kept(leaf: Any) -> Any:
+        if is_labelled(leaf) and leaf.shape:
+            return copy.deepcopy(leaf[:rows])
+        return np.empty(0, leaf.dtype if isinstance(leaf, np.ndarray) else float)
+
+    return map_in_order(kept, data, is_list_of_numbers)
+
+
+def with_first_batches(p: PyTree) -> PyTree:
+    """`p` with the first batch of each source in its place, in the form that the user gave."""
+
+    def first(node: Any) -> Any:
+        if isinstance(node, Minibatches):
+            return getattr(node, "_sample", node.data)
+        return node._reader.sample if isinstance(node, Stream) else node
+
+    return map_in_order(first, p, is_list_of_numbers)
 
 
 def read_batch(batch: PyTree) -> PyTree:

@@ -75,11 +75,6 @@ def axes_in(tree: PyTree) -> list[Axis]:
     return [axis for own in axes for axis in own if axis.labels is not None]
 
 
-def crossed(values: Iterable[Any]) -> bool:
-    """Whether two of these have the same rows in different orders, which pandas or xarray would align."""
-    return _conflict(axes_in(list(values)), overlaps=False)
-
-
 def _conflict(axes: Iterable[Axis], overlaps: bool) -> bool:
     groups: dict[Any, list[Any]] = {}  # for axes of one name and length: the first labels, and any others
     for dimension, labels in axes:

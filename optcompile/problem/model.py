@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, leaf_names, real_size
+from optcompile.base.arrays import Array, Leaves, PyTree, cast, is_array, leaf_names, real_size
 from optcompile.base.context import is_tracer, precision, target, tracing
 from optcompile.problem.blackbox import BlackBox
 from optcompile.problem.data import Feed
 from optcompile.problem.derivatives import Traces
 from optcompile.problem.fingerprint import Key
-from optcompile.problem.operands import is_narrowed, narrowing_loss
+from optcompile.problem.operands import holds, is_narrowed, narrowing_loss
 from optcompile.problem.sparsity import KKT, MATRICES, RESIDUAL_MATRIX, Sparsity
 from optcompile.problem.template import Raveling, Template
 from optcompile.problem.ties import Ties
@@ -165,18 +165,40 @@ class Model:
             stacked: Whether their first axis runs over separate fits or batches.
         """
         for place, array in given.items():
-            for dtype in self._types_of(place):
-                if (loss := narrowing_loss(array, dtype, stacked)) and (name := self._name_if_read(place)):
-                    raise ValueError(f"{name} {loss}")
+            if not self.narrows(place, array):
+                continue
+            taken, seen = self._types_of(place)
+            loss = narrowing_loss(array, taken, stacked)
+            if array.dtype.kind in "iu" and taken.kind in "iu" and not (loss or holds(seen, array)):
+                loss = (
+                    f"has integers that {seen} cannot hold. Subtract an offset, or convert them to float64."
+                )
+            if loss and (name := self._name_if_read(place)):
+                raise ValueError(f"{name} {loss}")
+
+    def holds(self, p: Leaves) -> bool:
+        """Whether the functions would see each integer of these arrays exactly."""
+        return all(holds(self.types[place], p[place]) for place in self._converted)
+
+    @functools.cached_property
+    def _converted(self) -> list[int]:
+        """The places of the integers that the functions see as floats."""
+        pairs = enumerate(zip(self.traces.args[1].p, self.types, strict=True))
+        return [
+            place
+            for place, (x, seen) in pairs
+            if x.dtype != seen and x.dtype.kind + seen.kind in ("if", "uf")
+        ]
 
     def narrows(self, place: int, array: Array) -> bool:
         """Whether `check_data` has to look at an array of this type."""
-        return any(is_narrowed(array, dtype) for dtype in self._types_of(place))
+        return (is_array(array) and place in self._converted) or is_narrowed(array, self._types_of(place)[0])
 
-    def _types_of(self, place: int) -> set[Any]:
-        """In which the program takes an array, and its functions see it."""
+    def _types_of(self, place: int) -> tuple[Any, Any]:
+        """In which the program takes an array, and in which its functions see it."""
         _, data, state = self.traces.args
-        return {[*data.p, *state][place].dtype, *self.types[place : place + 1]}
+        taken = [*data.p, *state][place].dtype
+        return taken, self.types[place] if place < len(self.types) else taken
 
     def _name_if_read(self, place: int) -> str | None:
         _, data, state = self.traces.args

@@ -1,6 +1,8 @@
 """Data are real numbers: the types in which a program takes them, and in which its functions see them."""
 
 import contextlib
+import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +18,8 @@ from optcompile.problem.tracing import Function
 
 Roots = dict[str, Function]
 
+_MOST_GROUPS = 16  # of arrays of one kind, each of which costs a trace if some must keep their type
+_ARITHMETIC = ("add", "sub", "neg", "mul", "square", "integer_pow", "dot_general", "cum", "reduce_sum")
 _ON_BITS = ("and", "or", "xor", "not", "shift_", "bitcast_", "random_", "population_count", "clz")
 
 _ROUNDING = float(np.finfo(np.float32).eps) / 2  # relative
@@ -48,7 +52,8 @@ def as_operand(value: Any, real: np.dtype, before: Any = None) -> Array:
     if not is_array(value):
         if isinstance(value, complex) or (before is not None and jnp.issubdtype(before, jnp.complexfloating)):
             return np.asarray(value, np.promote_types(real, np.complex64))
-        if isinstance(value, int) and not (before is not None and jnp.issubdtype(before, jnp.inexact)):
+        was_real = before is not None and jnp.issubdtype(before, jnp.inexact)
+        if isinstance(value, int) and not (was_real and abs(value) <= _largest_integer(real)):
             integer = jax.dtypes.canonicalize_dtype(int)
             if abs(value) <= np.iinfo(integer).max:
                 return np.asarray(value, integer)
@@ -56,17 +61,33 @@ def as_operand(value: Any, real: np.dtype, before: Any = None) -> Array:
     if is_key(value):
         return value
     dtype = jax.dtypes.canonicalize_dtype(value.dtype)
-    if isinstance(value, np.ndarray) and dtype.kind == "i" and before is not None and before == real:
+    was_real = before is not None and before == real
+    if was_real and isinstance(value, np.ndarray) and dtype.kind == "i" and holds(real, value):
         return value.astype(real)
     return cast(value, real if dtype.kind in "iu" and not holds(dtype, value) else dtype)
 
 
 def holds(dtype: np.dtype, integers: Array) -> bool:
     """Whether this type has each of these integers exactly, as far as can be seen."""
-    limit = np.iinfo(dtype).max if dtype.kind in "iu" else 2 ** (np.finfo(dtype).nmant + 1)
-    if np.iinfo(integers.dtype).max <= limit or not integers.size or namespace(integers) is not np:
+    limit = _largest_integer(dtype)
+    if _largest_integer(integers.dtype) <= limit or not integers.size or namespace(integers) is not np:
         return True
     return -limit <= int(np.asarray(integers).min()) and int(np.asarray(integers).max()) <= limit
+
+
+@functools.cache
+def _largest_integer(dtype: np.dtype) -> int:
+    return np.iinfo(dtype).max if dtype.kind in "iu" else 2 ** (np.finfo(dtype).nmant + 1)
+
+
+def loses_differences(traced: Array, dtype: Any) -> Array:
+    """Whether these are integers that would do so as floats of this type. It is False if no values could."""
+    if not (_is_integer(traced.dtype) and dtype.kind == "f" and traced.size):
+        return False
+    if _largest_integer(traced.dtype) <= _largest_integer(dtype):
+        return False
+    size, extent = abs(traced).max(), traced.max().astype(dtype) - traced.min().astype(dtype)
+    return (size.astype(dtype) >= _largest_integer(dtype)) & (_LOST * extent < np.finfo(dtype).eps * size)
 
 
 def traced_on_reals(
@@ -75,7 +96,7 @@ def traced_on_reals(
     """`trace(types)`, where the types make a real number of as much of `p` as possible; and those types.
 
     An array stays an integer only if the functions need that, as of an index, or if floats cannot hold it. It
-    is then widened, unless its bits are what counts. The program converts, so that an image is not copied.
+    is then widened for arithmetic, unless that is on bits. The program converts, so that no image is copied.
     """
     types = [x.dtype for x in p]
     wanted = {}
@@ -88,8 +109,8 @@ def traced_on_reals(
 
     integer = np.dtype(jax.dtypes.canonicalize_dtype(int))
     narrow = [place for place, x in enumerate(p) if _is_integer(types[place]) and x.dtype != integer]
-    bits = _types_of_bits(roots) if narrow else set()
-    wanted = {x: integer for x in narrow if types[x] not in bits and np.can_cast(types[x], integer)}
+    wrapping = _types_in(roots, _ARITHMETIC) - _types_in(roots, _ON_BITS) if narrow else set()
+    wanted = {x: integer for x in narrow if types[x] in wrapping and np.can_cast(types[x], integer)}
     return _widest(trace, roots, types, wanted)
 
 
@@ -102,25 +123,35 @@ def _is_integer(dtype: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, np.integer)
 
 
-def _types_of_bits(roots: Roots) -> set[Any]:
+def _types_in(roots: Roots, primitives: tuple[str, ...]) -> set[Any]:
     found = (x for root in roots.values() for x in equations(root.closed))
-    return {x.aval.dtype for step in found if step.primitive.name.startswith(_ON_BITS) for x in step.invars}
+    return {x.aval.dtype for step in found if step.primitive.name.startswith(primitives) for x in step.invars}
 
 
 def _widest(
     trace: Callable[[list[Any]], Roots], roots: Roots | None, types: list[Any], wanted: Mapping[int, Any]
 ) -> tuple[Roots, list[Any]]:
-    """With as many of the `wanted` types as can be traced, by bisection. `roots` are those for `types`."""
-    changes = [(place, dtype) for place, dtype in wanted.items() if dtype != types[place]]
-    if changes:
-        trial = [wanted.get(place, dtype) for place, dtype in enumerate(types)]
-        with contextlib.suppress(Exception):
-            if any((found := trace(trial))["f"].reads[0]):  # or else it may have caught an error
+    """With as many of the `wanted` types as can be traced. Any `roots` are those for `types`."""
+
+    def attempt(places: Sequence[int]) -> tuple[Roots, list[Any]] | None:
+        trial = list(types)
+        for place in places:
+            trial[place] = wanted[place]
+        with contextlib.suppress(Exception), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "jax.nn.one_hot input should be integer")  # as the user's are
+            found = trace(trial)
+            if any(any(root.reads[0]) for root in found.values()):  # or else it may have caught an error
                 return found, trial
+        return None
+
+    changes = [place for place, dtype in wanted.items() if dtype != types[place]]
+    if changes and (all_changed := attempt(changes)):
+        return all_changed
     roots = roots or trace(types)  # which raises if the failure had another cause
-    half = len(changes) // 2
-    for part in (changes[:half], changes[half:]) if half else ():
-        roots, types = _widest(trace, roots, types, dict(part))
+    for integers in (False, True) if len(changes) > 1 else ():
+        places = [place for place in changes if _is_integer(types[place]) == integers]
+        for first in range(min(len(places), _MOST_GROUPS)):
+            roots, types = attempt(places[first::_MOST_GROUPS]) or (roots, types)
     return roots, types
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, KeysView, Mapping, Sequence, S
 from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.dtypes import canonicalize_dtype
 
@@ -34,7 +35,7 @@ from optcompile.problem.differencing import least_sizes
 from optcompile.problem.inputs import Pickled, any_visible, copy_if_alike, read_data, read_unknowns
 from optcompile.problem.labels import Axes, axes_in, check_labels
 from optcompile.problem.model import Inputs, Instance, Model
-from optcompile.problem.operands import Roots, read_operands, traced_on_reals
+from optcompile.problem.operands import Roots, loses_differences, read_operands, traced_on_reals
 from optcompile.problem.retracing import check_loaded, check_unchanged, stored_digests
 from optcompile.problem.sparsity import Sparsity, check_shape, read_sparsity
 from optcompile.problem.template import Raveling, Template
@@ -144,8 +145,8 @@ class OptimizationProblem:
             if not (copied := copy_if_alike(given["p"], model.p, p)):
                 return False
             given["p"], p = copied
-            if model.real.itemsize < 8:
-                model.check_data(dict(enumerate(p)))
+            if not model.holds(p):
+                return False
         if "u0" in changed:
             copied = copy_if_alike(given["u0"], model.unknowns.template, model.unknowns.split(u0))
             if not (copied and all(np.isfinite(x).all() for x in copied[1])):
@@ -237,7 +238,7 @@ class OptimizationProblem:
         with precision(x64):
             self._instance = self._instantiate(changed, reusable, x64, own)
         if old and self._instance.model.traces.roots is not old.model.traces.roots:
-            check_unchanged(old, before, self._FUNCTION, axes, changed)
+            check_unchanged(old, self._instance.model, before, self._FUNCTION, axes, changed)
 
     def _check_options(self) -> None:
         checks.check_callable(self._FUNCTION, self._given[self._FUNCTION])
@@ -316,9 +317,10 @@ class OptimizationProblem:
                     anew=self._FUNCTION in changed or not all(map(is_inexact, p)),  # it may need an integer
                 )
                 model = self._trace(caller, feeds, x64, u0, p, state)
-            check_agreement(dataclasses.replace(caller, types=model.types), model.traces.roots, own, box)
+                check_agreement(dataclasses.replace(caller, types=model.types), model.traces.roots, own, box)
             model = _with_sizes(model, u0, old) if model.blackboxes else model
         model.check_data(unchecked)
+        u0 = _unless_rounded(u0, p, model)
         seeds = [np.uint32(0) if isinstance(source, Stream) else source.seed for source in sources]
         if old and model is old.model:
             _, _, fixed, (_, scale, masks, domain), _, _, constraint_bounds, _ = old.inputs
@@ -462,6 +464,14 @@ def axes_of_unknowns(problem: OptimizationProblem) -> list[Axes]:
     return problem._axes
 
 
+def _unless_rounded(u0: Leaves, p: Leaves, model: Model) -> Leaves:
+    """Traced integers cannot be refused. If they lose their differences as floats, the start becomes NaN."""
+    for x, dtype in zip(p, model.types, strict=True):
+        if is_tracer(x) and (lost := loses_differences(x, dtype)) is not False:
+            u0 = [jnp.where(lost, np.nan, leaf) for leaf in u0]
+    return u0
+
+
 def _within(u0: Leaves, box: tuple[Leaves, Leaves] | None) -> Leaves:
     if box is None:
         return u0
@@ -510,5 +520,6 @@ def _fits(old: Instance, caller: Caller, feeds: tuple[Feed, ...], p: Leaves, sta
         same_state
         and feeds == model.feeds
         and caller.p.same_as(model.p)
+        and model.holds(p)
         and _alike(p + state, old.inputs.data.p + old.inputs.state)
     )

@@ -22,20 +22,21 @@ Digests = dict[str, bytes]  # by the names of the functions
 
 
 def check_unchanged(
-    old: Instance, before: Mapping[str, Any], name: str, axes: list[Axes], changed: Set[str]
+    old: Instance, new: Model, before: Mapping[str, Any], name: str, axes: list[Axes], changed: Set[str]
 ) -> None:
     """Trace the functions that a remake has not `changed` for the `old` shapes, and compare.
 
     Args:
         old: The instance that is being remade.
-        before: Its problem's arguments.
+        new: What it has become.
+        before: The old problem's arguments.
         name: Of its objective or residual among them.
         axes: The labels of its unknowns.
         changed: The arguments of the remake.
     """
     model = old.model
     kept = {x: root for x, root in model.traces.roots.items() if (name if x == "f" else x) not in changed}
-    refilled = "p" in changed and not model.p.same_as(model.p._replace())  # if it holds a mutable object
+    refilled = "p" in changed and any(x is y for x in model.p.mutables for y in new.p.mutables)
     if not kept or refilled:
         return
     with precision(model.x64), afresh():
@@ -84,7 +85,7 @@ def _digest(closed: Any) -> bytes:
         if isinstance(value, core.JaxprEqn):
             total.update(value.primitive.name.encode())
         elif isinstance(value, core.Var):
-            total.update(b"%d," % variables.setdefault(value, len(variables)))
+            total.update(f"{variables.setdefault(value, len(variables))} {value.aval.str_short()}".encode())
         elif is_array(value) and namespace(value) is np:
             total.update(np.asarray(jax.random.key_data(value) if is_key(value) else value).tobytes())
         elif isinstance(value, int | float | complex):

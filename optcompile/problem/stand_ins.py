@@ -5,7 +5,9 @@ stand-in does what the user's object would, and where that fails, what a JAX arr
 """
 
 import contextlib
+import contextvars
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.ordering import map_in_order
 from optcompile.problem.conversion import column_names
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
@@ -21,11 +22,22 @@ _METHODS = (
     "__getitem__", "__neg__", "__abs__", "__lt__", "__le__", "__gt__", "__ge__", "__eq__", "__ne__", "argmax",
     "argmin", "clip", "cumprod", "cumsum", "dot", "max", "mean", "min", "prod", "round", "std", "sum", "var",
 )  # fmt: skip
-_MAY_OVERFLOW = ("__mul__", "__rmul__", "__pow__", "__rpow__")
+_ALIKE = 1e-4  # relative; two libraries' sums of `float32` differ by less
+
+# What a labelled array has done otherwise than a bare one would. An exception might be caught by the user.
+departures: contextvars.ContextVar[list[str]] = contextvars.ContextVar("departures")
 
 
 class StandIn(np.ndarray):
     own: Any = None  # the user's object, unless NumPy has made this from another stand-in
+    given_type: Any = None  # if these were integers
+
+    @property
+    def dtype(self) -> Any:  # type: ignore[override]
+        """Code that goes by the type of its data, as of an image, is told the user's own."""
+        asker = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        converting = self.given_type is None or asker in ("jax", "numpy", "optcompile")
+        return np.asarray(self).dtype if converting else self.given_type
 
     @property
     def at(self) -> Any:
@@ -38,14 +50,22 @@ class StandIn(np.ndarray):
         return stand_in(getattr(ufunc, method)(*map(unwrapped, inputs), **options))
 
     def _call(self, name: str, *args: Any, **options: Any) -> Any:
-        values = np.asarray(self)
-        with contextlib.suppress(Exception):
-            if values.dtype.kind == "i" and name in _MAY_OVERFLOW:
-                real = getattr(values.astype(float), name)(*map(np.asarray, args))
-                if not np.array_equal(real, real.astype(values.dtype)):
-                    return stand_in(real)
-            return stand_in(getattr(unwrapped(self), name)(*map(unwrapped, args), **options))
-        return getattr(jnp.asarray(values), name)(*args, **options)
+        try:
+            result = getattr(unwrapped(self), name)(*map(unwrapped, args), **options)
+        except Exception:
+            return getattr(jnp.asarray(np.asarray(self)), name)(*args, **options)
+        if result is not NotImplemented and any(is_labelled(unwrapped(x)) for x in (self, *args)):
+            with contextlib.suppress(Exception):  # then the trace has failed too
+                bare = getattr(np.asarray(self), name)(*map(_bare, args), **options)
+                if np.shape(bare) != np.shape(result) or not np.allclose(
+                    bare, _bare(result), _ALIKE, 0, True
+                ):
+                    departures.get().append(f"`{name.strip('_')}` of a {type(unwrapped(self)).__name__}")
+        return stand_in(result)
+
+
+def _bare(value: Any) -> Any:
+    return np.asarray(value) if is_labelled(value) else value
 
 
 for _name in [*_METHODS, *(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r"))]:
@@ -96,6 +116,9 @@ def standing_for(given: Any, read: Any) -> Any:
         return _Table({name: standing_for(given[name], column) for name, column in read.items()})
     if type(given) in (int, float, complex):
         return given
-    if is_labelled(given):
-        return stand_in(given.astype(read.dtype))
-    return map_in_order(lambda x: stand_in(x) if isinstance(x, np.ndarray) else x, read)
+    if isinstance(read, jax.Array) or not hasattr(read, "dtype"):
+        return read
+    standing = stand_in(given.astype(read.dtype) if is_labelled(given) else read)
+    if isinstance(standing, StandIn) and getattr(getattr(given, "dtype", None), "kind", "f") in "iu":
+        standing.given_type = np.asarray(given).dtype
+    return standing

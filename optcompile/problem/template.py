@@ -65,6 +65,11 @@ class Template(NamedTuple):
         """Whether every leaf is an array."""
         return all(slot is _ARRAY for slot in self.statics)
 
+    @property
+    def mutables(self) -> list[Any]:
+        """The other leaves, if they could change after a trace."""
+        return [x for x in self.statics if x is not _ARRAY and not isinstance(x, _IMMUTABLE)]
+
     def same_as(self, other: "Template") -> bool:
         """Whether a function traced with one is valid for the other. What can mutate counts as new."""
         return self is other or (

@@ -16,6 +16,7 @@ from optcompile.base.arrays import Array, Leaves, PyTree, spec
 from optcompile.base.context import is_tracer
 from optcompile.base.ordering import flatten_with_orders, in_order
 from optcompile.interpreter import NoRuleError, Program, WorkLimitError
+from optcompile.problem.afresh import watching
 from optcompile.problem.fingerprint import Key, equations, fingerprint
 from optcompile.problem.jaxprs import arguments_read, closed_jaxpr, detached, exact_except_on_cpu, rewritten
 from optcompile.problem.special import on_floats
@@ -169,7 +170,10 @@ _CURES_BY_TEXT = {  # JAX raises these as plain TypeError, ValueError or IndexEr
     "Slice entries must be static": _CURES[2][1],
 }
 _OR = "Or, for code that must stay as it is, pass `optcompile.blackbox(f)` in place of the function `f`."
-CLAMPING = "Indices count from zero. If JAX is meant to clamp it, write `x.at[index].get(mode='clip')`."
+CLAMPING = (
+    "Indices count from zero, and go by position even in a Series. If JAX is meant to clamp this one, write "
+    "`x.at[index].get(mode='clip')`."
+)
 _OURS_AND_JAX = os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(jax.__file__) + os.sep
 _LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("purelib", "platlib", "stdlib"))
 
@@ -185,7 +189,8 @@ def _cure(error: BaseException | None) -> str | None:
 def call_user(name: str, fn: Callable[..., Any], *args: Any) -> Any:
     """Call one of the user's functions on tracers. If it cannot take them, show the line to change."""
     try:
-        return fn(*args)
+        with watching():
+            return fn(*args)
     except (TypeError, ValueError, IndexError) as error:
         if isinstance(error, IndexError) and "out of bounds" in str(error):
             raise OutOfRangeError(f"In `{name}`, {error}{user_line(error)}\n{CLAMPING}") from error

@@ -110,11 +110,56 @@ def test_float16_data_do_not_overflow():
 def test_an_index_that_is_also_a_number_is_right_or_refused():
     u = np.arange(201.0)
     assert value(lambda u, i: jnp.sum(u[i] * -(i * i)), u, np.array([100, 200], "u1")) == -9e6
-    for index in (7, np.array([7])):
-        with pytest.raises(ValueError, match=r"f gives .*e-07 in plain Python"):
+    with pytest.raises(ValueError, match="negative power"):
+        value(lambda u, i: jnp.sum(u[i] * jnp.power(2, -i)), u, np.arange(3))
+    assert value(lambda u, i: jnp.sum(u[i] * jnp.power(10, i)), u, np.arange(3)) == 210
+    for index in (7, np.int64(2), np.array([7])):
+        with pytest.raises(ValueError, match="negative power"):
             value(lambda u, i: jnp.sum(u[i] * 10**-i), u, index)
     with pytest.raises(ValueError, match="integers that overflow"):
-        value(lambda u, i: jnp.sum(u[i] * i**9), u, np.array([200]))
+        value(lambda u, i: jnp.sum(u[i] * jnp.asarray(i) ** 9), u, np.array([200]))
+
+
+def test_code_that_goes_by_the_type_of_an_image_is_right_or_refused():
+    image = np.array([51, 102, 153], np.uint8)
+    assert value(lambda u, x: u * jnp.sum(x / np.iinfo(x.dtype).max), 1.0, image) == pytest.approx(1.2)
+
+    def scaled(u, x):
+        return u - (x / 255 if x.dtype == np.uint8 else x)
+
+    for p in (image, oc.Minibatches(image, 2), oc.Stream([image])):
+        with pytest.raises(ValueError, match="the `dtype` of integers"):
+            oc.LeastSquaresProblem(scaled, 0.0, p)
+    assert ours.least_squares(scaled, [0], args=(image,)).x == pytest.approx(0.4)
+
+
+@pytest.mark.parametrize(("real", "offset"), [(np.float32, 20_200_100), (np.float64, 17 * 10**17)])
+def test_later_integers_that_floats_cannot_hold_stay_integers(real, offset):
+    problem = oc.LeastSquaresProblem(lambda u, t: u * (t - t[0]) - 3 * STEPS, real(1), STEPS)
+    assert oc.solve(problem.remake(p=offset + STEPS)).u == pytest.approx(3)
+    assert_allclose(oc.solve_batch(problem, p=np.stack([STEPS, offset + STEPS])).u, 3, rtol=1e-5)
+    stream = oc.Stream([STEPS, offset + STEPS])
+    with pytest.raises(ValueError, match="cannot hold"):
+        oc.solve(problem.remake(p=stream), oc.GradientDescent(0.0), epochs=1)
+
+
+@pytest.mark.compiled
+def test_traced_integers_that_floats_would_spoil_fail_the_solve():
+    problem = oc.LeastSquaresProblem(lambda u, t: u * (t - t[0]) - 3 * STEPS, np.float32(1), STEPS)
+    solve = jax.jit(lambda t: oc.solve(problem.remake(p=t), oc.GradientDescent(1e-5), maxiters=1).retcode)
+    assert solve(STEPS) == oc.ReturnCode.MaxIters
+    assert solve(TIMES["whole seconds"]) == oc.ReturnCode.InitialFailure
+
+
+def test_the_data_of_constraints_alone_are_real_numbers_too():
+    problem = oc.OptimizationProblem(lambda u, p: 0.0, 1.0, 2, cons=lambda u, p: u - 10**-p, lcons=0, ucons=0)
+    assert oc.solve(problem).u == pytest.approx(0.01)
+
+
+def test_many_indices_take_few_traces():
+    calls = []
+    oc.LeastSquaresProblem(lambda u, p: calls.append(u) or [u[i] for i in p], np.ones(2), [STEPS[:2]] * 80)
+    assert len(calls) < 20
 
 
 def test_wide_data_pass_where_nothing_is_lost():
@@ -151,7 +196,7 @@ def test_only_indices_bits_and_keys_stay_integers():
 
     p = {"image": np.ones(2, "u1"), "index": np.ones(2, "i4"), "bits": np.ones(2, "u2")}
     oc.OptimizationProblem(f, np.ones(2), p | {"key": np.array([0, 1], "u4")})
-    assert seen[-1] == {"image": "f8", "index": "i8", "bits": "u2", "key": "u4"}
+    assert seen[-2] == {"image": "f8", "index": "i8", "bits": "u2", "key": "u4"}
 
 
 def test_a_hash_still_wraps():
@@ -196,6 +241,11 @@ def test_a_fit_of_integer_counts():
 def test_a_column_for_a_vector_is_refused(build, column):
     with pytest.raises(ValueError, match=r"column of shape \(40, 1\) meets a vector.*1,600 terms.*ravel"):
         build(CLEAN | {column: CLEAN[column][:, None]})
+
+
+def test_a_column_from_a_product_is_refused_too():
+    with pytest.raises(ValueError, match="meets a vector"):
+        value(lambda u, x: jnp.mean((x[:, None] @ u - x) ** 2), np.ones((1, 1)), Y)
 
 
 def test_pairs_that_are_meant_are_not_refused():

@@ -173,3 +173,9 @@ def test_named_bounds_vary_in_a_batch_and_under_vmap(x64):
 def test_a_wrong_name_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         oc.OptimizationProblem(bowl, NAMED, **arguments)
+
+
+def test_x_and_y_with_their_dimensions_in_other_orders_are_refused():
+    x = xr.DataArray(np.arange(9.0).reshape(3, 3), dims=("t", "k"))
+    with pytest.raises(ValueError, match=r"x\.transpose"):
+        oc.CurveFitProblem(lambda u, x: u * x, 1.0, x, x.T)
