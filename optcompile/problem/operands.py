@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -114,6 +114,16 @@ def traced_on_reals(
     return _widest(trace, roots, types, wanted)
 
 
+@contextlib.contextmanager
+def allowing_real_labels(p: Leaves) -> Iterator[None]:
+    """`one_hot` gives the same for floats, but would warn a user who has passed integers."""
+    with contextlib.ExitStack() as stack:
+        if not all(map(is_inexact, p)):
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "jax.nn.one_hot input")
+        yield
+
+
 def _promoted(dtype: np.dtype, other: np.dtype) -> np.dtype:
     with jax.numpy_dtype_promotion("standard"):
         return jnp.promote_types(dtype, other)
@@ -137,8 +147,7 @@ def _widest(
         trial = list(types)
         for place in places:
             trial[place] = wanted[place]
-        with contextlib.suppress(Exception), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "jax.nn.one_hot input should be integer")  # as the user's are
+        with contextlib.suppress(Exception):
             found = trace(trial)
             if any(any(root.reads[0]) for root in found.values()):  # or else it may have caught an error
                 return found, trial

@@ -35,7 +35,13 @@ from optcompile.problem.differencing import least_sizes
 from optcompile.problem.inputs import Pickled, any_visible, copy_if_alike, read_data, read_unknowns
 from optcompile.problem.labels import Axes, axes_in, check_labels
 from optcompile.problem.model import Inputs, Instance, Model
-from optcompile.problem.operands import Roots, loses_differences, read_operands, traced_on_reals
+from optcompile.problem.operands import (
+    Roots,
+    allowing_real_labels,
+    loses_differences,
+    read_operands,
+    traced_on_reals,
+)
 from optcompile.problem.retracing import check_loaded, check_unchanged, stored_digests
 from optcompile.problem.sparsity import Sparsity, check_shape, read_sparsity
 from optcompile.problem.template import Raveling, Template
@@ -309,7 +315,7 @@ class OptimizationProblem:
         if old and not traced and _fits(old, caller, feeds, p, state):
             model = old.model if changed <= _DATA else self._remasked(old.model)
         else:
-            with afresh():
+            with afresh(), allowing_real_labels(p):
                 caller = dataclasses.replace(
                     caller,
                     ties=Ties(given["tied"], unknowns, self._axes, u0, box) if given["tied"] else None,

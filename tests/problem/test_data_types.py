@@ -199,6 +199,11 @@ def test_only_indices_bits_and_keys_stay_integers():
     assert seen[-2] == {"image": "f8", "index": "i8", "bits": "u2", "key": "u4"}
 
 
+@pytest.mark.filterwarnings("error")
+def test_labels_of_classes_bring_no_warning():
+    assert value(lambda u, k: jnp.sum(jax.nn.one_hot(k, 3) * u), np.arange(3.0), np.array([2, 2, 1])) == 5
+
+
 def test_a_hash_still_wraps():
     seeds = np.array([3, 4_000_000_000], np.uint32)
     assert value(lambda u, x: u * ((x * 77) >> 20).sum(), 1.0, seeds) == ((seeds * 77) >> 20).sum()
