@@ -69,8 +69,8 @@ def run(only: str) -> Report:
     over_curve_fit = ratio(fastest(timings, CURVE_FIT), fastest(timings, OUR_CURVE_FIT))
     return Report(
         f"{FITS} of the fits of `batch`, one after another, already compiled, at default options. optcompile "
-        "is `solve(problem.remake(p=y))`. Its `curve_fit` traces the model at every call, to see changed "
-        "globals, and that is about half of its time.",
+        "is `solve(problem.remake(p=y))`. Its `curve_fit` traces and checks the model at every call, to see "
+        "changed globals, and that is most of its time.",
         [timing_table(f"{FITS} fits", timings, "Time per fit")],
         [
             Target("Speed over leastsq", over_leastsq, "at least", 1.5),

@@ -34,5 +34,5 @@ def check_units(units: Iterable[Any], name: str, alike: bool = False) -> None:
         if alike or all(getattr(a, test)(b) for test in _SAME_DIMENSION if hasattr(a, test)):
             raise ValueError(
                 f"Arrays in {name} have the units '{a}' and '{b}', but only their numbers are used. "
-                f"Give them one unit, as with `.to('{a}')`."
+                f"Give them one unit, as with `.to('{a}')`; or, if that is meant, pass bare numbers."
             )
