@@ -90,7 +90,9 @@ def check_agreement(caller: Caller, roots: Roots, own: PyTree, box: tuple[Leaves
     given = jax.tree.leaves(own, is_list_of_numbers)
     named = zip(leaf_names({"p": caller.p.only(p)}), p, strict=True)
     large = [name for name, x in named if not is_inexact(x) and narrowing_loss(x, caller.real)]
-    thorough = bool(large) or any(map(is_labelled, given))
+    for_scipy = bool(nodes_of(own, Arguments))
+    # A trace that ignores the unknowns may have caught an error that eager JAX would not raise.
+    thorough = bool(large) or any(map(is_labelled, given)) or (for_scipy and not any(roots["f"].reads[0]))
     if not thorough and (sum(x.size for x in arrays) > _MOST_NUMBERS or any(map(_is_long, roots.values()))):
         return
 
@@ -98,8 +100,7 @@ def check_agreement(caller: Caller, roots: Roots, own: PyTree, box: tuple[Leaves
     known = [x if isinstance(x, jax.Array) else moved for x, moved in zip(u, args[0], strict=True)], p
     plain = _PlainCaller(**vars(caller), known=known, own=own)
     references = _plain_traces(plain, roots["f"].args)
-    # A trace that ignores the unknowns may have caught an error that eager JAX would not raise.
-    if nodes_of(own, Arguments) and (thorough or list in map(type, given) or not any(roots["f"].reads[0])):
+    if for_scipy and (thorough or list in map(type, given)):
         references |= _plain_traces(dataclasses.replace(plain, verbatim=True), roots["f"].args)
     for name, root in roots.items():
         if name not in ("tied", "hessp") and not _has_effects(root):

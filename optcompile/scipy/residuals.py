@@ -104,7 +104,7 @@ class Fit:
                 raise ValueError(
                     f"The residuals are {values.dtype}{list(values.shape)}, not a long real vector."
                 )
-            return values if values.ndim else values[None], x  # any array keeps the Jacobian's place
+            return values if values.ndim else values[None], values  # any array keeps the Jacobian's place
 
         jacobian_of = jac and (lambda x, p: jnp.atleast_2d(jnp.asarray(jac(x, p))))
         return LeastSquaresProblem(

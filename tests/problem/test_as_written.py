@@ -96,6 +96,18 @@ def test_a_drop_in_gives_the_numbers_of_scipy(case):
     assert_allclose([*found.x, found.fun], [*expected.x, expected.fun], atol=2e-5)
 
 
+@pytest.mark.parametrize("size", [3, 1_100_000])
+def test_a_fit_that_hides_every_error_goes_to_scipy(size):
+    def residual(u, y):
+        try:
+            return float(jnp.sum(u)) - np.mean(y)
+        except Exception:
+            return np.full(1, 1e10)
+
+    with pytest.warns(UserWarning, match="ran in SciPy"):
+        assert ours.least_squares(residual, [0], args=(np.full(size, 2.0),)).x == pytest.approx(2)
+
+
 def test_labels_are_checked_in_a_model_that_only_jax_can_run():
     def f(u, p):
         return jnp.sum((u.at[0].add(1)[0] * jnp.exp(-p["t"]) - p["y"]) ** 2) / count(p)
