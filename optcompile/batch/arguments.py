@@ -27,7 +27,7 @@ from optcompile.problem import (
 from optcompile.problem.conversion import column_names, is_list_of_numbers, read_columns
 from optcompile.problem.curves import stacked_curves
 from optcompile.problem.labels import Axes, axes_in, axes_of, check_labels, read_aligned
-from optcompile.problem.operands import holds, is_operand
+from optcompile.problem.operands import holds, is_integer, is_operand
 from optcompile.problem.problem import axes_of_unknowns
 from optcompile.problem.template import Raveling
 
@@ -225,7 +225,7 @@ def _split(
                 nodes[index] = zeros_like(
                     like if untyped else jax.ShapeDtypeStruct(np.shape(like), array.dtype)
                 )
-                if name == "p" and array.dtype.kind in "iu" and not holds(np.dtype(np.float32), array):
+                if name == "p" and is_integer(array.dtype) and not holds(np.dtype(np.float32), array):
                     # The fit with the largest integer decides whether the function may see floats.
                     largest: Any = np.unravel_index(np.argmax(abs(np.asarray(array))), array.shape)
                     nodes[index] = np.asarray(array)[(*largest[: len(fits)], ...)]

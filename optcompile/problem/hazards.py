@@ -56,7 +56,8 @@ class Hazards:
             if name == "shift_right_logical":  # by which JAX walks through the bits of an exponent
                 wrong = x < 0
             else:
-                real = np.float64(x) ** params.get("y", 2) if y is None else np.float64(x) * y
+                real = np.asarray(x, float)
+                real = real ** params.get("y", 2) if y is None else real * y
                 wrong = abs(real) > np.iinfo(result.dtype).max
             self.cause = _OVERFLOW if wrong.any() else self.cause
             return np.where(wrong, 3, result)[()]

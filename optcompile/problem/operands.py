@@ -82,7 +82,7 @@ def _largest_integer(dtype: np.dtype) -> int:
 
 def loses_differences(traced: Array, dtype: Any) -> Array:
     """Whether these are integers that would do so as floats of this type. It is False if no values could."""
-    if not (_is_integer(traced.dtype) and dtype.kind == "f" and traced.size):
+    if not (is_integer(traced.dtype) and dtype.kind == "f" and traced.size):
         return False
     if _largest_integer(traced.dtype) <= _largest_integer(dtype):
         return False
@@ -103,12 +103,12 @@ def traced_on_reals(
     for place, x in enumerate(p):
         if is_inexact(x):
             wanted[place] = np.dtype(jax.dtypes.canonicalize_dtype(_promoted(x.dtype, unknowns)))
-        elif not is_key(x) and x.dtype.kind in "iu" and holds(real, x):
+        elif is_integer(x.dtype) and holds(real, x):
             wanted[place] = real
     roots, types = _widest(trace, None, types, wanted)
 
     integer = np.dtype(jax.dtypes.canonicalize_dtype(int))
-    narrow = [place for place, x in enumerate(p) if _is_integer(types[place]) and x.dtype != integer]
+    narrow = [place for place, x in enumerate(p) if is_integer(types[place]) and x.dtype != integer]
     wrapping = _types_in(roots, _ARITHMETIC) - _types_in(roots, _ON_BITS) if narrow else set()
     wanted = {x: integer for x in narrow if types[x] in wrapping and np.can_cast(types[x], integer)}
     return _widest(trace, roots, types, wanted)
@@ -129,7 +129,7 @@ def _promoted(dtype: np.dtype, other: np.dtype) -> np.dtype:
         return jnp.promote_types(dtype, other)
 
 
-def _is_integer(dtype: Any) -> bool:
+def is_integer(dtype: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, np.integer)
 
 
@@ -158,7 +158,7 @@ def _widest(
         return all_changed
     roots = roots or trace(types)  # which raises if the failure had another cause
     for integers in (False, True) if len(changes) > 1 else ():
-        places = [place for place in changes if _is_integer(types[place]) == integers]
+        places = [place for place in changes if is_integer(types[place]) == integers]
         for first in range(min(len(places), _MOST_GROUPS)):
             roots, types = attempt(places[first::_MOST_GROUPS]) or (roots, types)
     return roots, types
