@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, leaf_names, namespace
+from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, leaf_names
 from optcompile.base.context import is_tracer
 from optcompile.base.ordering import map_in_order, order_like
 from optcompile.base.trees import nodes_of
@@ -81,11 +81,13 @@ def _if_numpy(value: Array, tracer: Array) -> Array:
 
 def check_agreement(caller: Caller, roots: Roots, own: PyTree, box: tuple[Leaves, Leaves] | None) -> None:
     """Refuse traces that differ from their functions near the start. `own` is `p` as the user has it."""
-    u, p, state = caller.first_arguments(roots["f"].args)
-    arrays = jax.tree.leaves((u, p, state, box, [root.consts for root in roots.values()]))
-    donated = any(isinstance(x, jax.Array) and not is_tracer(x) and x.is_deleted() for x in arrays)
-    if donated or namespace(*arrays) is not np or any(map(calls_in, roots.values())):
+    assert caller.start is not None
+    likes, consts = roots["f"].args, [root.consts for root in roots.values()]
+    at_hand = jax.tree.map(_is_at_hand, (caller.start(), box, consts), (likes, box, consts))
+    if not jax.tree.all(at_hand) or any(map(calls_in, roots.values())):
         return
+    u, p, state = caller.first_arguments(likes)
+    size = sum(x.size for x in jax.tree.leaves((u, p, state, consts)))
     own = with_first_batches(own)
     given = jax.tree.leaves(own, is_list_of_numbers)
     named = zip(leaf_names({"p": caller.p.only(p)}), p, strict=True)
@@ -93,21 +95,30 @@ def check_agreement(caller: Caller, roots: Roots, own: PyTree, box: tuple[Leaves
     for_scipy = bool(nodes_of(own, Arguments))
     # A trace that ignores the unknowns may have caught an error that eager JAX would not raise.
     thorough = bool(large) or any(map(is_labelled, given)) or (for_scipy and not any(roots["f"].reads[0]))
-    if not thorough and (sum(x.size for x in arrays) > _MOST_NUMBERS or any(map(_is_long, roots.values()))):
+    if not thorough and (size > _MOST_NUMBERS or any(map(_is_long, roots.values()))):
         return
 
     args = _shifted(u, box), p, state
     known = [x if isinstance(x, jax.Array) else moved for x, moved in zip(u, args[0], strict=True)], p
     plain = _PlainCaller(**vars(caller), known=known, own=own)
-    references = _plain_traces(plain, roots["f"].args)
+    references = _plain_traces(plain, likes)
     if for_scipy and (thorough or list in map(type, given)):
-        references |= _plain_traces(dataclasses.replace(plain, verbatim=True), roots["f"].args)
+        references |= _plain_traces(dataclasses.replace(plain, verbatim=True), likes)
     for name, root in roots.items():
         if name not in ("tied", "hessp") and not _has_effects(root):
             with contextlib.suppress(NoRuleError, WorkLimitError):
                 _compare(
                     caller.name if name == "f" else name, root, references.get(name), args, thorough, large
                 )
+
+
+def _is_at_hand(array: Array, like: Array) -> bool:
+    """Whether its values can be read without a program, as to gather it or to take a batch from it."""
+    if not isinstance(array, jax.Array):
+        return True
+    if is_tracer(array) or array.is_deleted():
+        return False
+    return array.shape == like.shape and array.sharding.num_devices == 1 and array.is_fully_addressable
 
 
 def _has_effects(function: Function) -> bool:

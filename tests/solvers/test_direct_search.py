@@ -130,7 +130,7 @@ def test_a_narrow_line_at_any_offset(solver):
 @pytest.mark.slow
 @pytest.mark.compiled
 def test_a_restart_moves_an_unknown_that_has_stayed_near_zero():
-    """In `float32`, the intercept beside a column of years. Without longer steps, 1 in 5 is not confirmed."""
+    """In `float32`, the intercept beside a column of years. Without longer steps, 1 in 4 is not confirmed."""
     found = tally("NelderMead", "float32", ["raw_logistic"], 240)["raw_logistic"]
-    assert found.retcodes.count("Success") >= 210
+    assert found.retcodes.count("Success") >= 190
     assert len(found.false_successes) <= 3

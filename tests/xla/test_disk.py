@@ -55,7 +55,7 @@ def test_a_later_process_traces_only_the_users_function(python, tmp_path):
         np.testing.assert_allclose(results, [slope, slope, -14 * slope, 14**-0.5], rtol=1e-6)
     assert first[1] == 4 and first[4] > 0
     _, compiled, tracings, calls, seconds = second
-    assert (compiled, calls, seconds) == (0, 1, 0) and tracings == 0 < first[2]
+    assert (compiled, calls, seconds) == (0, 2, 0) and tracings == 0 < first[2]
 
 
 @pytest.mark.slow
