@@ -149,9 +149,12 @@ def with_first_batches(p: PyTree) -> PyTree:
     """`p` with the first batch of each source in its place, in the form that the user gave."""
 
     def first(node: Any) -> Any:
+        # A source that an earlier release pickled has no sample.
         if isinstance(node, Minibatches):
             return getattr(node, "_sample", node.data)
-        return node._reader.sample if isinstance(node, Stream) else node
+        if isinstance(node, Stream):
+            return getattr(node._reader, "sample", node._reader.first)
+        return node
 
     return map_in_order(first, p, is_list_of_numbers)
 

@@ -250,6 +250,13 @@ def test_a_new_object_in_p_does_not_excuse_a_changed_global(gain):
         refilled.remake(p=types.SimpleNamespace(y=3.0))
 
 
+def test_sources_that_were_pickled_without_a_sample_load():
+    batches, stream = oc.Minibatches(np.ones(4), 2), oc.Stream([np.ones(2)])
+    problems = [oc.OptimizationProblem(scaled, 1.0, source) for source in (batches, stream)]
+    del batches._sample, stream._reader.sample
+    assert list(map(repr, pickle.loads(pickle.dumps(problems)))) == list(map(repr, problems))
+
+
 def test_a_tie_is_kept_too(gain):
     tied = {"b": lambda u: gain["gain"] * u["a"]}
     problem = oc.OptimizationProblem(lambda u: u["b"], {"a": 1.0, "b": 0.0}, tied=tied)
