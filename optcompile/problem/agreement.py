@@ -20,7 +20,7 @@ from optcompile.base.trees import nodes_of
 from optcompile.interpreter import NoRuleError, Program, WorkLimitError
 from optcompile.problem.afresh import eagerly
 from optcompile.problem.blackbox import calls_in
-from optcompile.problem.calls import Caller
+from optcompile.problem.calls import Caller, first_batch
 from optcompile.problem.conversion import is_list_of_numbers
 from optcompile.problem.data import with_first_batches
 from optcompile.problem.fingerprint import equations
@@ -83,10 +83,11 @@ def check_agreement(caller: Caller, roots: Roots, own: PyTree, box: tuple[Leaves
     """Refuse traces that differ from their functions near the start. `own` is `p` as the user has it."""
     assert caller.start is not None
     likes, consts = roots["f"].args, [root.consts for root in roots.values()]
-    at_hand = jax.tree.map(_is_at_hand, (caller.start(), box, consts), (likes, box, consts))
+    start = caller.start()
+    at_hand = jax.tree.map(_is_at_hand, (start, box, consts), (likes, box, consts))
     if not jax.tree.all(at_hand) or any(map(calls_in, roots.values())):
         return
-    u, p, state = caller.first_arguments(likes)
+    u, p, state = jax.tree.map(first_batch, start, likes)
     size = sum(x.size for x in jax.tree.leaves((u, p, state, consts)))
     own = with_first_batches(own)
     given = jax.tree.leaves(own, is_list_of_numbers)
@@ -106,10 +107,9 @@ def check_agreement(caller: Caller, roots: Roots, own: PyTree, box: tuple[Leaves
         references |= _plain_traces(dataclasses.replace(plain, verbatim=True), likes)
     for name, root in roots.items():
         if name not in ("tied", "hessp") and not _has_effects(root):
+            label = caller.name if name == "f" else name
             with contextlib.suppress(NoRuleError, WorkLimitError):
-                _compare(
-                    caller.name if name == "f" else name, root, references.get(name), args, thorough, large
-                )
+                _compare(label, root, references.get(name), args, thorough, large)
 
 
 def _is_at_hand(array: Array, like: Array) -> bool:
@@ -172,17 +172,15 @@ def _compare(
 ) -> None:
     """`large` names the arrays of integers that would lose their differences as floats."""
     found, eps = _results(root, args, thorough), _coarsest(root)
-    if (
-        large
-        or not all(map(is_inexact, jax.tree.leaves(args)))
-        or root.primitives & {"gather", "dynamic_slice"}
-    ):
+    has_integers = not all(map(is_inexact, jax.tree.leaves(args)))
+    if has_integers or root.primitives & {"gather", "dynamic_slice"}:
         hazards = Hazards(root, large)
         if _difference(found, _results(hazards.function, args, thorough, hazards), found, eps):
             raise DisagreementError(f"{name} {hazards.cause}")
-    if reference is None or not _difference(
-        found, expected := _results(reference, args, thorough), found, eps
-    ):
+    if reference is None:
+        return
+    expected = _results(reference, args, thorough)
+    if not _difference(found, expected, found, eps):
         return
     nudged = jax.tree.map(lambda x: _nudged(x, eps) if is_inexact(x) else x, args)
     if pair := _difference(found, expected, _results(root, nudged, thorough), eps):

@@ -92,11 +92,6 @@ class Caller:
             if array.itemsize == 8 and (loss := narrowing_loss(array, np.dtype(np.float32))):
                 raise ValueError(f"An array of shape {array.shape} that {name} closes over {loss}")
 
-    def first_arguments(self, likes: tuple[Leaves, ...]) -> tuple[Leaves, ...]:
-        """The start, with the first batch of any data that change."""
-        assert self.start is not None
-        return jax.tree.map(_first_batch, self.start(), likes)
-
     def _traced(self, fn: Callable[..., PyTree], args: tuple[Leaves, ...]) -> Function:
         with contextlib.suppress(UnknownShapeError):
             function = Function(fn, args)
@@ -104,7 +99,8 @@ class Caller:
                 return function
         if self.start is not None:
             with eagerly():
-                fn(*jax.tree.map(jnp.asarray, self.first_arguments(args)))
+                start = jax.tree.map(first_batch, self.start(), args)
+                fn(*jax.tree.map(jnp.asarray, start))
         return Function(fn, args)
 
     def _arguments(self, u: Leaves, p: Leaves) -> tuple[PyTree, PyTree]:
@@ -188,7 +184,7 @@ class Caller:
         return [jnp.asarray(product, self.real).reshape(v[0].shape)]
 
 
-def _first_batch(array: Array, like: Array) -> Array:
+def first_batch(array: Array, like: Array) -> Array:
     """Of `Minibatches`, or of a block of a `Stream`. Any other array is itself."""
     array = array[0] if array.ndim > like.ndim else array
     return array if array.shape == like.shape else array[: like.shape[0]]

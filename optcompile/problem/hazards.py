@@ -18,6 +18,7 @@ from optcompile.problem.operands import narrowing_loss
 from optcompile.problem.tracing import CLAMPING, Function
 
 _SPOILT = 0.7317  # what an index out of range reads
+_SPOILT_INTEGER = 3  # what an overflow gives; being odd, it survives further products that wrap
 _MODES = lax.GatherScatterMode
 
 _OVERFLOW = (
@@ -60,7 +61,7 @@ class Hazards:
                 real = real ** params.get("y", 2) if y is None else real * y
                 wrong = abs(real) > np.iinfo(result.dtype).max
             self.cause = _OVERFLOW if wrong.any() else self.cause
-            return np.where(wrong, 3, result)[()]
+            return np.where(wrong, _SPOILT_INTEGER, result)[()]
 
         def converted(x: Array) -> Array:
             if x.dtype.kind in "iu" and (loss := narrowing_loss(x, np.dtype(np.float32))):
@@ -71,9 +72,9 @@ class Hazards:
             return sliced
         if name in ("mul", "square", "integer_pow", "shift_right_logical") and dtype in (np.int32, np.int64):
             return multiplied
-        return (
-            converted if name == "convert_element_type" and dtype == np.float32 and self._large else operation
-        )
+        if name == "convert_element_type" and dtype == np.float32 and self._large:
+            return converted
+        return operation
 
 
 def _without_clamping(node: Any) -> Any:

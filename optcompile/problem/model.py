@@ -14,13 +14,15 @@ from optcompile.problem.blackbox import BlackBox
 from optcompile.problem.data import Feed
 from optcompile.problem.derivatives import Traces
 from optcompile.problem.fingerprint import Key
-from optcompile.problem.operands import holds, is_narrowed, narrowing_loss
+from optcompile.problem.operands import holds, is_integer, is_narrowed, narrowing_loss
 from optcompile.problem.sparsity import KKT, MATRICES, RESIDUAL_MATRIX, Sparsity
 from optcompile.problem.template import Raveling, Template
 from optcompile.problem.ties import Ties
 from optcompile.problem.tracing import Data, Function
 
 WHOLE = "whole."  # before a function's name: that function on all of the minibatch data at once
+
+_INEXACT = "has integers that {} cannot hold. Subtract an offset, or convert them to float64."
 
 _OF_CONSTRAINTS = ("constraints", "pullback", "pushforward", "constraint_hvp")
 # The functions from which each matrix is assembled, when it is dense and when it is sparse.
@@ -167,12 +169,9 @@ class Model:
         for place, array in given.items():
             if not self.narrows(place, array):
                 continue
-            taken, seen = self._types_of(place)
-            loss = narrowing_loss(array, taken, stacked)
-            if array.dtype.kind in "iu" and taken.kind in "iu" and not (loss or holds(seen, array)):
-                loss = (
-                    f"has integers that {seen} cannot hold. Subtract an offset, or convert them to float64."
-                )
+            loss = narrowing_loss(array, self._operand_types[place], stacked)
+            if not loss and place in self._converted and is_integer(array.dtype):
+                loss = None if holds(self.types[place], array) else _INEXACT.format(self.types[place])
             if loss and (name := self._name_if_read(place)):
                 raise ValueError(f"{name} {loss}")
 
@@ -180,25 +179,22 @@ class Model:
         """Whether the functions would see each integer of these arrays exactly."""
         return all(holds(self.types[place], p[place]) for place in self._converted)
 
-    @functools.cached_property
-    def _converted(self) -> list[int]:
-        """The places of the integers that the functions see as floats."""
-        pairs = enumerate(zip(self.traces.args[1].p, self.types, strict=True))
-        return [
-            place
-            for place, (x, seen) in pairs
-            if x.dtype != seen and x.dtype.kind + seen.kind in ("if", "uf")
-        ]
-
     def narrows(self, place: int, array: Array) -> bool:
         """Whether `check_data` has to look at an array of this type."""
-        return (is_array(array) and place in self._converted) or is_narrowed(array, self._types_of(place)[0])
+        converted = is_array(array) and place in self._converted
+        return converted or is_narrowed(array, self._operand_types[place])
 
-    def _types_of(self, place: int) -> tuple[Any, Any]:
-        """In which the program takes an array, and in which its functions see it."""
+    @functools.cached_property
+    def _operand_types(self) -> list[Any]:
+        """In which the program takes the arrays of `p`, and then those of the state."""
         _, data, state = self.traces.args
-        taken = [*data.p, *state][place].dtype
-        return taken, self.types[place] if place < len(self.types) else taken
+        return [x.dtype for x in (*data.p, *state)]
+
+    @functools.cached_property
+    def _converted(self) -> frozenset[int]:
+        """The places of the integers that the functions see as floats."""
+        integers = (place for place in range(len(self.types)) if is_integer(self._operand_types[place]))
+        return frozenset(place for place in integers if not is_integer(self.types[place]))
 
     def _name_if_read(self, place: int) -> str | None:
         _, data, state = self.traces.args

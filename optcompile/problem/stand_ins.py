@@ -57,11 +57,13 @@ class StandIn(np.ndarray):
         if result is not NotImplemented and any(is_labelled(unwrapped(x)) for x in (self, *args)):
             with contextlib.suppress(Exception):  # then the trace has failed too
                 bare = getattr(np.asarray(self), name)(*map(_bare, args), **options)
-                if np.shape(bare) != np.shape(result) or not np.allclose(
-                    bare, _bare(result), _ALIKE, 0, True
-                ):
+                if not _alike(bare, _bare(result)):
                     departures.get().append(f"`{name.strip('_')}` of a {type(unwrapped(self)).__name__}")
         return stand_in(result)
+
+
+def _alike(a: Any, b: Any) -> bool:
+    return np.shape(a) == np.shape(b) and np.allclose(a, b, rtol=_ALIKE, atol=0, equal_nan=True)
 
 
 def _bare(value: Any) -> Any:

@@ -67,7 +67,7 @@ def _is_data(leaf: Any) -> bool:
     return False
 
 
-def _is_real_data(leaf: Any) -> bool:
+def _is_data_but_no_integer(leaf: Any) -> bool:
     return _is_data(leaf) and not isinstance(leaf, numbers.Integral)
 
 
@@ -84,7 +84,7 @@ def _restored(tree: Any, lifted: Callable[[Any], bool], p: Any) -> Any:
 
 def trace(build: Callable[[Any, Restore], T], arguments: Any) -> T:
     """`build(p, restore)`, with the most of `arguments` in `p` that works: all, all but integers, or none."""
-    choices = _is_data, _is_real_data, lambda _: False
+    choices = _is_data, _is_data_but_no_integer, lambda _: False
     errors = []
     for lifted in {len(_leaves(arguments, lifted)): lifted for lifted in choices}.values():
         try:

@@ -68,7 +68,6 @@ class Fit:
         box: The bounds, as arguments of a problem.
         minpack: Whether SciPy would run MINPACK.
         pattern: `jac_sparsity`, if our solver is to follow it. Only for a caller that can be `sparse`.
-        settings: All else that decides which problem `pose` makes.
     """
 
     def __init__(self, x0: np.ndarray, has_jac: bool, keywords: dict[str, Any], sparse: bool = False) -> None:
@@ -83,8 +82,9 @@ class Fit:
         if sparse and not has_jac and _asks_only_for_sparsity(keywords):
             given, self.differenced, self.needs_scipy = keywords["jac_sparsity"], False, False
             self.pattern = given[0] if isinstance(given, tuple) else given  # without SciPy's column groups
-        min_rows = x0.size if keywords.get("method") == "lm" else 0
-        self.settings = ("linear", 1.0, min_rows) if callable(loss) else (loss, scale, min_rows)
+        self._min_rows = x0.size if keywords.get("method") == "lm" else 0
+        self._loss: str = "linear" if callable(loss) else loss  # SciPy's loop applies a function itself
+        self._scale = 1.0 if callable(loss) else scale
         (self.low, self.high), self.box = UNBOUNDED, {}
         if (bounds := keywords.get("bounds", UNBOUNDED)) is not UNBOUNDED:
             sides = (bounds.lb, bounds.ub) if isinstance(bounds, optimize.Bounds) else bounds
@@ -95,12 +95,10 @@ class Fit:
     def pose(
         self, residual: Residuals, jac: Residuals | None, u0: Array, p: Any, **box: Array
     ) -> LeastSquaresProblem:
-        loss, scale, min_rows = self.settings
-
         def residuals(x: Array, p: Any) -> tuple[Array, Array]:
             values = as_array(residual(x, p))
             # SciPy has its own errors for these.
-            if values.ndim > 1 or values.dtype.kind == "c" or values.size < min_rows:
+            if values.ndim > 1 or values.dtype.kind == "c" or values.size < self._min_rows:
                 raise ValueError(
                     f"The residuals are {values.dtype}{list(values.shape)}, not a long real vector."
                 )
@@ -112,8 +110,8 @@ class Fit:
             u0,
             p,
             jac=jacobian_of,
-            loss=loss,
-            loss_scale=scale,
+            loss=self._loss,
+            loss_scale=self._scale,
             has_aux=True,
             sparsity=self.pattern,
             **box,
