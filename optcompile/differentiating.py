@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, flatten_real, on_host, permuted
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, flatten_real, on_host, permuted
 from optcompile.base.context import own_precision, precision, transforming
 from optcompile.core import Objective
 from optcompile.core.objective import hessian
@@ -19,24 +19,24 @@ from optcompile.problem.names import element_order
 from optcompile.xla.functions import Compiled
 
 
-def _value(objective: Objective, u: Leaves, sign: Array) -> Array:
+def _value(objective: Objective, u: Leaves, sign: AnyArray) -> AnyArray:
     return sign * objective.call("value", u).value
 
 
-def _value_and_grad(objective: Objective, u: Leaves, sign: Array) -> tuple[Array, Leaves]:
+def _value_and_grad(objective: Objective, u: Leaves, sign: AnyArray) -> tuple[AnyArray, Leaves]:
     out, grad = objective.call("gradient", u)
     return sign * out.value, [sign * leaf for leaf in grad]
 
 
-def _hvp(objective: Objective, u: Leaves, v: Leaves, sign: Array) -> Leaves:
+def _hvp(objective: Objective, u: Leaves, v: Leaves, sign: AnyArray) -> Leaves:
     return [sign * leaf for leaf in objective.replace(fixed=None).uncounted_hvp(u, v)]
 
 
-def _hessian(objective: Objective, u: Leaves, sign: Array) -> Array:
+def _hessian(objective: Objective, u: Leaves, sign: AnyArray) -> AnyArray:
     return sign * hessian(objective, flatten_real(u, objective.dtype))
 
 
-def _jacobian(objective: Objective, u: Leaves, sign: Array) -> Array:
+def _jacobian(objective: Objective, u: Leaves, sign: AnyArray) -> AnyArray:
     return objective.call("jacobian", u)[1].T
 
 
@@ -58,7 +58,7 @@ class Derivatives:
         self._unknowns, self._sign = self._instance.model.unknowns, np.int8(self._instance.model.signed(1))
         self._programs: dict[Any, Compiled] = {}
 
-    def value(self, u: PyTree) -> Array:
+    def value(self, u: PyTree) -> AnyArray:
         """The objective."""
         return self._call(_value, "value", u=u)
 
@@ -66,7 +66,7 @@ class Derivatives:
         """The gradient, shaped like `u`. A complex one points uphill."""
         return self.value_and_grad(u)[1]
 
-    def value_and_grad(self, u: PyTree) -> tuple[Array, PyTree]:
+    def value_and_grad(self, u: PyTree) -> tuple[AnyArray, PyTree]:
         """Both, for the price of the gradient."""
         value, grad = self._call(_value_and_grad, "gradient", u=u)
         return value, self._unknowns.unflatten(grad)
@@ -75,12 +75,12 @@ class Derivatives:
         """The Hessian times `v`, without forming it; by differences where JAX has no second derivative."""
         return self._unknowns.unflatten(self._call(_hvp, "hvp", u=u, v=v))
 
-    def hessian(self, u: PyTree) -> Array:
+    def hessian(self, u: PyTree) -> AnyArray:
         """The Hessian, as one square matrix."""
         self._check_room("hessian", self._instance.model.size, "Use hvp, which forms no matrix.")
         return self._in_order(self._call(_hessian, "hvp", u=u), axes=(0, 1))
 
-    def jacobian(self, u: PyTree) -> Array:
+    def jacobian(self, u: PyTree) -> AnyArray:
         """For least squares, the Jacobian as one matrix: a row for each residual, zero where it is masked."""
         if self._instance.model.loss is None:
             raise TypeError("jacobian needs a LeastSquaresProblem; this objective is a scalar, so use grad.")
@@ -94,7 +94,7 @@ class Derivatives:
     def _order(self) -> np.ndarray:
         return element_order(self._unknowns.tree)
 
-    def _in_order(self, matrix: Array, axes: tuple[int, ...]) -> Array:
+    def _in_order(self, matrix: AnyArray, axes: tuple[int, ...]) -> AnyArray:
         if not self._unknowns.template.orders:
             return matrix
         with own_precision():

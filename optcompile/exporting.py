@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, PyTree, is_key, spec
+from optcompile.base.arrays import AnyArray, PyTree, is_key, spec
 from optcompile.base.checks import warn
 from optcompile.base.context import precision, tracing
 from optcompile.core import Solver
@@ -47,7 +47,7 @@ def export(
     u_places = _plain(unknowns.template.only(range(len(unknowns.likes))))
     p_places = _plain(model.p.only(range(len(inputs.data.p))))
 
-    def in_order(places: PyTree, tree: PyTree) -> list[Array]:
+    def in_order(places: PyTree, tree: PyTree) -> list[AnyArray]:
         numbered = dict(zip(jax.tree.leaves(places), jax.tree.leaves(tree), strict=True))
         return [numbered[index] for index in range(len(numbered))]
 
@@ -75,7 +75,7 @@ def export(
         return jax.export.export(jax.jit(optcompile_solve), platforms=platforms)(*jax.tree.map(spec, args))
 
 
-def _constant(leaf: Array) -> Array:
+def _constant(leaf: AnyArray) -> AnyArray:
     """A value that belongs to no device."""
     return leaf if is_key(leaf) else jax.numpy.asarray(np.asarray(leaf))
 

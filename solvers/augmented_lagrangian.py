@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hints import when
 from optcompile.base.trees import each, inf_norm, select
 from optcompile.core import Objective, Outcome, ReturnCode, Solver, SolverState, Wrapper, first_code
@@ -110,7 +110,7 @@ class AugmentedLagrangian(Wrapper):
             return self.inner._view(objective)
         return objective.viewed("vector", self._needs).replace(mends=False)
 
-    def _begin(self, objective: Objective, u: Array) -> SolverState:
+    def _begin(self, objective: Objective, u: AnyArray) -> SolverState:
         if objective.constraint_bounds is None:
             return self.inner._begin(objective, u)
         point, given = objective.evaluate(u), jnp.asarray(objective.multipliers, objective.dtype)
@@ -135,7 +135,7 @@ class AugmentedLagrangian(Wrapper):
         def step(old: SolverState) -> SolverState:
             return self.inner._advance(self._subproblem(objective, outer), old)
 
-        def update(old: tuple[Outer, Array]) -> tuple[Outer, Array]:
+        def update(old: tuple[Outer, AnyArray]) -> tuple[Outer, AnyArray]:
             return outer_iteration.updated(objective, old[0], inner, ending)
 
         inner, outer, _ = current.state
@@ -165,7 +165,7 @@ class AugmentedLagrangian(Wrapper):
     def _subproblem(self, objective: Objective, outer: Outer) -> Objective:
         return self.inner._view(outer.subproblem.objective(objective, Tolerances.of(objective).inner))
 
-    def _begin_inner(self, objective: Objective, outer: Outer, u: Array) -> SolverState:
+    def _begin_inner(self, objective: Objective, outer: Outer, u: AnyArray) -> SolverState:
         view = self._subproblem(objective, outer)
         return self.inner._begin(
             view, objective.convert(u / outer.subproblem.unit(objective), view.coordinates)

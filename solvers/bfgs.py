@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hints import computed_once, when
 from optcompile.base.trees import dot
 from optcompile.core import Objective
@@ -21,8 +21,8 @@ from optcompile.solvers.parts.quasi_newton import Pair, QuasiNewton
 
 
 class _Memory(NamedTuple):
-    inverse: Array  # H
-    empty: Array  # if so, H is yet to be set to a multiple of the identity
+    inverse: AnyArray  # H
+    empty: AnyArray  # if so, H is yet to be set to a multiple of the identity
 
 
 class BFGS(QuasiNewton):
@@ -44,12 +44,18 @@ class BFGS(QuasiNewton):
         super()._check(instance)
         check_fits(instance, self, "its inverse Hessian", 2 * instance.model.size**2)
 
-    def _empty(self, objective: Objective, u: Array) -> _Memory:
+    def _empty(self, objective: Objective, u: AnyArray) -> _Memory:
         return _Memory(jnp.zeros((u.size, u.size), u.dtype), np.True_)
 
     def _propose(
-        self, objective: Objective, memory: _Memory, forget: Array, pair: Pair, scale: Array, grad: Array
-    ) -> tuple[_Memory, Array]:
+        self,
+        objective: Objective,
+        memory: _Memory,
+        forget: AnyArray,
+        pair: Pair,
+        scale: AnyArray,
+        grad: AnyArray,
+    ) -> tuple[_Memory, AnyArray]:
         empty = memory.empty | forget
         inverse = when(empty, lambda _: scale * jnp.eye(grad.size, dtype=grad.dtype), memory.inverse)
         ratio, image = pair.step / pair.curvature, inverse @ pair.change

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import UNLIMITED, Array, PyTree, cast
+from optcompile.base.arrays import UNLIMITED, AnyArray, PyTree, cast
 from optcompile.base.checks import check_count
 from optcompile.base.hints import when
 from optcompile.base.trees import each, select
@@ -32,9 +32,9 @@ from optcompile.problem.model import WHOLE
 
 class ChainState(NamedTuple):
     stages: tuple[SolverState, ...]  # of each stage; blank until it begins
-    stage: Array  # the one that is running
-    count: Array  # iterations of that stage
-    reopen: Array  # after `p` has changed, the stage to go back to; otherwise 0
+    stage: AnyArray  # the one that is running
+    count: AnyArray  # iterations of that stage
+    reopen: AnyArray  # after `p` has changed, the stage to go back to; otherwise 0
 
 
 class Chain(Wrapper):
@@ -180,12 +180,12 @@ class Chain(Wrapper):
         )
         return current._replace(phase=jnp.where(ended, IDLE, TRYING))
 
-    def _over(self, state: ChainState, index: int) -> Array:
+    def _over(self, state: ChainState, index: int) -> AnyArray:
         cap = self._caps[index] if index == len(self._solvers) - 1 else self._limits[index]
         ended = state.stages[index].code != ReturnCode.Default
         return ended if cap is None else ended | ((state.count >= cap) & ~state.stages[index].busy)
 
-    def _verdict(self, state: ChainState) -> Array:
+    def _verdict(self, state: ChainState) -> AnyArray:
         last = len(self._solvers) - 1
         code = state.stages[last].code
         return first_code(
@@ -210,7 +210,7 @@ class Chain(Wrapper):
             outcome = when(state.stage == index, functools.partial(finish, index), outcome)
         return outcome
 
-    def _stage(self, current: SolverState) -> Array:
+    def _stage(self, current: SolverState) -> AnyArray:
         state = current.state
         inner = (x._stage(y) for x, y in zip(self._solvers, state.stages, strict=True))
         return sum((x for x in inner if x is not None), jnp.maximum(state.stage, state.reopen))
@@ -270,7 +270,7 @@ class _Stage:
             return self.outward(self.solver._position(current))
         return self.outcome(current).point.u
 
-    def violation(self, u: PyTree) -> Array:
+    def violation(self, u: PyTree) -> AnyArray:
         assert self.objective.constraint_bounds is not None
         values, (low, high) = (
             self.objective.call("constraints", self.inward(u)),
@@ -289,7 +289,7 @@ def _learns(solver: Solver) -> bool:
     return "minibatches" in solver._supports
 
 
-def _failed(current: SolverState) -> Array:
+def _failed(current: SolverState) -> AnyArray:
     return (current.code == ReturnCode.Unstable) | (current.code == ReturnCode.InitialFailure)
 
 
@@ -302,7 +302,7 @@ def _with_stage(
 
 
 def _blank(like: PyTree, fill: float = 0) -> PyTree:
-    def blank(x: Any) -> Array:
+    def blank(x: Any) -> AnyArray:
         inexact = jnp.issubdtype(x.dtype, jnp.inexact)
         return jnp.full(x.shape, fill, x.dtype) if inexact else jnp.zeros(x.shape, x.dtype)
 

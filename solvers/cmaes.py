@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, PyTree, namespace
+from optcompile.base.arrays import AnyArray, PyTree, namespace
 from optcompile.base.checks import check_count, check_number
 from optcompile.base.context import is_tracer
 from optcompile.base.hints import when
@@ -42,36 +42,36 @@ _MOST_RESTARTS = 10  # ranking compares all pairs of members, which then takes a
 class _Growth(NamedTuple):
     """Of a population that is drawn in several trips."""
 
-    doublings: Array
-    trips: Array  # so far in this generation
-    values: Array  # a row for each trip that the largest population takes
+    doublings: AnyArray
+    trips: AnyArray  # so far in this generation
+    values: AnyArray  # a row for each trip that the largest population takes
 
 
 class _Distribution(NamedTuple):
-    mean: Array
-    steps: Array  # sigma, in the units of each unknown
-    factor: Array  # A
-    path: Array  # s
-    restarts: Array
-    generation: Array
+    mean: AnyArray
+    steps: AnyArray  # sigma, in the units of each unknown
+    factor: AnyArray  # A
+    path: AnyArray  # s
+    restarts: AnyArray
+    generation: AnyArray
     growth: _Growth | None = None
 
 
 class _Sums(NamedTuple):
     """Over members, by their weights."""
 
-    z: Array  # this and the next: of the better half
-    move: Array
-    outer: Array  # of `move z'`
+    z: AnyArray  # this and the next: of the better half
+    move: AnyArray
+    outer: AnyArray  # of `move z'`
 
 
 class _Rates(NamedTuple):
-    weights: Array  # by rank
-    mass: Array  # the effective number of parents
-    path: Array
-    damping: Array
-    rank_one: Array
-    rank_many: Array
+    weights: AnyArray  # by rank
+    mass: AnyArray  # the effective number of parents
+    path: AnyArray
+    damping: AnyArray
+    rank_one: AnyArray
+    rank_many: AnyArray
 
 
 class CMAES(DirectSearch):
@@ -157,7 +157,7 @@ class CMAES(DirectSearch):
             instance, self, "its covariance and population", 3 * n * (n + self._members(n) * 2**self.restarts)
         )
 
-    def _first_steps(self, objective: Objective, u: Array) -> Array:
+    def _first_steps(self, objective: Objective, u: AnyArray) -> AnyArray:
         if self.sigma is not None:
             return jnp.full_like(u, self.sigma)
         top = inf_norm(u * _free(objective))
@@ -167,7 +167,7 @@ class CMAES(DirectSearch):
             size = jnp.where(lax.is_finite(width), width, size)
         return _FIRST_STEP * size
 
-    def _guessed(self, objective: Objective) -> Array:
+    def _guessed(self, objective: Objective) -> AnyArray:
         if self.sigma is not None:
             return np.False_
         return ~lax.is_finite(objective.upper - objective.lower) if objective.bounded else np.True_
@@ -175,16 +175,16 @@ class CMAES(DirectSearch):
     def _patience(self, objective: Objective) -> int:
         return 100 + 100 * objective.size // self._members(objective.size)
 
-    def _spawn(self, centre: Array, steps: Array, restarts: Array) -> _Distribution:
+    def _spawn(self, centre: AnyArray, steps: AnyArray, restarts: AnyArray) -> _Distribution:
         identity = jnp.eye(centre.size, dtype=centre.dtype)
         return _Distribution(centre, steps, identity, jnp.zeros_like(centre), restarts, np.int32(0))
 
-    def _is_new(self, search: _Distribution) -> Array:
+    def _is_new(self, search: _Distribution) -> AnyArray:
         return search.generation == 0
 
     def _normals(
-        self, objective: Objective, search: _Distribution, trip: Array | None = None
-    ) -> tuple[Array, Array]:
+        self, objective: Objective, search: _Distribution, trip: AnyArray | None = None
+    ) -> tuple[AnyArray, AnyArray]:
         """The `z` of some members, and their moves."""
         seed = jnp.stack([self.seed, search.restarts]).astype(np.uint32)
         key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), search.generation)
@@ -193,19 +193,19 @@ class CMAES(DirectSearch):
         z = _free(objective) * jax.random.normal(key, shape, objective.dtype)
         return z, z @ search.factor.T
 
-    def _ask(self, objective: Objective, search: _Distribution) -> tuple[Array, tuple[Array, Array]]:
+    def _ask(self, objective: Objective, search: _Distribution) -> tuple[AnyArray, tuple[AnyArray, AnyArray]]:
         z, moves = self._normals(objective, search)
         return search.mean + search.steps * moves, (z, moves)
 
     def _tell(
-        self, objective: Objective, search: _Distribution, asked: tuple[Array, Array], values: Array
-    ) -> tuple[_Distribution, Array]:
+        self, objective: Objective, search: _Distribution, asked: tuple[AnyArray, AnyArray], values: AnyArray
+    ) -> tuple[_Distribution, AnyArray]:
         rates = _rates(_dimension(objective), values.size, values.size)
         sums = _sums(objective, jnp.asarray(rates.weights)[_ranks(values)], *asked)
         return self._adapted(objective, search, rates, sums, values), np.True_
 
     def _adapted(
-        self, objective: Objective, search: _Distribution, rates: _Rates, sums: _Sums, values: Array
+        self, objective: Objective, search: _Distribution, rates: _Rates, sums: _Sums, values: AnyArray
     ) -> _Distribution:
         (mean, steps, factor, path, _, generation, _), real = search, objective.dtype.type
         n = _dimension(objective)
@@ -224,7 +224,7 @@ class CMAES(DirectSearch):
         new = select(values.min() < np.inf, new, search._replace(steps=search.steps / 2))
         return new._replace(generation=generation + np.int32(1))
 
-    def _spread(self, objective: Objective, search: _Distribution, values: Array) -> Spread:
+    def _spread(self, objective: Objective, search: _Distribution, values: AnyArray) -> Spread:
         radius = lax.abs(search.steps) * lax.sqrt((search.factor**2).sum(1))
         return Spread(search.mean, radius, values.max() - values.min())
 
@@ -234,7 +234,7 @@ class _Run(CMAES):
 
     _runs = None
 
-    def _spawn(self, centre: Array, steps: Array, restarts: Array) -> _Distribution:
+    def _spawn(self, centre: AnyArray, steps: AnyArray, restarts: AnyArray) -> _Distribution:
         values = jnp.full((2**self.restarts, self._members(centre.size)), np.inf, centre.dtype)
         return (
             super()._spawn(centre, steps, restarts)._replace(growth=_Growth(np.int32(0), np.int32(0), values))
@@ -243,11 +243,11 @@ class _Run(CMAES):
     def _respawn(self, old: Any, new: Any) -> _Distribution:
         return new._replace(growth=old.growth)
 
-    def _ask(self, objective: Objective, search: Any) -> tuple[Array, Any]:
+    def _ask(self, objective: Objective, search: Any) -> tuple[AnyArray, Any]:
         doublings, trips, _ = search.growth
         return search.mean + search.steps * self._normals(objective, search, 2**doublings + trips)[1], None
 
-    def _tell(self, objective: Objective, search: Any, asked: Any, values: Array) -> tuple[Any, Array]:
+    def _tell(self, objective: Objective, search: Any, asked: Any, values: AnyArray) -> tuple[Any, AnyArray]:
         doublings, trips, rows = search.growth
         rows, count = lax.dynamic_update_index_in_dim(rows, values, trips, 0), 2**doublings
         over = trips + np.int32(1) >= count
@@ -255,7 +255,7 @@ class _Run(CMAES):
         def adapt(search: _Distribution) -> _Distribution:
             rates = _rates(_dimension(objective), count * values.size, rows.size)
 
-            def add(trip: Array, sums: _Sums) -> _Sums:
+            def add(trip: AnyArray, sums: _Sums) -> _Sums:
                 ranks = _ranks_among(rows.ravel(), rows[trip], trip * np.int32(values.size))
                 new = _sums(objective, rates.weights[ranks], *self._normals(objective, search, count + trip))
                 return each(jnp.add, sums, new)
@@ -277,15 +277,15 @@ class _Restarts(MultiStart):
         return inner._replace(state=inner.state._replace(search=distribution._replace(growth=growth)))
 
 
-def _free(objective: Objective) -> Array:
+def _free(objective: Objective) -> AnyArray:
     return objective.lower < objective.upper if objective.bounded else np.ones(objective.size, bool)
 
 
-def _dimension(objective: Objective) -> Array:
+def _dimension(objective: Objective) -> AnyArray:
     return jnp.maximum(_free(objective).sum(dtype=objective.dtype), 1)
 
 
-def _sums(objective: Objective, weights: Array, z: Array, moves: Array) -> _Sums:
+def _sums(objective: Objective, weights: AnyArray, z: AnyArray, moves: AnyArray) -> _Sums:
     parents = lax.max(weights, objective.dtype.type(0))[:, None]
     # Long moves are the likeliest to rank last, so their negative weights are scaled down.
     scaled = jnp.where(
@@ -294,7 +294,7 @@ def _sums(objective: Objective, weights: Array, z: Array, moves: Array) -> _Sums
     return _Sums((parents * z).sum(0), (parents * moves).sum(0), (moves.T * scaled) @ z)
 
 
-def _rates(n: Array, members: Array, size: int) -> _Rates:
+def _rates(n: AnyArray, members: AnyArray, size: int) -> _Rates:
     """Table 1 of the tutorial, for `n` free unknowns. There are `size` weights, padded with zeros."""
     xp, ranks = namespace(members), np.arange(1, size + 1)
     raw = xp.where(ranks <= members, xp.log((members + 1) / 2) - np.log(ranks), 0)
@@ -311,14 +311,14 @@ def _rates(n: Array, members: Array, size: int) -> _Rates:
     return _Rates(weights, mass, path, damping, one, many)
 
 
-def _ranks(values: Array) -> Array:
+def _ranks(values: AnyArray) -> AnyArray:
     """Zero for the lowest. Ties go by position."""
     if values.size > _SORTED:
         return jnp.argsort(jnp.argsort(values))
     return _ranks_among(values, values, np.int32(0))
 
 
-def _ranks_among(values: Array, some: Array, first: Array) -> Array:
+def _ranks_among(values: AnyArray, some: AnyArray, first: AnyArray) -> AnyArray:
     """Of the values that lie from the place `first` on."""
     earlier = lax.iota(np.int32, values.size) < first + lax.iota(np.int32, some.size)[:, None]
     return jnp.where(earlier, values <= some[:, None], values < some[:, None]).sum(1, dtype=np.int32)

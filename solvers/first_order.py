@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from optcompile.base.arrays import Array, PyTree, cast
+from optcompile.base.arrays import AnyArray, PyTree, cast
 from optcompile.base.checks import check_flag, check_number
 from optcompile.base.trees import dot, each
 from optcompile.core import Objective, Point, Solver
 from optcompile.core.coordinates import Form
 
-Schedule = Callable[[Array], Array]
+Schedule = Callable[[AnyArray], AnyArray]
 
 
 def _optax() -> Any:
@@ -131,11 +131,11 @@ class Optax(_Transformed):
 
     def _extra_arguments(self, objective: Objective, point: Point) -> dict[str, Any]:
         @jax.custom_jvp
-        def value_fn(u: PyTree) -> Array:
+        def value_fn(u: PyTree) -> AnyArray:
             return objective.evaluate(u).value
 
         @value_fn.defjvp
-        def _(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[Array, Array]:
+        def _(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[AnyArray, AnyArray]:
             there = objective.evaluate(*primals)
             slope = each(lambda g, x, inside: jnp.where(x == inside, g, 0), there.grad, *primals, there.u)
             return there.value, cast(dot(slope, *tangents), there.value.dtype)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, PyTree
+from optcompile.base.arrays import AnyArray, PyTree
 from optcompile.base.trees import inf_norm, select
 from optcompile.core import Objective, Outcome, Point, ReturnCode, SolverState, first_code
 from optcompile.core.coordinates import Form
@@ -94,13 +94,13 @@ class InteriorPoint(FlatSolver):
     def _begins_unevaluated(self) -> bool:
         return False  # the first trip needs the values at the start, to choose the scaling
 
-    def _first_point(self, objective: Objective, u: Array) -> tuple[Point, PyTree]:
+    def _first_point(self, objective: Objective, u: AnyArray) -> tuple[Point, PyTree]:
         state = super()._first_point(objective, u)[1]
         return own_state(state, SolverState).point, state  # which has moved off the bounds
 
-    def _unevaluated(self, objective: Objective, u: Array) -> SolverState:
+    def _unevaluated(self, objective: Objective, u: AnyArray) -> SolverState:
         box = Box.of(objective)
-        given: Array = objective.multipliers if objective.constrained else jnp.zeros(0)
+        given: AnyArray = objective.multipliers if objective.constrained else jnp.zeros(0)
         warm = lax.is_finite(given).any()
         point = objective.evaluate(interior_start.interior(box, objective.coordinates.conform(u), warm))
         constraints, optimality = objective.constraints(point.u), objective.optimality(point)

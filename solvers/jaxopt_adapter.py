@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from optcompile.base import checks
-from optcompile.base.arrays import Array, PyTree, flatten_real
+from optcompile.base.arrays import AnyArray, PyTree, flatten_real
 from optcompile.base.trees import conform, settle
 from optcompile.core import Objective, Point, Solver, traced
 from optcompile.core.coordinates import Form
@@ -103,7 +103,7 @@ class Jaxopt(Solver):
     def _build(self, objective: Objective) -> tuple[Any, tuple[Any, ...]]:
         """JAXopt's solver, and what its methods take after the unknowns and the state."""
 
-        def residual(u: PyTree) -> Array:
+        def residual(u: PyTree) -> AnyArray:
             return flatten_real(jax.tree.leaves(objective.call("value", u).residual), objective.dtype)
 
         options = dict(self.options)
@@ -136,7 +136,7 @@ class Jaxopt(Solver):
         u, inner = solver.update(point.u, state.inner, *extra)
         return objective.evaluate(u), _State(conform(inner, state.inner, repr(self.cls)))
 
-    def _halted(self, state: _State) -> Array:
+    def _halted(self, state: _State) -> AnyArray:
         return state.inner.error < self.tol
 
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, PyTree
+from optcompile.base.arrays import AnyArray, PyTree
 from optcompile.base.checks import check_count
 from optcompile.base.hints import computed_once
 from optcompile.base.trees import each
@@ -34,11 +34,11 @@ class _Memory(NamedTuple):
 
     steps: PyTree  # for each leaf of u, its rows of S
     changes: PyTree  # and of Y
-    inverse: Array  # inv(R)
-    gram: Array  # Y'Y
-    curvatures: Array  # D
-    products: tuple[Array, Array]  # S'g and Y'g for the last gradient
-    slot: Array
+    inverse: AnyArray  # inv(R)
+    gram: AnyArray  # Y'Y
+    curvatures: AnyArray  # D
+    products: tuple[AnyArray, AnyArray]  # S'g and Y'g for the last gradient
+    slot: AnyArray
 
 
 class LBFGS(QuasiNewton):
@@ -78,9 +78,15 @@ class LBFGS(QuasiNewton):
         return _Memory(rows, rows, square, square, vector, (vector, vector), np.uint32(0))
 
     def _propose(
-        self, objective: Objective, memory: _Memory, forget: Array, pair: Pair, scale: Array, grad: PyTree
+        self,
+        objective: Objective,
+        memory: _Memory,
+        forget: AnyArray,
+        pair: Pair,
+        scale: AnyArray,
+        grad: PyTree,
     ) -> tuple[_Memory, PyTree]:
-        def stored(rows: Array, row: Array) -> Array:
+        def stored(rows: AnyArray, row: AnyArray) -> AnyArray:
             return lax.dynamic_update_index_in_dim(rows, row, memory.slot, 0)
 
         steps, changes = each(stored, memory.steps, pair.step), each(stored, memory.changes, pair.change)
@@ -108,8 +114,8 @@ class LBFGS(QuasiNewton):
         return _Memory(steps, changes, inverse, gram, curvatures, (along, across), slot), product
 
 
-def _products(rows: PyTree, vector: PyTree) -> Array:
-    def product(rows: Array, x: Array) -> Array:
+def _products(rows: PyTree, vector: PyTree) -> AnyArray:
+    def product(rows: AnyArray, x: AnyArray) -> AnyArray:
         if rows.size > _SMALL:
             return jnp.tensordot(rows, x, x.ndim)
         return (rows * x).sum(tuple(range(1, rows.ndim)))  # JAX 0.12 vectorises a small sum, but not a dot
@@ -118,7 +124,7 @@ def _products(rows: PyTree, vector: PyTree) -> Array:
     return functools.reduce(operator.add, jax.tree.leaves(parts))
 
 
-def _combined(weights: Array, rows: Array) -> Array:
+def _combined(weights: AnyArray, rows: AnyArray) -> AnyArray:
     if rows.size <= _SMALL or len(rows) > _UNROLLED:
         return jnp.tensordot(weights, rows, 1)
     return functools.reduce(operator.add, [weights[i] * rows[i] for i in range(len(rows))])

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hints import computed_once
 from optcompile.base.trees import dot, select
 from optcompile.core import Objective, Outcome, Point, ReturnCode, SolverState
@@ -41,9 +41,9 @@ _SPARSE = SparseFit()
 
 class FitState(NamedTuple):
     model: RFactor  # of the residuals, for the unknowns that no bound holds
-    scales: Array  # the largest norm that each column has had
-    radius: Array
-    floor: Array  # of a robust loss's curvature
+    scales: AnyArray  # the largest norm that each column has had
+    radius: AnyArray
+    floor: AnyArray  # of a robust loss's curvature
 
 
 class LevenbergMarquardt(Descent):
@@ -100,19 +100,21 @@ class LevenbergMarquardt(Descent):
         sparse = RESIDUAL_MATRIX in self._needs and objective.sparse_residuals is not None
         return _SPARSE if sparse else self
 
-    def _unevaluated(self, objective: Objective, u: Array) -> SolverState:
+    def _unevaluated(self, objective: Objective, u: AnyArray) -> SolverState:
         return Descent._unevaluated(self._method(objective), objective, u)
 
     def _trip(self, objective: Objective, current: SolverState) -> SolverState:
         return Descent._trip(self._method(objective), objective, current)
 
-    def _blank(self, objective: Objective, u: Array) -> FitState:
+    def _blank(self, objective: Objective, u: AnyArray) -> FitState:
         zeros, one = jnp.zeros_like(u), objective.dtype.type(1)
         return FitState(
             RFactor(jnp.zeros((u.size, u.size), u.dtype), zeros, zeros, zeros, np.True_), zeros, one, one
         )
 
-    def _aim(self, objective: Objective, point: Point, state: FitState, own: Array) -> tuple[Array, FitState]:
+    def _aim(
+        self, objective: Objective, point: Point, state: FitState, own: AnyArray
+    ) -> tuple[AnyArray, FitState]:
         model, weights = state.model, fit_region.region_weights(state.scales, state.model.norms)
         inverse_norms = inverse_or_zero(model.norms)
         asymmetry = fit_region.asymmetry(
@@ -133,7 +135,9 @@ class LevenbergMarquardt(Descent):
             u = point.u + (step + asymmetry) * inverse_norms
         return jnp.where(lax.is_finite(u), u, point.u), state
 
-    def _evaluate(self, objective: Objective, u: Array, state: FitState) -> tuple[Point, RFactor, Array]:
+    def _evaluate(
+        self, objective: Objective, u: AnyArray, state: FitState
+    ) -> tuple[Point, RFactor, AnyArray]:
         u = objective.project(u)
         out, jacobian = objective.jacobian(u)
         columns, residuals = objective.weighted(out, jacobian, state.floor)
@@ -149,7 +153,7 @@ class LevenbergMarquardt(Descent):
         model, doubtful = by_normal_equations(gram, gradient, free)
         return point, model, doubtful & lax.is_finite(point.value)
 
-    def _kept(self, objective: Objective, out: Any, jacobian: Array) -> Any:
+    def _kept(self, objective: Objective, out: Any, jacobian: AnyArray) -> Any:
         """What a point keeps of an evaluation."""
         return out
 
@@ -190,6 +194,6 @@ class LevenbergMarquardt(Descent):
         return fit_region.with_undetermined(objective, outcome, model, monitor, dependent(model) & ~converged)
 
 
-def _gain(model: RFactor) -> Array:
+def _gain(model: RFactor) -> AnyArray:
     """The reduction that the Gauss-Newton step predicts."""
     return dot(model.qtr, model.qtr) / 2

@@ -13,7 +13,7 @@ from jax import lax
 
 from optcompile.base.arrays import (
     UNLIMITED,
-    Array,
+    AnyArray,
     PyTree,
     flatten_real,
     unflatten_real,
@@ -37,16 +37,16 @@ _FLIPPED = 0.25  # the share of the starts in which an unknown without bounds ha
 
 class _Result(NamedTuple):
     outcome: Outcome
-    code: Array
+    code: AnyArray
 
 
 class _Search(NamedTuple):
     inner: SolverState
-    start: Array  # the number of the current one; 0 is u0
-    steps: Array  # taken from it
+    start: AnyArray  # the number of the current one; 0 is u0
+    steps: AnyArray  # taken from it
     best: _Result  # of the starts before it, or u0 itself during the first
-    shift: Array  # for each unknown, the bits to flip in every point
-    origin: Array  # `u0`, as a vector
+    shift: AnyArray  # for each unknown, the bits to flip in every point
+    origin: AnyArray  # `u0`, as a vector
 
 
 class MultiStart(Wrapper):
@@ -93,7 +93,7 @@ class MultiStart(Wrapper):
     def _maxiters(self) -> int:  # type: ignore[override]
         return self.starts * (self._allowance(UNLIMITED // self.starts - 1) + 1)
 
-    def _allowance(self, most: int = UNLIMITED) -> Array:
+    def _allowance(self, most: int = UNLIMITED) -> AnyArray:
         """The iterations for one start. A `Chain`'s may be traced."""
         own = self.solver._maxiters
         return jnp.minimum(own, most) if is_tracer(own) else min(own, most)
@@ -170,7 +170,7 @@ class MultiStart(Wrapper):
         )
         return coordinates.encode(unflatten_real(x, coordinates.like))
 
-    def _code(self, search: _Search) -> Array:
+    def _code(self, search: _Search) -> AnyArray:
         """The verdict on the current start."""
         spent = (
             (search.inner.code == ReturnCode.Default)
@@ -189,14 +189,14 @@ class MultiStart(Wrapper):
         return SolverState(outcome.point, outcome.optimality, code, search, phase=search.inner.phase)
 
 
-def _box(objective: Objective) -> tuple[Array, Array]:
+def _box(objective: Objective) -> tuple[AnyArray, AnyArray]:
     if not objective.bounded:
         endless = jnp.full(objective.size, np.inf, objective.dtype)
         return -endless, endless
     return _vector(objective, objective.lower), _vector(objective, objective.upper)
 
 
-def _unboxed(fraction: Array, origin: Array, low: Array, high: Array) -> Array:
+def _unboxed(fraction: AnyArray, origin: AnyArray, low: AnyArray, high: AnyArray) -> AnyArray:
     """A start for unknowns with an open side, from a uniform `fraction`."""
     above, below = lax.is_finite(low), lax.is_finite(high)
     anchor = jnp.where(above, low, jnp.where(below, high, 0))
@@ -208,7 +208,7 @@ def _unboxed(fraction: Array, origin: Array, low: Array, high: Array) -> Array:
     return anchor + jnp.where(flipped, -offset, offset) * 10 ** (_DECADES * centred * lax.abs(centred))
 
 
-def _vector(objective: Objective, u: PyTree) -> Array:
+def _vector(objective: Objective, u: PyTree) -> AnyArray:
     return flatten_real(objective.coordinates.decode(u), objective.dtype)
 
 
@@ -220,7 +220,7 @@ def _sobol_points(size: int, count: int) -> np.ndarray:
     return (points * 2**_BITS).astype(np.uint32)
 
 
-def _beats(objective: Objective, new: _Result, old: _Result) -> Array:
+def _beats(objective: Objective, new: _Result, old: _Result) -> AnyArray:
     """Feasibility decides, then the value. Of two results at one minimum, a converged one wins."""
     ours, theirs = new.outcome.point, old.outcome.point
     converged, had_converged = new.code == ReturnCode.Success, old.code == ReturnCode.Success

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hints import when
 from optcompile.core import Objective, first_code
 from optcompile.core.size_check import check_fits
@@ -27,18 +27,18 @@ _REFLECT, _EXPAND, _CONTRACT = map(np.int32, range(3))
 class _Simplex(NamedTuple):
     """The vertices are in no order, since a sort would split the compiled loop."""
 
-    vertices: Array  # one for each unknown, then one more
-    values: Array  # NaN for a vertex that is yet to be evaluated
-    move: Array  # the next, once all vertices have values
-    reflected: Array  # the value of this iteration's reflection
+    vertices: AnyArray  # one for each unknown, then one more
+    values: AnyArray  # NaN for a vertex that is yet to be evaluated
+    move: AnyArray  # the next, once all vertices have values
+    reflected: AnyArray  # the value of this iteration's reflection
 
 
 class _Trial(NamedTuple):
-    x: Array
-    index: Array  # of the vertex that it may replace
-    vertex: Array
-    filling: Array  # whether it is that vertex, which has no value yet
-    reflection: Array
+    x: AnyArray
+    index: AnyArray  # of the vertex that it may replace
+    vertex: AnyArray
+    filling: AnyArray  # whether it is that vertex, which has no value yet
+    reflection: AnyArray
 
 
 class NelderMead(DirectSearch):
@@ -64,21 +64,21 @@ class NelderMead(DirectSearch):
         super()._check(instance)
         check_fits(instance, self, "its simplex", 3 * instance.model.size**2)
 
-    def _first_steps(self, objective: Objective, u: Array) -> Array:
+    def _first_steps(self, objective: Objective, u: AnyArray) -> AnyArray:
         return _FIRST_STEP * jnp.where(u == 0, 1, lax.abs(u))
 
     def _patience(self, objective: Objective) -> int:
         return 100 + 20 * objective.size
 
-    def _spawn(self, centre: Array, steps: Array, restarts: Array) -> _Simplex:
+    def _spawn(self, centre: AnyArray, steps: AnyArray, restarts: AnyArray) -> _Simplex:
         axes = jnp.eye(centre.size + 1, centre.size, dtype=centre.dtype)
         values = jnp.full(centre.size + 1, np.nan, centre.dtype)
         return _Simplex(centre + axes * steps, values, _REFLECT, centre.dtype.type(np.inf))
 
-    def _is_new(self, search: _Simplex) -> Array:
+    def _is_new(self, search: _Simplex) -> AnyArray:
         return jnp.isnan(search.values).all()
 
-    def _ask(self, objective: Objective, search: _Simplex) -> tuple[Array, _Trial]:
+    def _ask(self, objective: Objective, search: _Simplex) -> tuple[AnyArray, _Trial]:
         vertices, values, move, reflected = search
         live, n = _live(objective), _dimension(objective)
         rows, high = lax.iota(np.int32, values.size), _extremes(live, values)[1]
@@ -96,8 +96,8 @@ class NelderMead(DirectSearch):
         return x[None], _Trial(x, index, vertex, filling, vertex + 2 * away)
 
     def _tell(
-        self, objective: Objective, search: _Simplex, asked: _Trial, values: Array
-    ) -> tuple[_Simplex, Array]:
+        self, objective: Objective, search: _Simplex, asked: _Trial, values: AnyArray
+    ) -> tuple[_Simplex, AnyArray]:
         value, (vertices, values, move, reflected) = values[0], search
         live, rows = _live(objective), lax.iota(np.int32, values.size)
         low, high = _extremes(live, values)
@@ -116,7 +116,7 @@ class NelderMead(DirectSearch):
         vertices = lax.dynamic_update_index_in_dim(vertices, x, asked.index, 0)
         values = jnp.where(accepted & (rows == asked.index), lax.select(overshot, reflected, value), values)
 
-        def shrink(old: tuple[Array, Array]) -> tuple[Array, Array]:
+        def shrink(old: tuple[AnyArray, AnyArray]) -> tuple[AnyArray, AnyArray]:
             (vertices, values), best = old, _first(live & (old[1] == low))
             vertices += (_row(vertices, best) - vertices) / _dimension(objective)
             return vertices, jnp.where(rows == best, values, np.nan)
@@ -125,7 +125,7 @@ class NelderMead(DirectSearch):
         over = (following == _REFLECT) & ~jnp.any(live & jnp.isnan(values))
         return _Simplex(vertices, values, following, value), over
 
-    def _spread(self, objective: Objective, search: _Simplex, values: Array) -> Spread:
+    def _spread(self, objective: Objective, search: _Simplex, values: AnyArray) -> Spread:
         live, centre = _live(objective), search.vertices[-1]
         low, high = _extremes(live, search.values)
         return Spread(
@@ -133,26 +133,26 @@ class NelderMead(DirectSearch):
         )
 
 
-def _live(objective: Objective) -> Array:
+def _live(objective: Objective) -> AnyArray:
     """Which vertices take part. That of a fixed unknown does not."""
     if not objective.bounded:
         return np.ones(objective.size + 1, bool)
     return jnp.append(objective.lower < objective.upper, True)
 
 
-def _dimension(objective: Objective) -> Array:
+def _dimension(objective: Objective) -> AnyArray:
     """`n`, but at least 2, where the coefficients are the classic ones. At 1 they degenerate."""
     return jnp.maximum(_live(objective).sum() - 1, 2).astype(objective.dtype)
 
 
-def _extremes(among: Array, values: Array) -> tuple[Array, Array]:
+def _extremes(among: AnyArray, values: AnyArray) -> tuple[AnyArray, AnyArray]:
     return jnp.where(among, values, np.inf).min(), jnp.where(among, values, -np.inf).max()
 
 
-def _first(flags: Array) -> Array:
+def _first(flags: AnyArray) -> AnyArray:
     """The index of the first that is set, or else their number."""
     return jnp.where(flags, lax.iota(np.int32, flags.size), flags.size).min()
 
 
-def _row(vertices: Array, index: Array) -> Array:
+def _row(vertices: AnyArray, index: AnyArray) -> AnyArray:
     return lax.dynamic_index_in_dim(vertices, index, keepdims=False)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hints import when
 from optcompile.base.trees import anywhere, dot, inf_norm, select
 from optcompile.core import Objective, Point
@@ -30,16 +30,16 @@ _ROUGHEST = 0.3  # accuracy of a Newton step; it tightens as the steps shrink
 class _Step(NamedTuple):
     """What the model says of a trial."""
 
-    foreseen: Array  # its fall
-    walled: Array  # the unknowns that went as far as the region allows
+    foreseen: AnyArray  # its fall
+    walled: AnyArray  # the unknowns that went as far as the region allows
 
 
 class _State(NamedTuple):
-    width: Array  # of the region, to either side of each unknown
-    scaling: Array  # in which the Hessian is balanced
-    stale: Array  # whether those are to be found afresh, as they are at the first step
-    relative_step: Array  # of the last step, relative to the unknowns
-    steps: Array
+    width: AnyArray  # of the region, to either side of each unknown
+    scaling: AnyArray  # in which the Hessian is balanced
+    stale: AnyArray  # whether those are to be found afresh, as they are at the first step
+    relative_step: AnyArray  # of the last step, relative to the unknowns
+    steps: AnyArray
     step: _Step
 
 
@@ -60,7 +60,7 @@ class TrustRegionNewton(Descent):
     _needs: ClassVar[frozenset[str]] = frozenset({"gradient", "hvp"})
     _small_steps: ClassVar[int] = 2
 
-    def _blank(self, objective: Objective, u: Array) -> _State:
+    def _blank(self, objective: Objective, u: AnyArray) -> _State:
         one, nowhere = objective.dtype.type(1), jnp.zeros(u.shape, bool)
         return _State(
             width=_FIRST_WIDTH * jnp.where(u == 0, 1, lax.abs(u)),
@@ -71,7 +71,9 @@ class TrustRegionNewton(Descent):
             step=_Step(one, nowhere),
         )
 
-    def _aim(self, objective: Objective, point: Point, state: _State, own: Array) -> tuple[Array, _State]:
+    def _aim(
+        self, objective: Objective, point: Point, state: _State, own: AnyArray
+    ) -> tuple[AnyArray, _State]:
         return when(own, lambda old: _solve_model(objective, point, old[1]), (point.u, state))
 
     def _learn(
@@ -83,12 +85,12 @@ class TrustRegionNewton(Descent):
         return select(trip.own, new, select(trip.imposed, resumed, state)), course, acceptance
 
 
-def _solve_model(objective: Objective, point: Point, state: _State) -> tuple[Array, _State]:
+def _solve_model(objective: Objective, point: Point, state: _State) -> tuple[AnyArray, _State]:
     """The next trial, and the state with what the model says of it."""
     real, u, width = objective.dtype.type, point.u, state.width
     free = objective.free(u, point.grad)
 
-    def product(direction: Array) -> Array:
+    def product(direction: AnyArray) -> AnyArray:
         result = objective.hvp(u, jnp.where(free, direction, 0))
         return jnp.where(free & lax.is_finite(result), result, 0)  # at a cusp, the model is linear
 

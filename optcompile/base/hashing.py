@@ -3,18 +3,18 @@
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 
 GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio: spreads consecutive keys
 _MIXERS = (np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35))  # the multipliers of MurmurHash3's finaliser
 
 
-def mix(x: Array, shift: int = 15) -> Array:
+def mix(x: AnyArray, shift: int = 15) -> AnyArray:
     x = x * _MIXERS[0]
     return (x ^ (x >> shift)) * _MIXERS[1]
 
 
-def jitter(like: Array, draw: Array) -> Array:
+def jitter(like: AnyArray, draw: AnyArray) -> AnyArray:
     """Numbers of either sign and of magnitude 0.5 to 1.5, fixed by the integer `draw`.
 
     A hash compiles in a fraction of the time that `jax.random` takes.

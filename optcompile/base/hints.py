@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.context import Target, launches_kernels, on_accelerator, target
 
 T = TypeVar("T")
@@ -48,12 +48,12 @@ def traced_once(fn: F) -> F:
     return typing.cast(F, call)
 
 
-def kept_in_loop(constant: Array, varying: Array) -> Array:
+def kept_in_loop(constant: AnyArray, varying: AnyArray) -> AnyArray:
     """`constant`, unless `varying` is NaN. XLA would store all that follows from it before the loop."""
     return jnp.where(jnp.isnan(varying), np.nan, constant)
 
 
-def true_after(count: Array) -> Array:
+def true_after(count: AnyArray) -> AnyArray:
     """True, but only once `count` is known.
 
     A branch on it waits for whatever read the old arrays, so XLA can overwrite those without a copy.
@@ -61,7 +61,7 @@ def true_after(count: Array) -> Array:
     return count > np.iinfo(np.int32).min // 2
 
 
-def when(condition: Array, change: Callable[[T], T], value: T, cheap: bool = False) -> T:
+def when(condition: AnyArray, change: Callable[[T], T], value: T, cheap: bool = False) -> T:
     """`change(value)` if the condition holds, else `value`.
 
     Unlike `lax.cond`, a loop of at most one trip copies nothing when it is skipped, and under `vmap` it is
@@ -73,7 +73,7 @@ def when(condition: Array, change: Callable[[T], T], value: T, cheap: bool = Fal
     return flagged_loop(lambda value: (np.False_, change(value)), condition, value)
 
 
-def flagged_loop(change: Callable[[T], tuple[Array, T]], going: Array, value: T) -> T:
+def flagged_loop(change: Callable[[T], tuple[AnyArray, T]], going: AnyArray, value: T) -> T:
     """While `going`, which `change` returns anew with each value.
 
     On a GPU the flag is a number, so that testing it is a kernel, as a loop in a CUDA graph needs.
@@ -81,19 +81,19 @@ def flagged_loop(change: Callable[[T], tuple[Array, T]], going: Array, value: T)
     if not on_accelerator():
         return lax.while_loop(lambda c: c[0], lambda c: change(c[1]), (going, value))[1]
 
-    def numbered(going: Array, value: T) -> tuple[Array, T]:
+    def numbered(going: AnyArray, value: T) -> tuple[AnyArray, T]:
         return jnp.asarray(going, np.int32), value
 
     return lax.while_loop(lambda c: c[0] > 0, lambda c: numbered(*change(c[1])), numbered(going, value))[1]
 
 
-def repeat(change: Callable[[T], T], going: Callable[[T], Array], value: T) -> T:
+def repeat(change: Callable[[T], T], going: Callable[[T], AnyArray], value: T) -> T:
     """`change(value)`, and again while the result is `going`. The change is compiled once."""
-    first: Array = np.True_
+    first: AnyArray = np.True_
     return lax.while_loop(lambda c: c[0] | going(c[1]), lambda c: (~first, change(c[1])), (first, value))[1]
 
 
-def stack_scalars(scalars: Sequence[Array]) -> Array:
+def stack_scalars(scalars: Sequence[AnyArray]) -> AnyArray:
     """`jnp.stack`, in a form that XLA computes in one fused operation together with the scalars."""
     size = len(scalars)
     vector = lax.broadcast(scalars[0], (size,))
@@ -102,13 +102,13 @@ def stack_scalars(scalars: Sequence[Array]) -> Array:
     return vector
 
 
-def decided(*flags: Array) -> list[Array]:
+def decided(*flags: AnyArray) -> list[AnyArray]:
     """Booleans, computed once and together."""
     bits = computed_once(sum(lax.select(x, np.int32(1 << i), np.int32(0)) for i, x in enumerate(flags)))
     return [lax.ne(lax.bitwise_and(bits, np.int32(1 << i)), np.int32(0)) for i in range(len(flags))]
 
 
-def stacking_loop(going: Callable[[T], Array], change: Callable[[T], T], value: T) -> T:
+def stacking_loop(going: Callable[[T], AnyArray], change: Callable[[T], T], value: T) -> T:
     """`lax.while_loop`, with the scalars of each type carried as one vector.
 
     For a CPU, XLA compiles an operation for each array that a loop carries, with its own copy of the logic.
@@ -138,32 +138,34 @@ def stacking_loop(going: Callable[[T], Array], change: Callable[[T], T], value: 
     return unstacked(end)
 
 
-def by_bits(fn: Callable[[Array], Array], x: Array, on_tpu: Callable[[Array], Array], wide: bool) -> Array:
+def by_bits(
+    fn: Callable[[AnyArray], AnyArray], x: AnyArray, on_tpu: Callable[[AnyArray], AnyArray], wide: bool
+) -> AnyArray:
     """`fn(x)`, which casts bits between floats and integers. If those are `wide`, a TPU needs another way."""
     if not wide or target().platform not in (None, "tpu"):
         return fn(x)
     return lax.platform_dependent(x, tpu=on_tpu, default=fn)
 
 
-def coarsened(x: Array) -> Array:
+def coarsened(x: AnyArray) -> AnyArray:
     """A large array of magnitudes in half the memory: the upper half of each one's bits."""
     if x.size < _COARSENED:
         return x
     half = 4 * x.dtype.itemsize
 
-    def upper(x: Array) -> Array:
+    def upper(x: AnyArray) -> AnyArray:
         return (lax.bitcast_convert_type(x, np.dtype(f"int{2 * half}")) >> half).astype(f"int{half}")
 
     return by_bits(upper, x, lambda x: lax.bitcast_convert_type(x.astype(np.float32), np.int32), half == 32)
 
 
-def restored(x: Array) -> Array:
+def restored(x: AnyArray) -> AnyArray:
     """The inverse of `coarsened`, to a few digits."""
     if x.dtype.kind == "f":
         return x
     half = 8 * x.dtype.itemsize
 
-    def whole(x: Array) -> Array:
+    def whole(x: AnyArray) -> AnyArray:
         return lax.bitcast_convert_type(x.astype(f"int{2 * half}") << half, np.dtype(f"float{2 * half}"))
 
     return by_bits(whole, x, lambda x: lax.bitcast_convert_type(x, np.float32).astype(np.float64), half == 32)

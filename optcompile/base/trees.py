@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, PyTree, cast, real_dtype
+from optcompile.base.arrays import AnyArray, PyTree, cast, real_dtype
 from optcompile.base.hints import by_bits
 from optcompile.base.reductions import joint_dots, largest_integer, sums_well
 
@@ -24,26 +24,28 @@ _WRITTEN_OUT = 4
 _STREAMED = 1 << 17  # elements from which memory traffic decides the time
 
 
-def _reduced(tree: PyTree, pair: Callable[[Array, Array], Array], whole: Callable[[Array], Array]) -> Array:
-    def parts(leaf: Array) -> list[Array]:
+def _reduced(
+    tree: PyTree, pair: Callable[[AnyArray, AnyArray], AnyArray], whole: Callable[[AnyArray], AnyArray]
+) -> AnyArray:
+    def parts(leaf: AnyArray) -> list[AnyArray]:
         return list(jnp.unstack(leaf)) if leaf.ndim == 1 and leaf.size <= _WRITTEN_OUT else [whole(leaf)]
 
     return functools.reduce(pair, [x for leaf in jax.tree.leaves(tree) if leaf.size for x in parts(leaf)])
 
 
-def total(tree: PyTree) -> Array:
+def total(tree: PyTree) -> AnyArray:
     return _reduced(tree, operator.add, jnp.sum)
 
 
-def dot(a: PyTree, b: PyTree) -> Array:
+def dot(a: PyTree, b: PyTree) -> AnyArray:
     """The real inner product."""
     return total(each(lambda x, y: (x.conj() * y).real if x.dtype.kind == "c" else x * y, a, b))
 
 
-def two_dots(a: PyTree, b: PyTree, c: PyTree, d: PyTree) -> tuple[Array, Array]:
+def two_dots(a: PyTree, b: PyTree, c: PyTree, d: PyTree) -> tuple[AnyArray, AnyArray]:
     """`dot(a, b)` and `dot(c, d)` for real arrays of the same shapes, in one pass over large ones."""
 
-    def of(w: Array, x: Array, y: Array, z: Array) -> list[Array]:
+    def of(w: AnyArray, x: AnyArray, y: AnyArray, z: AnyArray) -> list[AnyArray]:
         if x.size < _STREAMED or not sums_well(x.size, x.dtype):
             return [total(w * x), total(y * z)]
         return joint_dots([(w, x), (y, z)])
@@ -55,12 +57,12 @@ def two_dots(a: PyTree, b: PyTree, c: PyTree, d: PyTree) -> tuple[Array, Array]:
     return first, second
 
 
-def inf_norm(tree: PyTree) -> Array:
+def inf_norm(tree: PyTree) -> AnyArray:
     """The largest magnitude, or NaN if there is one. It is zero for an empty array."""
     if getattr(tree, "size", None) == 0:
         return jnp.zeros((), real_dtype(tree.dtype))
 
-    def of(magnitudes: Array) -> Array:
+    def of(magnitudes: AnyArray) -> AnyArray:
         # Magnitudes are ordered as their bits are, and a maximum of integers vectorises.
         bits = lax.bitcast_convert_type(magnitudes, np.dtype(f"int{8 * magnitudes.dtype.itemsize}"))
         top = (
@@ -68,17 +70,17 @@ def inf_norm(tree: PyTree) -> Array:
         )
         return lax.bitcast_convert_type(top, magnitudes.dtype)
 
-    def largest(magnitudes: Array) -> Array:
+    def largest(magnitudes: AnyArray) -> AnyArray:
         return by_bits(of, magnitudes, lambda x: lax.stop_gradient(x).max(), magnitudes.dtype.itemsize == 8)
 
     return _reduced(each(lax.abs, tree), jnp.maximum, largest)
 
 
-def anywhere(flags: PyTree) -> Array:
+def anywhere(flags: PyTree) -> AnyArray:
     return _reduced(flags, operator.or_, jnp.any)
 
 
-def select(condition: Array, yes: T, no: T) -> T:
+def select(condition: AnyArray, yes: T, no: T) -> T:
     """One of two pytrees of the same types, by a scalar condition."""
     return each(lambda a, b: a if a is b else lax.select(condition, a, b), yes, no)
 
@@ -91,7 +93,7 @@ def nodes_of(tree: PyTree, kind: type[T]) -> list[T]:
 def settle(tree: PyTree, real: Any) -> PyTree:
     """Arrays of definite types, for a loop to carry. Python floats take the solve's precision."""
 
-    def definite(leaf: Any) -> Array:
+    def definite(leaf: Any) -> AnyArray:
         leaf = jnp.asarray(leaf)
         if not jax.typeof(leaf).weak_type:
             return leaf

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from optcompile.base import checks
-from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, leaf_names, namespace, zeros_like
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, is_inexact, leaf_names, namespace, zeros_like
 from optcompile.base.context import transforming
 from optcompile.base.fits import with_leading
 from optcompile.base.modes import default_mode
@@ -34,7 +34,7 @@ from optcompile.problem.template import Raveling
 _SCHEDULES = ("auto", "sequential", "vectorized")
 _SOLUTION = "the solution"  # among the names of what varies
 
-Stacks = dict[int, Array]  # arrays with a row for each fit, by their place in a list of leaves
+Stacks = dict[int, AnyArray]  # arrays with a row for each fit, by their place in a list of leaves
 Named = dict[str, tuple[int, ...]]  # the leading axes of what varies, by the names that errors give it
 
 
@@ -182,7 +182,7 @@ def _fits(named: Named) -> tuple[int, ...]:
     return next(iter(named.values()))
 
 
-def _leading(array: Array, shape: tuple[int, ...], name: str) -> tuple[int, ...]:
+def _leading(array: AnyArray, shape: tuple[int, ...], name: str) -> tuple[int, ...]:
     """The axes that an array has before those of one fit."""
     extra = max(array.ndim - len(shape), 0)
     if array.shape[extra:] != shape:
@@ -277,9 +277,9 @@ class _Stacker:
     def __init__(self, named: Named, given: Collection[str]) -> None:
         self._named = named
         self._given = given
-        self._shared: dict[str, Array] = {}
+        self._shared: dict[str, AnyArray] = {}
 
-    def __call__(self, array: Array, shape: tuple[int, ...], name: str) -> Array:
+    def __call__(self, array: AnyArray, shape: tuple[int, ...], name: str) -> AnyArray:
         if array.shape == shape:
             if name.partition("[")[0] in self._given:
                 self._shared.setdefault(name, array)
@@ -302,7 +302,7 @@ class _Stacker:
                 )
 
 
-def _is_uniform(array: Array) -> bool:
+def _is_uniform(array: AnyArray) -> bool:
     """Whether all of its entries are known to be equal."""
     return array.size < 2 or (namespace(array) is np and len(np.unique(array)) == 1)
 
@@ -329,7 +329,7 @@ def _read_box(
     box = bounds.checked_limits(lower, upper, unknowns.tree, ("lb", "ub"))
 
     def widest(limits: Leaves, reduction: str, endless: float) -> PyTree:
-        def of(x: Array, like: Array) -> Array:
+        def of(x: AnyArray, like: AnyArray) -> AnyArray:
             if x.ndim == like.ndim:
                 return x
             fits = tuple(range(x.ndim - like.ndim))

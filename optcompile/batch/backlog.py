@@ -6,7 +6,7 @@ import math
 import threading
 from typing import NamedTuple
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 
 _PARKED_BYTES = 1 << 27  # of states; beyond it, parked fits must end before new ones start
 _MOST_PARKED = 1 << 15
@@ -26,7 +26,7 @@ class Parked(NamedTuple):
     rank: int  # in the order of first parking
     turn: int  # its place in the pass
     iteration: int
-    state: Array  # on the host, since any device may take the next turn
+    state: AnyArray  # on the host, since any device may take the next turn
 
 
 class Backlog:
@@ -93,7 +93,7 @@ class Backlog:
             or count * self._parked[0].state.nbytes >= _PARKED_BYTES
         )
 
-    def park(self, turn: int, iteration: int, state: Array, before: Parked | None) -> None:
+    def park(self, turn: int, iteration: int, state: AnyArray, before: Parked | None) -> None:
         with self._changed:
             self._ranks += before is None
             rank = self._ranks if before is None else before.rank
@@ -104,7 +104,7 @@ class Backlog:
             self.finished, self.deferred = self.finished + finished, self.deferred + deferred
 
     def settle(
-        self, finished: Array, unstarted: range = range(0), work: int = 0, parked: bool = False
+        self, finished: AnyArray, unstarted: range = range(0), work: int = 0, parked: bool = False
     ) -> None:
         """End a turn: the iterations of each fit that `finished`, those left over, and the work done."""
         ran, iterations = int((finished > 0).sum()), int(finished.sum())

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, cast
+from optcompile.base.arrays import AnyArray, Leaves, cast
 from optcompile.base.context import precision, x64_enabled
 from optcompile.xla.placement import Placement
 from optcompile.xla.routines import Routines
@@ -26,7 +26,7 @@ class Block(NamedTuple):
 
     count: Any
     first: Any
-    offsets: Array  # which give each row's number when `first` is added
+    offsets: AnyArray  # which give each row's number when `first` is added
     data: Leaves
 
 
@@ -71,7 +71,7 @@ class Blocks:
         whole[: len(rows)], whole[len(rows) :] = rows, rows[-1]
         return whole
 
-    def _gathered(self, stack: Array, dtype: np.dtype, block: Block, last: int) -> Array:
+    def _gathered(self, stack: AnyArray, dtype: np.dtype, block: Block, last: int) -> AnyArray:
         """Each shard's device picks out its own rows."""
         shards = {x.index[0].indices(len(stack))[:2]: x for x in _nearest_last(stack, self.placement)}
         found: Leaves = []
@@ -85,21 +85,23 @@ class Blocks:
         return self.placement.put(found[0])
 
 
-def _nearest_last(stack: Array, placement: Placement) -> list[Any]:
+def _nearest_last(stack: AnyArray, placement: Placement) -> list[Any]:
     return sorted(stack.addressable_shards, key=lambda shard: shard.device == placement.where)
 
 
-def _gather(dtype: np.dtype, _: None, shard: Array, first: Array, offsets: Array, earlier: Leaves) -> Leaves:
+def _gather(
+    dtype: np.dtype, _: None, shard: AnyArray, first: AnyArray, offsets: AnyArray, earlier: Leaves
+) -> Leaves:
     index = first + offsets
     rows = cast(jnp.take(shard, index, axis=0, mode="clip"), dtype)
     return [where_rows(index < 0, earlier[0], rows) if earlier else rows]
 
 
-def where_rows(chosen: Array, yes: Array, no: Array) -> Array:
+def where_rows(chosen: AnyArray, yes: AnyArray, no: AnyArray) -> AnyArray:
     return jnp.where(chosen.reshape(-1, *[1] * (no.ndim - 1)), yes, no)
 
 
-def has_whole_rows(stack: Array) -> bool:
+def has_whole_rows(stack: AnyArray) -> bool:
     """Whether a stack is one that `Blocks` can gather from where it lies."""
     return (
         isinstance(stack, jax.Array)

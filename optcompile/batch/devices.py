@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from optcompile.base.arrays import Array, Leaves, PyTree, is_key, raw, typed
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, is_key, raw, typed
 from optcompile.batch.arguments import Batch
 from optcompile.batch.blocks import has_whole_rows
 from optcompile.batch.results import DeviceResults, Results
@@ -75,7 +75,7 @@ class DeviceGroup:
             x if self._resident and has_whole_rows(x) else self._own_rows(x) for x in map(raw, self._given)
         ]
 
-    def _own_rows(self, stack: Array) -> np.ndarray:
+    def _own_rows(self, stack: AnyArray) -> np.ndarray:
         rows = self.rows
         if _at_hand(stack):
             return np.asarray(stack)[slice(rows.start, rows.stop) if isinstance(rows, range) else rows]
@@ -92,7 +92,7 @@ class DeviceGroup:
             )
         return own
 
-    def whole(self, array: Array) -> Array:
+    def whole(self, array: AnyArray) -> AnyArray:
         """A shared array, in a form that can go to any one device."""
         if not _at_hand(array):
             raise ValueError("An array that all fits share is sharded across processes; replicate it.")
@@ -125,7 +125,7 @@ class DeviceGroup:
                 leaf[rows] = data.view(leaf.dtype).reshape(len(rows), *leaf.shape[1:])
         return whole
 
-    def deliver(self, leaf: np.ndarray) -> Array:
+    def deliver(self, leaf: np.ndarray) -> AnyArray:
         """A result as the inputs came: NumPy, or on their devices and sharded as their batch axis is."""
         if not self.batch.instance.on_device or (
             len(self.shares) > 1 and leaf.ndim == 1 and leaf.dtype == np.int32
@@ -146,5 +146,5 @@ class DeviceGroup:
         return None
 
 
-def _at_hand(array: Array) -> bool:
+def _at_hand(array: AnyArray) -> bool:
     return not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated

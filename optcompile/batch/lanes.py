@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, Leaves, PyTree, nbytes
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, nbytes
 from optcompile.base.context import in_lanes
 from optcompile.base.memory import capacity
 from optcompile.batch.arguments import Batch
@@ -81,9 +81,9 @@ class Limits(NamedTuple):
 
 
 class Counters(NamedTuple):
-    done: Array  # lanes
-    deferred: Array  # those among them whose fits need the full program
-    iterations: Array  # the most that a lane made
+    done: AnyArray  # lanes
+    deferred: AnyArray  # those among them whose fits need the full program
+    iterations: AnyArray  # the most that a lane made
 
 
 class LaneResults(NamedTuple):
@@ -118,12 +118,12 @@ class Lanes:
             return stacked(arrays(), self._width)
 
     def _run(
-        self, states: Leaves, limits: Limits, shared: Operands, entries: Array, data: Leaves
+        self, states: Leaves, limits: Limits, shared: Operands, entries: AnyArray, data: Leaves
     ) -> tuple[Loose, LaneResults]:
         fit = self.fit
         length = jnp.minimum(limits.iterations, _RECORDED_LENGTH) if fit.plan.history else limits.iterations
 
-        def lane(state: Leaves, rows: Leaves, entry: Array) -> tuple[Leaves, Report, Array]:
+        def lane(state: Leaves, rows: Leaves, entry: AnyArray) -> tuple[Leaves, Report, AnyArray]:
             operands, progress = fit.enter(shared, rows, entry, fit.progress_from(state))
             before = progress[0].iteration
             pause = lax.select(entry == IDLE, before, before + lax.min(length, limits.limit - before))
@@ -142,10 +142,10 @@ class Lanes:
 class Occupancy(NamedTuple):
     """Which fit is in each lane, and the log of those that have left. Each has a row for each lane."""
 
-    entries: Array
-    numbers: Array  # the fits' rows in the batch
+    entries: AnyArray
+    numbers: AnyArray  # the fits' rows in the batch
     data: Leaves
-    logged_numbers: Array
+    logged_numbers: AnyArray
     logged: Leaves  # of their reports
 
 
@@ -182,12 +182,12 @@ def exchange(old: Occupancy, moves: Moves, reports: Leaves, block: Block) -> Occ
     return Occupancy(entries, numbers, data, logs[0], logs[1:])
 
 
-def _first(count: Array, eligible: Array) -> tuple[Array, Array]:
+def _first(count: AnyArray, eligible: AnyArray) -> tuple[AnyArray, AnyArray]:
     """So many of the eligible lanes, and the rank of each."""
     rank = jnp.cumsum(eligible, dtype=np.int32) - 1
     return eligible & (rank < count), rank
 
 
-def _copied(chosen: Array, index: Array, sources: Leaves, targets: Leaves) -> Leaves:
+def _copied(chosen: AnyArray, index: AnyArray, sources: Leaves, targets: Leaves) -> Leaves:
     pairs = zip(sources, targets, strict=True)
     return [where_rows(chosen, jnp.take(x, index, axis=0, mode="clip"), y) for x, y in pairs]

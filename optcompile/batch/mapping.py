@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, Leaves, PyTree, raw, spec, typed
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, raw, spec, typed
 from optcompile.base.context import in_lanes, precision, x64_enabled
 from optcompile.batch.backlog import Backlog
 from optcompile.batch.blocks import Blocks, rows_of
@@ -62,12 +62,12 @@ class RowFunction:
             fusable=not budget, sparse=self.sparse, later=lambda: chunk()[:1],
         )  # fmt: skip
 
-    def _in_lanes(self, _: None, count: Array, shared: PyTree, data: Leaves) -> tuple[None, Loose]:
+    def _in_lanes(self, _: None, count: AnyArray, shared: PyTree, data: Leaves) -> tuple[None, Loose]:
         with in_lanes():
             return None, Loose(jax.vmap(self._fn, (None, 0))(shared, data))
 
-    def _in_sequence(self, old: PyTree, count: Array, shared: PyTree, data: Leaves) -> tuple[Loose, Loose]:
-        def one(index: Array, results: PyTree) -> PyTree:
+    def _in_sequence(self, old: PyTree, count: AnyArray, shared: PyTree, data: Leaves) -> tuple[Loose, Loose]:
+        def one(index: AnyArray, results: PyTree) -> PyTree:
             new = self._fn(shared, [lax.dynamic_index_in_dim(x, index, keepdims=False) for x in data])
             return jax.tree.map(lambda x, y: lax.dynamic_update_index_in_dim(x, y, index, 0), results, new)
 

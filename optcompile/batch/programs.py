@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, Leaves, PyTree, raw, spec, typed
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, raw, spec, typed
 from optcompile.batch.arguments import Batch
 from optcompile.batch.results import stacked
 from optcompile.core import ReturnCode
@@ -52,22 +52,26 @@ class OneFit:
         """Its shapes and types."""
         return jax.eval_shape(self._start, jax.tree.map(spec, self.operands))
 
-    def traced(self, work: Array | None) -> Any:
+    def traced(self, work: AnyArray | None) -> Any:
         args = self.operands, self.progress, np.int32(0), np.int32(0), work
         return self.advance.trace(*jax.tree.map(spec, args))
 
-    def enter(self, shared: Operands, rows: Leaves, entry: Array, old: Progress) -> tuple[Operands, Progress]:
+    def enter(
+        self, shared: Operands, rows: Leaves, entry: AnyArray, old: Progress
+    ) -> tuple[Operands, Progress]:
         operands = shared._replace(inputs=shared.inputs.with_leaves(self.places, map(typed, rows, self.rows)))
         old = old[0].with_work(np.float32(0) if self.plan.variable_cost else None), old[1]
         return operands, lax.cond(entry == RESUME, lambda: old, lambda: self._start(operands))
 
     def _slice(
-        self, operands: Operands, progress: Progress, pause: Array, limit: Array, work: Array | None
+        self, operands: Operands, progress: Progress, pause: AnyArray, limit: AnyArray, work: AnyArray | None
     ) -> tuple[Progress, Report]:
         loop, (old, before) = Loop(dataclasses.replace(self.plan, history=self.recorded), operands), progress
         state, history = loop.run(old, pause, work)
 
-        def continued(whole: Array, part: Array) -> Array:  # the loop's record starts where this call did
+        def continued(
+            whole: AnyArray, part: AnyArray
+        ) -> AnyArray:  # the loop's record starts where this call did
             return lax.dynamic_update_slice(jnp.append(whole, part), part, (old.iteration,))[: len(whole)]
 
         history = jax.tree.map(continued, before, history)
@@ -109,17 +113,17 @@ class Controls(NamedTuple):
 
 class SequenceResults(NamedTuple):
     reports: Any  # a `Report` with a row for each fit
-    count: Array  # of fits that were run
-    work: Array
+    count: AnyArray  # of fits that were run
+    work: AnyArray
     last: Any  # the state of the last one, to park it with
 
 
 class _Carry(NamedTuple):
-    index: Array
-    iterations: Array  # that are left
-    work: Array  # that is done
-    code: Array  # of the last fit
-    entry: Array
+    index: AnyArray
+    iterations: AnyArray  # that are left
+    work: AnyArray  # that is done
+    code: AnyArray  # of the last fit
+    entry: AnyArray
     progress: Progress
     reports: Report
 
@@ -156,12 +160,12 @@ class Sequence:
         return stacked(tree, sequence_length(plain((self.fit.rows, self._report))))
 
     def _run(
-        self, state: tuple[Report, Array], controls: Controls, shared: Operands, data: Leaves
+        self, state: tuple[Report, AnyArray], controls: Controls, shared: Operands, data: Leaves
     ) -> tuple[Loose, SequenceResults]:
         """Solve `count` fits in turn, or fewer if the iterations or the work are spent or a fit is paused."""
         fit, packing, allowed = self.fit, self._packing, work_at(controls.work)
 
-        def going(now: _Carry) -> Array:
+        def going(now: _Carry) -> AnyArray:
             more = (now.index < controls.count.astype(np.uint32)) & (now.code != ReturnCode.Default)
             return more & (now.iterations > 0) & (now.work < allowed)
 

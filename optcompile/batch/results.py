@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from optcompile.base.arrays import Array, Leaves, PyTree, nbytes, raw, typed
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, nbytes, raw, typed
 from optcompile.base.memory import require_bytes
 from optcompile.batch.blocks import Rows
 from optcompile.xla.placement import Placement
@@ -47,7 +47,7 @@ class Results:
             whole[rows] = np.asarray(part)[:count]
         self.stored[rows] = True
 
-    def receive(self, rows: slice | Array, count: int, chunk: Leaves) -> Callable[[], None]:
+    def receive(self, rows: slice | AnyArray, count: int, chunk: Leaves) -> Callable[[], None]:
         """Start to download a chunk, and any numbers of its rows. Returns what waits, and then stores it."""
         for array in chunk if isinstance(rows, slice) else (rows, *chunk):
             array.copy_to_host_async()
@@ -56,7 +56,7 @@ class Results:
     def on_host(self) -> "Results":
         return self
 
-    def delivered(self, put: Callable[[Array], Array]) -> PyTree:
+    def delivered(self, put: Callable[[AnyArray], AnyArray]) -> PyTree:
         return jax.tree.map(lambda x, like: typed(put(x), like), self.arrays, self.likes)
 
 
@@ -85,7 +85,7 @@ class DeviceResults:
         """They are valid until more are received."""
         return jax.tree.unflatten(jax.tree.structure(self.likes), self._wholes()[:-1])
 
-    def receive(self, rows: slice | Array, count: int, chunk: Leaves) -> Callable[[], None]:
+    def receive(self, rows: slice | AnyArray, count: int, chunk: Leaves) -> Callable[[], None]:
         first, offsets = (rows.start, None) if isinstance(rows, slice) else (0, rows)
         with self._lock:
             for place, start in self._starts.items():
@@ -99,11 +99,13 @@ class DeviceResults:
             target[...] = source
         return copy
 
-    def delivered(self, _: Callable[[Array], Array]) -> PyTree:
+    def delivered(self, _: Callable[[AnyArray], AnyArray]) -> PyTree:
         return jax.tree.map(typed, self.arrays, self.likes)
 
 
-def _scatter(shards: Leaves, first: Array, offsets: Array | None, count: Array, chunk: Leaves) -> Leaves:
+def _scatter(
+    shards: Leaves, first: AnyArray, offsets: AnyArray | None, count: AnyArray, chunk: Leaves
+) -> Leaves:
     places = jnp.arange(len(chunk[0]), dtype=np.int32)
     index = first + (places if offsets is None else offsets)
     index = jnp.where((places < count) & (index >= 0), index, len(shards[0]))

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 
 
 class ReturnCode(enum.IntEnum):
@@ -82,10 +82,10 @@ MESSAGES = {
 }
 
 
-def first_code(*cases: tuple[Any, Any], otherwise: Any = ReturnCode.Default) -> Array:
+def first_code(*cases: tuple[Any, Any], otherwise: Any = ReturnCode.Default) -> AnyArray:
     """The code of the first `(condition, code)` whose condition holds."""
 
-    def as_array(code: Any) -> Array:
+    def as_array(code: Any) -> AnyArray:
         return np.int32(code) if isinstance(code, int) else code
 
     result = as_array(otherwise)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, PyTree
+from optcompile.base.arrays import AnyArray, PyTree
 from optcompile.base.hashing import jitter
 from optcompile.base.hints import coarsened, restored
 from optcompile.base.trees import anywhere, dot, each, inf_norm, select
@@ -30,25 +30,27 @@ _OVERLOOKED_PART = 1e-2  # the second ends at this share of what a random vector
 
 
 class Basis(NamedTuple):
-    rows: Array  # the directions
-    turns: Array  # the order in which they are due
-    diagonal: Array  # of the Hessian, so far
+    rows: AnyArray  # the directions
+    turns: AnyArray  # the order in which they are due
+    diagonal: AnyArray  # of the Hessian, so far
 
 
 class Gradients(NamedTuple):
     residual: PyTree  # minus the model's gradient; zero for an unknown that is held
-    norms: tuple[Array, Array]  # its scaled square, now and at the start of this run
-    second_run: Array  # the index at which that began, or zero
+    norms: tuple[AnyArray, AnyArray]  # its scaled square, now and at the start of this run
+    second_run: AnyArray  # the index at which that began, or zero
 
 
 class Measurement(NamedTuple):
     """What a trip has found along the current direction."""
 
     secant: Secant  # zero unless it is to be used
-    pivot: Array  # the curvature's magnitude, but at least the value's rounding where the slope is constant
-    opening: Array  # whether there is no direction yet
-    settled: Array  # whether this one is done with
-    index: Array  # of the next
+    pivot: (
+        AnyArray  # the curvature's magnitude, but at least the value's rounding where the slope is constant
+    )
+    opening: AnyArray  # whether there is no direction yet
+    settled: AnyArray  # whether this one is done with
+    index: AnyArray  # of the next
 
 
 def blank(objective: Objective, u: PyTree) -> Basis | Gradients:
@@ -64,11 +66,11 @@ def by_basis(
     old: Basis,
     point: Point,
     new: Measurement,
-    singular: Array,
-    free: Array,
-    at_zero: Array,
-    largest: Array,
-) -> tuple[Basis, Course, Array, Array]:
+    singular: AnyArray,
+    free: AnyArray,
+    at_zero: AnyArray,
+    largest: AnyArray,
+) -> tuple[Basis, Course, AnyArray, AnyArray]:
     """Make the remaining directions conjugate to the new one.
 
     A `singular` one would be a poor pivot, so it waits for the others. Meanwhile it is added to them, which
@@ -113,7 +115,7 @@ def by_gradients(
     new: Measurement,
     free: PyTree,
     size: PyTree,
-) -> tuple[Gradients, Course, Array, Array]:
+) -> tuple[Gradients, Course, AnyArray, AnyArray]:
     """A sweep, or a step of conjugate gradients (Nocedal and Wright, algorithm 5.3).
 
     Also returns the multiple of the move that joins the Newton step, and whether both runs are over.
@@ -121,7 +123,7 @@ def by_gradients(
     real, index, change = objective.dtype.type, new.index, new.secant.change
     sweeping, descending, second = index < SWEEPS, index > SWEEPS, old.second_run > 0
 
-    def swept(stored: Array, y: Array, g: Array, x: Array) -> Array:
+    def swept(stored: AnyArray, y: AnyArray, g: AnyArray, x: AnyArray) -> AnyArray:
         scaling = restored(stored)
         lengths = scaling * (lax.abs(y) + objective.eps * lax.abs(g)) / lax.abs(course.length)
         scaling = jnp.where(new.settled & ~descending, equilibrated(scaling, lengths, index), scaling)
@@ -130,7 +132,7 @@ def by_gradients(
     def preconditioned(residual: PyTree) -> PyTree:
         return each(lambda r, factor: r * factor * factor, residual, scaling)
 
-    def stepped(movable: Array, g: Array, r: Array, y: Array) -> Array:
+    def stepped(movable: AnyArray, g: AnyArray, r: AnyArray, y: AnyArray) -> AnyArray:
         return jnp.where(movable, lax.select(descending, r - length * y, -g), 0)
 
     stored = each(swept, course.scaling, change, point.grad, size)
@@ -153,7 +155,7 @@ def by_gradients(
     continuing = descending & ~restart
     kept = norm / old.norms[0]
 
-    def aimed(movable: Array, factor: Array, down: Array, last: Array) -> Array:
+    def aimed(movable: AnyArray, factor: AnyArray, down: AnyArray, last: AnyArray) -> AnyArray:
         probe = jnp.where(movable, factor * jitter(factor, index), 0)
         conjugate = down + jnp.where(continuing, kept * last, 0)
         return lax.select(new.opening | new.settled, lax.select(sweeping, probe, conjugate), last)
@@ -171,7 +173,7 @@ def by_gradients(
     )
 
 
-def equilibrated(scaling: Array, lengths: Array, sweep: Array) -> Array:
+def equilibrated(scaling: AnyArray, lengths: AnyArray, sweep: AnyArray) -> AnyArray:
     """Units in which the Hessian's rows are nearer to length one, given an estimate of their `lengths`."""
     real = scaling.dtype.type
     extreme = float(np.finfo(real).max) ** 0.45

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from optcompile.base.arrays import Array, Leaves
+from optcompile.base.arrays import AnyArray, Leaves
 from optcompile.base.primitives import CALLS, called_jaxpr, scan_counts, solve_of
 from optcompile.core.objective import MARKS, METERED
 from optcompile.problem.fingerprint import equations
@@ -26,19 +26,19 @@ VARIABLE_COST = frozenset({"while", "cond", "pure_callback", "io_callback", "deb
 
 
 class Counts(NamedTuple):
-    fevals: Array = np.int32(0)
-    gevals: Array = np.int32(0)
-    differences: Array = np.int32(0)  # those of the `fevals` that stood in for a derivative
-    work: Array = None  # numbers computed, roughly; None unless that is being metered
+    fevals: AnyArray = np.int32(0)
+    gevals: AnyArray = np.int32(0)
+    differences: AnyArray = np.int32(0)  # those of the `fevals` that stood in for a derivative
+    work: AnyArray = None  # numbers computed, roughly; None unless that is being metered
 
-    def work_since(self, earlier: "Counts") -> Array:
+    def work_since(self, earlier: "Counts") -> AnyArray:
         """By the meter if it is on, else in evaluations, of which a solver's inner loop may make many."""
         if self.work is not None:
             return self.work - earlier.work
         return (self.fevals + self.gevals - (earlier.fevals + earlier.gevals)).astype(np.float32)
 
 
-Replay = Callable[[Any, Sequence[Array], Counts], tuple[Leaves, Counts]]
+Replay = Callable[[Any, Sequence[AnyArray], Counts], tuple[Leaves, Counts]]
 
 
 def counting(fn: Callable[[], T], counts: Counts) -> tuple[T, Counts]:
@@ -76,7 +76,7 @@ def _work(equation: Any) -> int:
     return inner * trips + sum(getattr(x.aval, "size", 0) for x in equation.outvars)
 
 
-def _replay(metering: bool, closed: Any, args: Sequence[Array], counts: Counts) -> tuple[Leaves, Counts]:
+def _replay(metering: bool, closed: Any, args: Sequence[AnyArray], counts: Counts) -> tuple[Leaves, Counts]:
     jaxpr, consts = (closed.jaxpr, closed.consts) if hasattr(closed, "consts") else (closed, [])
     values, work = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True)), 0
 
@@ -116,7 +116,7 @@ def _cond(replay: Replay, params: Any, args: Leaves, counts: Counts) -> tuple[Le
 def _while(replay: Replay, params: Any, args: Leaves, counts: Counts) -> tuple[Leaves, Counts]:
     first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
-    def test(carry: Leaves, counts: Counts) -> tuple[Array, Leaves, Counts]:
+    def test(carry: Leaves, counts: Counts) -> tuple[AnyArray, Leaves, Counts]:
         (going,), counts = replay(params["cond_jaxpr"], args[:first] + carry, counts)
         return going, carry, counts
 
@@ -127,7 +127,7 @@ def _while(replay: Replay, params: Any, args: Leaves, counts: Counts) -> tuple[L
     if not batched and not any(map(_is_mark, equations(params["cond_jaxpr"]))):
         return lax.while_loop(lambda c: test(*c)[0], lambda c: body(*c), (args[second:], counts))
 
-    def general(state: tuple[Array, Leaves, Counts]) -> tuple[Array, Leaves, Counts]:
+    def general(state: tuple[AnyArray, Leaves, Counts]) -> tuple[AnyArray, Leaves, Counts]:
         going, old, counts = state
         carry, counts = body(old, counts)
         if batched:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, PyTree
+from optcompile.base.arrays import AnyArray, PyTree
 from optcompile.base.hints import computed_once, decided
 from optcompile.base.trees import each, select, settle
 from optcompile.core import termination, verdict
@@ -38,30 +38,30 @@ class Trip(NamedTuple):
     point: Point
     trial: Point
     model: PyTree  # what `_evaluate` gave beside the trial
-    usable: Array  # whether the trial is finite
-    relative_step: Array  # from the point to the trial, relative to the unknowns' sizes
+    usable: AnyArray  # whether the trial is finite
+    relative_step: AnyArray  # from the point to the trial, relative to the unknowns' sizes
     size: PyTree  # those
-    own: Array
-    first: Array  # whether it is the first trial of an iteration
-    restart: Array  # at the start, or after a test
-    starting: Array
-    imposed: Array  # whether the restart is from the trial, and not from the point
+    own: AnyArray
+    first: AnyArray  # whether it is the first trial of an iteration
+    restart: AnyArray  # at the start, or after a test
+    starting: AnyArray
+    imposed: AnyArray  # whether the restart is from the trial, and not from the point
 
 
 class Acceptance(NamedTuple):
     """What a solver makes of its own trial."""
 
-    taken: Array
-    over: Array = np.True_  # whether the iteration is
-    stuck: Array = np.False_  # whether the test should run at once
+    taken: AnyArray
+    over: AnyArray = np.True_  # whether the iteration is
+    stuck: AnyArray = np.False_  # whether the test should run at once
 
 
 class Prediction(NamedTuple):
     """A solver's own Newton step. It can give the verdict, which saves the evaluations of the test."""
 
     step: verdict.Step
-    reliable: Array  # whether the solver's model can stand for the Hessian
-    far: Array  # whether the point may be far out along an endless valley
+    reliable: AnyArray  # whether the solver's model can stand for the Hessian
+    far: AnyArray  # whether the point may be far out along an endless valley
 
 
 class _Termination(NamedTuple):
@@ -80,11 +80,13 @@ class Descent(FlatSolver):
         """The state before the start is evaluated."""
         raise NotImplementedError
 
-    def _aim(self, objective: Objective, point: Point, state: Any, own: Array) -> tuple[PyTree, Any] | None:
+    def _aim(
+        self, objective: Objective, point: Point, state: Any, own: AnyArray
+    ) -> tuple[PyTree, Any] | None:
         """Where to evaluate in a trip of its `own`, and the state; or None to follow the course."""
         return None
 
-    def _evaluate(self, objective: Objective, u: PyTree, state: Any) -> tuple[Point, PyTree, Array]:
+    def _evaluate(self, objective: Objective, u: PyTree, state: Any) -> tuple[Point, PyTree, AnyArray]:
         """The trial, a least-squares model there, and whether that model needs the full program."""
         return objective.evaluate(u), None, np.False_
 
@@ -100,7 +102,7 @@ class Descent(FlatSolver):
         """That of the solver's own Newton step, if it has one."""
         return None
 
-    def _own_code(self, objective: Objective, state: Any) -> Array:
+    def _own_code(self, objective: Objective, state: Any) -> AnyArray:
         """A code that is no verdict, with which the solver interrupts the loop; or `Default`."""
         return np.int32(ReturnCode.Default)
 
@@ -211,7 +213,7 @@ class Descent(FlatSolver):
         monitor: Monitor,
         trip: Trip,
         point: Point,
-        optimality: Array,
+        optimality: AnyArray,
         prediction: Prediction | None,
     ) -> Monitor:
         """The monitor after an iteration that ended at `point`, and that may have refused its trial."""
@@ -226,5 +228,5 @@ class Descent(FlatSolver):
         return monitor.counting(objective, point.value, optimality, small, weight, level=np.True_)
 
 
-def _is_own(phase: Array) -> Array:
+def _is_own(phase: AnyArray) -> AnyArray:
     return (phase == IDLE) | (phase == TRYING)

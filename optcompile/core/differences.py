@@ -8,20 +8,20 @@ from collections.abc import Callable
 
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.problem.finite_differences import Region, Samples, jacobian_rows
 
 MOST_UNKNOWNS = 4096  # each costs two evaluations or more
 
 
 def mended(
-    derivative: Array,
-    function: Callable[[Array], Array],
-    x: Array,
-    here: Array,
-    box: tuple[Array, Array] | None,
+    derivative: AnyArray,
+    function: Callable[[AnyArray], AnyArray],
+    x: AnyArray,
+    here: AnyArray,
+    box: tuple[AnyArray, AnyArray] | None,
     eps: float,
-) -> Array:
+) -> AnyArray:
     """`derivative`, which has a row for each unknown, with differences in place of what is not finite.
 
     `here` is `function(x)`. Unless that is finite, nothing is done.

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, dataclass_transform
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, cast, is_array, is_inexact, is_key
+from optcompile.base.arrays import AnyArray, cast, is_array, is_inexact, is_key
 from optcompile.base.closures import cell_contents
 from optcompile.problem.fingerprint import freeze
 
@@ -136,7 +136,7 @@ def is_constant(value: Any, depth: int = 16) -> bool:
     return depth > 0 and all(is_constant(part, depth - 1) for part in parts)
 
 
-def as_argument(leaf: Any, real: np.dtype) -> Array:
+def as_argument(leaf: Any, real: np.dtype) -> AnyArray:
     """A traced field as the program takes it: in the solve's precision, or as a 32-bit integer."""
     array = leaf if isinstance(leaf, jax.Array) else np.array(leaf)
     if is_key(array) or array.dtype == bool:

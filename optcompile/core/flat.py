@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, PyTree
+from optcompile.base.arrays import AnyArray, PyTree
 from optcompile.base.hints import repeat, when
 from optcompile.base.trees import each, nodes_of
 from optcompile.core.codes import first_code
@@ -61,7 +61,7 @@ class FlatSolver(Solver):
         state = repeat(lambda now: self._trip(objective, now), lambda now: now.busy, first)
         return state.point, state
 
-    def _status(self, objective: Objective, point: Point, state: Any) -> Array | None:
+    def _status(self, objective: Objective, point: Point, state: Any) -> AnyArray | None:
         own = own_state(state, SolverState)
         return None if own is None else own.code
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, flatten_real
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, flatten_real
 from optcompile.base.hints import stacking_loop
 from optcompile.base.trees import select
 from optcompile.core.codes import NEEDS_FULL, NEEDS_PATTERN, ReturnCode, first_code
@@ -22,12 +22,14 @@ class LoopState(NamedTuple):
     """All that changes. It is donated from slice to slice, and it is what a checkpoint stores."""
 
     solver: SolverState
-    iteration: Array
+    iteration: AnyArray
     counts: Counts
     best: Outcome | None  # with `save_best`
-    largest: Array | None = None  # for the test of a root: the magnitude that each real unknown has reached
+    largest: AnyArray | None = (
+        None  # for the test of a root: the magnitude that each real unknown has reached
+    )
 
-    def with_work(self, work: Array | None) -> "LoopState":
+    def with_work(self, work: AnyArray | None) -> "LoopState":
         """With the meter of operations set to this, or off. It is on only within a slice."""
         return self._replace(counts=self.counts._replace(work=work))
 
@@ -37,7 +39,7 @@ class Position(NamedTuple):
 
     u: PyTree
     model_state: Leaves
-    iteration: Array
+    iteration: AnyArray
     counts: Counts
 
 
@@ -84,14 +86,14 @@ class Loop:
         iteration = state.iteration + ended.astype(np.int32)
         return LoopState(new, iteration, counts, best, self._largest(new, state.largest))
 
-    def _largest(self, new: SolverState, before: Array) -> Array | None:
+    def _largest(self, new: SolverState, before: AnyArray) -> AnyArray | None:
         if not self.plan.model.seeks_root:
             return None
         u = flatten_real(self.objective.coordinates.decode(new.point.u), self.objective.dtype)
         return jnp.fmax(lax.abs(u), before)
 
     def run(
-        self, state: LoopState, pause: Array, work: Array | None = None, staged: bool = False
+        self, state: LoopState, pause: AnyArray, work: AnyArray | None = None, staged: bool = False
     ) -> tuple[LoopState, History | None]:
         """Iterate until the solver is done or the iteration is `pause`. The history starts with `state`.
 
@@ -107,7 +109,7 @@ class Loop:
             code = first_code((state.solver.code == need, ReturnCode.Default), otherwise=state.solver.code)
             state = state._replace(solver=state.solver._replace(code=code))
 
-        def going(carry: tuple[LoopState, History | None]) -> Array:
+        def going(carry: tuple[LoopState, History | None]) -> AnyArray:
             now = carry[0]
             wanted = now.iteration < pause
             if work is not None:
@@ -132,7 +134,7 @@ class Loop:
     def blank_history(self, length: int) -> History | None:
         return History(*[jnp.full(length, np.nan, self.objective.dtype)] * 2) if length else None
 
-    def at(self, iteration: Array, counts: Counts | None = None) -> Objective:
+    def at(self, iteration: AnyArray, counts: Counts | None = None) -> Objective:
         metered = counts is not None and counts.work is not None
         objective = self.objective.replace(iteration=iteration, metered=metered)
         return objective.replace(abstol=0 * objective.abstol) if self.meets_equations else objective

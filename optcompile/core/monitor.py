@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, PyTree, cast
+from optcompile.base.arrays import AnyArray, PyTree, cast
 from optcompile.base.hints import coarsened, restored
 from optcompile.base.trees import each
 from optcompile.core.measures import Origin, is_short, rounding, sizes, strict_tolerance, tolerance
@@ -26,11 +26,11 @@ class Monitor(NamedTuple):
     """What is carried from step to step, and from one test to the next."""
 
     largest: PyTree  # magnitude that each unknown has had, coarsened
-    small_steps: Array  # in a row, weighted
-    first: Array  # value
-    lowest: Array  # value
-    least: Array  # optimality since that fell, other than zero
-    rounds: Array  # of the test that have failed, weighted
+    small_steps: AnyArray  # in a row, weighted
+    first: AnyArray  # value
+    lowest: AnyArray  # value
+    least: AnyArray  # optimality since that fell, other than zero
+    rounds: AnyArray  # of the test that have failed, weighted
     origin: Origin
     flat: PyTree  # as in `Outcome`, once the test has given its verdict
 
@@ -54,11 +54,11 @@ class Monitor(NamedTuple):
         return each(lambda x: restored(x) if x.dtype.kind == "i" else x, self.largest)
 
     @property
-    def halted(self) -> Array:
+    def halted(self) -> AnyArray:
         return self.small_steps >= MOST_SMALL_STEPS
 
     @property
-    def has_faded(self) -> Array:
+    def has_faded(self) -> AnyArray:
         """Whether the gradient has been on its way to underflow, so that one of zero shows nothing."""
         return self.least < np.finfo(self.least.dtype).tiny ** 0.5
 
@@ -74,7 +74,13 @@ class Monitor(NamedTuple):
         )
 
     def counting(
-        self, objective: Objective, value: Array, optimality: Array, small: Array, weight: int, level: Array
+        self,
+        objective: Objective,
+        value: AnyArray,
+        optimality: AnyArray,
+        small: AnyArray,
+        weight: int,
+        level: AnyArray,
     ) -> "Monitor":
         """Count a step that is `small`, or that is `level` and lowers neither the value nor the gradient."""
         fell = value + rounding(objective, value) < self.lowest
@@ -91,7 +97,7 @@ def stored(magnitudes: PyTree) -> PyTree:
     return each(lambda x: coarsened(x) if x.dtype.itemsize >= 4 else x, magnitudes)
 
 
-def is_small(objective: Objective, relative_step: Array, reduction: Array, value: Array) -> Array:
+def is_small(objective: Objective, relative_step: AnyArray, reduction: AnyArray, value: AnyArray) -> AnyArray:
     """For a method that models the curvature: whether this step and its reduction suggest convergence.
 
     Where the minimum is zero no reduction is slight, and a far shorter step stands in for that.
@@ -102,12 +108,14 @@ def is_small(objective: Objective, relative_step: Array, reduction: Array, value
 
 
 def after_first_order_step(
-    objective: Objective, monitor: Monitor, before: Point, point: Point, optimality: Array
+    objective: Objective, monitor: Monitor, before: Point, point: Point, optimality: AnyArray
 ) -> Monitor:
     """Count a step of any other method. It is small only if the minimum along its line is near too."""
     reltol = objective.reltol
 
-    def measure(x: Array, old_x: Array, g: Array, old_g: Array, size: Array) -> tuple[Array, ...]:
+    def measure(
+        x: AnyArray, old_x: AnyArray, g: AnyArray, old_g: AnyArray, size: AnyArray
+    ) -> tuple[AnyArray, ...]:
         """All in one pass, so that no array is made for it."""
         step = x - old_x
         relative_step = jnp.abs(step) / (size + jnp.finfo(size.dtype).tiny)
@@ -115,7 +123,7 @@ def after_first_order_step(
         zeros, axes = (objective.dtype.type(0),) * 3, tuple(range(x.ndim))
         return lax.reduce(tuple(cast(y.real, objective.dtype) for y in terms), zeros, combine, axes)
 
-    def combine(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
+    def combine(a: tuple[AnyArray, ...], b: tuple[AnyArray, ...]) -> tuple[AnyArray, ...]:
         return lax.max(a[0], b[0]), a[1] + b[1], a[2] + b[2]
 
     arrays = point.u, before.u, point.grad, before.grad, monitor.size(objective, point.u)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, PyTree
+from optcompile.base.arrays import AnyArray, PyTree
 from optcompile.base.hints import coarsened, computed_once, restored
 from optcompile.base.trees import anywhere, dot, each, inf_norm, select
 from optcompile.core import conjugate_directions, secants
@@ -33,13 +33,13 @@ from optcompile.core.secants import Secant, Spacing
 class Estimate(NamedTuple):
     step: PyTree  # the sum so far
     directions: Basis | Gradients
-    index: Array  # of the direction
+    index: AnyArray  # of the direction
     search: Spacing  # for the length of its difference
-    level: Array  # the scale of values: the objective's, or the largest curvature
-    softest: Array  # the least curvature so far, in a scaling that makes the Hessian's diagonal one
+    level: AnyArray  # the scale of values: the objective's, or the largest curvature
+    softest: AnyArray  # the least curvature so far, in a scaling that makes the Hessian's diagonal one
     response: PyTree  # of each slope to a move as large as the unknowns, coarsened; infinite if it is held
-    negative: Array  # whether negative curvature has led to a lower value
-    failed: Array  # whether a difference was kinked, or not finite
+    negative: AnyArray  # whether negative curvature has led to a lower value
+    failed: AnyArray  # whether a difference was kinked, or not finite
 
 
 def blank(objective: Objective, u: PyTree) -> Estimate:
@@ -63,9 +63,9 @@ def advance(
     course: Course,
     point: Point,
     trial: Point,
-    opening: Array,
+    opening: AnyArray,
     monitor: Monitor,
-) -> tuple[Estimate, Course, Array]:
+) -> tuple[Estimate, Course, AnyArray]:
     """Take in the difference from `point` to `trial`, or begin if `opening`, and aim the next.
 
     Also returns whether the estimate is complete. The course is then the Newton step, or a way off a saddle.
@@ -131,7 +131,7 @@ def advance(
     return estimate, select(negative, _escape(course, point, secant, largest), course), done
 
 
-def stiffness(point: Point, course: Course) -> Array:
+def stiffness(point: Point, course: Course) -> AnyArray:
     """The largest `H[i, i] * u[i]**2`, as far as it is known."""
     return inf_norm(each(lambda x, factor: x / restored(factor), point.u, course.scaling)) ** 2
 
@@ -142,7 +142,7 @@ def flat_unknowns(objective: Objective, estimate: Estimate, point: Point, larges
     A curvature shows if it changes the value measurably, or else puts the minimum within the tolerance.
     """
 
-    def is_flat(response: Array, slope: Array, top: Array) -> Array:
+    def is_flat(response: AnyArray, slope: AnyArray, top: AnyArray) -> AnyArray:
         unseen = objective.eps**secants.FAINT * lax.abs(point.value) / jnp.where(top > 0, top, 1)
         least = lax.min(unseen, lax.abs(slope) / tolerance(objective))
         return ((lax.abs(slope) <= unseen) & (restored(response) <= least)).astype(slope.dtype)
@@ -150,7 +150,9 @@ def flat_unknowns(objective: Objective, estimate: Estimate, point: Point, larges
     return objective.mask(each(is_flat, estimate.response, point.grad, largest))
 
 
-def _at_zero(objective: Objective, point: Point, course: Course, last_step: Array, largest: Array) -> Array:
+def _at_zero(
+    objective: Objective, point: Point, course: Course, last_step: AnyArray, largest: AnyArray
+) -> AnyArray:
     """The unknowns whose own size gives no length for a difference.
 
     Once the value is zero, a small one may be closing in on an inflection, which only a longer move shows.
@@ -161,18 +163,18 @@ def _at_zero(objective: Objective, point: Point, course: Course, last_step: Arra
     return small | has_vanished(objective, point.u, largest)
 
 
-def _response(old: PyTree, secant: Secant, opening: Array, free: PyTree) -> PyTree:
+def _response(old: PyTree, secant: Secant, opening: AnyArray, free: PyTree) -> PyTree:
     """Only a quadratic counts. A long move can reach the edge of a plateau, and that is no curvature here."""
     quadratic = secant.resolved & secant.has_shape(*secants.QUADRATIC)
 
-    def updated(stored: Array, change: Array, movable: Array) -> Array:
+    def updated(stored: AnyArray, change: AnyArray, movable: AnyArray) -> AnyArray:
         response = jnp.fmax(restored(stored), jnp.where(quadratic, lax.abs(change) / secant.extent, 0))
         return coarsened(jnp.where(opening, jnp.where(movable, 0 * change, np.inf), response))
 
     return each(updated, old, secant.change, free)
 
 
-def _leads_down(objective: Objective, secant: Secant, point: Point, trial: Point, course: Course) -> Array:
+def _leads_down(objective: Objective, secant: Secant, point: Point, trial: Point, course: Course) -> AnyArray:
     """Whether negative curvature outweighs the slope, and the value confirms it."""
     # Along a null space the unknowns' effects cancel, and leave their rounding in the value.
     effects = inf_norm(each(lambda s, factor: s / restored(factor), secant.move, course.scaling))
@@ -192,7 +194,7 @@ def _escape(course: Course, point: Point, secant: Secant, largest: PyTree) -> Co
     )
 
 
-def _inward(objective: Objective, u: PyTree, direction: PyTree, length: Array) -> Array:
+def _inward(objective: Objective, u: PyTree, direction: PyTree, length: AnyArray) -> AnyArray:
     """This length along a direction, or the opposite if a bound is in the way."""
     if not objective.bounded:
         return length

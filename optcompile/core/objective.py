@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, flatten_real, make_complex, real_dtype
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, flatten_real, make_complex, real_dtype
 from optcompile.base.trees import each, inf_norm
 from optcompile.core import differences
 from optcompile.core.codes import NEEDS_PATTERN, ReturnCode
@@ -37,7 +37,7 @@ _AT_ONCE = 32  # rows of a Hessian; more are taken in turn, since each holds the
 _FIRST = np.int32(0)
 
 
-def mark(scalar: Array, kind: str) -> Array:
+def mark(scalar: AnyArray, kind: str) -> AnyArray:
     """Count one evaluation each time the program computes this scalar, in whatever loop or `vmap`."""
     return checkpoint_name(scalar, f"optcompile.{kind}")
 
@@ -51,16 +51,16 @@ class Objective:
     data: Data
     state: Leaves
     eps: float  # of the coarser of the unknowns' and the objective's types
-    reltol: Array = None
-    abstol: Array = None
+    reltol: AnyArray = None
+    abstol: AnyArray = None
     lower: PyTree = None  # shaped like `u`, or None without bounds
     upper: PyTree = None
     fixed: PyTree = None  # 1 where an unknown is held; its bounds are then equal
-    constraint_bounds: tuple[Array, Array] | None = None
-    multipliers: Array | None = None  # to start from, as in `Outcome`; NaN for a cold start
+    constraint_bounds: tuple[AnyArray, AnyArray] | None = None
+    multipliers: AnyArray | None = None  # to start from, as in `Outcome`; NaN for a cold start
     changing: bool = False  # whether data or state differ from step to step
-    feeds: tuple[tuple[Feed, Array], ...] = ()  # each with its seed
-    iteration: Array = _FIRST  # of the loop; it picks the batch
+    feeds: tuple[tuple[Feed, AnyArray], ...] = ()  # each with its seed
+    iteration: AnyArray = _FIRST  # of the loop; it picks the batch
     differentiable: bool = True  # whether `evaluate` gives a gradient
     counted: bool = True  # whether its evaluations are
     metered: bool = False  # whether the operations within them are
@@ -129,7 +129,7 @@ class Objective:
             )
         return self.point(u, out, grad)
 
-    def jacobian(self, u: Array) -> tuple[Evaluation, Array]:
+    def jacobian(self, u: AnyArray) -> tuple[Evaluation, AnyArray]:
         """For least squares in a vector: the evaluation, and the columns, zero for fixed unknowns."""
         out, columns = self.call("jacobian", u)
         if self.fixed is not None:
@@ -144,7 +144,9 @@ class Objective:
             )
         return out, columns
 
-    def weighted(self, out: Evaluation | Point, columns: Array, floor: Array) -> tuple[Array, Array]:
+    def weighted(
+        self, out: Evaluation | Point, columns: AnyArray, floor: AnyArray
+    ) -> tuple[AnyArray, AnyArray]:
         """The columns and the residuals, weighted for the loss."""
         return weighted(self.loss, jax.tree.leaves(out.residual), self.data.scale, columns, floor)
 
@@ -153,9 +155,9 @@ class Objective:
         return self.mends and not self.changing and self.size <= differences.MOST_UNKNOWNS
 
     def _mended(
-        self, name: str, read: Callable[[Any], Array], u: Array, out: Any, derivative: Array
-    ) -> Array:
-        def function(x: Array) -> Array:
+        self, name: str, read: Callable[[Any], AnyArray], u: AnyArray, out: Any, derivative: AnyArray
+    ) -> AnyArray:
+        def function(x: AnyArray) -> AnyArray:
             out = self.call(name, x)[0]  # its derivative is not used, so is not compiled
             if self.counted:
                 mark(out.value, "difference")
@@ -167,7 +169,7 @@ class Objective:
             jnp.isfinite(derivative), derivative, differences.mended(exact, function, x, here, box, self.eps)
         )
 
-    def wants_differences(self, point: Point, optimality: Array) -> Array:
+    def wants_differences(self, point: Point, optimality: AnyArray) -> AnyArray:
         """Whether a lean program has left a gradient that the full one would mend."""
         if not (self.lean and self._may_mend and self.differentiable):
             return np.False_
@@ -199,28 +201,30 @@ class Objective:
     def constrained(self) -> bool:
         return "constraints" in self.functions
 
-    def constraints(self, u: Array) -> Array:
+    def constraints(self, u: AnyArray) -> AnyArray:
         return self.call("constraints", u) if self.constrained else jnp.zeros(0, self.dtype)
 
-    def pushforward(self, u: Array, direction: Array) -> Array:
+    def pushforward(self, u: AnyArray, direction: AnyArray) -> AnyArray:
         """The constraints' Jacobian times a direction."""
         if not self.constrained:
             return jnp.zeros(0, self.dtype)
         return self.call("pushforward", u, self.coordinates.decode(direction))
 
-    def pullback(self, u: Array, weights: Array) -> Array:
+    def pullback(self, u: AnyArray, weights: AnyArray) -> AnyArray:
         """The gradient of `weights @ constraints(u)`, for fixed unknowns too."""
         if not self.constrained:
             return jnp.zeros_like(u)
         return self.coordinates.encode(self.call("pullback", u, weights))
 
-    def lagrangian_hvp(self, u: Array, weight: Array, weights: Array, direction: Array) -> Array:
+    def lagrangian_hvp(
+        self, u: AnyArray, weight: AnyArray, weights: AnyArray, direction: AnyArray
+    ) -> AnyArray:
         """The Hessian of `weight * f + weights @ constraints`, times a direction. It is not counted."""
         args = self.coordinates.decode(direction), self.box_of(u)
         product = weight * self.coordinates.encode(self.call("hvp", u, *args))
         return product + self.constraint_hvp(u, weights, direction) if self.constrained else product
 
-    def constraint_hvp(self, u: Array, weights: Array, direction: Array) -> Array:
+    def constraint_hvp(self, u: AnyArray, weights: AnyArray, direction: AnyArray) -> AnyArray:
         args = self.coordinates.decode(direction), self.box_of(u), weights
         return self.coordinates.encode(self.call("constraint_hvp", u, *args))
 
@@ -235,13 +239,13 @@ class Objective:
         """Of the residuals' Jacobian if that is sparse, for a solver that needs `RESIDUAL_MATRIX`."""
         return self.functions[RESIDUAL_MATRIX]()
 
-    def constraint_jacobian(self, u: Array) -> tuple[Matrix, Array]:
+    def constraint_jacobian(self, u: AnyArray) -> tuple[Matrix, AnyArray]:
         """It, and whether its pattern misses an entry."""
         return self.kkt.jacobian(
             functools.partial(self.pushforward, u), functools.partial(self.pullback, u), u
         )
 
-    def lagrangian_hessian(self, u: Array, weight: Array, weights: Array) -> tuple[Matrix, Array]:
+    def lagrangian_hessian(self, u: AnyArray, weight: AnyArray, weights: AnyArray) -> tuple[Matrix, AnyArray]:
         """It, and whether its pattern misses an entry."""
         return self.kkt.hessian(functools.partial(self.lagrangian_hvp, u, weight, weights), u)
 
@@ -276,7 +280,7 @@ class Objective:
     # Bounds. A complex unknown has none, unless it is fixed.
 
     def project(self, u: PyTree) -> PyTree:
-        def clip(x: Array, low: Array, high: Array) -> Array:
+        def clip(x: AnyArray, low: AnyArray, high: AnyArray) -> AnyArray:
             if x.dtype.kind == "c":
                 return jnp.where(low == high, low, x)
             return jax.lax.select(x < low, low, jax.lax.select(x > high, high, x))
@@ -286,12 +290,12 @@ class Objective:
     def blocked(self, u: PyTree, direction: PyTree) -> PyTree:
         """Where a bound stops `u` from moving along `direction`."""
 
-        def stops(x: Array, d: Array, low: Array, high: Array) -> Array:
+        def stops(x: AnyArray, d: AnyArray, low: AnyArray, high: AnyArray) -> AnyArray:
             return low == high if x.dtype.kind == "c" else ((x <= low) & (d < 0)) | ((x >= high) & (d > 0))
 
         return each(stops, u, direction, self.lower, self.upper)
 
-    def free(self, u: Array, gradient: Array) -> Array:
+    def free(self, u: AnyArray, gradient: AnyArray) -> AnyArray:
         """For a vector: the unknowns that no bound holds."""
         return ~self.blocked(u, -gradient) & (self.lower < self.upper) if self.bounded else np.True_
 
@@ -305,7 +309,7 @@ class Objective:
         """Minus the projected gradient."""
         return self.feasible_part(point.u, each(jnp.negative, point.grad))
 
-    def optimality(self, point: Point) -> Array:
+    def optimality(self, point: Point) -> AnyArray:
         """The largest component of the projected gradient: not finite if `u` or the gradient is not."""
         if point.grad is None:
             return jnp.full((), np.nan, self.dtype)
@@ -353,19 +357,19 @@ class Objective:
         return self.replace(functions=whole, feeds=(), changing=False)
 
 
-def _filled(like: Array, x: Array) -> Array:
+def _filled(like: AnyArray, x: AnyArray) -> AnyArray:
     """An array like another, with this in both parts of a complex number."""
     x = jnp.broadcast_to(x, like.shape).astype(real_dtype(like.dtype))
     return make_complex(x, x) if like.dtype.kind == "c" else x
 
 
-def hessian(objective: Objective, x: Array) -> Array:
+def hessian(objective: Objective, x: AnyArray) -> AnyArray:
     """The symmetric matrix of second derivatives by the real unknowns."""
     rows = by_axes(functools.partial(objective.as_vector().hvp, x), x)
     return (rows + rows.T) / 2
 
 
-def by_axes(product: Callable[[Array], Array], x: Array) -> Array:
+def by_axes(product: Callable[[AnyArray], AnyArray], x: AnyArray) -> AnyArray:
     """A row for the direction of each real unknown."""
     directions = jnp.eye(x.size, dtype=x.dtype)
     return jax.vmap(product)(directions) if x.size <= _AT_ONCE else jax.lax.map(product, directions)

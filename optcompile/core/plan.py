@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, spec
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, spec
 from optcompile.base.context import is_tracer, tracing
 from optcompile.base.memory import require_bytes
 from optcompile.base.trees import settle
@@ -27,8 +27,8 @@ class Settings(NamedTuple):
     """The arrays that a solver and options give."""
 
     fields: Leaves  # the solver's traced ones
-    reltol: Array
-    abstol: Array
+    reltol: AnyArray
+    abstol: AnyArray
 
 
 class Operands(NamedTuple):

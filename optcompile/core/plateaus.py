@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, Leaves, PyTree, is_key
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, is_key
 from optcompile.base.hashing import jitter
 from optcompile.base.trees import anywhere, each, inf_norm, total
 from optcompile.core.measures import ROUNDING, rounding
@@ -44,36 +44,36 @@ _ALIKE = 0.25  # the difference of two changes, over their sum
 
 
 class _Probes(NamedTuple):
-    count: Array
-    here: Array  # the outputs at the solution
-    near: Array  # how many of them the least move changes
-    far: Array  # and the latest probe
-    change: Array  # the largest of an output there
-    rise: Array  # of the value
+    count: AnyArray
+    here: AnyArray  # the outputs at the solution
+    near: AnyArray  # how many of them the least move changes
+    far: AnyArray  # and the latest probe
+    change: AnyArray  # the largest of an output there
+    rise: AnyArray  # of the value
 
     @property
-    def has_spread(self) -> Array:
+    def has_spread(self) -> AnyArray:
         """With a margin, since the least move overlooks outputs that merely respond little."""
         return self.far > 2 * self.near
 
 
-def _landmarks(data: Leaves, dtype: np.dtype) -> Array:
+def _landmarks(data: Leaves, dtype: np.dtype) -> AnyArray:
     arrays = [x for x in data if not is_key(x) and x.dtype.kind in "iuf" and x.size]
     largest = sorted(arrays, key=lambda x: -x.size)[:_LANDMARKS]
     samples = [jnp.ravel(x)[:: math.ceil(x.size / _LANDMARKS)].astype(dtype) for x in largest]
     return jnp.concatenate([jnp.zeros(1, dtype), *samples])
 
 
-def is_plateau(objective: Objective, u: PyTree, value: Array, flat: PyTree, data: Leaves) -> Array:
+def is_plateau(objective: Objective, u: PyTree, value: AnyArray, flat: PyTree, data: Leaves) -> AnyArray:
     """Whether the `flat` unknowns act on more outputs anywhere that is tried, within the bounds."""
     least_move = 1 + objective.eps**0.6
     factors = np.minimum([1, least_move, *_FACTORS], np.finfo(objective.dtype).max).astype(objective.dtype)
     numbers = jnp.concatenate([factors, _landmarks(data, objective.dtype)])
 
-    def evaluate(index: Array, side: int) -> tuple[Array, Array]:
+    def evaluate(index: AnyArray, side: int) -> tuple[AnyArray, AnyArray]:
         number, is_factor = numbers[index], index < len(factors)
 
-        def moved(x: Array, moves: Array) -> Array:
+        def moved(x: AnyArray, moves: AnyArray) -> AnyArray:
             # Unequal powers keep the effects of two unknowns from cancelling.
             factor = lax.sign(number) * lax.abs(number) ** (1 + jitter(x, np.int32(0)) / 64)
             move = jnp.where(is_factor, jnp.where(x == 0, 1, x) * (factor - 1), number - x)
@@ -95,7 +95,7 @@ def is_plateau(objective: Objective, u: PyTree, value: Array, flat: PyTree, data
             count=old.count + 1, here=here, near=near, far=changed, change=inf_norm(there - here), rise=rise
         )
 
-    def undecided(now: _Probes) -> Array:
+    def undecided(now: _Probes) -> AnyArray:
         too_few = now.near < total(each(lambda x: x.astype(np.int32), flat))
         return too_few & ~now.has_spread & (now.count < len(numbers))
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, flatten_real, unflatten_real
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, flatten_real, unflatten_real
 from optcompile.base.trees import each, select
 from optcompile.core.audit import Audit, audit_plateau, audit_root
 from optcompile.core.codes import ReturnCode, first_code
@@ -24,24 +24,24 @@ _ROUNDING = 16  # units in the last place within which two values of the objecti
 class Report(NamedTuple):
     """The arrays of a `Solution`. It holds none of the user's types: what has their structure is a list."""
 
-    retcode: Array
-    iterations: Array
-    fevals: Array
-    gevals: Array
+    retcode: AnyArray
+    iterations: AnyArray
+    fevals: AnyArray
+    gevals: AnyArray
     u: Leaves
-    objective: Array
+    objective: AnyArray
     grad: Leaves | None
-    optimality: Array
+    optimality: AnyArray
     history: History | None
     aux: Leaves
     state: Leaves
     residual: Leaves
-    violation: Array | None
+    violation: AnyArray | None
     multipliers: Leaves | None
     notes: Notes | None = None
 
     def solution(
-        self, model: Model, statics: Statics, time: Array, compile_time: Array, compiled: Array
+        self, model: Model, statics: Statics, time: AnyArray, compile_time: AnyArray, compiled: AnyArray
     ) -> Solution:
         fields = {name: structured(model.trees, name, field) for name, field in self._asdict().items()}
         stats = Stats(self.iterations, self.fevals, self.gevals, time, compile_time, compiled)
@@ -53,13 +53,13 @@ def structured(trees: Mapping[str, Any], name: str, field: PyTree) -> PyTree:
     return trees[name].unflatten(field) if name in trees and field is not None else field
 
 
-def multiplier_leaves(model: Model, multipliers: Array | None) -> Leaves | None:
+def multiplier_leaves(model: Model, multipliers: AnyArray | None) -> Leaves | None:
     """One for each leaf of the constraints, in the user's sign."""
     like = [jax.ShapeDtypeStruct(x.shape, model.real) for x in jax.tree.leaves(model.constraints)]
     return None if multipliers is None else unflatten_real(model.signed(multipliers), like)
 
 
-def summarize(loop: Loop, state: LoopState, limit: Array, history: History | None = None) -> Report:
+def summarize(loop: Loop, state: LoopState, limit: AnyArray, history: History | None = None) -> Report:
     model, coordinates = loop.plan.model, loop.objective.coordinates
     last = jnp.maximum(state.iteration, 1) - np.int32(1)
     outcome, code = loop.solver._finish(loop.at(last), state.solver), state.solver.code
@@ -95,7 +95,7 @@ def summarize(loop: Loop, state: LoopState, limit: Array, history: History | Non
     )
 
 
-def _audited(loop: Loop, state: LoopState, outcome: Outcome, code: Array) -> Audit:
+def _audited(loop: Loop, state: LoopState, outcome: Outcome, code: AnyArray) -> Audit:
     model, point = loop.plan.model, outcome.point
     if model.changing and not loop.solver._sees_whole_data:
         return Audit(code)
@@ -108,7 +108,7 @@ def _audited(loop: Loop, state: LoopState, outcome: Outcome, code: Array) -> Aud
     return audit_plateau(objective, u, outcome, code, data)
 
 
-def _undetermined(loop: Loop, outcome: Outcome, audit: Audit) -> Array | None:
+def _undetermined(loop: Loop, outcome: Outcome, audit: Audit) -> AnyArray | None:
     """For each real unknown, 1 if the message should name it. Sharded unknowns are not gathered for that."""
     if audit.plateau is None or loop.plan.sharded:
         return outcome.undetermined
@@ -118,18 +118,18 @@ def _undetermined(loop: Loop, outcome: Outcome, audit: Audit) -> Array | None:
     return jnp.where(audit.plateau, flatten_real(flat, real.dtype) != 0, otherwise).astype(np.int8)
 
 
-def _as_note(flag: Array | None) -> Array | None:
+def _as_note(flag: AnyArray | None) -> AnyArray | None:
     return None if flag is None else jnp.asarray(flag, np.int8)
 
 
-def whole_solve(plan: Plan, operands: Operands, limit: Array) -> Report:
+def whole_solve(plan: Plan, operands: Operands, limit: AnyArray) -> Report:
     """The loop as a plain JAX function, run to its end."""
     loop = Loop(plan, operands)
     state, history = loop.run(loop.begin(loop.origin(operands.inputs.u0)), limit)
     return summarize(loop, state, limit, history)
 
 
-def _best_of(loop: Loop, last: Outcome, best: Outcome, code: Array) -> tuple[Outcome, Array]:
+def _best_of(loop: Loop, last: Outcome, best: Outcome, code: AnyArray) -> tuple[Outcome, AnyArray]:
     """The lower of two points. Convergence at the last says nothing of a better point somewhere else."""
     objective, value = loop.objective, last.point.value
     size = each(lambda a, b: jnp.maximum(jnp.abs(a), jnp.abs(b)), last.point.u, best.point.u)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optcompile.base.arrays import Array, flatten_real, is_inexact
+from optcompile.base.arrays import AnyArray, flatten_real, is_inexact
 from optcompile.base.hints import when
 from optcompile.base.trees import each, inf_norm
 from optcompile.core.objective import Objective, mark
@@ -14,19 +14,19 @@ from optcompile.problem.finite_differences import Region, Samples, jacobian_prod
 from optcompile.problem.tracing import Evaluation
 
 
-def residuals_in(objective: Objective, out: Evaluation) -> Array:
+def residuals_in(objective: Objective, out: Evaluation) -> AnyArray:
     return flatten_real(jax.tree.leaves(out.residual), objective.dtype)
 
 
-def pushforward(objective: Objective, u: Array, direction: Array) -> Array:
+def pushforward(objective: Objective, u: AnyArray, direction: AnyArray) -> AnyArray:
     return objective.call("residual_pushforward", u, objective.coordinates.decode(direction))
 
 
-def pullback(objective: Objective, u: Array, weights: Array) -> Array:
+def pullback(objective: Objective, u: AnyArray, weights: AnyArray) -> AnyArray:
     return objective.coordinates.encode(objective.call("residual_pullback", u, weights))
 
 
-def residual_matrix(objective: Objective, u: Array, out: Evaluation) -> tuple[Matrix, Array]:
+def residual_matrix(objective: Objective, u: AnyArray, out: Evaluation) -> tuple[Matrix, AnyArray]:
     """The Jacobian where the evaluation is `out`, and whether its pattern misses an entry.
 
     If the objective `mends`, and is not `lean`, differences stand in for entries that are not finite.
@@ -39,7 +39,7 @@ def residual_matrix(objective: Objective, u: Array, out: Evaluation) -> tuple[Ma
     if objective.lean or not objective.mends:
         return exact, missed
 
-    def residuals(u: Array) -> Array:
+    def residuals(u: AnyArray) -> AnyArray:
         out = objective.call("value", u)
         if objective.counted:
             mark(out.value, "difference")
@@ -61,7 +61,7 @@ def residual_matrix(objective: Objective, u: Array, out: Evaluation) -> tuple[Ma
     ), missed
 
 
-def normalized(jacobian: Matrix, kept: Array, ones: Array) -> tuple[Matrix, Array]:
+def normalized(jacobian: Matrix, kept: AnyArray, ones: AnyArray) -> tuple[Matrix, AnyArray]:
     """With the `kept` columns at length one and the rest zero, and those lengths. `ones` has one a row."""
     sums = jnp.where(kept, jacobian.map(jnp.abs).tdot(ones), 0)
     jacobian = jacobian.scaled(columns=inverse_or_zero(sums))  # so that no square overflows or underflows

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hashing import jitter
 from optcompile.base.trees import dot, inf_norm
 from optcompile.core.measures import ROUNDING, tolerance
@@ -37,27 +37,27 @@ _ZEROED = _HALVED + 1
 _PROBES = _ZEROED + 1 + 2 * (_DIRECTIONS + _SHORTER)
 
 
-def within_abstol(value: Array, abstol: Array) -> Array:
+def within_abstol(value: AnyArray, abstol: AnyArray) -> AnyArray:
     """Whether the equations' norm is below `abstol`, given half the sum of their squares."""
     return (2 * value) ** 0.5 < abstol
 
 
 class _Findings(NamedTuple):
-    probes: Array
-    remaining: Array  # the equations' values, but zero for those that are met in the first two ways
-    shrinks: Array  # those that fell when the negligible unknowns were halved
-    halves: Array  # those that a move has halved
-    sum_halves: Array
-    sum_change: Array  # at the last probe, relative to the sum
-    sum_turns: Array
+    probes: AnyArray
+    remaining: AnyArray  # the equations' values, but zero for those that are met in the first two ways
+    shrinks: AnyArray  # those that fell when the negligible unknowns were halved
+    halves: AnyArray  # those that a move has halved
+    sum_halves: AnyArray
+    sum_change: AnyArray  # at the last probe, relative to the sum
+    sum_turns: AnyArray
 
 
-def is_root(objective: Objective, u: Array, largest: Array) -> Array:
+def is_root(objective: Objective, u: AnyArray, largest: AnyArray) -> AnyArray:
     """For unknowns in a vector. `largest` is the greatest magnitude that each has had."""
     reltol = tolerance(objective)
     negligible = lax.abs(u) <= reltol * largest
 
-    def equations(probe: Array) -> Array:
+    def equations(probe: AnyArray) -> AnyArray:
         pair = (probe - _ZEROED - 1) // 2
         shortened = 0.25 ** jnp.maximum(_SHORTER - pair, 0).astype(u.dtype)
         share = jnp.where(probe < _HALVED, ROUNDING * objective.machine_eps, _MARGIN * reltol * shortened)
@@ -90,10 +90,10 @@ def is_root(objective: Objective, u: Array, largest: Array) -> Array:
             sum_turns=moved & ((probe - _ZEROED) % 2 == 0) & alike,
         )
 
-    def is_met(now: _Findings) -> Array:
+    def is_met(now: _Findings) -> AnyArray:
         return (inf_norm(now.remaining) <= objective.abstol) | (now.halves.all() & now.sum_halves)
 
-    def undecided(now: _Findings) -> Array:
+    def undecided(now: _Findings) -> AnyArray:
         return ~is_met(now) & ~now.sum_turns & (now.probes < _PROBES)
 
     like = jax.eval_shape(equations, np.int32(0))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, PyTree
+from optcompile.base.arrays import AnyArray, PyTree
 from optcompile.base.hints import computed_once
 from optcompile.base.trees import dot, each, inf_norm
 from optcompile.core.monitor import Monitor
@@ -42,15 +42,15 @@ class Secant(NamedTuple):
 
     move: PyTree
     change: PyTree  # in the gradient
-    slope: Array  # at the point, times the move
-    curvature: Array  # the move times the change
-    rise: Array  # of the value above its tangent
-    extent: Array  # of the move, in the units of `LONGEST`
-    resolved: Array  # whether the value is fine enough to confirm the curvature
+    slope: AnyArray  # at the point, times the move
+    curvature: AnyArray  # the move times the change
+    rise: AnyArray  # of the value above its tangent
+    extent: AnyArray  # of the move, in the units of `LONGEST`
+    resolved: AnyArray  # whether the value is fine enough to confirm the curvature
 
     @classmethod
     def between(
-        cls, objective: Objective, point: Point, trial: Point, largest: PyTree, level: Array
+        cls, objective: Objective, point: Point, trial: Point, largest: PyTree, level: AnyArray
     ) -> "Secant":
         """`level` is the scale of values, and `largest` the greatest magnitude that each unknown has had."""
         move = each(lax.sub, trial.u, point.u)
@@ -66,12 +66,12 @@ class Secant(NamedTuple):
             resolved=lax.abs(curvature) >= objective.eps**FAINT * level,
         )
 
-    def has_shape(self, lowest: float, highest: float) -> Array:
+    def has_shape(self, lowest: float, highest: float) -> AnyArray:
         ratio = self.rise / self.curvature
         return (lowest < ratio) & (ratio < highest)
 
     @property
-    def is_inflected(self) -> Array:
+    def is_inflected(self) -> AnyArray:
         """Whether the curvature grows from nothing at the point, as that of a cube or a fourth power does."""
         return self.resolved & (self.curvature > 0) & self.has_shape(ANY_POWER[0], QUADRATIC[0])
 
@@ -79,18 +79,18 @@ class Secant(NamedTuple):
 class Spacing(NamedTuple):
     """The search for the length of one difference."""
 
-    length: Array  # relative to the unknowns; negative once the other side is being tried
-    retries: Array  # negative once it has been shortened
-    kinked: Array  # whether it looked like a kink, at the last length that could tell
+    length: AnyArray  # relative to the unknowns; negative once the other side is being tried
+    retries: AnyArray  # negative once it has been shortened
+    kinked: AnyArray  # whether it looked like a kink, at the last length that could tell
 
     @classmethod
-    def first(cls, length: Array) -> "Spacing":
+    def first(cls, length: AnyArray) -> "Spacing":
         return cls(length=length, retries=np.int32(0), kinked=np.False_)
 
 
 def adapted(
-    objective: Objective, old: Spacing, secant: Secant, value: Array, level: Array, monitor: Monitor
-) -> tuple[Spacing, Array]:
+    objective: Objective, old: Spacing, secant: Secant, value: AnyArray, level: AnyArray, monitor: Monitor
+) -> tuple[Spacing, AnyArray]:
     """The spacing after this secant, and whether to try again with it."""
     real, eps = objective.dtype.type, objective.eps
     too_long = _is_too_long(objective, old, secant, value, level, monitor)
@@ -121,8 +121,8 @@ def adapted(
 
 
 def _is_too_long(
-    objective: Objective, old: Spacing, secant: Secant, value: Array, level: Array, monitor: Monitor
-) -> Array:
+    objective: Objective, old: Spacing, secant: Secant, value: AnyArray, level: AnyArray, monitor: Monitor
+) -> AnyArray:
     eps, curvature = objective.eps, lax.abs(secant.curvature)
     noise = eps**_NOISE * lax.abs(value)
     departure = lax.abs(secant.rise - secant.curvature / 2)

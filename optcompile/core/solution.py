@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, PyTree, indexable
+from optcompile.base.arrays import AnyArray, PyTree, indexable
 from optcompile.base.context import is_tracer, own_precision
 from optcompile.base.fits import read_index, with_leading
 from optcompile.base.ordering import order_like
@@ -81,18 +81,18 @@ class History(NamedTuple):
         optimality: The largest components of the projected gradient.
     """
 
-    objective: Array
-    optimality: Array
+    objective: AnyArray
+    optimality: AnyArray
 
 
 class Notes(NamedTuple):
     """What the message adds to the return code."""
 
-    differences: Array  # the evaluations that stood in for entries of a derivative
-    undetermined: Array | None  # for each real unknown, 1 if the data leave it open
-    missed: Array | None = None  # 1 if a sparse matrix had an entry that its pattern lacks
-    rootless: Array | None = None  # 1 if the search for a root came to rest at something else
-    plateau: Array | None = None  # 1 if the undetermined unknowns do have an effect elsewhere
+    differences: AnyArray  # the evaluations that stood in for entries of a derivative
+    undetermined: AnyArray | None  # for each real unknown, 1 if the data leave it open
+    missed: AnyArray | None = None  # 1 if a sparse matrix had an entry that its pattern lacks
+    rootless: AnyArray | None = None  # 1 if the search for a root came to rest at something else
+    plateau: AnyArray | None = None  # 1 if the undetermined unknowns do have an effect elsewhere
 
 
 class Statics(NamedTuple):
@@ -140,16 +140,16 @@ class Solution(Storable):
     """
 
     u: PyTree
-    objective: Array
+    objective: AnyArray
     grad: PyTree
-    optimality: Array
+    optimality: AnyArray
     retcode: Any
     stats: Stats
     history: Any
     aux: PyTree
     state: PyTree
     residual: PyTree
-    violation: Array
+    violation: AnyArray
     multipliers: PyTree
     _statics: Statics
     _notes: Notes | None = dataclasses.field(default_factory=lambda: None)  # a plain default would hide it

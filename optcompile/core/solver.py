@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, PyTree
+from optcompile.base.arrays import AnyArray, PyTree
 from optcompile.base.hints import repeat, true_after, when
 from optcompile.base.trees import conform, nodes_of, select, settle
 from optcompile.core import termination
@@ -98,11 +98,11 @@ class Solver(Fields):
         ours = is_ours(type(self)) and not any(holds_code(getattr(self, name)) for name in self._names)
         return [] if ours else [self]
 
-    def _status(self, objective: Objective, point: Point, state: Any) -> Array | None:
+    def _status(self, objective: Objective, point: Point, state: Any) -> AnyArray | None:
         """The solver's own verdict as a return code, or None to leave it to the termination test."""
         return None
 
-    def _halted(self, state: Any) -> Array:
+    def _halted(self, state: Any) -> AnyArray:
         """Whether the solver itself proposes that it has converged, so that the test should run."""
         return np.False_
 
@@ -219,7 +219,7 @@ class Solver(Fields):
             return current.point.u
         return select(current.code == ReturnCode.Default, current.ahead, current.point.u)
 
-    def _stage(self, current: SolverState) -> Array | None:
+    def _stage(self, current: SolverState) -> AnyArray | None:
         """A number that changes when iterations may get much slower. The host then sizes slices afresh."""
         return None
 
@@ -240,12 +240,12 @@ class Solver(Fields):
         return new._replace(point=point, optimality=optimality, code=code, state=state)
 
 
-def is_finite(point: Point, optimality: Array) -> Array:
+def is_finite(point: Point, optimality: AnyArray) -> AnyArray:
     finite = jnp.isfinite(point.value)
     return finite if point.grad is None else finite & jnp.isfinite(optimality)
 
 
-def within_tolerances(objective: Objective, code: Array, optimality: Array) -> Array:
+def within_tolerances(objective: Objective, code: AnyArray, optimality: AnyArray) -> AnyArray:
     """A solver's verdict, given that `abstol` also stops and that `reltol=0` turns its test off."""
     return first_code(
         ((optimality < objective.abstol) & (code != ReturnCode.InitialFailure), ReturnCode.Success),

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, PyTree, make_complex
+from optcompile.base.arrays import AnyArray, PyTree, make_complex
 from optcompile.base.hints import coarsened, decided, when
 from optcompile.base.trees import dot, each, inf_norm, select
 from optcompile.core import newton_step, verdict
@@ -41,8 +41,8 @@ _SLIGHT_ROUND = 16  # one that hardly lowers the value counts as this many
 class Search(NamedTuple):
     """Along the Newton step."""
 
-    trials: Array
-    noise: Array  # the most by which the value has changed beyond what the slopes explain
+    trials: AnyArray
+    noise: AnyArray  # the most by which the value has changed beyond what the slopes explain
 
     @classmethod
     def blank(cls, objective: Objective) -> "Search":
@@ -64,14 +64,19 @@ class Progress(NamedTuple):
     monitor: Monitor
     test: Test
     course: Course  # along which the next trip evaluates
-    phase: Array
-    vouched: Array = np.False_  # whether the solver's own Newton step has converged
-    taken: Array = np.False_  # whether the trial replaces the point
-    code: Array = np.int32(ReturnCode.Default)
+    phase: AnyArray
+    vouched: AnyArray = np.False_  # whether the solver's own Newton step has converged
+    taken: AnyArray = np.False_  # whether the trial replaces the point
+    code: AnyArray = np.int32(ReturnCode.Default)
 
 
 def describe_step(
-    objective: Objective, monitor: Monitor, point: Point, step: PyTree, predicted: Array, stiffness: Array
+    objective: Objective,
+    monitor: Monitor,
+    point: Point,
+    step: PyTree,
+    predicted: AnyArray,
+    stiffness: AnyArray,
 ) -> verdict.Step:
     """The measures of a Newton step. `stiffness` is the largest `H[i, i] * u[i]**2`.
 
@@ -88,10 +93,10 @@ def describe_step(
     )
 
 
-def advance(objective: Objective, now: Progress, point: Point, trial: Point, usable: Array) -> Progress:
+def advance(objective: Objective, now: Progress, point: Point, trial: Point, usable: AnyArray) -> Progress:
     """Take in the evaluation at `trial`, which is `usable` if it is finite. Other phases change nothing."""
 
-    def difference(old: tuple[Estimate, Course, Array]) -> tuple[Estimate, Course, Array]:
+    def difference(old: tuple[Estimate, Course, AnyArray]) -> tuple[Estimate, Course, AnyArray]:
         estimate, course, phase = old
         estimate, course, complete = newton_step.advance(
             objective, estimate, course, point, trial, phase == HALTED, now.monitor
@@ -121,24 +126,24 @@ class _Finding(NamedTuple):
     """What a trial along the Newton step shows."""
 
     search: Search
-    length: Array  # of the next trial
-    rounds: Array
+    length: AnyArray  # of the next trial
+    rounds: AnyArray
     flat: PyTree
-    phase: Array
-    taken: Array = np.False_
-    code: Array = np.int32(ReturnCode.Default)
+    phase: AnyArray
+    taken: AnyArray = np.False_
+    code: AnyArray = np.int32(ReturnCode.Default)
 
 
 class _Reduction(NamedTuple):
     """What a trial along the Newton step has actually gained."""
 
-    lower: Array  # whether the value is, beyond rounding
-    by_slopes: Array  # whether the slopes show that, where rounding hides it (Hager and Zhang, 2005)
-    substantial: Array
-    noise: Array  # the most that the value has changed so far, beyond what the slopes explain
+    lower: AnyArray  # whether the value is, beyond rounding
+    by_slopes: AnyArray  # whether the slopes show that, where rounding hides it (Hager and Zhang, 2005)
+    substantial: AnyArray
+    noise: AnyArray  # the most that the value has changed so far, beyond what the slopes explain
 
 
-def _check(objective: Objective, now: Progress, point: Point, trial: Point, usable: Array) -> _Finding:
+def _check(objective: Objective, now: Progress, point: Point, trial: Point, usable: AnyArray) -> _Finding:
     """A trip in the phase CHECKING."""
     monitor, course = now.monitor, now.course
     estimate, search = now.test
@@ -197,7 +202,7 @@ def _check(objective: Objective, now: Progress, point: Point, trial: Point, usab
 
 
 def _reduction(
-    objective: Objective, now: Progress, point: Point, trial: Point, step: verdict.Step, usable: Array
+    objective: Objective, now: Progress, point: Point, trial: Point, step: verdict.Step, usable: AnyArray
 ) -> _Reduction:
     direction, length, _ = now.course
     estimate, search = now.test
@@ -220,7 +225,9 @@ def _reduction(
     )
 
 
-def _is_too_narrow(objective: Objective, now: Progress, point: Point, stiffness: Array, zero: Array) -> Array:
+def _is_too_narrow(
+    objective: Objective, now: Progress, point: Point, stiffness: AnyArray, zero: AnyArray
+) -> AnyArray:
     """Whether this may be far out along an endless valley, where rounding hides the fall of its floor."""
     origin = now.monitor.origin
     start_is_lost = origin.is_lost(objective, point) & ~zero
@@ -228,14 +235,14 @@ def _is_too_narrow(objective: Objective, now: Progress, point: Point, stiffness:
     return far & (now.test.estimate.softest < narrowest(objective))
 
 
-def _backtracking_factor(slope: Array, rise: Array) -> Array:
+def _backtracking_factor(slope: AnyArray, rise: AnyArray) -> AnyArray:
     """The minimum of the parabola with this slope at zero and this rise at one, within limits."""
     shortest, longest = map(slope.dtype.type, _BACKTRACKING)
     minimum = -0.5 * slope / (rise - slope)
     return lax.select(minimum > shortest, lax.min(minimum, longest), shortest)
 
 
-def _has_underflowed(objective: Objective, monitor: Monitor, point: Point, stiffness: Array) -> Array:
+def _has_underflowed(objective: Objective, monitor: Monitor, point: Point, stiffness: AnyArray) -> AnyArray:
     """Whether the gradient has faded away as that of `exp(-u)` does, and not because `u` has."""
     least = np.finfo(objective.dtype).tiny / objective.eps**2
     value = lax.abs(point.value)
@@ -245,7 +252,7 @@ def _has_underflowed(objective: Objective, monitor: Monitor, point: Point, stiff
     return faded & ~has_vanished(objective, point.u, monitor.magnitudes)
 
 
-def run(objective: Objective, monitor: Monitor, point: Point) -> tuple[Monitor, Point, Array]:
+def run(objective: Objective, monitor: Monitor, point: Point) -> tuple[Monitor, Point, AnyArray]:
     """All the trips of one test, for a solver that evaluates within its `step`.
 
     Returns the point to go on from, and the code.
@@ -256,7 +263,7 @@ def run(objective: Objective, monitor: Monitor, point: Point) -> tuple[Monitor, 
         u, grad = (source.convert(x, target.coordinates) for x in (point.u, point.grad))
         return point._replace(u=u, grad=grad)
 
-    def for_both_parts(magnitude: Array, like: Array) -> Array:
+    def for_both_parts(magnitude: AnyArray, like: AnyArray) -> AnyArray:
         return make_complex(magnitude, magnitude) if like.dtype.kind == "c" else magnitude
 
     def trip(carry: tuple[Point, Progress]) -> tuple[Point, Progress]:
@@ -278,7 +285,7 @@ def run(objective: Objective, monitor: Monitor, point: Point) -> tuple[Monitor, 
     return monitor, converted(end, real, objective), last.code
 
 
-def along(u: PyTree, course: Course, phase: Array) -> PyTree:
+def along(u: PyTree, course: Course, phase: AnyArray) -> PyTree:
     """Where a trip evaluates. The test's first trip only aims its first difference, so it stays at `u`."""
     return each(lambda x, d: lax.select(phase == HALTED, x, x + course.length * d), u, course.direction)
 

@@ -28,7 +28,7 @@ from typing import NamedTuple
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.core.codes import ReturnCode, first_code
 
 _MARGIN = 4  # times the rounding or the noise: a search cannot find a smaller reduction
@@ -38,35 +38,35 @@ _LEAST_NOISE = 1e-8  # of the value, in any precision: adaptive integrators are 
 class Step(NamedTuple):
     """What a Newton step says of the point that it starts from."""
 
-    length: Array  # its largest component, over the magnitude of that unknown
-    predicted: Array  # reduction of the value
-    value: Array
-    rounding: Array  # error of the value, with what rounding the unknowns and the constraints does to it
-    first: Array = 0.0  # the value at the start, beside which one that tends to zero has vanished
-    noise: Array = 0.0  # the change in the value that slopes have failed to explain
-    short: Array = np.False_  # whether it is within the looser tolerance for a noisy function
-    vanishing: Array = np.False_  # whether it is lost in rounding the largest that each unknown has been
+    length: AnyArray  # its largest component, over the magnitude of that unknown
+    predicted: AnyArray  # reduction of the value
+    value: AnyArray
+    rounding: AnyArray  # error of the value, with what rounding the unknowns and the constraints does to it
+    first: AnyArray = 0.0  # the value at the start, beside which one that tends to zero has vanished
+    noise: AnyArray = 0.0  # the change in the value that slopes have failed to explain
+    short: AnyArray = np.False_  # whether it is within the looser tolerance for a noisy function
+    vanishing: AnyArray = np.False_  # whether it is lost in rounding the largest that each unknown has been
 
 
 class Evidence(NamedTuple):
     """What is known of one point. A field that does not apply keeps its default."""
 
-    converged: Array  # as `has_converged` says of the Newton step
-    exhausted: Array  # whether there is no way forward: no actual reduction, or no patience left
-    violation: Array = 0.0  # the largest of a constraint or an equation, over what is allowed
-    least_violation: Array = np.False_  # whether this is a local minimum of the violation
-    diverged: Array = np.False_  # whether the value has kept falling as the unknowns grew without limit
-    reliable: Array = np.True_  # whether the curvature could be measured, as it cannot across a kink
-    negative_curvature: Array = np.False_  # along some feasible direction
-    plateau: Array = np.False_  # whether the value depends on an unknown that shows no slope or curvature
+    converged: AnyArray  # as `has_converged` says of the Newton step
+    exhausted: AnyArray  # whether there is no way forward: no actual reduction, or no patience left
+    violation: AnyArray = 0.0  # the largest of a constraint or an equation, over what is allowed
+    least_violation: AnyArray = np.False_  # whether this is a local minimum of the violation
+    diverged: AnyArray = np.False_  # whether the value has kept falling as the unknowns grew without limit
+    reliable: AnyArray = np.True_  # whether the curvature could be measured, as it cannot across a kink
+    negative_curvature: AnyArray = np.False_  # along some feasible direction
+    plateau: AnyArray = np.False_  # whether the value depends on an unknown that shows no slope or curvature
 
 
-def is_value_zero(step: Step, reltol: Array) -> Array:
+def is_value_zero(step: Step, reltol: AnyArray) -> AnyArray:
     """Whether the value is zero beside the first. No reduction is a small share of such a value."""
     return lax.abs(step.value) + step.predicted <= reltol**3 * step.first
 
 
-def has_converged(step: Step, exhausted: Array, reltol: Array) -> Array:
+def has_converged(step: Step, exhausted: AnyArray, reltol: AnyArray) -> AnyArray:
     """The two cases above. `exhausted` says that the step has made no actual reduction."""
     magnitude = lax.abs(step.value)
     hidden_by_rounding = step.predicted <= _MARGIN * step.rounding
@@ -80,7 +80,7 @@ def has_converged(step: Step, exhausted: Array, reltol: Array) -> Array:
     return within_tolerance | (exhausted & explained)
 
 
-def decide(evidence: Evidence) -> Array:
+def decide(evidence: Evidence) -> AnyArray:
     """The return code, which is `Default` if the solve should go on."""
     feasible = np.bool_(True) & (evidence.violation <= 1)
     positive_curvature = evidence.reliable & ~evidence.negative_curvature & ~evidence.plateau

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, flatten_real
+from optcompile.base.arrays import AnyArray, Leaves, flatten_real
 from optcompile.core import Objective
 from optcompile.linalg.dense import Dense
 
@@ -16,21 +16,21 @@ _ROUNDINGS = 32  # within which constraints repeat each other
 class NullSpace(NamedTuple):
     """In terms of the unknowns over their `scaling`."""
 
-    scaling: Array  # zero for an unknown that is held
-    range_basis: Array  # orthonormal rows that span the active constraints' gradients, and rows of zeros
-    projector: Array  # onto what is orthogonal to those
-    pinned: Array  # the unknowns that the constraints alone decide
-    rank: Array  # the number of independent active constraints
+    scaling: AnyArray  # zero for an unknown that is held
+    range_basis: AnyArray  # orthonormal rows that span the active constraints' gradients, and rows of zeros
+    projector: AnyArray  # onto what is orthogonal to those
+    pinned: AnyArray  # the unknowns that the constraints alone decide
+    rank: AnyArray  # the number of independent active constraints
 
 
 class ConstraintModel(NamedTuple):
-    jacobian: Array  # a row for each constraint, which is zero unless that is active
-    gradient: Array  # this and the next: what the constraints add to the Lagrangian's derivatives
-    hessian: Array | None
+    jacobian: AnyArray  # a row for each constraint, which is zero unless that is active
+    gradient: AnyArray  # this and the next: what the constraints add to the Lagrangian's derivatives
+    hessian: AnyArray | None
 
 
 def constraint_model(
-    second_order: bool, objective: Objective, unknowns: Leaves, multipliers: Array
+    second_order: bool, objective: Objective, unknowns: Leaves, multipliers: AnyArray
 ) -> ConstraintModel:
     """For the Lagrangian `f - multipliers @ cons`. Its Hessian is formed only if `second_order`."""
     objective, u = objective.as_vector(), flatten_real(unknowns, objective.dtype)
@@ -44,13 +44,13 @@ def constraint_model(
     return ConstraintModel(jacobian.entries, jacobian.tdot(-multipliers), hessian)
 
 
-def null_space(xp: Any, eps: float, jacobian: Array, curvatures: Array, held: Array) -> NullSpace:
+def null_space(xp: Any, eps: float, jacobian: AnyArray, curvatures: AnyArray, held: AnyArray) -> NullSpace:
     """Of the active constraints' `jacobian`. `curvatures` holds the square root of each unknown's.
 
     An unknown with no curvature takes its scale from the constraints.
     """
 
-    def inverse(x: Array, otherwise: float) -> Array:
+    def inverse(x: AnyArray, otherwise: float) -> AnyArray:
         return xp.where(x > 0, 1 / xp.where(x > 0, x, 1), otherwise)
 
     rows = xp.where(held | ~xp.isfinite(jacobian), 0, jacobian)

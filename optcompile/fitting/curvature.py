@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, flatten_real, namespace, real_mask
+from optcompile.base.arrays import AnyArray, Leaves, flatten_real, namespace, real_mask
 from optcompile.core import Objective
 from optcompile.core.objective import by_axes
 from optcompile.fitting.constraints import ConstraintModel, NullSpace, null_space
@@ -32,24 +32,24 @@ _STRETCH, _MOST_STRETCH = 8, 4096  # of their steps, which in float64 then reach
 class Spread(NamedTuple):
     """`covariance = F F'` with `F = sigma * scaling[:, None] * axes`, but infinite along `flat` columns."""
 
-    axes: Array
-    flat: Array  # which columns of `axes` the data leave open; those are unit vectors
-    scaling: Array  # zero for an unknown that is held
-    sigma: Array
-    leak: Array  # the share of a quantity along the flat axes that rounding can explain
+    axes: AnyArray
+    flat: AnyArray  # which columns of `axes` the data leave open; those are unit vectors
+    scaling: AnyArray  # zero for an unknown that is held
+    sigma: AnyArray
+    leak: AnyArray  # the share of a quantity along the flat axes that rounding can explain
 
     @property
-    def undetermined(self) -> Array:
+    def undetermined(self) -> AnyArray:
         """The unknowns that have a share in the flat axes. It takes any leading axes."""
         xp = namespace(self.axes)
         shares = (xp.where(self.flat[..., None, :], self.axes, 0) ** 2).sum(-1)
         return shares > xp.asarray(self.leak)[..., None] ** 2
 
     @property
-    def rank(self) -> Array:
+    def rank(self) -> AnyArray:
         return (~self.flat).sum(-1)
 
-    def stderr(self, xp: Any, gradients: Array) -> Array:
+    def stderr(self, xp: Any, gradients: AnyArray) -> AnyArray:
         """The standard errors of quantities whose gradients are the columns of `gradients`."""
         scaled = xp.where(self.scaling[:, None] == 0, 0, gradients * self.scaling[:, None])
         maxima = xp.abs(scaled).max(0)
@@ -66,41 +66,41 @@ class Measured(NamedTuple):
     """All that is known of one fit. Vectors and matrices are by real unknown."""
 
     spread: Any  # a `Spread` or a `SparseSpread`
-    stderr: Array
-    covariance: Array | None  # this and the next are None for a sparse fit
-    correlation: Array | None
-    on_bound: Array
-    value: Array  # of the objective, as something to minimise
-    slack: Array  # by how much rounding could change that
-    dof: Array | None
-    active: Array | None = None  # the number of independent active constraints
-    chi2: Array | None = None  # only for a robust loss; otherwise it is twice the value
+    stderr: AnyArray
+    covariance: AnyArray | None  # this and the next are None for a sparse fit
+    correlation: AnyArray | None
+    on_bound: AnyArray
+    value: AnyArray  # of the objective, as something to minimise
+    slack: AnyArray  # by how much rounding could change that
+    dof: AnyArray | None
+    active: AnyArray | None = None  # the number of independent active constraints
+    chi2: AnyArray | None = None  # only for a robust loss; otherwise it is twice the value
 
 
 class Position(NamedTuple):
     """The real unknowns, and what holds them, as in `Objective`."""
 
-    u: Array
-    fixed: Array | None
-    lower: Array | None
-    upper: Array | None
+    u: AnyArray
+    fixed: AnyArray | None
+    lower: AnyArray | None
+    upper: AnyArray | None
 
 
 class RobustTerms(NamedTuple):
     """What a robust loss adds to a linear model."""
 
-    slopes: Array  # of the loss, by each real residual
-    curvatures: Array  # likewise
-    chi2: Array  # the plain sum of squares
+    slopes: AnyArray  # of the loss, by each real residual
+    curvatures: AnyArray  # likewise
+    chi2: AnyArray  # the plain sum of squares
 
 
 class LinearModel(NamedTuple):
     """The residuals near a fit."""
 
     position: Position
-    value: Array
-    columns: Array  # of the Jacobian, one in each row
-    counted: Array | None  # which real residuals are not masked
+    value: AnyArray
+    columns: AnyArray  # of the Jacobian, one in each row
+    counted: AnyArray | None  # which real residuals are not masked
     robust: RobustTerms | None
 
 
@@ -108,7 +108,7 @@ class QuadraticModel(NamedTuple):
     """A general objective near a fit, but for its value and gradient."""
 
     position: Position
-    hessian: Array
+    hessian: AnyArray
 
 
 def linear_model(mends: bool, objective: Objective, unknowns: Leaves) -> LinearModel:
@@ -117,7 +117,7 @@ def linear_model(mends: bool, objective: Objective, unknowns: Leaves) -> LinearM
     return LinearModel(position_of(objective, u), out.value, columns, *residual_terms(objective, out))
 
 
-def residual_terms(objective: Objective, out: Evaluation) -> tuple[Array | None, RobustTerms | None]:
+def residual_terms(objective: Objective, out: Evaluation) -> tuple[AnyArray | None, RobustTerms | None]:
     """The `counted` and `robust` of a `LinearModel`."""
     leaves, (_, scale, masks, _), robust = jax.tree.leaves(out.residual), objective.data, None
     if objective.loss not in (None, "linear"):
@@ -128,8 +128,8 @@ def residual_terms(objective: Objective, out: Evaluation) -> tuple[Array | None,
 
 
 def scatter(
-    xp: Any, value: Array, rows: int, counted: Array | None, robust: RobustTerms | None
-) -> tuple[Array, Array, Array | None]:
+    xp: Any, value: AnyArray, rows: int, counted: AnyArray | None, robust: RobustTerms | None
+) -> tuple[AnyArray, AnyArray, AnyArray | None]:
     """The number of points, the sum of squares that shows their noise, and any weights of the rows.
 
     For a robust loss they give Huber's covariance (Robust Statistics, 1981, section 7.6), with the curvature
@@ -144,18 +144,18 @@ def scatter(
     return points, squares, xp.sqrt(weights)
 
 
-def noise_level(xp: Any, squares: Array, dof: Array, absolute_sigma: Array) -> Array:
+def noise_level(xp: Any, squares: AnyArray, dof: AnyArray, absolute_sigma: AnyArray) -> AnyArray:
     return xp.where(absolute_sigma, 1, xp.where(dof > 0, xp.sqrt(squares / dof), np.inf))
 
 
-def slack_of_squares(xp: Any, eps: float, value: Array, effects: Array) -> Array:
+def slack_of_squares(xp: Any, eps: float, value: AnyArray, effects: AnyArray) -> AnyArray:
     """For unknowns whose sizes have these `effects` on the residuals."""
     rounding = _ROUNDINGS * eps * xp.abs(effects).sum()
     return eps**0.5 * value + rounding * (rounding + xp.sqrt(2 * value))
 
 
 def by_jacobian(
-    xp: Any, eps: float, model: LinearModel, absolute_sigma: Array, constraints: ConstraintModel | None
+    xp: Any, eps: float, model: LinearModel, absolute_sigma: AnyArray, constraints: ConstraintModel | None
 ) -> Measured:
     """For least squares."""
     position, value, columns, counted, robust = model
@@ -184,7 +184,7 @@ def by_jacobian(
     return measured._replace(chi2=None if robust is None else robust.chi2)
 
 
-def value_and_gradient(objective: Objective, u: Leaves) -> tuple[Array, Array, Array | None]:
+def value_and_gradient(objective: Objective, u: Leaves) -> tuple[AnyArray, AnyArray, AnyArray | None]:
     """And, for a likelihood of residuals, the number that count."""
     out, gradient = objective.call("gradient", u)
     points = sum(x.sum(dtype=np.int32) for x in objective.data.masks) if objective.loss else None
@@ -196,20 +196,20 @@ def quadratic_model(objective: Objective, unknowns: Leaves) -> QuadraticModel:
     return QuadraticModel(position_of(objective, u), _hessian(objective, u))
 
 
-def _hessian(objective: Objective, u: Array) -> Array:
+def _hessian(objective: Objective, u: AnyArray) -> AnyArray:
     """Differences across a jump of the gradient, as an adaptive integrator has, leave it asymmetric.
 
     Their steps are then lengthened, and the most symmetric result counts.
     """
 
-    def product(stretch: Array, direction: Array) -> tuple[Leaves, Array | None]:
+    def product(stretch: AnyArray, direction: AnyArray) -> tuple[Leaves, AnyArray | None]:
         given = objective.coordinates.decode(direction), objective.box_of(u), stretch
         return objective.call("stretched_hvp", u, *given)
 
-    def matrix(stretch: Array) -> Array:
+    def matrix(stretch: AnyArray) -> AnyArray:
         return by_axes(lambda direction: flatten_real(product(stretch, direction)[0], u.dtype), u)
 
-    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def attempt(state: tuple[AnyArray, AnyArray, AnyArray]) -> tuple[AnyArray, AnyArray, AnyArray]:
         stretch, best, least = state
         rows, free = matrix(stretch), ~held_and_on_bound(jnp, position_of(objective, u))[0]
         scaling = jnp.where(free & (rows.diagonal() != 0), jax.lax.rsqrt(jnp.abs(rows.diagonal())), 0)
@@ -229,10 +229,10 @@ def by_hessian(
     xp: Any,
     eps: float,
     model: QuadraticModel,
-    value: Array,
-    gradient: Array,
-    points: Array | None,
-    errordef: Array,
+    value: AnyArray,
+    gradient: AnyArray,
+    points: AnyArray | None,
+    errordef: AnyArray,
     constraints: ConstraintModel | None,
 ) -> Measured:
     """For a general objective, which rises by `errordef` at one standard error.
@@ -260,7 +260,7 @@ def by_hessian(
         scaling = space.scaling
     matrix = matrix * scaling * scaling[:, None]
 
-    def without(gone: Array) -> Array:
+    def without(gone: AnyArray) -> AnyArray:
         kept = xp.where(gone | gone[:, None], 0, matrix)
         if space is None:
             return kept
@@ -289,8 +289,8 @@ def by_hessian(
 
 
 def _bound_multipliers(
-    xp: Any, position: Position, gradient: Array, diagonal: Array, errordef: Array
-) -> Array:
+    xp: Any, position: Position, gradient: AnyArray, diagonal: AnyArray, errordef: AnyArray
+) -> AnyArray:
     """The slope with which each unknown presses on a bound, or zero. `diagonal` is the Hessian's.
 
     An interior-point method stops short of a bound. That counts if Newton's step would cross the bound, and
@@ -304,7 +304,7 @@ def _bound_multipliers(
     return xp.where(active, slope, 0)
 
 
-def _bound_curvature(xp: Any, slope: Array, curvature: Array, errordef: Array) -> Array:
+def _bound_curvature(xp: Any, slope: AnyArray, curvature: AnyArray, errordef: AnyArray) -> AnyArray:
     """What to add to a parabola's `curvature`, so that it reaches `errordef` as soon as with the `slope`.
 
     That is at the root `s` of `slope s + curvature s^2 / 2 = errordef`, and the sum is `2 errordef / s^2`.
@@ -312,7 +312,9 @@ def _bound_curvature(xp: Any, slope: Array, curvature: Array, errordef: Array) -
     return slope * (slope + xp.sqrt(slope**2 + 2 * curvature * errordef)) / errordef
 
 
-def _remaining_curvature(xp: Any, eps: float, slope: Array, variances: Array, errordef: Array) -> Array:
+def _remaining_curvature(
+    xp: Any, eps: float, slope: AnyArray, variances: AnyArray, errordef: AnyArray
+) -> AnyArray:
     """What `_bound_curvature` lacks for a `curvature` of zero, given the inverse diagonal that includes it.
 
     The curvature that counts is the profile's, with the other unknowns fitted again. An unknown that the
@@ -323,11 +325,11 @@ def _remaining_curvature(xp: Any, eps: float, slope: Array, variances: Array, er
     return _bound_curvature(xp, slope, curvature, errordef) - included
 
 
-def position_of(objective: Objective, u: Array) -> Position:
+def position_of(objective: Objective, u: AnyArray) -> Position:
     return Position(u, objective.fixed, objective.lower, objective.upper)
 
 
-def held_and_on_bound(xp: Any, position: Position) -> tuple[Array, Array]:
+def held_and_on_bound(xp: Any, position: Position) -> tuple[AnyArray, AnyArray]:
     """Which unknowns are held, and which others rest on a bound."""
     u, fixed, lower, upper = position
     held = xp.zeros(len(u), bool) if fixed is None else fixed != 0
@@ -337,17 +339,24 @@ def held_and_on_bound(xp: Any, position: Position) -> tuple[Array, Array]:
     return held, ~held & ((u <= lower) | (u >= upper))
 
 
-def _finite_rows(xp: Any, columns: Array, held: Array) -> Array:
+def _finite_rows(xp: Any, columns: AnyArray, held: AnyArray) -> AnyArray:
     """Zeros for an unknown that is held, or whose derivative does not exist."""
     return xp.where((held | ~xp.isfinite(columns).all(1))[:, None], 0, columns)
 
 
-def _or_one(xp: Any, x: Array) -> Array:
+def _or_one(xp: Any, x: AnyArray) -> AnyArray:
     return xp.where(x > 0, x, 1)
 
 
 def _spread(
-    xp: Any, eps: float, axes: Array, roots: Array, least: Array, scaling: Array, sigma: Array, power: int = 1
+    xp: Any,
+    eps: float,
+    axes: AnyArray,
+    roots: AnyArray,
+    least: AnyArray,
+    scaling: AnyArray,
+    sigma: AnyArray,
+    power: int = 1,
 ) -> Spread:
     """From the square `roots` of the curvatures along orthonormal `axes`, of a matrix of their `power`."""
     flat = roots <= least
@@ -359,10 +368,10 @@ def _measured(
     xp: Any,
     spread: Spread,
     space: NullSpace | None,
-    on_bound: Array,
-    value: Array,
-    slack: Array,
-    dof: Array | None,
+    on_bound: AnyArray,
+    value: AnyArray,
+    slack: AnyArray,
+    dof: AnyArray | None,
 ) -> Measured:
     if space is not None:  # the range space was given a curvature of one, only so that it would not be flat
         spread = spread._replace(

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base.arrays import (
-    Array,
+    AnyArray,
     Leaves,
     PyTree,
     namespace,
@@ -83,7 +83,7 @@ class Uncertainty(Storable):
 
     _u: Leaves
     _measured: Measured
-    _success: Array
+    _success: AnyArray
     _unknowns: Unknowns
     _tied: TiedErrors | None = None
     _derived: tuple[Estimate, ...] = ()
@@ -122,12 +122,12 @@ class Uncertainty(Storable):
         return dict(zip(self._unknowns.derived, self._out(self._derived), strict=True))
 
     @property
-    def covariance(self) -> Array:
+    def covariance(self) -> AnyArray:
         """The covariance matrix, in the order of `names`."""
         return self._matrix(self._covariance)
 
     @property
-    def correlation(self) -> Array:
+    def correlation(self) -> AnyArray:
         """The correlation matrix, in the order of `names`."""
         if self._tied is None:
             return self._matrix(self._correlation)
@@ -145,23 +145,23 @@ class Uncertainty(Storable):
         order = element_order(self._tree)
         return order if self._unknowns.matrices_follow_u0 else np.sort(order)
 
-    def _matrix(self, matrix: Array) -> Array:
+    def _matrix(self, matrix: AnyArray) -> AnyArray:
         with own_precision():
             return self._out(permuted(matrix, self._order, axes=(-2, -1)))
 
     @functools.cached_property
-    def _stderr(self) -> Array:
+    def _stderr(self) -> AnyArray:
         stderr = self._measured.stderr
         return stderr if self._tied is None else placed(stderr, self._unknowns.tied, self._tied.stderr)
 
     @property
-    def _undetermined(self) -> Array:
+    def _undetermined(self) -> AnyArray:
         """With no scatter to scale to, every error is infinite, but that is another matter."""
         spread, xp = self._measured.spread, namespace(self._stderr)
         return xp.isinf(self._stderr) & (xp.isfinite(spread.sigma)[..., None] | spread.undetermined)
 
     @property
-    def _covariance(self) -> Array:
+    def _covariance(self) -> AnyArray:
         covariance, stderr = self._measured.covariance, self._measured.stderr
         with own_precision(), np.errstate(invalid="ignore"):
             if covariance is None:
@@ -171,7 +171,7 @@ class Uncertainty(Storable):
             return covariance_with(self._tied, self._unknowns.tied, covariance, self._stderr)
 
     @property
-    def _correlation(self) -> Array:
+    def _correlation(self) -> AnyArray:
         spread, stderr, _, correlation, *_ = self._measured
         if correlation is not None:
             return correlation
@@ -186,36 +186,36 @@ class Uncertainty(Storable):
         return correlation if transforming() else np.array(correlation)
 
     @property
-    def chi2(self) -> Array | None:
+    def chi2(self) -> AnyArray | None:
         """The sum of squared residuals under any loss, or the deviance; `None` for a general objective."""
         with own_precision():
             return self._out(self._goodness.chi2)
 
     @property
-    def dof(self) -> Array | None:
+    def dof(self) -> AnyArray | None:
         """The real, unmasked residuals less the directions they determine; `None` for a general objective."""
         return self._out(self._measured.dof)
 
     @property
-    def redchi(self) -> Array | None:
+    def redchi(self) -> AnyArray | None:
         """`chi2 / dof`, or NaN where `dof` is zero; `None` for a general objective."""
         with own_precision():
             return self._out(self._goodness.redchi)
 
     @property
-    def pvalue(self) -> Array | None:
+    def pvalue(self) -> AnyArray | None:
         """The chance of a larger `chi2` if the model is right; `None` for unknown noise or a robust loss."""
         with own_precision():
             return self._out(self._goodness.pvalue)
 
     @property
-    def aic(self) -> Array:
+    def aic(self) -> AnyArray:
         """Akaike's criterion. Of two models of the same data, that with the lower one is better."""
         with own_precision():
             return self._out(self._goodness.aic)
 
     @property
-    def bic(self) -> Array | None:
+    def bic(self) -> AnyArray | None:
         """Schwarz's Bayesian criterion; `None` for a general objective, whose number of data is not known."""
         with own_precision():
             return self._out(self._goodness.bic)
@@ -304,7 +304,7 @@ class Uncertainty(Storable):
             errors.append(real_vectors(jax.tree.leaves(stderr), axes))
         value, stderr = np.concatenate(values, -1), np.concatenate(errors, -1)
 
-        def extended(flags: Array, others: Array = False) -> np.ndarray:
+        def extended(flags: AnyArray, others: AnyArray = False) -> np.ndarray:
             whole = np.array(np.broadcast_to(others, value.shape))
             whole[..., : len(order)] = flags[..., order]
             return whole
@@ -318,7 +318,7 @@ class Uncertainty(Storable):
         }
         return printing.Rows(rows, value, stderr, flags)
 
-    def _flags(self, flags: Array, invert: bool = False) -> PyTree:
+    def _flags(self, flags: AnyArray, invert: bool = False) -> PyTree:
         """From one for each real unknown. A complex one has the flag of either part."""
         fits, likes = flags.shape[:-1], self._unknowns.likes
         leaves = [
@@ -342,7 +342,7 @@ class Uncertainty(Storable):
         return jax.tree.map(lambda x: x[()] if isinstance(x, np.ndarray) else x, tree)
 
 
-def _some_fit(leaf: Array, like: Any) -> np.ndarray:
+def _some_fit(leaf: AnyArray, like: Any) -> np.ndarray:
     """A start for a function of the unknowns. Only a black box is called there."""
     if not isinstance(leaf, np.ndarray | np.generic) or not leaf.size:
         return np.zeros(like.shape, like.dtype)

@@ -6,7 +6,7 @@ import jax.scipy.special
 import numpy as np
 import scipy.special
 
-from optcompile.base.arrays import Array, namespace
+from optcompile.base.arrays import AnyArray, namespace
 from optcompile.fitting.curvature import Measured
 
 
@@ -34,13 +34,13 @@ class Goodness(NamedTuple):
         return self.measured.chi2 is not None
 
     @property
-    def chi2(self) -> Array | None:
+    def chi2(self) -> AnyArray | None:
         if self.measured.dof is None:
             return None
         return self.measured.chi2 if self.robust else 2 * self.measured.value
 
     @property
-    def redchi(self) -> Array | None:
+    def redchi(self) -> AnyArray | None:
         dof = self.measured.dof
         if dof is None:
             return None
@@ -52,16 +52,16 @@ class Goodness(NamedTuple):
         return np.asarray(self.measured.spread.sigma, float) ** 2
 
     @property
-    def free(self) -> Array:
+    def free(self) -> AnyArray:
         """The number of directions that the data determine."""
         return self.measured.spread.rank - (0 if self.measured.active is None else self.measured.active)
 
     @property
-    def points(self) -> Array:
+    def points(self) -> AnyArray:
         return (self.measured.dof + self.free).astype(self.measured.value.dtype)
 
     @property
-    def log_likelihood(self) -> Array:
+    def log_likelihood(self) -> AnyArray:
         """But for a constant. It is that of the loss, since outliers would decide one from `chi2`."""
         value, sigma = self.measured.value, self.measured.spread.sigma
         with np.errstate(all="ignore"):
@@ -70,11 +70,11 @@ class Goodness(NamedTuple):
             return -value / sigma**2
 
     @property
-    def aic(self) -> Array:
+    def aic(self) -> AnyArray:
         return 2 * (self.free.astype(self.measured.value.dtype) - self.log_likelihood)
 
     @property
-    def bic(self) -> Array | None:
+    def bic(self) -> AnyArray | None:
         if self.measured.dof is None:
             return None
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -82,7 +82,7 @@ class Goodness(NamedTuple):
             return penalty - 2 * self.log_likelihood
 
     @property
-    def pvalue(self) -> Array | None:
+    def pvalue(self) -> AnyArray | None:
         value, dof = self.measured.value, self.measured.dof
         if dof is None or self.robust or (self.scaled and not self.noise.weighted):
             return None

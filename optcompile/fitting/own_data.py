@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from optcompile.base.arrays import Array, namespace
+from optcompile.base.arrays import AnyArray, namespace
 from optcompile.base.context import is_tracer
 
 
-def check_own_data(claimed: Array, found: Array, slack: Array) -> Array:
+def check_own_data(claimed: AnyArray, found: AnyArray, slack: AnyArray) -> AnyArray:
     """Refuse a result unless the data reproduce its objective. The arrays may have an axis of fits.
 
     Args:

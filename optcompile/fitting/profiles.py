@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optcompile.base import checks
-from optcompile.base.arrays import Array, PyTree, unflatten_real
+from optcompile.base.arrays import AnyArray, PyTree, unflatten_real
 from optcompile.base.checks import warn
 from optcompile.fitting import printing
 from optcompile.fitting.crossings import Ends, Rays, crossings
@@ -65,7 +65,7 @@ class Profile:
         kept = () if self._fits else enumerate(names.values())  # for `curve`, which a batch lacks
         self._known_ends = {column: Ends(*(x[:, at, None] for x in ends)) for at, column in kept}
 
-        def by_name(rows: Array) -> dict[str, Any]:
+        def by_name(rows: AnyArray) -> dict[str, Any]:
             return {name: row.reshape(self._fits)[()] for name, row in zip(names, rows, strict=True)}
 
         self.values = by_name(quantities.values[:, columns].T)
@@ -190,7 +190,7 @@ class Profile:
             )
         )
 
-    def _flags(self, name: str) -> dict[str, Array]:
+    def _flags(self, name: str) -> dict[str, AnyArray]:
         return {
             "lower end at a bound": self.at_bound[name][0],
             "upper end at a bound": self.at_bound[name][1],

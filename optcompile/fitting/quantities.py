@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base.arrays import (
-    Array,
+    AnyArray,
     PyTree,
     flatten_real,
     is_inexact,
@@ -46,7 +46,7 @@ class Quantities:
         guess = _GUESS * np.where(self.values == 0, 1, np.abs(self.values))
         self.scales = np.where(np.isfinite(self.stderr) & (self.stderr > 0), self.stderr, guess)
         self._printed = [rows.names[index] for index in order]
-        self._fixed: Array = rows.flags["fixed"].reshape(-1, len(rows.names))[:, order].all(0)
+        self._fixed: AnyArray = rows.flags["fixed"].reshape(-1, len(rows.names))[:, order].all(0)
         likes = errors._unknowns.likes
         self._complex = real_mask([np.full(x.shape, x.dtype.kind == "c") for x in likes], likes, np)
 
@@ -54,7 +54,7 @@ class Quantities:
         """Rows for `Holder.fit` in which nothing is held."""
         return np.full((count, self.values.shape[1]), np.nan)
 
-    def functions(self, u: PyTree, p: PyTree = None) -> Array:
+    def functions(self, u: PyTree, p: PyTree = None) -> AnyArray:
         """The quantities after the unknowns, as constraints."""
         unknowns = flatten_real([x for x in jax.tree.leaves(u) if is_inexact(x)], jnp.result_type(float))
         leaves = jax.tree.leaves([as_arrays(fn(u)) for fn in self._derived.values()])

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, Leaves, flatten_real
+from optcompile.base.arrays import AnyArray, Leaves, flatten_real
 from optcompile.core import Objective
 from optcompile.core.residual_matrix import normalized, residual_matrix, residuals_in
 from optcompile.fitting.curvature import (
@@ -43,22 +43,22 @@ class SparseSpread(NamedTuple):
     """
 
     jacobian: Any  # a `SparseMatrix`, with columns of length one or zero
-    scaling: Array  # zero for an unknown that is held
-    sigma: Array
-    undetermined: Array  # the unknowns that the data do not determine
-    missed: Array  # whether the pattern lacks an entry, so that `sigma` is NaN
-    rank: Array
+    scaling: AnyArray  # zero for an unknown that is held
+    sigma: AnyArray
+    undetermined: AnyArray  # the unknowns that the data do not determine
+    missed: AnyArray  # whether the pattern lacks an entry, so that `sigma` is NaN
+    rank: AnyArray
 
-    def _solver(self) -> Callable[[Array], Array]:
+    def _solver(self) -> Callable[[AnyArray], AnyArray]:
         """For both ridges."""
         factors = lax.map(functools.partial(_factor, self.jacobian, self.scaling == 0), _ridges(self.scaling))
         return lambda vector: lax.map(lambda factor: factor.solve(vector), factors)
 
-    def stderr(self, xp: Any, gradients: Array) -> Array:
+    def stderr(self, xp: Any, gradients: AnyArray) -> AnyArray:
         """The standard errors of quantities whose gradients are the columns of `gradients`."""
         solve = self._solver()
 
-        def error(gradient: Array) -> Array:
+        def error(gradient: AnyArray) -> AnyArray:
             scaled = jnp.where(self.scaling == 0, 0, gradient * self.scaling)
             largest = jnp.abs(scaled).max()
             scaled *= inverse_or_zero(largest)  # so that no square overflows or underflows
@@ -68,7 +68,7 @@ class SparseSpread(NamedTuple):
 
 
 @jax.jit
-def dense_correlation(spread: SparseSpread, stderr: Array) -> Array:
+def dense_correlation(spread: SparseSpread, stderr: AnyArray) -> AnyArray:
     """A column at a time, for one fit or for a batch."""
     if stderr.ndim > 1:
         return lax.map(lambda fit: dense_correlation(*fit), (spread, stderr))
@@ -83,7 +83,7 @@ def dense_correlation(spread: SparseSpread, stderr: Array) -> Array:
 
 
 def by_sparse_jacobian(
-    mends: bool, objective: Objective, unknowns: Leaves, absolute_sigma: Array
+    mends: bool, objective: Objective, unknowns: Leaves, absolute_sigma: AnyArray
 ) -> Measured:
     """As `by_jacobian`. The covariance and the correlation are left until they are asked for."""
     objective, u = objective.as_vector().replace(mends=mends), flatten_real(unknowns, objective.dtype)
@@ -96,7 +96,7 @@ def by_sparse_jacobian(
     jacobian = jacobian.scaled(rows=factors)
     jacobian, norms = normalized(jacobian, ~held & lax.is_finite(jacobian.tdot(ones)), ones)
 
-    def inverted(ridge: Array) -> tuple[Array, Array]:
+    def inverted(ridge: AnyArray) -> tuple[AnyArray, AnyArray]:
         factor = _factor(jacobian, held, ridge)
         return factor.margin, factor.inverse_diagonal()
 
@@ -123,23 +123,23 @@ def by_sparse_jacobian(
     )
 
 
-def _ridges(like: Array) -> np.ndarray:
+def _ridges(like: AnyArray) -> np.ndarray:
     return np.finfo(like.dtype).eps ** _RIDGE * np.array([1, _RATIO], like.dtype)
 
 
-def _factor(jacobian: Any, held: Array, ridge: Array) -> Factor:
+def _factor(jacobian: Any, held: AnyArray, ridge: AnyArray) -> Factor:
     structure = analysed(jacobian.pattern.marks)
     return structure.factorize(jacobian, jnp.ones(structure.shape[0], ridge.dtype), jnp.where(held, 1, ridge))
 
 
-def _feels_ridge(variances: Array) -> Array:
+def _feels_ridge(variances: AnyArray) -> AnyArray:
     return variances[0] - variances[1] > _FELT * variances[0]
 
 
-def _extrapolated(pair: Array) -> Array:
+def _extrapolated(pair: AnyArray) -> AnyArray:
     return pair[0] + (pair[0] - pair[1]) / (_RATIO - 1)
 
 
-def _errors(variances: Array, scale: Array, sigma: Array) -> Array:
+def _errors(variances: AnyArray, scale: AnyArray, sigma: AnyArray) -> AnyArray:
     errors = jnp.where(_feels_ridge(variances), np.inf, sigma * scale * lax.sqrt(_extrapolated(variances)))
     return jnp.where(jnp.isnan(sigma), np.nan, jnp.where(scale == 0, 0, errors))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, flatten_real, namespace
+from optcompile.base.arrays import AnyArray, Leaves, flatten_real, namespace
 from optcompile.base.context import tracing
 from optcompile.core import Objective
 
@@ -14,26 +14,28 @@ from optcompile.core import Objective
 class TiedErrors(NamedTuple):
     """With a row for each real tied unknown."""
 
-    gradients: Array  # by the real unknowns
-    stderr: Array
+    gradients: AnyArray  # by the real unknowns
+    stderr: AnyArray
 
 
 def tied_errors(count: int, objective: Objective, u: Leaves, spread: Any) -> TiedErrors:
-    def gradient(weights: Array) -> Array:
+    def gradient(weights: AnyArray) -> AnyArray:
         return flatten_real(objective.call("tie_pullback", u, weights), objective.dtype)
 
     gradients = jax.vmap(gradient)(jnp.eye(count, dtype=objective.dtype))
     return TiedErrors(gradients, spread.stderr(jnp, gradients.T))
 
 
-def placed(vectors: Array, places: tuple[int, ...], parts: Array) -> Array:
+def placed(vectors: AnyArray, places: tuple[int, ...], parts: AnyArray) -> AnyArray:
     """A copy with these parts in their places along the last axis."""
     order = np.arange(vectors.shape[-1])
     order[list(places)] = len(order) + np.arange(len(places))
     return namespace(vectors, parts).concatenate([vectors, parts], -1)[..., order]
 
 
-def covariance_with(tied: TiedErrors, places: tuple[int, ...], covariance: Array, stderr: Array) -> Array:
+def covariance_with(
+    tied: TiedErrors, places: tuple[int, ...], covariance: AnyArray, stderr: AnyArray
+) -> AnyArray:
     """From one that has zeros for the tied unknowns. `stderr` has their errors in it already."""
     xp, same = namespace(covariance, tied.gradients), np.eye(stderr.shape[-1], dtype=bool)
     covariance, gradients, stderr = map(xp.asarray, (covariance, tied.gradients, stderr))

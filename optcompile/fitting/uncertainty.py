@@ -12,7 +12,7 @@ import numpy as np
 
 from optcompile.base import checks
 from optcompile.base.arrays import (
-    Array,
+    AnyArray,
     Leaves,
     PyTree,
     cast,
@@ -198,7 +198,7 @@ def with_derived(errors: Uncertainty, derived: Any, mode: str) -> Uncertainty:
     return dataclasses.replace(errors, _unknowns=unknowns, _derived=tuple(estimates))
 
 
-def _tied_on_bound(model: Model, u: Leaves, axes: int) -> Array:
+def _tied_on_bound(model: Model, u: Leaves, axes: int) -> AnyArray:
     if model.ties is None or model.ties.box is None:
         return False
     x, (low, high) = real_vectors(u, axes), (real_vectors(side) for side in model.ties.box)
@@ -286,7 +286,7 @@ def _read_unknowns(model: Model, sol: Solution, fits: tuple[int, ...]) -> Leaves
     ]
 
 
-def _slack(measured: Measured, eps: float, solve_eps: float) -> Array:
+def _slack(measured: Measured, eps: float, solve_eps: float) -> AnyArray:
     """That of the objective in the solve, which under `jit` may have had less precision than the problem."""
     if solve_eps <= eps:
         return measured.slack
@@ -295,13 +295,13 @@ def _slack(measured: Measured, eps: float, solve_eps: float) -> Array:
     return solve_eps**0.5 * size + solve_eps / eps * of_terms
 
 
-def _blanked(measured: Measured, same: Array) -> Measured:
+def _blanked(measured: Measured, same: AnyArray) -> Measured:
     """With NaN for the errors of the fits whose data are not known to be the `same` as those fitted."""
     on_host = namespace(same) is np
     if on_host and same.all():
         return measured
 
-    def blanked(x: Array) -> Array:
+    def blanked(x: AnyArray) -> AnyArray:
         if on_host and isinstance(x, np.ndarray):
             x[~same] = np.nan  # in place, as these can fill much of the memory
             return x

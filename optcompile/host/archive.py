@@ -24,7 +24,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.xla.placement import Placement
 
 FORMAT = 2  # raise it whenever an earlier release would misread what this one writes
@@ -139,7 +139,7 @@ class Archive:
                 raise _damaged(path, f"{name} is missing or has changed")
         return manifest
 
-    def read(self, path: Path, names: list[str], shardings: Mapping[str, Any]) -> dict[str, Array]:
+    def read(self, path: Path, names: list[str], shardings: Mapping[str, Any]) -> dict[str, AnyArray]:
         """All the arrays of a checkpoint, on the host unless they are given a sharding."""
         orbax = _orbax()
         how = {
@@ -155,7 +155,7 @@ class Archive:
                 self.checkpointer.handler.finalize(arrays)
             return self.checkpointer.restore(arrays, restore_args=how)
 
-    def write(self, iteration: int, arrays: Mapping[str, Array], manifest: Mapping[str, Any]) -> None:
+    def write(self, iteration: int, arrays: Mapping[str, AnyArray], manifest: Mapping[str, Any]) -> None:
         path = self.folder / f"optcompile-{iteration:010d}"
         partial = path.with_suffix(_PARTIAL)
         try:

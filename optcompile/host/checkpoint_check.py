@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, flatten_real
+from optcompile.base.arrays import AnyArray, Leaves, flatten_real
 from optcompile.base.context import precision
 from optcompile.core import Objective
 from optcompile.problem import Instance
@@ -18,14 +18,14 @@ _NUDGE = 4  # units in the last place of the unknowns, which change a function b
 _NOISE_MARGIN = 16  # times one sample of that error
 
 
-def _values(objective: Objective, u: Leaves) -> Array:
+def _values(objective: Objective, u: Leaves) -> AnyArray:
     point = objective.replace(differentiable=False).evaluate(u)
     if objective.constraint_bounds is None:
         return point.value[None]
     return jnp.stack([point.value, jnp.abs(objective.call("constraints", point.u)).sum()])
 
 
-def _gradient_norms(objective: Objective, u: Leaves) -> Array:
+def _gradient_norms(objective: Objective, u: Leaves) -> AnyArray:
     """The gradient's 1-norm, and a weighted one that changes with the signs and the order of its entries."""
     grad = flatten_real(objective.evaluate(u).grad, objective.dtype)
     weights = jnp.linspace(1, 2, grad.size, dtype=grad.dtype) * jnp.where(grad > 0, 2, 1)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from optcompile.base.arrays import UNLIMITED, Array, Leaves, PyTree, leaf_names, raw, typed, zeros_like
+from optcompile.base.arrays import UNLIMITED, AnyArray, Leaves, PyTree, leaf_names, raw, typed, zeros_like
 from optcompile.base.context import precision
 from optcompile.core import SolverState, Wrapper
 from optcompile.host.archive import Archive
@@ -129,7 +129,7 @@ class Checkpointing(Hook):
         indirect = model.changing or model.constrained or session.placement.sharded
         return not (indirect or session.options.save_best or isinstance(session.solver, Wrapper))
 
-    def _load(self, path: Path, stored: list[str], likes: dict[str, Any]) -> dict[str, Array]:
+    def _load(self, path: Path, stored: list[str], likes: dict[str, Any]) -> dict[str, AnyArray]:
         spread = {name: x.sharding for name, x in likes.items() if not x.sharding.is_fully_replicated}
         with precision(self.session.instance.model.x64):
             arrays = self.archive.read(path, stored, spread)
@@ -138,7 +138,7 @@ class Checkpointing(Hook):
                 x: typed(arrays[x], like) if like.size else zeros_like(like) for x, like in likes.items()
             }
 
-    def _begun_at(self, u: Leaves) -> dict[str, Array]:
+    def _begun_at(self, u: Leaves) -> dict[str, AnyArray]:
         """The leaves of the state with which the solver would start from there."""
         instance, placement = self.session.instance, self.session.placement
         with precision(instance.model.x64):
@@ -173,6 +173,6 @@ def _stepped(state: PyTree) -> tuple[str, ...]:
     return tuple(f"{name}.state." for name in _by_name("state", marked))
 
 
-def _storable(array: Array) -> Array:
+def _storable(array: AnyArray) -> AnyArray:
     array = raw(array)
     return array if isinstance(array, jax.Array) and not array.is_fully_replicated else np.asarray(array)

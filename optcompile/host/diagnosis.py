@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, leaf_names
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, is_inexact, leaf_names
 from optcompile.base.context import precision, tracing
 from optcompile.interpreter.flattening import Node
 from optcompile.interpreter.origins import find_origin
@@ -76,7 +76,7 @@ def _by_interpreting(instance: Instance, u: Leaves) -> str:
     return ""
 
 
-def _in_data(instance: Instance, array: Array, infinite: bool) -> str:
+def _in_data(instance: Instance, array: AnyArray, infinite: bool) -> str:
     p = instance.inputs.data.p
     names = dict(zip(map(id, p), leaf_names({"p": instance.model.p.only(p)}), strict=True))
     name = names.get(id(array), f"an array of shape {array.shape} that your function reads")

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, flatten_real, real_mask, unflatten_real
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, flatten_real, real_mask, unflatten_real
 from optcompile.base.modes import AUTO, NEVER, default_mode
 from optcompile.core import Objective, Solver
 from optcompile.core.host_solver import HostObjective, Vector
@@ -25,22 +25,22 @@ from optcompile.xla.functions import Compiled
 _REFINING = 2000  # iterations at most, from a point that another solver calls a minimum
 
 
-def _evaluate(objective: Objective, x: Array) -> tuple[Array, Leaves, Leaves]:
+def _evaluate(objective: Objective, x: AnyArray) -> tuple[AnyArray, Leaves, Leaves]:
     """The value and any gradient in one vector, then the leaves of `aux` and of the residual."""
     point = objective.as_vector().evaluate(x)
     numbers = point.value[None] if point.grad is None else jnp.append(point.value, point.grad)
     return numbers, jax.tree.leaves(point.aux), jax.tree.leaves(point.residual)
 
 
-def _hvp(objective: Objective, x: Array, direction: Array) -> Array:
+def _hvp(objective: Objective, x: AnyArray, direction: AnyArray) -> AnyArray:
     return objective.as_vector().hvp(x, direction)
 
 
-def _constraints(objective: Objective, x: Array) -> Array:
+def _constraints(objective: Objective, x: AnyArray) -> AnyArray:
     return objective.as_vector().call("constraints", x)
 
 
-def _constraint_jacobian(objective: Objective, x: Array) -> Array:
+def _constraint_jacobian(objective: Objective, x: AnyArray) -> AnyArray:
     objective = objective.as_vector()
     assert objective.constraint_bounds is not None
     rows = jnp.eye(objective.constraint_bounds[0].size, dtype=x.dtype)

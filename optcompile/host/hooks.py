@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from optcompile.base.arrays import UNLIMITED, Array, PyTree
+from optcompile.base.arrays import UNLIMITED, AnyArray, PyTree
 from optcompile.core import ReturnCode
 from optcompile.core.solution import Solution
 from optcompile.host.job import Job
@@ -57,7 +57,7 @@ class CallbackInfo:
         return self._solution.u
 
     @property
-    def objective(self) -> Array:
+    def objective(self) -> AnyArray:
         """The objective at `u`; with minibatches, on the last batch."""
         return self._solution.objective
 

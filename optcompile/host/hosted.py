@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, is_key, unflatten_real
+from optcompile.base.arrays import AnyArray, Leaves, is_key, unflatten_real
 from optcompile.base.context import precision
 from optcompile.core import Objective, ReturnCode
 from optcompile.core.audit import audit_root
@@ -39,8 +39,8 @@ class _Best(NamedTuple):
 
 
 def _root_verdict(
-    objective: Objective, u: Leaves, largest: Array, code: Array, reltol: Array, abstol: Array
-) -> tuple[Array, Array]:
+    objective: Objective, u: Leaves, largest: AnyArray, code: AnyArray, reltol: AnyArray, abstol: AnyArray
+) -> tuple[AnyArray, AnyArray]:
     return audit_root(objective.replace(reltol=reltol, abstol=abstol), u, largest, code)[:2]
 
 
@@ -220,7 +220,7 @@ class HostLoop(Job):
             return solution._explained_by(functools.partial(cause_of_failure, self.instance))
         return solution
 
-    def as_wanted(self, leaf: Array, like: Array = None) -> Array:
+    def as_wanted(self, leaf: AnyArray, like: AnyArray = None) -> AnyArray:
         """NumPy in gives NumPy out, and JAX arrays in give JAX arrays out."""
         if not self.instance.on_device:
             return leaf if isinstance(leaf, np.generic) or is_key(leaf) else np.array(leaf)

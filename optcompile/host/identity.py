@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from optcompile.base.arrays import Array, is_array, is_key, leaf_names, raw
+from optcompile.base.arrays import AnyArray, is_array, is_key, leaf_names, raw
 from optcompile.base.closures import cell_contents
 from optcompile.base.context import precision
 from optcompile.base.hashing import mix
@@ -99,7 +99,7 @@ def difference(saved: dict[str, Any], now: dict[str, Any]) -> str | None:
     return None
 
 
-def outline(array: Array) -> str:
+def outline(array: AnyArray) -> str:
     return f"{'key' if is_key(array) else array.dtype}{list(array.shape)}"
 
 
@@ -107,7 +107,7 @@ def _digests(tree: Any) -> list[str]:
     return [_digest(leaf) for leaf in jax.tree.leaves(tree)]
 
 
-def _digest(array: Array) -> str:
+def _digest(array: AnyArray) -> str:
     array = raw(array)
     if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):
         with precision(True):
@@ -116,12 +116,12 @@ def _digest(array: Array) -> str:
     return f"{outline(array)} {hashlib.sha256(content.data).hexdigest()[:32]}"
 
 
-def _words(array: Array) -> Array:
+def _words(array: AnyArray) -> AnyArray:
     return jax.lax.bitcast_convert_type(array, np.uint32)
 
 
 @jax.jit
-def _scattered_digest(array: Array) -> Array:
+def _scattered_digest(array: AnyArray) -> AnyArray:
     """For an array that no one process holds, without gathering it."""
     parts = jnp.stack([array.real, array.imag], axis=-1).astype(np.float64)
     words = by_bits(_words, parts, lambda x: _words(jnp.stack([x, x], -1).astype(np.float32)), wide=True)

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from optcompile.base.arrays import Array, on_host
+from optcompile.base.arrays import AnyArray, on_host
 from optcompile.base.context import precision
 from optcompile.core import ReturnCode
 from optcompile.core.solution import History, Stats
@@ -52,7 +52,7 @@ class Reading:
         shardings = self.shardings if self.shardings and name in ("u", "grad") else [None] * len(places)
         return self.trees[name].unflatten(map(self._as_wanted, map(outputs.array, places), shardings))
 
-    def _as_wanted(self, leaf: Array, sharding: Any = None) -> Array:
+    def _as_wanted(self, leaf: AnyArray, sharding: Any = None) -> AnyArray:
         if self.shardings is None:
             return on_host(leaf)
         if isinstance(leaf, jax.Array) and sharding in (None, leaf.sharding):

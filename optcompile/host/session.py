@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from optcompile.base.arrays import UNLIMITED, Array, Leaves, zeros_like
+from optcompile.base.arrays import UNLIMITED, AnyArray, Leaves, zeros_like
 from optcompile.base.context import precision
 from optcompile.core import Solver
 from optcompile.core.codes import NEEDS_FULL, NEEDS_PATTERN, ReturnCode
@@ -53,7 +53,7 @@ class Session(Job):
         self.solver, self.options, self.u0 = solver, options, instance.inputs.u0
         check_start(instance)
         self.binding = binding
-        self.copies: dict[int, Array] = {}  # what the loop reads of a donated `u0` must outlive it
+        self.copies: dict[int, AnyArray] = {}  # what the loop reads of a donated `u0` must outlive it
         if options.donate:
             donated = {id(x) for x in self.u0 if isinstance(x, jax.Array)}
             self.copies = {id(x): copied(x) for x in binding.arrays(instance) if id(x) in donated}

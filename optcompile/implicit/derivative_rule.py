@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, is_inexact
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, is_inexact
 from optcompile.base.context import is_tracer, tracing
 from optcompile.base.primitives import CUSTOM_RULES
 from optcompile.core import ReturnCode
@@ -31,7 +31,7 @@ from optcompile.xla.inlining import reusable
 class _Arguments(NamedTuple):
     consts: Leaves  # what the solver's own code closes over
     operands: Operands
-    limit: Array
+    limit: AnyArray
     captured: Leaves  # the traced values that the problem's functions close over
 
 
@@ -57,7 +57,7 @@ def differentiable(plan: Plan, run: Callable[..., Report]) -> Callable[..., Repo
     return lambda *args: solve(jax.tree.map(_strong, _Arguments._make([*args, list(captured.values())])))
 
 
-def _strong(leaf: Array) -> Array:
+def _strong(leaf: AnyArray) -> AnyArray:
     return lax.convert_element_type(leaf, leaf.dtype) if getattr(leaf, "weak_type", False) else leaf
 
 
@@ -79,7 +79,7 @@ def _report_tangents(
     names = ("gradient", "constraints", "pullback", *sparse_matrices(model))
     functions = model.functions([WHOLE + name for name in names])
 
-    def operands_in(tree: _Arguments, otherwise: Callable[[Array], Any]) -> tuple[Leaves, Inputs]:
+    def operands_in(tree: _Arguments, otherwise: Callable[[AnyArray], Any]) -> tuple[Leaves, Inputs]:
         captured, inputs = dict(zip(identities, tree.captured, strict=True)), tree.operands.inputs
         consts = [captured.get(id(x), otherwise(x)) for x in functions.consts]
         return consts, inputs if inputs.fixed else inputs._replace(u0=[])
@@ -104,7 +104,7 @@ def _report_tangents(
     return run(consts, *inputs)
 
 
-def _complete(report: Report, known: dict[str, Leaves], link: Array, solved: Array) -> Leaves:
+def _complete(report: Report, known: dict[str, Leaves], link: AnyArray, solved: AnyArray) -> Leaves:
     """Tangents for all fields. Those that are not known, or of a failed solve, have only the `link`."""
     tangents = []
     for name, field in report._asdict().items():
@@ -116,10 +116,10 @@ def _complete(report: Report, known: dict[str, Leaves], link: Array, solved: Arr
     return tangents
 
 
-def _undefined_link(dtype: np.dtype, arguments: Leaves, changes: Leaves) -> Array:
+def _undefined_link(dtype: np.dtype, arguments: Leaves, changes: Leaves) -> AnyArray:
     """A scalar tangent for a derivative that does not exist: NaN if any argument changes, or else zero."""
 
-    def total(leaves: Iterable[Array]) -> Array:
+    def total(leaves: Iterable[AnyArray]) -> AnyArray:
         return sum((cast(jnp.sum(leaf).real, dtype) for leaf in leaves), jnp.zeros((), dtype))
 
     # This is one, but depends on every argument. Without it the second derivative would be zero, not NaN.
@@ -127,13 +127,13 @@ def _undefined_link(dtype: np.dtype, arguments: Leaves, changes: Leaves) -> Arra
     return total(_nan_unless_zero(one * change) for change in changes)
 
 
-def _nan_unless_zero(tangent: Array) -> Array:
+def _nan_unless_zero(tangent: AnyArray) -> AnyArray:
     """A product with NaN in which zero stays zero, forwards and in reverse.
 
     So a result that is masked out spoils no gradient. JAX transposes it because it is stated as a solve.
     """
 
-    def solve(_: Callable[[Array], Array], rhs: Array) -> Array:
+    def solve(_: Callable[[AnyArray], AnyArray], rhs: AnyArray) -> AnyArray:
         return jnp.where(rhs == 0, rhs, np.nan)
 
     return lax.custom_linear_solve(lambda x: x, tangent, solve, symmetric=True)

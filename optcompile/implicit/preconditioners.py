@@ -5,7 +5,7 @@ They only speed up MINRES on the true system, so an entry that a pattern lacks c
 
 import jax.numpy as jnp
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.core import Objective
 from optcompile.core.residual_matrix import residual_matrix
 from optcompile.linalg.structure import Factor, Linear
@@ -23,18 +23,18 @@ def sparse_matrices(model: Model) -> list[str]:
     return [name for name in usable if model.sparsity.sparse(name)][:1]
 
 
-def sparse_preconditioner(objective: Objective, x: Array, live: Array) -> Preconditioner | None:
+def sparse_preconditioner(objective: Objective, x: AnyArray, live: AnyArray) -> Preconditioner | None:
     """`live` marks the free unknowns and then the binding constraints. The other rows are the identity's."""
 
-    def augmented(balanced: Linear, _: Array) -> Linear:
+    def augmented(balanced: Linear, _: AnyArray) -> Linear:
         """`diag(H + w J'J, 1 / w)` for a penalty `w` (Greif and Schötzau, 2006): eigenvalues near ±1."""
         count, structure, penalty = x.size, objective.kkt, objective.eps**_PENALTY_EXPONENT
         ones, weights = jnp.ones_like(x), jnp.full(live.size - count, penalty, x.dtype)
 
-        def primal_columns(v: Array) -> Array:
+        def primal_columns(v: AnyArray) -> AnyArray:
             return balanced(jnp.pad(v, (0, weights.size)))
 
-        def dual_columns(w: Array) -> Array:
+        def dual_columns(w: AnyArray) -> AnyArray:
             return balanced(jnp.pad(w, (count, 0)))
 
         jacobian = structure.jacobian(
@@ -46,7 +46,7 @@ def sparse_preconditioner(objective: Objective, x: Array, live: Array) -> Precon
         factor = structure.factorize(jacobian, weights, ridge(live[:count]), hessian)
         return _if_definite(factor, lambda r: jnp.concatenate([factor.solve(r[:count]), weights * r[count:]]))
 
-    def gauss_newton(_: Linear, scale: Array) -> Linear:
+    def gauss_newton(_: Linear, scale: AnyArray) -> Linear:
         """`J'J`, which is the Hessian but for the residuals' own curvature."""
         structure, out = objective.sparse_residuals, objective.call("value", x)
         assert structure is not None
@@ -56,7 +56,7 @@ def sparse_preconditioner(objective: Objective, x: Array, live: Array) -> Precon
         factor = structure.factorize(jacobian, weights**2, ridge(live))
         return _if_definite(factor, factor.solve)
 
-    def ridge(free: Array) -> Array:
+    def ridge(free: AnyArray) -> AnyArray:
         return jnp.where(free, objective.eps**_RIDGE_EXPONENT, 1).astype(x.dtype)
 
     if KKT in objective.functions:

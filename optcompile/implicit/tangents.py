@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import (
-    Array,
+    AnyArray,
     Leaves,
     PyTree,
     flatten_real,
@@ -39,17 +39,17 @@ from optcompile.problem.model import Functions
 
 
 class _Values(NamedTuple):
-    conditions: Array  # the Lagrangian's gradient, then the constraints
-    lagrangian: Array
-    grad: Array
+    conditions: AnyArray  # the Lagrangian's gradient, then the constraints
+    lagrangian: AnyArray
+    grad: AnyArray
     extras: Leaves  # the floating-point leaves of `aux` and `residual`
 
 
 class _Bounds(NamedTuple):
     """Of the unknowns, then of the constraints."""
 
-    lower: Array
-    upper: Array
+    lower: AnyArray
+    upper: AnyArray
 
 
 def inexact_leaves(tree: PyTree) -> Leaves:
@@ -78,7 +78,7 @@ def solution_tangents(
         consts, inputs = with_data(data)
         return Objective.of(model, functions.bound(consts), inputs).frozen().as_vector()
 
-    def values(x: Array, data: Leaves) -> _Values:
+    def values(x: AnyArray, data: Leaves) -> _Values:
         return _values(objective(data), x, y)
 
     given, count = objective(data), x.size
@@ -136,11 +136,11 @@ def _split(operands: PyTree, changes: Leaves) -> tuple[Callable[[Leaves], PyTree
     return with_data, [leaves[index] for index in places], [changes[index] for index in places]
 
 
-def _pull_back(objective: Objective, x: Array, y: Array) -> Array:
+def _pull_back(objective: Objective, x: AnyArray, y: AnyArray) -> AnyArray:
     return objective.coordinates.encode(objective.call("pullback", x, y)) if y.size else jnp.zeros_like(x)
 
 
-def _values(objective: Objective, x: Array, y: Array) -> _Values:
+def _values(objective: Objective, x: AnyArray, y: AnyArray) -> _Values:
     out, leaves = objective.call("gradient", x)
     grad, constraints = (
         objective.coordinates.encode(leaves),
@@ -158,7 +158,9 @@ def _bounds(objective: Objective) -> _Bounds:
     return _Bounds(*map(jnp.concatenate, zip(box, objective.constraint_bounds, strict=True)))
 
 
-def _resting(slope_at: Callable[[Array], Array], x: Array, around: Neighbourhood) -> tuple[Array, Array]:
+def _resting(
+    slope_at: Callable[[AnyArray], AnyArray], x: AnyArray, around: Neighbourhood
+) -> tuple[AnyArray, AnyArray]:
     """The Lagrangian's gradient, and which unknowns rest on a bound.
 
     A solver may stop just short of a bound. That counts, if the gradient is much the same on the bound itself
@@ -171,7 +173,7 @@ def _resting(slope_at: Callable[[Array], Array], x: Array, around: Neighbourhood
     return here, (x == nearest) | (near & pressing)
 
 
-def _off_zeros(objective: Objective, x: Array, around: Neighbourhood) -> Array:
+def _off_zeros(objective: Objective, x: AnyArray, around: Neighbourhood) -> AnyArray:
     """`x` with its complex unknowns moved by a hair, as JAX finds no curvature in `abs(z) ** 2` at zero."""
     like = objective.coordinates.like
     if all(leaf.dtype.kind != "c" for leaf in like):
@@ -182,11 +184,11 @@ def _off_zeros(objective: Objective, x: Array, around: Neighbourhood) -> Array:
     return x + lax.stop_gradient(jnp.where(complex_part, hair, 0))
 
 
-def _kkt_product(objective: Objective, x: Array, data: Leaves, linear: Smooth, live: Array) -> Linear:
+def _kkt_product(objective: Objective, x: AnyArray, data: Leaves, linear: Smooth, live: AnyArray) -> Linear:
     """The product with the KKT matrix. `live` marks the free unknowns and the binding constraints."""
     count, unchanged = x.size, [jnp.zeros_like(leaf) for leaf in data]
 
-    def product(step: Array) -> Array:
+    def product(step: AnyArray) -> AnyArray:
         moved = jnp.where(live, step, 0)
         pulled = jnp.pad(_pull_back(objective, x, moved[count:]), (0, step.size - count))
         return jnp.where(live, linear(moved[:count], unchanged).conditions + pulled, step)

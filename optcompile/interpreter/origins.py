@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optcompile.base.arrays import Array, is_inexact
+from optcompile.base.arrays import AnyArray, is_inexact
 from optcompile.interpreter.flattening import Node
 from optcompile.interpreter.program import Program
 from optcompile.interpreter.values import Operation, Value, complex_from
@@ -31,7 +31,7 @@ class Origin(NamedTuple):
     infinite: bool
 
 
-def find_origin(closed: Any, arguments: Sequence[Array], limit: float) -> Origin | None:
+def find_origin(closed: Any, arguments: Sequence[AnyArray], limit: float) -> Origin | None:
     """The earliest that reaches the results, or None if they are finite. It raises what `Program` does."""
     tracker = _Tracker()
     program = Program(closed, tracker.watched)

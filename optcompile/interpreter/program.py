@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, is_key, nbytes
+from optcompile.base.arrays import AnyArray, is_key, nbytes
 from optcompile.base.primitives import is_jax_primitive
 from optcompile.interpreter import control, elementwise, indexing, linalg, randomness, reductions
 from optcompile.interpreter.blocks import RUN, Block, Run, Step, as_value, like_of, picker
@@ -60,7 +60,7 @@ class Program:
             like_of(aval)
         self._block = self._prepare((), closed)
 
-    def __call__(self, arguments: Sequence[Array], limit: float = math.inf) -> list[Array]:
+    def __call__(self, arguments: Sequence[AnyArray], limit: float = math.inf) -> list[AnyArray]:
         """The results, as new NumPy arrays, or JAX's if they are random keys.
 
         Raises:
@@ -141,7 +141,7 @@ def _elements(equation: Any, types: Types) -> int:
     return sum(like.size for like in likes)
 
 
-def _as_array(value: Value, aval: Any) -> Array:
+def _as_array(value: Value, aval: Any) -> AnyArray:
     if not is_key(aval):
         return np.array(value)
     return jax.random.wrap_key_data(randomness.words_of_key(value), dtype=aval.dtype)

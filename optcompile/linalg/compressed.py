@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hints import flagged_loop
 from optcompile.linalg.colouring import colour_columns, wide_rows
 from optcompile.linalg.indexing import add_at, as_index, max_at, row_numbers, take
@@ -86,34 +86,34 @@ class Pattern:
         widths = np.unique(np.diff(self.marks.indptr))
         return int(widths[0]) if widths.size == 1 else 0
 
-    def row_sums(self, terms: Array) -> Array:
+    def row_sums(self, terms: AnyArray) -> AnyArray:
         """Of a number for each entry."""
         if self._width:
             return terms.reshape(-1, self._width).sum(1)
         return add_at(jnp.zeros(self.shape[0], terms.dtype), self.rows, terms)
 
-    def by_row(self, vector: Array) -> Array:
+    def by_row(self, vector: AnyArray) -> AnyArray:
         """For each entry, the number of `vector` that belongs to its row."""
         return jnp.repeat(vector, self._width) if self._width else take(vector, self.rows)
 
-    def by_column(self, vector: Array) -> Array:
+    def by_column(self, vector: AnyArray) -> AnyArray:
         return take(vector, self.columns)
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["entries"], meta_fields=["pattern"])
 @dataclasses.dataclass(frozen=True)
 class SparseMatrix:
-    entries: Array
+    entries: AnyArray
     pattern: Pattern
 
-    def dot(self, vector: Array) -> Array:
+    def dot(self, vector: AnyArray) -> AnyArray:
         return self.pattern.row_sums(self.entries * self.pattern.by_column(vector))
 
-    def tdot(self, vector: Array) -> Array:
+    def tdot(self, vector: AnyArray) -> AnyArray:
         terms = self.entries * self.pattern.by_row(vector)
         return add_at(jnp.zeros(self.pattern.shape[1], terms.dtype), self.pattern.columns, terms)
 
-    def scaled(self, rows: Array | None = None, columns: Array | None = None) -> "SparseMatrix":
+    def scaled(self, rows: AnyArray | None = None, columns: AnyArray | None = None) -> "SparseMatrix":
         entries = self.entries
         for vector, spread in ((rows, self.pattern.by_row), (columns, self.pattern.by_column)):
             if vector is not None:
@@ -121,28 +121,30 @@ class SparseMatrix:
                 entries = jnp.where(factors == 0, 0, entries * factors)
         return SparseMatrix(entries, self.pattern)
 
-    def map(self, function: Callable[[Array], Array]) -> "SparseMatrix":
+    def map(self, function: Callable[[AnyArray], AnyArray]) -> "SparseMatrix":
         return SparseMatrix(function(self.entries), self.pattern)
 
-    def row_maxima(self) -> Array:
+    def row_maxima(self) -> AnyArray:
         zeros = jnp.zeros(self.pattern.shape[0], self.entries.dtype)
         return max_at(zeros, self.pattern.rows, jnp.abs(self.entries))
 
-    def diagonal(self) -> Array:
+    def diagonal(self) -> AnyArray:
         own = np.flatnonzero(self.pattern.rows == self.pattern.columns)
         zeros = jnp.zeros(self.pattern.shape[0], self.entries.dtype)
         return add_at(zeros, self.pattern.rows[own], take(self.entries, as_index(own)))
 
 
 class _Assembly(NamedTuple):
-    first: Array  # whether the matrix is yet to be assembled
-    entries: Array
-    suspects: Array  # for each check and each range of rows, the row that agrees least
-    doubted: Array  # whether each of those disagrees beyond rounding
-    missed: Array
+    first: AnyArray  # whether the matrix is yet to be assembled
+    entries: AnyArray
+    suspects: AnyArray  # for each check and each range of rows, the row that agrees least
+    doubted: AnyArray  # whether each of those disagrees beyond rounding
+    missed: AnyArray
 
 
-def assembled(pattern: Pattern, forward: Linear, backward: Linear, like: Array) -> tuple[SparseMatrix, Array]:
+def assembled(
+    pattern: Pattern, forward: Linear, backward: Linear, like: AnyArray
+) -> tuple[SparseMatrix, AnyArray]:
     """The matrix, and whether it has an entry outside the pattern.
 
     Two more products are compared with the matrix: one in a random direction, and one with that scaled by
@@ -160,23 +162,23 @@ def assembled(pattern: Pattern, forward: Linear, backward: Linear, like: Array) 
     wide = np.flatnonzero(pattern.wide & (not pattern.symmetric)).astype(np.int32)
     apart = [_images(backward, _indicators(wide[:, None], jnp.arange(height), real))] if wide.size else []
 
-    def coloured(_: Array) -> Array:
+    def coloured(_: AnyArray) -> AnyArray:
         groups = _indicators(jnp.arange(count - _CHECKS)[:, None], pattern.colours, real)
         return jnp.concatenate([groups, checks])
 
-    def outside(suspects: Array) -> Array:
-        def unmarked(row: Array) -> Array:
+    def outside(suspects: AnyArray) -> AnyArray:
+        def unmarked(row: AnyArray) -> AnyArray:
             return SparseMatrix((pattern.rows[:, 0] == row).astype(real), pattern).tdot(ones) == 0
 
         ones = jnp.ones(height, real)
         directions = jnp.where(lax.map(unmarked, suspects), jnp.repeat(checks, ranges, axis=0), 0)
         return jnp.concatenate([directions, jnp.broadcast_to(random, (count - slots, width))])
 
-    def assemble(state: _Assembly, images: Array) -> _Assembly:
+    def assemble(state: _Assembly, images: AnyArray) -> _Assembly:
         flat = jnp.concatenate([x.ravel() for x in (images, *apart)])
         entries = sum(take(flat, index) / len(pattern.sources) for index in pattern.sources)
 
-        def totals(check: Array) -> tuple[Array, Array]:
+        def totals(check: AnyArray) -> tuple[AnyArray, AnyArray]:
             terms = entries * pattern.by_column(check)
             return pattern.row_sums(terms), pattern.row_sums(jnp.abs(terms))
 
@@ -189,11 +191,11 @@ def assembled(pattern: Pattern, forward: Linear, backward: Linear, like: Array) 
         doubted = excess.max(2).ravel() > 0
         return _Assembly(np.False_, entries, suspects.ravel(), doubted, np.False_)
 
-    def confirm(state: _Assembly, images: Array) -> _Assembly:
+    def confirm(state: _Assembly, images: AnyArray) -> _Assembly:
         found = jax.vmap(take)(images[:slots], state.suspects[:, None])
         return state._replace(missed=jnp.any(state.doubted & (found != 0) & jnp.isfinite(found)))
 
-    def trip(state: _Assembly) -> tuple[Array, _Assembly]:
+    def trip(state: _Assembly) -> tuple[AnyArray, _Assembly]:
         images = _images(forward, lax.cond(state.first, coloured, outside, state.suspects))
         new = lax.cond(state.first, assemble, confirm, state, images)
         return state.first & new.doubted.any(), new
@@ -203,11 +205,11 @@ def assembled(pattern: Pattern, forward: Linear, backward: Linear, like: Array) 
     return SparseMatrix(end.entries, pattern), end.missed
 
 
-def _indicators(chosen: Array, labels: Array, dtype: np.dtype) -> Array:
+def _indicators(chosen: AnyArray, labels: AnyArray, dtype: np.dtype) -> AnyArray:
     return jnp.equal(chosen, labels).astype(dtype)
 
 
-def _images(product: Linear, directions: Array) -> Array:
+def _images(product: Linear, directions: AnyArray) -> AnyArray:
     if len(directions) <= _AT_ONCE:
         return jax.vmap(product)(directions)
     return lax.map(product, directions, batch_size=_AT_ONCE)

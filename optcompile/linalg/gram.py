@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.linalg.colouring import equal_rows
 from optcompile.linalg.dense import batched_product
 from optcompile.linalg.indexing import as_index, ranks, take
@@ -58,7 +58,7 @@ class Blocks:
         (block, row, column), entries = self._upper, self._tables[1][:, 0, :, 0]
         return as_index(addresses(*(self._marks.indices[entries[block, x]] for x in (row, column))))
 
-    def products(self, entries: Array, weights: Array) -> Array:
+    def products(self, entries: AnyArray, weights: AnyArray) -> AnyArray:
         """The upper triangle for each block. Both vectors have a zero appended."""
         blocks = take(entries, self._tables[1])
         squares = batched_product(blocks * take(weights, self._tables[0])[..., None], blocks)

@@ -6,7 +6,7 @@
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 
 _IN_RANGE = lax.GatherScatterMode.PROMISE_IN_BOUNDS
 _GATHER = lax.GatherDimensionNumbers((), (0,), (0,))
@@ -18,17 +18,17 @@ def as_index(index: np.ndarray) -> np.ndarray:
     return index.astype(np.int32)[..., None]
 
 
-def take(vector: Array, index: Array) -> Array:
+def take(vector: AnyArray, index: AnyArray) -> AnyArray:
     if not index.size:
         return lax.full(index.shape[:-1], 0, vector.dtype)
     return lax.gather(vector, index, _GATHER, (1,), mode=_IN_RANGE)
 
 
-def add_at(vector: Array, index: Array, terms: Array) -> Array:
+def add_at(vector: AnyArray, index: AnyArray, terms: AnyArray) -> AnyArray:
     return lax.scatter_add(vector, index, terms, _SCATTER, mode=_IN_RANGE) if index.size else vector
 
 
-def max_at(vector: Array, index: Array, terms: Array) -> Array:
+def max_at(vector: AnyArray, index: AnyArray, terms: AnyArray) -> AnyArray:
     return lax.scatter_max(vector, index, terms, _SCATTER, mode=_IN_RANGE) if index.size else vector
 
 

@@ -12,19 +12,19 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 
 
 class LowRank(NamedTuple):
     """With `R` for the diagonal of `reciprocals`, and `C` for the Cholesky factor of `I + Q' R Q`."""
 
-    reciprocals: Array  # of the pivots, and zero for the kept
-    rows: Array  # `inv(C) Q'`
-    kept: Array
-    root: Array  # `inv(C)`
-    schur_root: Array  # the inverse Cholesky factor of the Schur complement
+    reciprocals: AnyArray  # of the pivots, and zero for the kept
+    rows: AnyArray  # `inv(C) Q'`
+    kept: AnyArray
+    root: AnyArray  # `inv(C)`
+    schur_root: AnyArray  # the inverse Cholesky factor of the Schur complement
 
-    def solve(self, vector: Array) -> Array:
+    def solve(self, vector: AnyArray) -> AnyArray:
         coupling, reduced = self.rows[:, self.kept], self.rows @ (self.reciprocals * vector)
         kept = (self.schur_root @ (vector[self.kept] - reduced @ coupling)) @ self.schur_root
         reduced += coupling @ kept
@@ -33,20 +33,20 @@ class LowRank(NamedTuple):
         drift = self.rows @ x - self.root @ (reduced @ self.root)
         return x - self.reciprocals * (drift @ self.rows)
 
-    def terms(self) -> tuple[Array, Array]:
+    def terms(self) -> tuple[AnyArray, AnyArray]:
         """`U` and `V`, for which the inverse is `R - U'U + V'V`."""
         less = self.rows * self.reciprocals
         more = (-self.rows[:, self.kept].T @ less).at[np.arange(self.kept.size), self.kept].set(1)
         return less, self.schur_root @ more
 
 
-def low_rank(pivots: Array, rows: Array, diagonal: Array) -> tuple[LowRank, Array]:
+def low_rank(pivots: AnyArray, rows: AnyArray, diagonal: AnyArray) -> tuple[LowRank, AnyArray]:
     """For `rows`, the transpose of `Q`; and each pivot of the sum over its size before any cancellation.
 
     `diagonal` is that of the sparse matrix, which gave the `pivots`.
     """
 
-    def keep(leverage: Array, _: None) -> tuple[Array, Array]:
+    def keep(leverage: AnyArray, _: None) -> tuple[AnyArray, AnyArray]:
         greatest = lax.argmax(leverage, 0, np.int32)
         return leverage.at[greatest].set(-1), greatest
 
@@ -54,7 +54,7 @@ def low_rank(pivots: Array, rows: Array, diagonal: Array) -> tuple[LowRank, Arra
     leverage, kept = lax.scan(keep, leverage, length=len(rows))
     reciprocals, identity = jnp.where(leverage < 0, 0, 1 / pivots), jnp.eye(len(rows), dtype=rows.dtype)
 
-    def inverse_root(matrix: Array) -> Array:
+    def inverse_root(matrix: AnyArray) -> AnyArray:
         return solve_triangular(lax.linalg.cholesky(matrix, symmetrize_input=False), identity, lower=True)
 
     root = inverse_root(identity + (rows * reciprocals) @ rows.T)

@@ -6,7 +6,7 @@ A matrix is held as `columns`, one in each row.
 import jax.numpy as jnp
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.context import launches_kernels
 from optcompile.base.hints import computed_once
 from optcompile.base.reductions import is_tall, joint_dots, sums_well
@@ -16,7 +16,7 @@ FEW = 16  # unknowns; beyond this the libraries' products and factorisations win
 _SMALL = 1 << 16  # entries in a matrix whose products are left to plain loops
 
 
-def normal_equations(columns: Array, residuals: Array) -> tuple[Array, Array]:
+def normal_equations(columns: AnyArray, residuals: AnyArray) -> tuple[AnyArray, AnyArray]:
     """`J'J` and `J'r`. For few unknowns all sums are one reduction, so that XLA need not store a tall `J`."""
     size, rows = columns.shape
     if not ((is_tall(size, rows) or unrolled.suits(size)) and sums_well(rows, columns.dtype)):
@@ -31,7 +31,7 @@ def normal_equations(columns: Array, residuals: Array) -> tuple[Array, Array]:
     return gram, jnp.stack([sums[i, size] for i in range(size)])
 
 
-def gram_of(columns: Array) -> Array:
+def gram_of(columns: AnyArray) -> AnyArray:
     if len(columns) > FEW or columns.size > _SMALL:
         return columns @ columns.T
     if unrolled.suits(max(columns.shape)):
@@ -42,7 +42,7 @@ def gram_of(columns: Array) -> Array:
     return lax.map(lambda column: (columns * column).sum(1), columns)
 
 
-def times(square: Array, vector: Array, transposed: bool = False) -> Array:
+def times(square: AnyArray, vector: AnyArray, transposed: bool = False) -> AnyArray:
     """A square matrix or its transpose, times a vector."""
     if not unrolled.suits(len(vector)):
         return vector @ square if transposed else square @ vector

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.linalg.dissection import Tree
 from optcompile.linalg.indexing import as_index, ranks, row_numbers
 
@@ -45,7 +45,7 @@ class Stage(NamedTuple):
         return self.fronts * self.pivots * (self.pivots + self.boundary)
 
 
-def front_time(pivots: Array, boundary: Array) -> Array:
+def front_time(pivots: AnyArray, boundary: AnyArray) -> AnyArray:
     size = 1.0 * pivots + boundary
     moves = _PANEL_ENTRY * pivots * size + _UPDATE_ENTRY * boundary * (boundary + 1.0) / 2
     return _FRONT + moves + _MULTIPLICATION * pivots * size**2

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hints import computed_once
 from optcompile.linalg import supernodal
 from optcompile.linalg.colouring import equal_rows
@@ -75,15 +75,15 @@ class Sparse(Structure):
     def __reduce__(self) -> tuple[Any, ...]:
         return analysed, self.patterns
 
-    def jacobian(self, forward: Linear, backward: Linear, like: Array) -> tuple[SparseMatrix, Array]:
+    def jacobian(self, forward: Linear, backward: Linear, like: AnyArray) -> tuple[SparseMatrix, AnyArray]:
         return assembled(self._jacobian, forward, backward, like)
 
-    def hessian(self, product: Linear, like: Array) -> tuple[SparseMatrix, Array]:
+    def hessian(self, product: Linear, like: AnyArray) -> tuple[SparseMatrix, AnyArray]:
         assert self._hessian is not None, "This structure was analysed without a Hessian."
         return assembled(self._hessian, product, product, like)
 
     def factorize(
-        self, jacobian: Any, weights: Array, diagonal: Array, hessian: Any = None
+        self, jacobian: Any, weights: AnyArray, diagonal: AnyArray, hessian: Any = None
     ) -> "SparseFactor":
         schedule, real = self.schedule, jacobian.entries.dtype
         if schedule.entries > _MOST_ADDRESSES:
@@ -111,11 +111,11 @@ class Sparse(Structure):
         margin = jnp.min(jnp.where(ratios > 0, ratios, -1), initial=1)
         return SparseFactor(blocks, middle, jnp.where(margin > 0, margin, np.nan), self)
 
-    def padded(self, vector: Array, filling: float = 0) -> Array:
+    def padded(self, vector: AnyArray, filling: float = 0) -> AnyArray:
         """In the order of elimination."""
         return take(jnp.pad(vector, (0, 1), constant_values=filling), self._order[0])
 
-    def unpadded(self, vector: Array) -> Array:
+    def unpadded(self, vector: AnyArray) -> AnyArray:
         return take(vector, self._order[1])
 
     @functools.cached_property
@@ -168,19 +168,19 @@ def _dense_rows(marks: Any) -> np.ndarray:
 )
 @dataclasses.dataclass(frozen=True)
 class SparseFactor:
-    blocks: list[Array]  # of `L`
-    middle: Array | LowRank  # the inverse of what lies between `L` and `L'`
-    margin: Array
+    blocks: list[AnyArray]  # of `L`
+    middle: AnyArray | LowRank  # the inverse of what lies between `L` and `L'`
+    margin: AnyArray
     structure: Sparse
 
-    def _backward(self, vector: Array) -> Array:
+    def _backward(self, vector: AnyArray) -> AnyArray:
         return self.structure.unpadded(supernodal.backward(self.structure.schedule, self.blocks, vector))
 
-    def solve(self, vector: Array) -> Array:
+    def solve(self, vector: AnyArray) -> AnyArray:
         x = supernodal.forward(self.structure.schedule, self.blocks, self.structure.padded(vector))
         return self._backward(self.middle.solve(x) if isinstance(self.middle, LowRank) else self.middle * x)
 
-    def inverse_diagonal(self) -> Array:
+    def inverse_diagonal(self) -> AnyArray:
         middle = self.middle.reciprocals if isinstance(self.middle, LowRank) else self.middle
         found = self.structure.unpadded(
             supernodal.inverse_diagonal(self.structure.schedule, self.blocks, middle)

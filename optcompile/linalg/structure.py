@@ -9,30 +9,30 @@ import abc
 from collections.abc import Callable, Hashable
 from typing import Protocol, Self
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 
-Linear = Callable[[Array], Array]  # of one vector; it is called under `vmap`
+Linear = Callable[[AnyArray], AnyArray]  # of one vector; it is called under `vmap`
 
 
 class Matrix(Protocol):
     """A pytree, so that a loop can carry it."""
 
-    def dot(self, vector: Array) -> Array:
+    def dot(self, vector: AnyArray) -> AnyArray:
         """The matrix times a vector."""
 
-    def tdot(self, vector: Array) -> Array:
+    def tdot(self, vector: AnyArray) -> AnyArray:
         """Its transpose times a vector."""
 
-    def scaled(self, rows: Array | None = None, columns: Array | None = None) -> Self:
+    def scaled(self, rows: AnyArray | None = None, columns: AnyArray | None = None) -> Self:
         """With each row and column times a factor. A zero clears even an entry that is not finite."""
 
-    def map(self, function: Callable[[Array], Array]) -> Self:
+    def map(self, function: Callable[[AnyArray], AnyArray]) -> Self:
         """With a function that keeps zero at zero, such as `abs`, applied to each entry."""
 
-    def row_maxima(self) -> Array:
+    def row_maxima(self) -> AnyArray:
         """The largest magnitude in each row."""
 
-    def diagonal(self) -> Array:
+    def diagonal(self) -> AnyArray:
         """Of a Hessian."""
 
 
@@ -40,13 +40,13 @@ class Factor(Protocol):
     """A pytree, so that a loop can carry it."""
 
     @property
-    def margin(self) -> Array:
+    def margin(self) -> AnyArray:
         """The least squared pivot over its diagonal entry: at most one, and NaN unless positive definite."""
 
-    def solve(self, vector: Array) -> Array:
+    def solve(self, vector: AnyArray) -> AnyArray:
         """The inverse times a vector."""
 
-    def inverse_diagonal(self) -> Array:
+    def inverse_diagonal(self) -> AnyArray:
         """The diagonal of the inverse."""
 
 
@@ -66,18 +66,18 @@ class Structure(abc.ABC):
     numbers: int
 
     @abc.abstractmethod
-    def jacobian(self, forward: Linear, backward: Linear, like: Array) -> tuple[Matrix, Array]:
+    def jacobian(self, forward: Linear, backward: Linear, like: AnyArray) -> tuple[Matrix, AnyArray]:
         """From products with it and with its transpose; and whether an entry lies outside the pattern.
 
         `like` is any vector that `forward` takes. An entry that is not finite shows no miss.
         """
 
     @abc.abstractmethod
-    def hessian(self, product: Linear, like: Array) -> tuple[Matrix, Array]:
+    def hessian(self, product: Linear, like: AnyArray) -> tuple[Matrix, AnyArray]:
         """The same for the symmetric matrix."""
 
     @abc.abstractmethod
     def factorize(
-        self, jacobian: Matrix, weights: Array, diagonal: Array, hessian: Matrix | None = None
+        self, jacobian: Matrix, weights: AnyArray, diagonal: AnyArray, hessian: Matrix | None = None
     ) -> Factor:
         """Of `hessian + diag(diagonal) + J' diag(weights) J`, for weights that are not negative."""

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.linalg.dense import batched_product
 from optcompile.linalg.indexing import add_at, as_index, take
 from optcompile.linalg.schedule import Schedule, Stage
@@ -22,7 +22,7 @@ from optcompile.linalg.schedule import Schedule, Stage
 _LAPACK_FROM = 17  # pivots in a front
 
 
-def factorized(schedule: Schedule, store: Array, definite: bool) -> tuple[list[Array], Array]:
+def factorized(schedule: Schedule, store: AnyArray, definite: bool) -> tuple[list[AnyArray], AnyArray]:
     """The blocks of each stage, and the diagonal `D`, from the matrix's entries at their addresses.
 
     Unless it is to be `definite`, a pivot may have any sign.
@@ -30,7 +30,9 @@ def factorized(schedule: Schedule, store: Array, definite: bool) -> tuple[list[A
     blocks, pivots = [], []
     for stage, offset, updates in zip(schedule.stages, schedule.offsets, schedule.updates, strict=False):
 
-        def step(store: Array, index: Array, to: Array, stage: Stage = stage, offset: int = offset) -> Any:
+        def step(
+            store: AnyArray, index: AnyArray, to: AnyArray, stage: Stage = stage, offset: int = offset
+        ) -> Any:
             panels = _read(store, offset, index, _panels(stage))
             inverse, pivots, upper = _eliminated(panels, definite)
             multipliers = -upper / pivots[:, :, None]
@@ -46,10 +48,12 @@ def factorized(schedule: Schedule, store: Array, definite: bool) -> tuple[list[A
     return blocks, jnp.concatenate([*pivots, jnp.ones(1, store.dtype)])
 
 
-def forward(schedule: Schedule, blocks: list[Array], vector: Array) -> Array:
+def forward(schedule: Schedule, blocks: list[AnyArray], vector: AnyArray) -> AnyArray:
     """`inv(L)` times a padded vector."""
 
-    def step(start: int, rest: Array, index: Array, block: Array, to: Array) -> tuple[Array, Array]:
+    def step(
+        start: int, rest: AnyArray, index: AnyArray, block: AnyArray, to: AnyArray
+    ) -> tuple[AnyArray, AnyArray]:
         found = (block * _read(rest, start, index, block.shape[:2])[:, :, None]).sum(1)
         own, beyond = jnp.split(found, [block.shape[1]], axis=1)
         return add_at(rest, to, beyond), own
@@ -61,10 +65,12 @@ def forward(schedule: Schedule, blocks: list[Array], vector: Array) -> Array:
     return jnp.concatenate([*parts, jnp.zeros(1, vector.dtype)])
 
 
-def backward(schedule: Schedule, blocks: list[Array], vector: Array) -> Array:
+def backward(schedule: Schedule, blocks: list[AnyArray], vector: AnyArray) -> AnyArray:
     """`inv(L')` times a padded vector."""
 
-    def step(start: int, x: Array, index: Array, block: Array, boundary: Array) -> tuple[Array, None]:
+    def step(
+        start: int, x: AnyArray, index: AnyArray, block: AnyArray, boundary: AnyArray
+    ) -> tuple[AnyArray, None]:
         known = jnp.concatenate([_read(vector, start, index, block.shape[:2]), take(x, boundary)], axis=1)
         return _write(x, start, index, (block * known[:, None]).sum(2)), None
 
@@ -74,7 +80,7 @@ def backward(schedule: Schedule, blocks: list[Array], vector: Array) -> Array:
     return x
 
 
-def inverse_diagonal(schedule: Schedule, blocks: list[Array], middle: Array) -> Array:
+def inverse_diagonal(schedule: Schedule, blocks: list[AnyArray], middle: AnyArray) -> AnyArray:
     """That of `inv(L') diag(middle) inv(L)`, by the recurrence of Takahashi, Fagan and Chin (1973).
 
     From the root down, it finds those entries of the product where the factor has one.
@@ -84,7 +90,11 @@ def inverse_diagonal(schedule: Schedule, blocks: list[Array], middle: Array) -> 
     for stage, start, offset, *tables in reversed(list(stages)):
 
         def step(
-            store: Array, index: Array, block: Array, known: Array, at: Any = (stage, start, offset)
+            store: AnyArray,
+            index: AnyArray,
+            block: AnyArray,
+            known: AnyArray,
+            at: Any = (stage, start, offset),
         ) -> Any:
             stage, start, offset = at
             places = np.zeros((stage.boundary,) * 2, np.int64)
@@ -100,7 +110,7 @@ def inverse_diagonal(schedule: Schedule, blocks: list[Array], middle: Array) -> 
     return take(store, schedule.diagonal)
 
 
-def _eliminated(panels: Array, definite: bool) -> tuple[Array, Array, Array]:
+def _eliminated(panels: AnyArray, definite: bool) -> tuple[AnyArray, AnyArray, AnyArray]:
     """`inv(L11)`, the pivots and `D L21'`, from the upper triangle of `[A11 A12]`."""
     size = panels.shape[1]
     identity = jnp.eye(size, dtype=panels.dtype)
@@ -115,12 +125,14 @@ def _eliminated(panels: Array, definite: bool) -> tuple[Array, Array, Array]:
     return solved[:, :, :size], roots**2, solved[:, :, size:]
 
 
-def _gaussian(panels: Array) -> Array:
+def _gaussian(panels: AnyArray) -> AnyArray:
     """After Gaussian elimination. The columns that it clears take those of `inv(L11)`."""
     _, size, width = panels.shape
     rows, columns = jnp.arange(size)[:, None], jnp.arange(width)
 
-    def step(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def step(
+        index: AnyArray, carry: tuple[AnyArray, AnyArray, AnyArray]
+    ) -> tuple[AnyArray, AnyArray, AnyArray]:
         # It applies the pivot row that the step before read, so that XLA can overwrite the panels.
         panels, multipliers, row = carry
         panels = jnp.where((rows >= index) & (columns == index - 1), 0, panels) - multipliers * row
@@ -133,12 +145,12 @@ def _gaussian(panels: Array) -> Array:
     return lax.fori_loop(0, size, step, start)[0] if size > 1 else panels
 
 
-def _nonzero(pivots: Array) -> Array:
+def _nonzero(pivots: AnyArray) -> AnyArray:
     """Zero becomes a tiny negative number, so that an empty row changes no other and still fails."""
     return jnp.where(pivots == 0, -(float(np.finfo(pivots.dtype).tiny) ** 0.5), pivots)
 
 
-def _take_each(rows: Array, index: Array) -> Array:
+def _take_each(rows: AnyArray, index: AnyArray) -> AnyArray:
     return jax.vmap(take, (0, None))(rows, index)
 
 
@@ -146,7 +158,7 @@ def _panels(stage: Stage) -> tuple[int, int, int]:
     return stage.batch, stage.pivots, stage.pivots + stage.boundary
 
 
-def _read(vector: Array, start: int, index: Array, shape: tuple[int, ...]) -> Array:
+def _read(vector: AnyArray, start: int, index: AnyArray, shape: tuple[int, ...]) -> AnyArray:
     """One of the arrays of that shape which lie in a row from `start`."""
     size = int(np.prod(shape))
     return lax.dynamic_slice(vector, (start + index * size,), (size,), allow_negative_indices=False).reshape(
@@ -154,13 +166,13 @@ def _read(vector: Array, start: int, index: Array, shape: tuple[int, ...]) -> Ar
     )
 
 
-def _write(vector: Array, start: int, index: Array, part: Array) -> Array:
+def _write(vector: AnyArray, start: int, index: AnyArray, part: AnyArray) -> AnyArray:
     """`part` must not depend on what it replaces: jaxlib 0.10 overwrites that while a fused sum reads it."""
     place = start + index * part.size
     return lax.dynamic_update_slice(vector, part.ravel(), (place,), allow_negative_indices=False)
 
 
-def _steps(step: Callable[..., Any], carry: Array, *tables: Array, reverse: bool = False) -> Any:
+def _steps(step: Callable[..., Any], carry: AnyArray, *tables: AnyArray, reverse: bool = False) -> Any:
     """`lax.scan` of `step(carry, index, *rows)`, with no loop for a single step."""
     if len(tables[0]) == 1:
         carry, results = step(carry, 0, *(x[0] for x in tables))

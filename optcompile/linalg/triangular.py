@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hints import computed_once, traced_once, when
 from optcompile.base.trees import anywhere
 from optcompile.linalg import unrolled
@@ -31,14 +31,16 @@ _DEPENDENT = 32  # roundings; a unit column that is this near to the span of the
 class RFactor(NamedTuple):
     """`|J s + r|^2 = |factor @ (norms * s) + qtr|^2 + constant`."""
 
-    factor: Array  # upper triangular, with unit columns; a dependent column has a row of zeros
-    qtr: Array  # Q'r
-    norms: Array  # of the columns of J
-    newton: Array  # `norms * s` at a minimum
-    regular: Array  # whether that is the only one, leaving aside columns of zeros
+    factor: AnyArray  # upper triangular, with unit columns; a dependent column has a row of zeros
+    qtr: AnyArray  # Q'r
+    norms: AnyArray  # of the columns of J
+    newton: AnyArray  # `norms * s` at a minimum
+    regular: AnyArray  # whether that is the only one, leaving aside columns of zeros
 
 
-def triangularize(columns: Array, residuals: Array, gradient: Array, wanted: Array | None = None) -> RFactor:
+def triangularize(
+    columns: AnyArray, residuals: AnyArray, gradient: AnyArray, wanted: AnyArray | None = None
+) -> RFactor:
     """The R factor for the `wanted` rows of `columns`, given `gradient = columns @ residuals`."""
 
     def carefully(_: RFactor) -> RFactor:
@@ -50,7 +52,9 @@ def triangularize(columns: Array, residuals: Array, gradient: Array, wanted: Arr
     return when(doubtful, carefully, model)
 
 
-def by_normal_equations(gram: Array, gradient: Array, wanted: Array | None = None) -> tuple[RFactor, Array]:
+def by_normal_equations(
+    gram: AnyArray, gradient: AnyArray, wanted: AnyArray | None = None
+) -> tuple[RFactor, AnyArray]:
     """The same from the Gram matrix alone, and whether the matrix is too ill-conditioned for that."""
     if wanted is not None:
         gram = jnp.where(wanted & wanted[:, None], gram, np.eye(len(gram), dtype=gram.dtype))
@@ -64,13 +68,13 @@ def by_normal_equations(gram: Array, gradient: Array, wanted: Array | None = Non
 
 
 @traced_once
-def _in_arrays(gram: Array, gradient: Array) -> tuple[RFactor, Array]:
+def _in_arrays(gram: AnyArray, gradient: AnyArray) -> tuple[RFactor, AnyArray]:
     squares, norms = diagonal_of(gram), lax.sqrt(diagonal_of(gram))
     factor, qtr, step, pivots = (_eliminate if len(gram) <= FEW else _cholesky)(gram, gradient)
     return RFactor(factor / norms, qtr, norms, step * norms, np.True_), anywhere(_doubtful(pivots, squares))
 
 
-def _in_scalars(gram: Array, gradient: Array) -> tuple[RFactor, Array]:
+def _in_scalars(gram: AnyArray, gradient: AnyArray) -> tuple[RFactor, AnyArray]:
     rows, zero = unrolled.entries(gram), gram.dtype.type(0)
     lower, pivots, reciprocals = unrolled.cholesky(rows)
     qtr = unrolled.forward(lower, reciprocals, jnp.unstack(gradient))
@@ -86,12 +90,12 @@ def _in_scalars(gram: Array, gradient: Array) -> tuple[RFactor, Array]:
     return model, functools.reduce(operator.or_, map(_doubtful, pivots, squares))
 
 
-def _doubtful(pivots: Array, squares: Array) -> Array:
+def _doubtful(pivots: AnyArray, squares: AnyArray) -> AnyArray:
     info = np.finfo(squares.dtype)
     return ~((pivots > info.eps**_WELL_CONDITIONED * squares) & (squares > info.tiny / info.eps))
 
 
-def dependent(model: RFactor) -> Array:
+def dependent(model: RFactor) -> AnyArray:
     """The columns that lie in the span of the others, to within the precision to the power `_INDISTINCT`."""
     eps, same = np.finfo(model.factor.dtype).eps, np.eye(len(model.qtr), dtype=bool)
     regular = jnp.where(same & (model.factor == 0), jnp.where(model.norms > 0, eps, 1), model.factor)
@@ -101,7 +105,7 @@ def dependent(model: RFactor) -> Array:
     return ((peak > eps**-_INDISTINCT) & (jnp.abs(inverse) > eps ** (1 / 3) * peak)).any(0)
 
 
-def solve(factor: Array, vector: Array, transposed: bool = False) -> Array:
+def solve(factor: AnyArray, vector: AnyArray, transposed: bool = False) -> AnyArray:
     """Solve with an upper triangular matrix or its transpose. The unknown of an empty row is zero."""
     if len(vector) <= FEW:
         return substituted(factor, vector, transposed)
@@ -109,7 +113,7 @@ def solve(factor: Array, vector: Array, transposed: bool = False) -> Array:
     return solve_triangular(factor + jnp.diag(empty), jnp.where(empty, 0, vector), trans=int(transposed))
 
 
-def substituted(factor: Array, vector: Array, transposed: bool = False) -> Array:
+def substituted(factor: AnyArray, vector: AnyArray, transposed: bool = False) -> AnyArray:
     """The same without a library."""
     if unrolled.suits(len(vector)):
         lower = unrolled.transposed(unrolled.entries(factor))
@@ -119,32 +123,32 @@ def substituted(factor: Array, vector: Array, transposed: bool = False) -> Array
         )
     pivots, index = diagonal_of(factor), np.arange(len(vector), dtype=np.uint32)
 
-    def substitute(rest: Array, j: Array) -> tuple[Array, None]:
+    def substitute(rest: AnyArray, j: AnyArray) -> tuple[AnyArray, None]:
         known = rest[j] * inverse_or_zero(pivots[j])
         return jnp.where(index == j, known, rest - known * (factor[j] if transposed else factor[:, j])), None
 
     return lax.scan(substitute, vector, index, reverse=not transposed)[0]
 
 
-def inverse_or_zero(x: Array) -> Array:
+def inverse_or_zero(x: AnyArray) -> AnyArray:
     """`1 / x`, or zero for zero."""
     return jnp.where(x == 0, 0, 1 / x)
 
 
-def diagonal_of(matrix: Array) -> Array:
+def diagonal_of(matrix: AnyArray) -> AnyArray:
     """As a slice, where `jnp.diagonal` gathers."""
     size = matrix.shape[1]
     return lax.slice(matrix.reshape(-1), (0,), (size * size,), (size + 1,))
 
 
-def _eliminate(gram: Array, gradient: Array) -> tuple[Array, Array, Array, Array]:
+def _eliminate(gram: AnyArray, gradient: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray]:
     """Cholesky's factor `R`, `inv(R') gradient`, the step and the squared pivots, in one sweep."""
     size = len(gram)
     j, row, column = np.ogrid[:size, : size + 2, :size]
     # Gauss-Jordan on the transpose. One copy of the gradient is only eliminated forwards, to give `Q'r`.
     changed = (row > j) & np.where(row == size, column > j, column != j)
 
-    def sweep(matrix: Array, pivot: tuple[Any, Array]) -> tuple[Array, None]:
+    def sweep(matrix: AnyArray, pivot: tuple[Any, AnyArray]) -> tuple[AnyArray, None]:
         j, changed = pivot
         pick = lax.index_in_dim if isinstance(j, int) else lax.dynamic_index_in_dim
         row, column = pick(matrix, j, 0), pick(matrix, j, 1)
@@ -163,13 +167,13 @@ def _eliminate(gram: Array, gradient: Array) -> tuple[Array, Array, Array, Array
     return factor, matrix[size] * scaling, -matrix[size + 1] / pivots, pivots
 
 
-def _cholesky(gram: Array, gradient: Array) -> tuple[Array, Array, Array, Array]:
+def _cholesky(gram: AnyArray, gradient: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray]:
     lower = lax.linalg.cholesky(gram, symmetrize_input=False)
     qtr = solve_triangular(lower, gradient, lower=True)
     return lower.T, qtr, -solve_triangular(lower, qtr, lower=True, trans=1), diagonal_of(lower) ** 2
 
 
-def _orthogonalize(columns: Array, residuals: Array) -> RFactor:
+def _orthogonalize(columns: AnyArray, residuals: AnyArray) -> RFactor:
     maxima = jnp.abs(columns).max(1)
     columns = columns * inverse_or_zero(maxima)[:, None]  # so that no square overflows or underflows
     lengths = lax.sqrt((columns * columns).sum(1))
@@ -179,7 +183,7 @@ def _orthogonalize(columns: Array, residuals: Array) -> RFactor:
     return RFactor(factor, qtr, maxima * lengths, -solve(factor, qtr), regular)
 
 
-def _householder(columns: Array, residuals: Array) -> tuple[Array, Array]:
+def _householder(columns: AnyArray, residuals: AnyArray) -> tuple[AnyArray, AnyArray]:
     """LAPACK's method is the faster, but gives a dependent column a row that is not empty."""
     size, upper = len(columns), jnp.linalg.qr(jnp.vstack([columns, residuals]).T, mode="r")
     square = jnp.pad(upper[:size], ((0, max(0, size - len(upper))), (0, 0)))
@@ -188,11 +192,13 @@ def _householder(columns: Array, residuals: Array) -> tuple[Array, Array]:
     return when(dependent, lambda _: gram_schmidt(upper[:, :-1].T, upper[:, -1]), (factor, qtr))
 
 
-def gram_schmidt(columns: Array, residuals: Array) -> tuple[Array, Array]:
+def gram_schmidt(columns: AnyArray, residuals: AnyArray) -> tuple[AnyArray, AnyArray]:
     """The modified Gram-Schmidt process, on unit columns."""
     index, least = np.arange(len(columns), dtype=np.uint32), _DEPENDENT * np.finfo(columns.dtype).eps
 
-    def project(rest: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    def project(
+        rest: tuple[AnyArray, AnyArray], j: AnyArray
+    ) -> tuple[tuple[AnyArray, AnyArray], tuple[AnyArray, AnyArray]]:
         columns, residuals = rest
         length = lax.sqrt((columns[j] * columns[j]).sum())
         axis = columns[j] * jnp.where(length > least, 1 / length, 0)

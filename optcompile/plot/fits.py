@@ -9,7 +9,7 @@ import numpy as np
 import scipy.special
 
 from optcompile.base import checks
-from optcompile.base.arrays import Array, Leaves, PyTree, cast
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast
 from optcompile.base.context import precision
 from optcompile.base.modes import AUTO
 from optcompile.batch.arguments import Batch
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-CurveFunction = Callable[[PyTree, Array], Array]
+CurveFunction = Callable[[PyTree, AnyArray], AnyArray]
 
 _EVEN_POINTS = 400  # of a curve, beside those that divide the gaps between the data
 _MOST_DIVISIONS, _MOST_POINTS = 8, 4000
@@ -151,7 +151,7 @@ def _evaluate(
 ) -> tuple[np.ndarray, np.ndarray]:
     """A row for each function, and the standard errors of the first."""
 
-    def values(u: PyTree) -> dict[int, Array]:
+    def values(u: PyTree) -> dict[int, AnyArray]:
         return {index: function(u, x) for index, function in enumerate(functions)}
 
     if isinstance(result, Uncertainty):
@@ -275,7 +275,7 @@ def _check_own_data(problem: CurveFitProblem, data: _Data, result: Uncertainty |
     check_own_data(np.asarray(claimed), found, rounding * (rounding + np.sqrt(2 * np.abs(found))))
 
 
-def _objective(objective: Objective, u: Leaves) -> Array:
+def _objective(objective: Objective, u: Leaves) -> AnyArray:
     return objective.call("value", u).value
 
 

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def refuse_batch(name: str, per_fit: Array) -> None:
+def refuse_batch(name: str, per_fit: AnyArray) -> None:
     if np.ndim(per_fit):
         raise ValueError(
             f"{name} holds a batch of {np.size(per_fit):,} fits; pick one with an index, as in [0]."

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, leaf_names
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, is_inexact, leaf_names
 from optcompile.base.context import is_tracer
 from optcompile.base.ordering import map_in_order, order_like
 from optcompile.base.trees import nodes_of
@@ -75,7 +75,7 @@ class _PlainCaller(Caller):
             return map_in_order(lambda x: np.asarray(x) if is_labelled(x) else x, super()._call(*args))
 
 
-def _if_numpy(value: Array, tracer: Array) -> Array:
+def _if_numpy(value: AnyArray, tracer: AnyArray) -> AnyArray:
     return tracer if isinstance(value, jax.Array) else value
 
 
@@ -112,7 +112,7 @@ def check_agreement(caller: Caller, roots: Roots, own: PyTree, box: tuple[Leaves
                 _compare(label, root, references.get(name), args, thorough, large)
 
 
-def _is_at_hand(array: Array, like: Array) -> bool:
+def _is_at_hand(array: AnyArray, like: AnyArray) -> bool:
     """Whether its values can be read without a program, as to gather it or to take a batch from it."""
     if not isinstance(array, jax.Array):
         return True
@@ -229,6 +229,6 @@ def _coarsest(function: Function) -> float:
     return max(float(jnp.finfo(x).eps) for x in types if jnp.issubdtype(x, jnp.inexact))
 
 
-def _nudged(array: Array, eps: float) -> Array:
+def _nudged(array: AnyArray, eps: float) -> AnyArray:
     factors = 1 + _ROUNDINGS * eps * np.random.default_rng(1).uniform(-1, 1, array.shape)
     return np.asarray(np.asarray(array) * factors, array.dtype)

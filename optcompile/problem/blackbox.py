@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from optcompile.base import checks
-from optcompile.base.arrays import Array, Leaves, is_inexact, real_dtype, spec
+from optcompile.base.arrays import AnyArray, Leaves, is_inexact, real_dtype, spec
 from optcompile.base.context import is_tracer
 from optcompile.problem.conversion import numeric_shape, read_array
 from optcompile.problem.fingerprint import equations, freeze
@@ -136,7 +136,7 @@ class Call:
         coarsest = max(float(jnp.finfo(x.dtype).eps) for x in self.likes)
         return coarsest**_TRUSTED if self.box.accuracy is None else max(self.box.accuracy, coarsest)
 
-    def __call__(self, *words: Array) -> Leaves:
+    def __call__(self, *words: AnyArray) -> Leaves:
         box, results = self.box, [np.full(x.shape, np.nan, x.dtype) for x in self.likes]
         with box.lock:
             token = _lent.set(box.taken)
@@ -150,7 +150,7 @@ class Call:
                 _lent.reset(token)
         return [_as_words(x) for x in results]
 
-    def _results(self, words: tuple[Array, ...]) -> Leaves:
+    def _results(self, words: tuple[AnyArray, ...]) -> Leaves:
         arrays = [_from_words(np.asarray(x), like) for x, like in zip(words, self.given, strict=True)]
         tree, results = self.box.evaluate(self.template, arrays)
         if tree == self.tree and all(
@@ -219,7 +219,7 @@ def _with_numbers(template: Template, arrays: Leaves) -> Template:
     return template._replace(statics=tuple(next(supply) if x is ... else x for x in template.statics))
 
 
-def _as_words(x: Array) -> Array:
+def _as_words(x: AnyArray) -> AnyArray:
     """A callback may run in a thread where 64-bit mode is off, so wide numbers travel in 32-bit words."""
     if x.dtype.itemsize < 8 or x.dtype == np.complex64:
         return x
@@ -229,7 +229,7 @@ def _as_words(x: Array) -> Array:
     return jnp.concatenate([lax.bitcast_convert_type(part, np.uint32) for part in parts], axis=-1)
 
 
-def _from_words(words: Array, like: Any) -> Array:
+def _from_words(words: AnyArray, like: Any) -> AnyArray:
     if like.dtype.itemsize < 8 or like.dtype == np.complex64:
         return words
     if isinstance(words, np.ndarray):

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from optcompile.base.arrays import (
-    Array,
+    AnyArray,
     Leaves,
     PyTree,
     flatten_real,
@@ -66,7 +66,7 @@ def checked_limits(
     return [low for low, _ in pairs], [high for _, high in pairs]
 
 
-def round_inwards(low: Array, high: Array, dtype: np.dtype) -> tuple[Array, Array]:
+def round_inwards(low: AnyArray, high: AnyArray, dtype: np.dtype) -> tuple[AnyArray, AnyArray]:
     """The limits in `dtype`, never wider than as given: a bound is hard to the last bit."""
     xp, real = namespace(low, high), real_dtype(dtype)
     low, high = xp.asarray(low), xp.asarray(high)
@@ -74,7 +74,7 @@ def round_inwards(low: Array, high: Array, dtype: np.dtype) -> tuple[Array, Arra
         near_low, near_high = low.astype(real, copy=False), high.astype(real, copy=False)
     if max(low.dtype.itemsize, high.dtype.itemsize) > real.itemsize:
 
-        def nudged(value: Array, outside: Array, towards: float) -> Array:
+        def nudged(value: AnyArray, outside: AnyArray, towards: float) -> AnyArray:
             fixed = value if xp is np else jax.lax.stop_gradient(value)  # nextafter has no derivative
             with np.errstate(invalid="ignore"):
                 return value + xp.where(
@@ -141,7 +141,9 @@ def check_fixed(model: Model, inputs: Inputs) -> None:
             )
 
 
-def read_constraint_bounds(lower: PyTree, upper: PyTree, like: PyTree, real: np.dtype) -> tuple[Array, Array]:
+def read_constraint_bounds(
+    lower: PyTree, upper: PyTree, like: PyTree, real: np.dtype
+) -> tuple[AnyArray, AnyArray]:
     """`lcons` and `ucons` as vectors, for constraints shaped `like` this."""
     tree = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, real), like)
     if jax.tree.leaves(tree)[0] is tree and tree.shape == ():  # one constraint, with limits as [0.0]
@@ -155,7 +157,7 @@ def read_constraint_bounds(lower: PyTree, upper: PyTree, like: PyTree, real: np.
     return flatten_real(lows, real, xp), flatten_real(highs, real, xp)
 
 
-def read_multipliers(given: PyTree, like: PyTree, real: np.dtype) -> Array:
+def read_multipliers(given: PyTree, like: PyTree, real: np.dtype) -> AnyArray:
     """`multipliers` as a vector, for constraints shaped `like` this."""
     leaves = spread(given, like, 0.0, "multipliers", "cons(u, p)")
     xp = namespace(*leaves)

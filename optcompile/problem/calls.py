@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, flatten_real, is_inexact, unflatten_real
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, flatten_real, is_inexact, unflatten_real
 from optcompile.base.context import precision, x64_enabled
 from optcompile.base.ordering import check_order, map_in_order
 from optcompile.problem import jacobian
@@ -165,7 +165,7 @@ class Caller:
             return grad
         return unflatten_real(self.ties.pulled_back(u, flatten_real(grad, self.real)[:, None])[:, 0], u)
 
-    def _jac(self, residual: PyTree, u: Leaves, *rest: Leaves) -> Array:
+    def _jac(self, residual: PyTree, u: Leaves, *rest: Leaves) -> AnyArray:
         given = self._call("jac", u, *rest)
         columns = jacobian.read_columns(given, residual, self.unknowns.tree, self.real)
         return self.ties.pulled_back(u, columns) if self.ties else columns
@@ -184,7 +184,7 @@ class Caller:
         return [jnp.asarray(product, self.real).reshape(v[0].shape)]
 
 
-def first_batch(array: Array, like: Array) -> Array:
+def first_batch(array: AnyArray, like: AnyArray) -> AnyArray:
     """Of `Minibatches`, or of a block of a `Stream`. Any other array is itself."""
     array = array[0] if array.ndim > like.ndim else array
     return array if array.shape == like.shape else array[: like.shape[0]]
@@ -204,7 +204,7 @@ def _accepts(fn: Callable[..., Any], count: int, unknown: bool = False) -> bool:
     return True
 
 
-def _cast_state(new: Any, dtype: Any) -> Array:
+def _cast_state(new: Any, dtype: Any) -> AnyArray:
     new = new if isinstance(new, jax.Array) else jnp.asarray(new)
     if new.dtype != dtype and jnp.issubdtype(new.dtype, jnp.inexact) != jnp.issubdtype(dtype, jnp.inexact):
         raise TypeError(
@@ -213,7 +213,7 @@ def _cast_state(new: Any, dtype: Any) -> Array:
     return cast(new, dtype)
 
 
-def _scalar(result: Any) -> Array:
+def _scalar(result: Any) -> AnyArray:
     if not is_operand(result):
         raise TypeError(
             f"f must return a scalar, but returned {type(result).__name__}. For extra outputs pass "

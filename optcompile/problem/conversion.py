@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, is_array, is_key, namespace
+from optcompile.base.arrays import AnyArray, is_array, is_key, namespace
 from optcompile.base.context import is_tracer
 
 _WIDEST = {"f": np.dtype(float), "c": np.dtype(complex)}  # that XLA has
@@ -58,7 +58,7 @@ def read_columns(table: Any, name: str) -> dict[Any, Any]:
     return {column: table[column] for column in names}
 
 
-def read_array(value: Any, name: str, copy: bool = True) -> Array:
+def read_array(value: Any, name: str, copy: bool = True) -> AnyArray:
     """An array of numbers or booleans that JAX takes. Later writes to `value` cannot reach a `copy`.
 
     What pandas marks as missing becomes NaN.

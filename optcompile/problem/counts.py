@@ -7,7 +7,7 @@ less that of a perfect model (Baker and Cousins, 1984). A residual is its signed
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, cast
+from optcompile.base.arrays import AnyArray, Leaves, cast
 from optcompile.problem.losses import LeastSquaresTraces
 from optcompile.problem.tracing import Data
 
@@ -32,7 +32,7 @@ class CountTraces(LeastSquaresTraces):
         return [jnp.where(empty, jnp.sqrt(2 * (mean + _OFFSET)), residual)], [square]
 
 
-def _signed_root(mean: Array, counts: Array) -> Array:
+def _signed_root(mean: AnyArray, counts: AnyArray) -> AnyArray:
     """It is smooth where the two are equal."""
     excess = (mean - counts) / counts
     near = jnp.abs(excess) < _SERIES_BELOW
@@ -41,7 +41,7 @@ def _signed_root(mean: Array, counts: Array) -> Array:
         jnp.where(near, 1, excess),
         jnp.where(near, 2, mean / counts),
     )
-    series: Array = 0.0
+    series: AnyArray = 0.0
     for power in reversed(range(_TERMS)):
         series = 2 / (power + 2) - small * series
     root = jnp.sqrt(counts * jnp.where(near, series, 2 * (large - jnp.log(ratio))))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base import checks
-from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, namespace
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, is_inexact, namespace
 from optcompile.base.ordering import map_in_order
 from optcompile.base.units import check_units, units_in
 from optcompile.problem.conversion import column_names, is_masked, numeric_shape
@@ -33,8 +33,8 @@ class Observations(NamedTuple):
     """The `p` of a `CurveFitProblem`. What is missing is NaN."""
 
     x: PyTree
-    y: Array
-    sigma: Array | None
+    y: AnyArray
+    sigma: AnyArray | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ class _Residual:
     model: Callable[..., Any]
     noise: str
 
-    def __call__(self, u: PyTree, p: Observations) -> Array:
+    def __call__(self, u: PyTree, p: Observations) -> AnyArray:
         curve = call_user("model", self.model, u, p.x)
         if not (is_operand(curve) or numeric_shape(curve)):
             raise TypeError(f"model must return one array, shaped like y, not {curve!r:.60}.")
@@ -86,13 +86,13 @@ class CurveFitProblem(LeastSquaresProblem):
         2.0
     """
 
-    _present: Array | None = None  # which points have all their data; None if all do
+    _present: AnyArray | None = None  # which points have all their data; None if all do
     _labels: Mapping[str, list[Axis]] = {}  # that came with the data, by argument
     _units: Mapping[str, list[Any]] = {}  # likewise
 
     def __init__(
         self,
-        model: Callable[[PyTree, PyTree], Array],
+        model: Callable[[PyTree, PyTree], AnyArray],
         u0: PyTree,
         x: PyTree,
         y: Any,
@@ -109,7 +109,7 @@ class CurveFitProblem(LeastSquaresProblem):
         super().__init__(residual, u0, _with_labels(p, x), **options)
 
     @property
-    def model(self) -> Callable[[PyTree, PyTree], Array]:
+    def model(self) -> Callable[[PyTree, PyTree], AnyArray]:
         return self.residual.model
 
     @property
@@ -121,11 +121,11 @@ class CurveFitProblem(LeastSquaresProblem):
         return self.p.x
 
     @property
-    def y(self) -> Array:
+    def y(self) -> AnyArray:
         return self.p.y
 
     @property
-    def sigma(self) -> Array | None:
+    def sigma(self) -> AnyArray | None:
         return self.p.sigma
 
     def remake(self, **changes: Any) -> Self:
@@ -169,7 +169,7 @@ class CurveFitProblem(LeastSquaresProblem):
     def _masked(self) -> bool:
         return True  # so that data with gaps compile nothing new
 
-    def _read_loss(self, model: Model) -> tuple[Array, Leaves]:
+    def _read_loss(self, model: Model) -> tuple[AnyArray, Leaves]:
         scale, masks = super()._read_loss(model)
         mask = masks[0] if masks else np.ones(self.y.shape, bool)
         return scale, [mask if self._present is None else self._present & mask]
@@ -188,7 +188,7 @@ class _InBatch(CurveFitProblem):
 
 def stacked_curves(
     problem: CurveFitProblem, given: Mapping[str, Any]
-) -> tuple[CurveFitProblem, Observations, Array | None]:
+) -> tuple[CurveFitProblem, Observations, AnyArray | None]:
     """For the arguments `given` to a batch: one fit's problem, the `p` of all, and their points with data."""
     if "sigma" in given and problem.sigma is None:
         problem = problem.remake(sigma=1.0)
@@ -257,14 +257,14 @@ def _with_labels(p: Observations, x: PyTree) -> Observations:
     return p._replace(x=map_in_order(_filled, x)) if any(map(is_labelled, jax.tree.leaves(x))) else p
 
 
-def _as_one_number(sigma: Array | None) -> Array | None:
+def _as_one_number(sigma: AnyArray | None) -> AnyArray | None:
     """If it is the same for all points, so that it also serves other ones."""
     if isinstance(sigma, np.ndarray) and np.all(sigma == sigma.flat[0]):
         return np.asarray(sigma.flat[0])
     return sigma
 
 
-def _broadcast(sigma: Array, shape: tuple[int, ...], y: tuple[int, ...]) -> Array:
+def _broadcast(sigma: AnyArray, shape: tuple[int, ...], y: tuple[int, ...]) -> AnyArray:
     if sigma.ndim and (
         sigma.ndim != len(shape) or any(n not in (1, m) for n, m in zip(sigma.shape, shape, strict=True))
     ):
@@ -306,7 +306,7 @@ def _check_values(p: Observations, noise: str) -> None:
         )
 
 
-def _present(p: Observations, one: Observations) -> Array | None:
+def _present(p: Observations, one: Observations) -> AnyArray | None:
     """The points that have all their data, or None if all do. `one` has the shapes of a single fit."""
     shape, gaps = one.y.shape, []
     for array, like in zip(jax.tree.leaves(p), jax.tree.leaves(one), strict=False):
@@ -321,7 +321,7 @@ def _present(p: Observations, one: Observations) -> Array | None:
     return ~functools.reduce(lambda a, b: a | b, gaps) if gaps else None
 
 
-def _by_point(flags: Array, own: tuple[int, ...], shape: tuple[int, ...]) -> Array | None:
+def _by_point(flags: AnyArray, own: tuple[int, ...], shape: tuple[int, ...]) -> AnyArray | None:
     """Flags of an array that has the shape `own` in one fit, for each point; None if it is not by point."""
     fits, extra = flags.shape[: flags.ndim - len(own)], len(own) - len(shape)
     if extra > 0 and own[extra:] == shape:  # a row for each variable

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, is_array, leaf_names
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, is_array, leaf_names
 from optcompile.base.checks import check_count, check_flag
 from optcompile.base.context import is_tracer
 from optcompile.base.hints import computed_once
@@ -193,7 +193,9 @@ class Feed(NamedTuple):
     def steps_per_epoch(self) -> int:
         return -(-(self.length or 0) // self.batch_size)
 
-    def draw(self, arrays: list[Array], seed: Array, iteration: Array, sharded: bool) -> list[Array]:
+    def draw(
+        self, arrays: list[AnyArray], seed: AnyArray, iteration: AnyArray, sharded: bool
+    ) -> list[AnyArray]:
         """The batch for an iteration. For a stream, `seed` is the iteration at which the block starts."""
         iteration = iteration.astype(np.uint32)
         if self.length is None:

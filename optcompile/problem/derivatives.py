@@ -29,7 +29,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from optcompile.base.arrays import (
-    Array,
+    AnyArray,
     Leaves,
     PyTree,
     cast,
@@ -121,13 +121,18 @@ class Traces:
         least_sizes = 0.0 if data.domain is None else data.domain.sizes
         region = Region(jnp.minimum(low, x), jnp.maximum(high, x), least_sizes)
 
-        def flat(x: Array) -> Array:
+        def flat(x: AnyArray) -> AnyArray:
             return function(unflatten_real(x, u))
 
         return Samples(flat, x, flat(x), region, self.eps)
 
     def _hvp_from_values(
-        self, value: Callable[[Leaves], Array], u: Leaves, data: Data, v: Leaves, box: tuple[Leaves, Leaves]
+        self,
+        value: Callable[[Leaves], AnyArray],
+        u: Leaves,
+        data: Data,
+        v: Leaves,
+        box: tuple[Leaves, Leaves],
     ) -> Leaves:
         """For a black box. Its gradients are differences already, whose steps vary from point to point."""
         return unflatten_real(
@@ -141,19 +146,19 @@ class Traces:
         data: Data,
         v: Leaves,
         box: tuple[Leaves, Leaves],
-        stretch: Array = 1.0,
+        stretch: AnyArray = 1.0,
     ) -> Leaves:
         """For a gradient that has no derivative of its own."""
         samples = self._samples(lambda u: flatten_real(gradient(u), self.real), u, data, box)
         direction = jnp.where(samples.region.low < samples.region.high, flatten_real(v, self.real), 0)
 
-        def along(vector: Array) -> Array:
+        def along(vector: AnyArray) -> AnyArray:
             """The entries of a gradient differ in their units, but the terms of this sum do not."""
             return jnp.abs(jnp.where(direction != 0, vector * direction, 0).sum())
 
         return unflatten_real(jacobian_product(samples._replace(norm=along), direction, stretch), u)
 
-    def _signed(self, x: Array) -> Array:
+    def _signed(self, x: AnyArray) -> AnyArray:
         return -x if self.sense == "max" else x
 
     def _value(self) -> Function:
@@ -186,7 +191,7 @@ class Traces:
     def pullback_of(self, base: str) -> Function:
         """Products with the transposed Jacobian of the vector `base`."""
 
-        def pullback(way: Callable[..., Any], cons: Callable[..., Array], u: Leaves, *rest: Any) -> Leaves:
+        def pullback(way: Callable[..., Any], cons: Callable[..., AnyArray], u: Leaves, *rest: Any) -> Leaves:
             data, state, multipliers = rest
             return way(lambda u: (jnp.sum(multipliers * cons(u, data, state)), None), u)[0]
 
@@ -199,17 +204,17 @@ class Traces:
     def pushforward_of(self, base: str, pullback: str) -> Function:
         """Products with the Jacobian of the vector `base`: by forward mode, or by transposing `pullback`."""
 
-        def forward(fn: Callable[..., Array], u: Leaves, data: Data, state: Leaves, v: Leaves) -> Array:
+        def forward(fn: Callable[..., AnyArray], u: Leaves, data: Data, state: Leaves, v: Leaves) -> AnyArray:
             return jax.jvp(lambda u: fn(u, data, state), (u,), (v,))[1]
 
-        def along(weights: Array, pull: Callable[..., Leaves], *args: Any) -> Array:
+        def along(weights: AnyArray, pull: Callable[..., Leaves], *args: Any) -> AnyArray:
             *at, v = args
             return flatten_real(pull(*at, weights), self.real) @ flatten_real(v, self.real)
 
-        def transposed(*args: Any) -> Array:
+        def transposed(*args: Any) -> AnyArray:
             return jax.grad(along)(jnp.zeros(self[base].output.shape, self.real), *args)
 
-        def by_rows(*args: Any) -> Array:  # for a pullback that JAX cannot transpose, such as a callback
+        def by_rows(*args: Any) -> AnyArray:  # for a pullback that JAX cannot transpose, such as a callback
             rows = jnp.arange(self[base].output.size)
             return jax.lax.map(lambda row: along((rows == row).astype(self.real), *args), rows)
 
@@ -229,7 +234,9 @@ class Traces:
             v, box, multipliers = rest
             return self._hvp_from_gradients(lambda u: pull(u, data, state, multipliers), u, data, v, box)
 
-        def by_values(cons: Callable[..., Array], u: Leaves, data: Data, state: Leaves, *rest: Any) -> Leaves:
+        def by_values(
+            cons: Callable[..., AnyArray], u: Leaves, data: Data, state: Leaves, *rest: Any
+        ) -> Leaves:
             v, box, multipliers = rest
             return self._hvp_from_values(
                 lambda u: jnp.sum(multipliers * cons(u, data, state)), u, data, v, box
@@ -267,7 +274,7 @@ class Traces:
             return product, stretch
 
         def by_values(value: Callable[..., Any], u: Leaves, data: Data, state: Leaves, *rest: Any) -> Any:
-            def counted(u: Leaves) -> Array:
+            def counted(u: Leaves) -> AnyArray:
                 return checkpoint_name(value(u, data, state).value, "optcompile.value")
 
             v, box, _ = rest
@@ -303,20 +310,20 @@ class Traces:
         ) from failures[0]
 
     def forward_jacobian(
-        self, fn: Callable[[Leaves], tuple[Array, PyTree]], u: Leaves, tall: bool = False
-    ) -> tuple[Array, PyTree]:
+        self, fn: Callable[[Leaves], tuple[AnyArray, PyTree]], u: Leaves, tall: bool = False
+    ) -> tuple[AnyArray, PyTree]:
         """The derivatives of `fn`'s first result, one row for each real unknown, and its second result."""
         vector = flatten_real(u, self.real)
 
-        def row(direction: Array) -> tuple[Array, PyTree]:
+        def row(direction: AnyArray) -> tuple[AnyArray, PyTree]:
             return jax.jvp(fn, (u,), (unflatten_real(direction, u),), has_aux=True)[1:]
 
         axes = jnp.eye(vector.size, dtype=self.real)
         return jax.vmap(row, out_axes=(0, None))(kept_in_loop(axes, vector) if tall else axes)
 
     def vjp(
-        self, fn: Callable[[Leaves], tuple[Array, PyTree]], u: Leaves
-    ) -> tuple[Array, Callable[[Array], Leaves], PyTree]:
+        self, fn: Callable[[Leaves], tuple[AnyArray, PyTree]], u: Leaves
+    ) -> tuple[AnyArray, Callable[[AnyArray], Leaves], PyTree]:
         """`fn`'s first result, the map from weights on it to their uphill gradient, and its second."""
         result, pull, rest = jax.vjp(fn, u, has_aux=True)
         if self.masked:

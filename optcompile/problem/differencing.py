@@ -12,12 +12,12 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from optcompile.base.arrays import Array, Leaves, PyTree, flatten_real, is_inexact, unflatten_real
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, flatten_real, is_inexact, unflatten_real
 from optcompile.problem.finite_differences import LEAST_SIZE, Region, Samples, jacobian_rows, largest_entry
 from optcompile.problem.tracing import Domain, Evaluation, Function
 
 
-def least_sizes(u0: Leaves, real: np.dtype) -> Array:
+def least_sizes(u0: Leaves, real: np.dtype) -> AnyArray:
     """The least size of each real unknown, for a `Domain`."""
     start = np.abs(flatten_real(list(map(np.asarray, u0)), real, np))
     return LEAST_SIZE * np.where(start == 0, 1, start)
@@ -30,11 +30,11 @@ def differenced(
     residuals = isinstance(root.output, Evaluation) and root.output.residual is not None
     likes = root.args[0]
 
-    def evaluate(x: Array, consts: Leaves, rest: PyTree) -> PyTree:
+    def evaluate(x: AnyArray, consts: Leaves, rest: PyTree) -> PyTree:
         return root(consts, unflatten_real(x, likes), *rest)
 
     @jax.custom_jvp
-    def function(x: Array, consts: Leaves, rest: PyTree, domain: Domain) -> PyTree:
+    def function(x: AnyArray, consts: Leaves, rest: PyTree, domain: Domain) -> PyTree:
         return evaluate(x, consts, rest)
 
     def rule(primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
@@ -44,7 +44,7 @@ def differenced(
         out = evaluate(x, consts, rest)
         here = flatten_real(_varying(out), real)
 
-        def results(x: Array) -> Array:
+        def results(x: AnyArray) -> AnyArray:
             vector = flatten_real(_varying(evaluate(x, consts, rest)), real)
             if isinstance(out, Evaluation):
                 checkpoint_name(vector[0], "optcompile.value")  # counted among `fevals`
@@ -66,7 +66,7 @@ def differenced(
     return function(inside, consts, rest, domain._replace(low=[low], high=[high]))
 
 
-def _limits(domain: Domain, real: np.dtype) -> tuple[Array, Array]:
+def _limits(domain: Domain, real: np.dtype) -> tuple[AnyArray, AnyArray]:
     return flatten_real(domain.low, real), flatten_real(domain.high, real)
 
 
@@ -83,6 +83,6 @@ def _tangent(out: PyTree, leaves: Leaves) -> PyTree:
     return zeros._replace(value=value, residual=residual)
 
 
-def _largest_residual(results: Array) -> Array:
+def _largest_residual(results: AnyArray) -> AnyArray:
     """The residuals follow the value."""
     return largest_entry(results[1:])

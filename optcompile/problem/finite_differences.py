@@ -24,7 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.trees import select
 
 LEAST_SIZE = 0.1  # of an unknown, relative to its start: this spares one that passes zero a second sweep
@@ -48,22 +48,22 @@ _MOST_NOISE = 1 / 2  # a larger departure from a parabola is taken for a narrow 
 class Region(NamedTuple):
     """Where a function may be evaluated. Each field is a number, or has one for each unknown."""
 
-    low: Array = -np.inf
-    high: Array = np.inf
-    least_sizes: Array = 0.0
+    low: AnyArray = -np.inf
+    high: AnyArray = np.inf
+    least_sizes: AnyArray = 0.0
 
-    def sizes(self, x: Array) -> Array:
+    def sizes(self, x: AnyArray) -> AnyArray:
         """What a first step is relative to."""
         sizes = jnp.maximum(jnp.abs(x), self.least_sizes)
         return jnp.where(sizes > 0, sizes, 1)
 
-    def room(self, x: Array, direction: Array) -> Array:
+    def room(self, x: AnyArray, direction: AnyArray) -> AnyArray:
         """For each unknown, the step along a direction that takes it to its bound."""
         distance = jnp.where(direction > 0, self.high - x, x - self.low)
         return jnp.where(direction == 0, np.inf, distance / jnp.abs(direction))
 
 
-def largest_entry(vector: Array) -> Array:
+def largest_entry(vector: AnyArray) -> AnyArray:
     """The norm for results that share a unit. It passes over NaN, which masked data leave."""
     return jnp.where(jnp.isnan(vector), 0, jnp.abs(vector)).max(initial=0)
 
@@ -71,14 +71,16 @@ def largest_entry(vector: Array) -> Array:
 class Samples(NamedTuple):
     """A function of a real vector, around the point `x`."""
 
-    function: Callable[[Array], Array]
-    x: Array
-    here: Array  # `function(x)`
+    function: Callable[[AnyArray], AnyArray]
+    x: AnyArray
+    here: AnyArray  # `function(x)`
     region: Region
     eps: float  # the relative error of the results
-    norm: Callable[[Array], Array] = largest_entry  # with `jnp.abs`, each result gets a step of its own
+    norm: Callable[[AnyArray], AnyArray] = largest_entry  # with `jnp.abs`, each result gets a step of its own
     purpose: Literal["forward", "slope", "curvature"] = "slope"  # the first allows a forward difference
-    coarse: Array = np.False_  # whether to keep to the first parabola, since shorter steps would meet jumps
+    coarse: AnyArray = (
+        np.False_
+    )  # whether to keep to the first parabola, since shorter steps would meet jumps
 
     @property
     def relative_step(self) -> float:
@@ -88,22 +90,22 @@ class Samples(NamedTuple):
 class Estimate(NamedTuple):
     """Of a derivative along a line. All but `slope` are shaped like the norm of the results."""
 
-    slope: Array
-    step: Array  # the longest that it rests on
-    error: Array  # relative; zero once it is settled, and infinite unless it is plausible
-    signal: Array  # the largest change of the function; for a curvature, that beyond a straight line
+    slope: AnyArray
+    step: AnyArray  # the longest that it rests on
+    error: AnyArray  # relative; zero once it is settled, and infinite unless it is plausible
+    signal: AnyArray  # the largest change of the function; for a curvature, that beyond a straight line
 
 
 # Derivatives
 
 
-def jacobian_rows(samples: Samples, wanted: Array) -> Array:
+def jacobian_rows(samples: Samples, wanted: AnyArray) -> AnyArray:
     """The derivative by each unknown. It is zero, and takes no call, for one that is held or not `wanted`."""
     rows = jnp.zeros((samples.x.size, *samples.here.shape), samples.here.dtype)
     return _by_axes(samples, wanted, lambda axis: estimate_along(samples, axis).slope, rows)
 
 
-def jacobian_product(samples: Samples, direction: Array, stretch: Array = 1.0) -> Array:
+def jacobian_product(samples: Samples, direction: AnyArray, stretch: AnyArray = 1.0) -> AnyArray:
     """The derivative along any direction. `stretch` multiplies the first step, which is then not shortened.
 
     Bounds may block some unknowns forwards and others backwards. The direction is then taken in two parts.
@@ -115,7 +117,7 @@ def jacobian_product(samples: Samples, direction: Array, stretch: Array = 1.0) -
     ahead, behind = region.room(x, direction), region.room(x, -direction)
     apart = (ahead < jnp.minimum(step, behind)) & (behind < jnp.minimum(step, ahead)).any()
 
-    def add_part(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def add_part(state: tuple[AnyArray, AnyArray, AnyArray]) -> tuple[AnyArray, AnyArray, AnyArray]:
         total, part, rest = state
         return total + estimate_along(samples, part, stretch).slope, rest, jnp.zeros_like(rest)
 
@@ -123,7 +125,7 @@ def jacobian_product(samples: Samples, direction: Array, stretch: Array = 1.0) -
     return lax.while_loop(lambda state: (state[1] != 0).any(), add_part, start)[0]
 
 
-def hessian_product(samples: Samples, direction: Array) -> Array:
+def hessian_product(samples: Samples, direction: AnyArray) -> AnyArray:
     """From the values of a scalar function, by central differences.
 
     The steps are chosen along the axes, so products under `vmap` share them and form a symmetric matrix.
@@ -142,9 +144,9 @@ def hessian_product(samples: Samples, direction: Array) -> Array:
     shifted = (shift != 0).any()
     corners = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]], x.dtype)
 
-    def entry(axis: Array) -> Array:
-        def add_centre(count: Array, total: Array) -> Array:
-            def corner(signs: Array) -> Array:
+    def entry(axis: AnyArray) -> AnyArray:
+        def add_centre(count: AnyArray, total: AnyArray) -> AnyArray:
+            def corner(signs: AnyArray) -> AnyArray:
                 move = (
                     count.astype(x.dtype) * shift + signs[0] * halves * axis + signs[1] * length * direction
                 )
@@ -162,11 +164,13 @@ def hessian_product(samples: Samples, direction: Array) -> Array:
     return jnp.where(usable, product, np.nan)
 
 
-def _by_axes(samples: Samples, wanted: Array, row: Callable[[Array], Array], rows: Array) -> Array:
+def _by_axes(
+    samples: Samples, wanted: AnyArray, row: Callable[[AnyArray], AnyArray], rows: AnyArray
+) -> AnyArray:
     """`rows`, with a new one for the axis of each `wanted` unknown that is free to move."""
     x, axes = samples.x, lax.iota(np.int32, samples.x.size)
 
-    def next_row(state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def next_row(state: tuple[AnyArray, AnyArray]) -> tuple[AnyArray, AnyArray]:
         rows, wanted = state
         index = jnp.where(wanted, axes, x.size - 1).min()
         rows = lax.dynamic_update_index_in_dim(rows, row((axes == index).astype(x.dtype)), index, 0)
@@ -176,7 +180,7 @@ def _by_axes(samples: Samples, wanted: Array, row: Callable[[Array], Array], row
     return lax.while_loop(lambda state: state[1].any(), next_row, (rows, wanted))[0]
 
 
-def _length(sizes: Array, direction: Array) -> Array:
+def _length(sizes: AnyArray, direction: AnyArray) -> AnyArray:
     """The step along a direction that moves some unknown by its size, and none by more."""
     return jnp.where(direction == 0, np.inf, sizes / jnp.abs(direction)).min()
 
@@ -186,12 +190,12 @@ def _length(sizes: Array, direction: Array) -> Array:
 
 class _Attempts(NamedTuple):
     best: Estimate
-    wanted: Array  # the results that need another sweep, shaped like their norm
-    step: Array  # with which that starts
-    is_first: Array
+    wanted: AnyArray  # the results that need another sweep, shaped like their norm
+    step: AnyArray  # with which that starts
+    is_first: AnyArray
 
 
-def estimate_along(samples: Samples, direction: Array, stretch: Array = 1.0) -> Estimate:
+def estimate_along(samples: Samples, direction: AnyArray, stretch: AnyArray = 1.0) -> Estimate:
     """The derivative along a direction in which there is room, on one side at least."""
     x, region, eps = samples.x, samples.region, samples.eps
     level, sizes = samples.norm(samples.here), region.sizes(x)
@@ -231,25 +235,27 @@ def estimate_along(samples: Samples, direction: Array, stretch: Array = 1.0) -> 
 class _Parabola(NamedTuple):
     """Through `x` and the last two points of a sweep. It holds NaN until there are two."""
 
-    points: Array  # so far
-    earlier: Array  # this and the next: their offsets from `x`
-    last: Array
-    quotient: Array  # at the last
-    slope: Array  # at `x`
-    curvature: Array  # the norm of the difference between the two quotients
-    error: Array  # of the slope of the parabola before it, relative to that slope and its curvature
+    points: AnyArray  # so far
+    earlier: AnyArray  # this and the next: their offsets from `x`
+    last: AnyArray
+    quotient: AnyArray  # at the last
+    slope: AnyArray  # at `x`
+    curvature: AnyArray  # the norm of the difference between the two quotients
+    error: AnyArray  # of the slope of the parabola before it, relative to that slope and its curvature
 
 
 class _Sweep(NamedTuple):
     best: Estimate
-    wanted: Array  # the results that are still to settle, shaped like their norm
+    wanted: AnyArray  # the results that are still to settle, shaped like their norm
     parabola: _Parabola
-    step: Array  # the next, with its sign
-    alternate: Array  # whether the one after that is on the other side
-    calls: Array
+    step: AnyArray  # the next, with its sign
+    alternate: AnyArray  # whether the one after that is on the other side
+    calls: AnyArray
 
 
-def _sweep(samples: Samples, direction: Array, length: Array, wanted: Array, is_last: Array) -> Estimate:
+def _sweep(
+    samples: Samples, direction: AnyArray, length: AnyArray, wanted: AnyArray, is_last: AnyArray
+) -> Estimate:
     x, here, region = samples.x, samples.here, samples.region
     real, level = x.dtype.type, samples.norm(here)
     leading = jnp.abs(direction) == jnp.abs(direction).max()
@@ -305,7 +311,7 @@ def _sweep(samples: Samples, direction: Array, length: Array, wanted: Array, is_
     return lax.while_loop(lambda now: now.wanted.any(), call, start).best
 
 
-def _extended(samples: Samples, old: _Parabola, offset: Array, quotient: Array) -> _Parabola:
+def _extended(samples: Samples, old: _Parabola, offset: AnyArray, quotient: AnyArray) -> _Parabola:
     """The next parabola, by a step of Neville's scheme."""
     slope = quotient + (quotient - old.quotient) * (offset / (old.last - offset))
     error = samples.norm(slope - old.slope) / (samples.norm(old.slope) + old.curvature)
@@ -321,8 +327,8 @@ def _extended(samples: Samples, old: _Parabola, offset: Array, quotient: Array) 
 
 
 def _judged(
-    samples: Samples, best: Estimate, old: _Parabola, new: _Parabola, shortest: Array, is_last: Array
-) -> tuple[Estimate, Array]:
+    samples: Samples, best: Estimate, old: _Parabola, new: _Parabola, shortest: AnyArray, is_last: AnyArray
+) -> tuple[Estimate, AnyArray]:
     """The table at the top of this module. Returns the best estimate, and whether the sweep is over."""
     eps, norm, step = samples.eps, samples.norm, jnp.abs(new.last)
     level = norm(samples.here)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.problem.jaxprs import rewritten
 from optcompile.problem.operands import narrowing_loss
 from optcompile.problem.tracing import CLAMPING, Function
@@ -43,16 +43,16 @@ class Hazards:
         self.function.rewrite(lambda closed: rewritten(closed, _without_clamping))
         self.cause = f"uses an index that is out of range. {CLAMPING}"
 
-    def __call__(self, operation: Callable[..., Array], node: Any) -> Callable[..., Array]:
+    def __call__(self, operation: Callable[..., AnyArray], node: Any) -> Callable[..., AnyArray]:
         name, params = node.equation.primitive.name, node.equation.params
         dtype: Any = getattr(node.equation.outvars[0].aval, "dtype", None) if node.equation.outvars else None
 
-        def sliced(x: Array, *starts: Array) -> Array:
+        def sliced(x: AnyArray, *starts: AnyArray) -> AnyArray:
             pairs = zip(starts, params["slice_sizes"], x.shape, strict=True)
             inside = all(0 <= start < length for start, size, length in pairs if size == 1)
             return operation(x, *starts) if inside else np.full(params["slice_sizes"], _SPOILT, dtype)
 
-        def multiplied(x: Array, y: Array = None) -> Array:
+        def multiplied(x: AnyArray, y: AnyArray = None) -> AnyArray:
             result = operation(x) if y is None else operation(x, y)
             if name == "shift_right_logical":  # by which JAX walks through the bits of an exponent
                 wrong = x < 0
@@ -63,7 +63,7 @@ class Hazards:
             self.cause = _OVERFLOW if wrong.any() else self.cause
             return np.where(wrong, _SPOILT_INTEGER, result)[()]
 
-        def converted(x: Array) -> Array:
+        def converted(x: AnyArray) -> AnyArray:
             if x.dtype.kind in "iu" and (loss := narrowing_loss(x, np.dtype(np.float32))):
                 raise ValueError(f"{' or '.join(self._large)} {loss}")
             return operation(x)

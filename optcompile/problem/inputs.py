@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, is_inexact, is_key, leaf_names, real_dtype
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, is_inexact, is_key, leaf_names, real_dtype
 from optcompile.base.context import is_tracer, precision
 from optcompile.base.ordering import map_in_order, order_like
 from optcompile.base.units import check_units, units_in
@@ -22,7 +22,7 @@ from optcompile.problem.labels import Axes, axes_in, axes_of, check_labels
 from optcompile.problem.template import Template
 
 
-def any_visible(test: Callable[[np.ndarray], Any], array: Array) -> bool:
+def any_visible(test: Callable[[np.ndarray], Any], array: AnyArray) -> bool:
     """Whether `test` holds for an element that this host can see. Shards are not gathered."""
     if is_tracer(array):
         return False
@@ -82,7 +82,7 @@ def read_unknowns(u0: PyTree, dtype: Any, like: PyTree = None) -> tuple[PyTree, 
     typed = [real_dtype(leaf.dtype) for leaf in leaves if id(leaf) not in untyped]
     default = max(typed, key=lambda t: t.itemsize, default=np.dtype(float))
 
-    def solved_in(leaf: Array) -> np.dtype:
+    def solved_in(leaf: AnyArray) -> np.dtype:
         wanted = np.dtype(dtype if dtype is not None else default if id(leaf) in untyped else leaf.dtype)
         wanted = wanted if wanted.isnative else wanted.newbyteorder("=")
         return np.promote_types(wanted, np.complex64) if leaf.dtype.kind == "c" else wanted
@@ -171,7 +171,7 @@ def _on_device(array: np.ndarray) -> jax.Array:
         return jax.device_put(array)
 
 
-def as_array(value: Any) -> Array:
+def as_array(value: Any) -> AnyArray:
     return value if is_tracer(value) else jnp.asarray(value)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, flatten_real, real_size
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, flatten_real, real_size
 from optcompile.base.ordering import check_order, map_in_order
 from optcompile.base.reductions import is_tall
 from optcompile.problem.derivatives import Traces
@@ -21,17 +21,17 @@ from optcompile.problem.tracing import Evaluation, Function
 _REVERSE_COST = 3  # of a reverse pass, in forward ones
 _BLOCK = 1 << 22  # entries in the directions that are differentiated at once; more are taken in turn
 
-Residuals = Callable[[Leaves], tuple[Array, Evaluation]]
+Residuals = Callable[[Leaves], tuple[AnyArray, Evaluation]]
 
 
 def automatic(traces: Traces) -> Function:
     """The function `jacobian`, in the cheaper of the modes that the residuals support."""
     rows, size = (sum(map(real_size, jax.tree.leaves(x))) for x in (traces.output.residual, traces.args[0]))
 
-    def reverse(fn: Residuals, u: Leaves) -> tuple[Array, Evaluation]:
+    def reverse(fn: Residuals, u: Leaves) -> tuple[AnyArray, Evaluation]:
         _, pull, out = traces.vjp(fn, u)
 
-        def gradient(index: Array) -> Array:
+        def gradient(index: AnyArray) -> AnyArray:
             return flatten_real(pull(jax.nn.one_hot(index, rows, dtype=traces.real)), traces.real)
 
         block = max(1, _BLOCK // rows)
@@ -41,9 +41,11 @@ def automatic(traces: Traces) -> Function:
         )
         return matrix.T, out
 
-    def by(way: Callable[[Residuals, Leaves], tuple[Array, Evaluation]]) -> Callable[..., Any]:
-        def jacobian(value: Callable[..., Evaluation], u: Leaves, *rest: Leaves) -> tuple[Evaluation, Array]:
-            def residuals(u: Leaves) -> tuple[Array, Evaluation]:
+    def by(way: Callable[[Residuals, Leaves], tuple[AnyArray, Evaluation]]) -> Callable[..., Any]:
+        def jacobian(
+            value: Callable[..., Evaluation], u: Leaves, *rest: Leaves
+        ) -> tuple[Evaluation, AnyArray]:
+            def residuals(u: Leaves) -> tuple[AnyArray, Evaluation]:
                 out = value(u, *rest)
                 return flatten_real(jax.tree.leaves(out.residual), traces.real), out
 
@@ -60,7 +62,7 @@ def automatic(traces: Traces) -> Function:
     return traces.differentiate("value", [by(ways[mode]) for mode in modes], instead="jac")
 
 
-def read_columns(given: PyTree, residual: PyTree, unknowns: PyTree, real: Any) -> Array:
+def read_columns(given: PyTree, residual: PyTree, unknowns: PyTree, real: Any) -> AnyArray:
     """The columns of what `jac` returned: one matrix, or blocks as `jax.jacobian` gives them."""
     keyed = map_in_order(lambda _: unknowns, residual)
     check_order("jac", given, keyed, "return dicts of blocks, as `jax.jacobian` does")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, PyTree
+from optcompile.base.arrays import AnyArray, PyTree
 from optcompile.problem.conversion import column_names, read_array
 
 
@@ -28,7 +28,7 @@ def axes_of(value: Any) -> Axes:
 
 def read_aligned(
     value: Any, name: str, wanted: Axes, missing: Any = None, target: str = "u0", copy: bool = False
-) -> Array:
+) -> AnyArray:
     """As `read_array`, with the last axes in the order of those of `target`, which are `wanted`.
 
     Axes that share no label go by position. Labels that the value lacks get `missing`, or are refused if that

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from optcompile.base import checks
-from optcompile.base.arrays import Array, Leaves, PyTree, cast
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast
 from optcompile.problem import bounds
 from optcompile.problem.derivatives import Traces
 from optcompile.problem.losses import LOSSES, LeastSquaresTraces, RootTraces
@@ -70,7 +70,7 @@ class LeastSquaresProblem(OptimizationProblem):
         if self.sense != "min":
             raise ValueError("sense must be 'min' for least squares; use OptimizationProblem to maximise.")
 
-    def _read_loss(self, model: Model) -> tuple[Array, Leaves]:
+    def _read_loss(self, model: Model) -> tuple[AnyArray, Leaves]:
         scale = cast(as_operand(self.loss_scale, model.real), model.real)
         if self.mask is None:
             return scale, []

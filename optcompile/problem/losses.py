@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, cast, flatten_real, real_mask, real_size, unflatten_real
+from optcompile.base.arrays import AnyArray, Leaves, cast, flatten_real, real_mask, real_size, unflatten_real
 from optcompile.base.trees import anywhere
 from optcompile.problem import jacobian
 from optcompile.problem.derivatives import Traces
 from optcompile.problem.tracing import Data, Evaluation, Function
 
 # rho(z) for z = (residual / loss_scale)^2, as in SciPy's `least_squares`.
-LOSSES: dict[str, Callable[[Array], Array]] = {
+LOSSES: dict[str, Callable[[AnyArray], AnyArray]] = {
     "linear": lambda z: z,
     "soft_l1": lambda z: 2 * z / (jnp.sqrt(1 + z) + 1),
     "huber": lambda z: jnp.where(z <= 1, z, 2 * jnp.sqrt(jnp.where(z <= 1, 1, z)) - 1),
@@ -70,7 +70,7 @@ class LeastSquaresTraces(Traces):
         return Function(value, self.args, [self.roots["f"]])
 
     def _residuals(self) -> Function:
-        def residuals(value: Callable[..., Evaluation], *args: Any) -> Array:
+        def residuals(value: Callable[..., Evaluation], *args: Any) -> AnyArray:
             return flatten_real(jax.tree.leaves(value(*args).residual), self.real)
 
         return Function(residuals, self.args, [self["value"]])
@@ -83,7 +83,7 @@ class LeastSquaresTraces(Traces):
 
     def _jacobian(self) -> Function:
         def given(
-            value: Callable[..., Any], jac: Callable[..., Array], u: Leaves, data: Data, state: Leaves
+            value: Callable[..., Any], jac: Callable[..., AnyArray], u: Leaves, data: Data, state: Leaves
         ) -> Any:
             out, columns = value(u, data, state), jac(u, data.p, state)
             if data.masks:
@@ -111,7 +111,9 @@ class RootTraces(LeastSquaresTraces):
     seeks_root = True
 
 
-def weighted(loss: Any, leaves: Leaves, scale: Array, columns: Array, floor: Array) -> tuple[Array, Array]:
+def weighted(
+    loss: Any, leaves: Leaves, scale: AnyArray, columns: AnyArray, floor: AnyArray
+) -> tuple[AnyArray, AnyArray]:
     """Columns `J` and residuals `r` such that `J'r` is the gradient, and `J'J` the Gauss-Newton Hessian.
 
     With a `floor` of one this is reweighted least squares, which is safe far from the fit. Towards zero it is
@@ -125,14 +127,14 @@ def weighted(loss: Any, leaves: Leaves, scale: Array, columns: Array, floor: Arr
     return columns * weight, residuals * slope / jnp.where(weight > 0, weight, 1)
 
 
-def _square(x: Array) -> Array:
+def _square(x: AnyArray) -> AnyArray:
     return x.real**2 + x.imag**2 if x.dtype.kind == "c" else x**2
 
 
-def loss_weights(loss: str, residuals: Leaves, scale: Array) -> tuple[Array, Array]:
+def loss_weights(loss: str, residuals: Leaves, scale: AnyArray) -> tuple[AnyArray, AnyArray]:
     """For each real residual, the loss's slope over that residual, and its curvature: 1 if linear."""
 
-    def slope(z: Array) -> Array:
+    def slope(z: AnyArray) -> AnyArray:
         return jax.jvp(LOSSES[loss], (z,), (jnp.ones_like(z),))[1]
 
     slopes, curvatures = [], []

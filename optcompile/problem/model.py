@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, is_array, leaf_names, real_size
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, is_array, leaf_names, real_size
 from optcompile.base.context import is_tracer, precision, target, tracing
 from optcompile.problem.blackbox import BlackBox
 from optcompile.problem.data import Feed
@@ -41,15 +41,15 @@ class Inputs(NamedTuple):
     data: Data
     seeds: Leaves  # one for each feed
     state: Leaves
-    constraint_bounds: tuple[Array, Array] | None  # as vectors
-    multipliers: Array | None  # to start from, in terms of minimising; NaN where none were given
+    constraint_bounds: tuple[AnyArray, AnyArray] | None  # as vectors
+    multipliers: AnyArray | None  # to start from, in terms of minimising; NaN where none were given
 
     def places(self) -> "Inputs":
         """The same structure, with each array's place among the leaves."""
         leaves, tree = jax.tree.flatten(self)
         return jax.tree.unflatten(tree, range(len(leaves)))
 
-    def with_leaves(self, places: Iterable[int], arrays: Iterable[Array]) -> "Inputs":
+    def with_leaves(self, places: Iterable[int], arrays: Iterable[AnyArray]) -> "Inputs":
         leaves, tree = jax.tree.flatten(self)
         for place, array in zip(places, arrays, strict=True):
             leaves[place] = cast(array, leaves[place].dtype)
@@ -85,7 +85,7 @@ class Model:
     constrained: bool
     sparsity: Sparsity
     ties: Ties | None = None
-    least_sizes: Array = None
+    least_sizes: AnyArray = None
     _functions: dict[frozenset[str], "Functions"] = dataclasses.field(default_factory=dict, init=False)
 
     @property
@@ -179,7 +179,7 @@ class Model:
         """Whether the functions would see each integer of these arrays exactly."""
         return all(holds(self.types[place], p[place]) for place in self._converted)
 
-    def narrows(self, place: int, array: Array) -> bool:
+    def narrows(self, place: int, array: AnyArray) -> bool:
         """Whether `check_data` has to look at an array of this type."""
         converted = is_array(array) and place in self._converted
         return converted or is_narrowed(array, self._operand_types[place])
@@ -213,7 +213,7 @@ class Model:
         """Whether the user supplied the function `grad` or `jac`."""
         return name in self.traces.roots
 
-    def signed(self, value: Array) -> Array:
+    def signed(self, value: AnyArray) -> AnyArray:
         """From the user's sign to that of minimising, or back."""
         return -value if self.sense == "max" else value
 

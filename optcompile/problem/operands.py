@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, is_array, is_inexact, is_key, namespace
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, is_array, is_inexact, is_key, namespace
 from optcompile.problem.conversion import is_number
 from optcompile.problem.fingerprint import equations
 from optcompile.problem.template import Template
@@ -47,7 +47,7 @@ def read_operands(tree: PyTree, real: np.dtype, types: Sequence[Any]) -> tuple[T
     return template, [as_operand(x, real, before) for x, before in zip(leaves, types, strict=True)]
 
 
-def as_operand(value: Any, real: np.dtype, before: Any = None) -> Array:
+def as_operand(value: Any, real: np.dtype, before: Any = None) -> AnyArray:
     """A leaf of data as a program takes it. Whole numbers do not change the type that it had `before`."""
     if not is_array(value):
         if isinstance(value, complex) or (before is not None and jnp.issubdtype(before, jnp.complexfloating)):
@@ -67,7 +67,7 @@ def as_operand(value: Any, real: np.dtype, before: Any = None) -> Array:
     return cast(value, real if dtype.kind in "iu" and not holds(dtype, value) else dtype)
 
 
-def holds(dtype: np.dtype, integers: Array) -> bool:
+def holds(dtype: np.dtype, integers: AnyArray) -> bool:
     """Whether this type has each of these integers exactly, as far as can be seen."""
     limit = _largest_integer(dtype)
     if _largest_integer(integers.dtype) <= limit or not integers.size or namespace(integers) is not np:
@@ -80,7 +80,7 @@ def _largest_integer(dtype: np.dtype) -> int:
     return np.iinfo(dtype).max if dtype.kind in "iu" else 2 ** (np.finfo(dtype).nmant + 1)
 
 
-def loses_differences(traced: Array, dtype: Any) -> Array:
+def loses_differences(traced: AnyArray, dtype: Any) -> AnyArray:
     """Whether these are integers that would do so as floats of this type. It is False if no values could."""
     if not (is_integer(traced.dtype) and dtype.kind == "f" and traced.size):
         return False
@@ -177,7 +177,7 @@ def is_narrowed(given: Any, dtype: Any) -> bool:
     )
 
 
-def narrowing_loss(given: Array, dtype: np.dtype, stacked: bool = False) -> str | None:
+def narrowing_loss(given: AnyArray, dtype: np.dtype, stacked: bool = False) -> str | None:
     """The end of a sentence that says what an array would lose as `dtype`, if that is its meaning.
 
     It is `stacked` if its first axis runs over separate fits or batches.

@@ -13,7 +13,7 @@ import numpy as np
 from jax.dtypes import canonicalize_dtype
 
 from optcompile.base import checks
-from optcompile.base.arrays import Array, Leaves, PyTree, cast, is_inexact, namespace, real_dtype, spec
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, is_inexact, namespace, real_dtype, spec
 from optcompile.base.context import (
     exact_products,
     is_tracer,
@@ -359,12 +359,12 @@ class OptimizationProblem:
             raise ValueError("An unknown is both in fixed and in tied; leave it out of one of them.")
         return [x | y for x, y in zip(fixed, tied, strict=True)]
 
-    def _read_constraint_bounds(self, model: Model) -> tuple[Array, Array] | None:
+    def _read_constraint_bounds(self, model: Model) -> tuple[AnyArray, AnyArray] | None:
         if not model.constrained:
             return None
         return bounds.read_constraint_bounds(self.lcons, self.ucons, model.constraints, model.real)
 
-    def _read_multipliers(self, model: Model) -> Array | None:
+    def _read_multipliers(self, model: Model) -> AnyArray | None:
         given = self._given["multipliers"]
         if not model.constrained:
             if given is not None:
@@ -374,7 +374,7 @@ class OptimizationProblem:
             return np.full(model.constraint_count, np.nan, model.real)
         return model.signed(bounds.read_multipliers(given, model.constraints, model.real))
 
-    def _read_loss(self, model: Model) -> tuple[Array | None, Leaves]:
+    def _read_loss(self, model: Model) -> tuple[AnyArray | None, Leaves]:
         """For least squares, the loss's scale and a mask for each leaf of the residual."""
         return None, []
 
@@ -444,7 +444,7 @@ class OptimizationProblem:
 class ProblemWithHessian(OptimizationProblem):
     """A problem in one vector, whose Hessian products are the user's own `hessp(u, p, direction)`."""
 
-    def __init__(self, hessp: Callable[..., Array], *args: Any, **options: Any) -> None:
+    def __init__(self, hessp: Callable[..., AnyArray], *args: Any, **options: Any) -> None:
         self._given = {"hessp": hessp}
         super().__init__(*args, **options)
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from optcompile.base.arrays import Array, Leaves, spec
+from optcompile.base.arrays import AnyArray, Leaves, spec
 from optcompile.problem.jaxprs import calling
 
 _FEWEST = 128  # leaves in a stack; with fewer, a fit may be one kernel
@@ -69,7 +69,7 @@ def _moved(equation: Any, places: list[np.ndarray]) -> list[np.ndarray]:
     return [places[0].reshape(result.shape)] if alike else []
 
 
-def _read(places: np.ndarray, vector: Array) -> Leaves:
+def _read(places: np.ndarray, vector: AnyArray) -> Leaves:
     if places.size and np.all(np.diff(places.ravel()) == 1):
         return [vector[places.min() : places.max() + 1].reshape(places.shape)]
     return [vector.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)]

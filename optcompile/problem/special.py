@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from optcompile.base.arrays import Array, Leaves, spec
+from optcompile.base.arrays import AnyArray, Leaves, spec
 from optcompile.problem.jaxprs import calling
 
 _NAMES = ("hyp1f1", "hyp2f1", "poch", "xlog1py", "xlogy")  # each converts its arguments, but not in its rule
@@ -25,7 +25,7 @@ def on_floats(node: Any) -> Any:
     if all(jnp.issubdtype(x.dtype, jnp.inexact) for x in likes):
         return node
 
-    def call(*args: Array) -> Leaves:
+    def call(*args: AnyArray) -> Leaves:
         return [getattr(jax.scipy.special, name)(*(x.astype(result.dtype) for x in args))]
 
     return calling(node, jax.make_jaxpr(call)(*likes))

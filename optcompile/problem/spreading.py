@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, namespace
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, namespace
 from optcompile.problem.conversion import column_names, is_number, read_columns
 from optcompile.problem.labels import Axes, axes_of, read_aligned
 from optcompile.problem.names import Names
 
 # From an array, the shape for one fit and the array's name, to that array with a leading axis of fits.
-Stacking = Callable[[Array, tuple[int, ...], str], Array]
+Stacking = Callable[[AnyArray, tuple[int, ...], str], AnyArray]
 
 
 class _Entry(NamedTuple):
@@ -138,7 +138,7 @@ def _without_none(value: Any, default: Any) -> Any:
     return default if value is None else value
 
 
-def _shaped(value: Array, shape: tuple[int, ...], entry: _Entry, stacking: Stacking | None) -> Array:
+def _shaped(value: AnyArray, shape: tuple[int, ...], entry: _Entry, stacking: Stacking | None) -> AnyArray:
     if stacking is not None and value.ndim:
         return stacking(value, shape, entry.name)
     if value.shape == shape:
@@ -151,7 +151,7 @@ def _shaped(value: Array, shape: tuple[int, ...], entry: _Entry, stacking: Stack
     )
 
 
-def _with_part(whole: Array, index: tuple[int, ...], part: Array, shape: tuple[int, ...]) -> Array:
+def _with_part(whole: AnyArray, index: tuple[int, ...], part: AnyArray, shape: tuple[int, ...]) -> AnyArray:
     """A copy with that part replaced. Either may have a leading axis of fits."""
     xp, rest = namespace(whole, part), len(shape) - len(index)
     fits = max(whole.shape[: whole.ndim - len(shape)], part.shape[: part.ndim - rest], key=len)

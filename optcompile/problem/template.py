@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, spec
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, spec
 from optcompile.base.context import is_tracer, precision
 from optcompile.base.ordering import Orders, flatten_with_orders, in_order
 
@@ -32,7 +32,7 @@ class Template(NamedTuple):
     orders: Orders = ()
 
     @classmethod
-    def split(cls, tree: PyTree, wanted: Callable[[Any], bool]) -> tuple["Template", list[Array]]:
+    def split(cls, tree: PyTree, wanted: Callable[[Any], bool]) -> tuple["Template", list[AnyArray]]:
         leaves, treedef, orders = flatten_with_orders(tree)
         statics = tuple(_ARRAY if wanted(leaf) else leaf for leaf in leaves)
         arrays = [x for x, slot in zip(leaves, statics, strict=True) if slot is _ARRAY]
@@ -42,17 +42,17 @@ class Template(NamedTuple):
         """The pytree with these for all of its leaves."""
         return in_order(self.treedef.unflatten(leaves), self.orders)
 
-    def fill(self, arrays: Iterable[Array]) -> PyTree:
+    def fill(self, arrays: Iterable[AnyArray]) -> PyTree:
         """The pytree with `arrays` in their places."""
         supply = iter(arrays)
         return self.unflatten([next(supply) if slot is _ARRAY else slot for slot in self.statics])
 
-    def only(self, arrays: Iterable[Array]) -> PyTree:
+    def only(self, arrays: Iterable[AnyArray]) -> PyTree:
         """The pytree with `arrays` in their places and `None` for every other leaf."""
         supply = iter(arrays)
         return self.unflatten([next(supply) if slot is _ARRAY else None for slot in self.statics])
 
-    def arrays(self, tree: PyTree) -> list[Array]:
+    def arrays(self, tree: PyTree) -> list[AnyArray]:
         """What stands in the arrays' places in a filled pytree."""
         return [
             x
@@ -127,7 +127,7 @@ class Raveling:
             other.template
         )
 
-    def join(self, leaves: Iterable[Array]) -> Leaves:
+    def join(self, leaves: Iterable[AnyArray]) -> Leaves:
         """The arrays for these leaves. If some have leading axes, so does the vector."""
         if not self.joined:
             return list(leaves)
@@ -141,13 +141,13 @@ class Raveling:
 
         return _without_compiling(join, list(leaves))
 
-    def split(self, arrays: Iterable[Array]) -> Leaves:
+    def split(self, arrays: Iterable[AnyArray]) -> Leaves:
         """The inverse of `join`."""
         if not self.joined:
             return list(arrays)
 
         def split(xp: Any, arrays: Leaves) -> Leaves:
-            (vector,), leaves = arrays, list[Array]()
+            (vector,), leaves = arrays, list[AnyArray]()
             leading, sizes = vector.shape[:-1], [count * math.prod(shape) for shape, count in self._runs]
             pieces = xp.split(vector, list(itertools.accumulate(sizes[:-1])), axis=-1)
             for piece, (shape, count) in zip(pieces, self._runs, strict=True):
@@ -157,16 +157,16 @@ class Raveling:
 
         return _without_compiling(split, list(arrays))
 
-    def fill(self, arrays: Iterable[Array]) -> PyTree:
+    def fill(self, arrays: Iterable[AnyArray]) -> PyTree:
         """The unknowns as the user's functions take them."""
         return self.template.fill(self.split(arrays))
 
-    def unflatten(self, arrays: Iterable[Array]) -> PyTree:
+    def unflatten(self, arrays: Iterable[AnyArray]) -> PyTree:
         """The same, with `None` for every leaf that is no array."""
         return self.template.only(self.split(arrays))
 
 
-def _is_sharded(array: Array) -> bool:
+def _is_sharded(array: AnyArray) -> bool:
     if is_tracer(array):
         return any(jax.typeof(array).sharding.spec)
     return isinstance(array, jax.Array) and array.sharding.num_devices > 1

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, flatten_real, real_mask, spec, unflatten_real
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, flatten_real, real_mask, spec, unflatten_real
 from optcompile.base.context import is_tracer, precision, x64_enabled
 from optcompile.problem.inputs import as_arrays
 from optcompile.problem.labels import Axes
@@ -63,13 +63,13 @@ class Ties:
         """The arrays of one fit, with the tied values put in."""
         return self._function(self._function.consts, u)
 
-    def values(self, u: Leaves, real: np.dtype) -> Array:
+    def values(self, u: Leaves, real: np.dtype) -> AnyArray:
         return flatten_real(self(u), real)[self.places]
 
-    def pulled_back(self, u: Leaves, rows: Array) -> Array:
+    def pulled_back(self, u: Leaves, rows: AnyArray) -> AnyArray:
         """From derivatives by all real unknowns, one in each row, to those by the ones that are not tied."""
 
-        def complete(x: Array) -> Array:
+        def complete(x: AnyArray) -> AnyArray:
             return flatten_real(self(unflatten_real(x, u)), rows.dtype)
 
         pull = jax.vjp(complete, flatten_real(u, rows.dtype))[1]
@@ -155,7 +155,7 @@ class Ties:
         return done
 
 
-def _clipped(x: Array, low: Array, high: Array) -> Array:
+def _clipped(x: AnyArray, low: AnyArray, high: AnyArray) -> AnyArray:
     if x.dtype.kind == "c" or (
         isinstance(low, np.ndarray | np.generic) and np.isinf(np.array([low, high])).all()
     ):

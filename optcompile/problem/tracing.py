@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, spec
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, spec
 from optcompile.base.context import is_tracer
 from optcompile.base.ordering import flatten_with_orders, in_order
 from optcompile.interpreter import NoRuleError, Program, WorkLimitError
@@ -37,7 +37,7 @@ class OutOfRangeError(ValueError):
 class Domain(NamedTuple):
     """Where a black box may be called, and what its differences step by."""
 
-    sizes: Array  # the least that each real unknown is taken to have
+    sizes: AnyArray  # the least that each real unknown is taken to have
     low: Leaves
     high: Leaves
 
@@ -46,13 +46,13 @@ class Data(NamedTuple):
     """What a problem's functions read, beside the unknowns and the state."""
 
     p: Leaves
-    scale: Array | None  # of a least-squares loss
+    scale: AnyArray | None  # of a least-squares loss
     masks: Leaves  # one for each leaf of the residual, or none
     domain: Domain | None = None
 
 
 class Evaluation(NamedTuple):
-    value: Array
+    value: AnyArray
     state: Leaves
     aux: PyTree = None
     residual: PyTree = None
@@ -66,7 +66,7 @@ class Function:
         shared, self.args, outputs = [base.consts for base in bases], args, list[Any]()
         leaves, tree = jax.tree.flatten((shared, args))
 
-        def flat(*leaves: Array) -> Leaves:
+        def flat(*leaves: AnyArray) -> Leaves:
             consts, args = jax.tree.unflatten(tree, leaves)
             bound = (functools.partial(base, own) for base, own in zip(bases, consts, strict=True))
             results, *structure = flatten_with_orders(fn(*bound, *args))
@@ -81,7 +81,7 @@ class Function:
         self._own = len(own)
         self.consts: Leaves = own + jax.tree.leaves(shared)
 
-    def __call__(self, consts: list[Array], *args: PyTree) -> PyTree:
+    def __call__(self, consts: list[AnyArray], *args: PyTree) -> PyTree:
         operands = [*consts[self._own :], *jax.tree.leaves(args)]
         return jax.tree.unflatten(
             self._output_tree, jax.core.eval_jaxpr(self.closed.jaxpr, consts[: self._own], *operands)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.problem import LeastSquaresProblem
 from optcompile.problem.inputs import as_array
 from optcompile.scipy.lifting import Restore
@@ -11,16 +11,21 @@ from optcompile.scipy.residuals import Fit
 
 
 def curve_problem(
-    fit: Fit, functions: Sequence[Callable[..., Any]], y: Array, weights: Array, x: Any, restore: Restore
+    fit: Fit,
+    functions: Sequence[Callable[..., Any]],
+    y: AnyArray,
+    weights: AnyArray,
+    x: Any,
+    restore: Restore,
 ) -> LeastSquaresProblem:
     """For a model and perhaps its Jacobian, which are `functions` of `restore(x)` and the parameters."""
     model, *jac = functions
 
-    def residual(u: Array, p: Any) -> Array:
+    def residual(u: AnyArray, p: Any) -> AnyArray:
         x, y, weights = p
         return whitened(weights, as_array(model(restore(x), *u)) - y)
 
-    def jacobian(u: Array, p: Any) -> Array:
+    def jacobian(u: AnyArray, p: Any) -> AnyArray:
         x, _, weights = p
         rows = as_array(jac[0](restore(x), *u))
         return whitened(weights, rows if rows.ndim == 2 else rows.reshape(-1, u.size), matrix=True)
@@ -28,5 +33,5 @@ def curve_problem(
     return fit.pose(residual, jacobian if jac else None, fit.x0, (x, y, weights), **fit.box)
 
 
-def whitened(weights: Array, rows: Array, matrix: bool = False) -> Array:
+def whitened(weights: AnyArray, rows: AnyArray, matrix: bool = False) -> AnyArray:
     return weights @ rows if weights.ndim == 2 else (weights[:, None] if matrix else weights) * rows

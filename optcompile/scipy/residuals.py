@@ -11,7 +11,7 @@ from scipy.optimize import OptimizeResult
 from scipy.sparse import csr_array, csr_matrix, isspmatrix
 
 from optcompile import solvers
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.core import Objective, ReturnCode
 from optcompile.core.residual_matrix import residual_matrix
 from optcompile.core.solution import Solution
@@ -43,7 +43,7 @@ _STATUSES = {ReturnCode.Success: 3, ReturnCode.MaxIters: 0, ReturnCode.Terminate
 _FAILED = -1
 UNBOUNDED: tuple[Any, Any] = (-np.inf, np.inf)
 
-Residuals = Callable[[Array, Any], Any]  # or their Jacobian, of the unknowns and `p`
+Residuals = Callable[[AnyArray, Any], Any]  # or their Jacobian, of the unknowns and `p`
 
 
 class LevenbergMarquardt(solvers.LevenbergMarquardt):
@@ -54,7 +54,7 @@ class LevenbergMarquardt(solvers.LevenbergMarquardt):
 
     _needs: ClassVar[frozenset[str]] = frozenset({"jacobian"})  # always dense
 
-    def _kept(self, objective: Objective, out: Any, jacobian: Array) -> Any:
+    def _kept(self, objective: Objective, out: Any, jacobian: AnyArray) -> Any:
         return out._replace(aux=objective.weighted(out, jacobian, objective.dtype.type(EPS))[0].T)
 
 
@@ -93,9 +93,9 @@ class Fit:
         self.minpack = keywords.get("method", "trf" if self.box else "lm") == "lm"
 
     def pose(
-        self, residual: Residuals, jac: Residuals | None, u0: Array, p: Any, **box: Array
+        self, residual: Residuals, jac: Residuals | None, u0: AnyArray, p: Any, **box: AnyArray
     ) -> LeastSquaresProblem:
-        def residuals(x: Array, p: Any) -> tuple[Array, Array]:
+        def residuals(x: AnyArray, p: Any) -> tuple[AnyArray, AnyArray]:
             values = as_array(residual(x, p))
             # SciPy has its own errors for these.
             if values.ndim > 1 or values.dtype.kind == "c" or values.size < self._min_rows:
@@ -172,7 +172,7 @@ def _sparse_jacobian(problem: LeastSquaresProblem, x: np.ndarray, like: Any) -> 
     return kind((entries, marks.indices, marks.indptr), marks.shape, copy=True)
 
 
-def _weighted_entries(objective: Objective, u: list[Array]) -> Array:
+def _weighted_entries(objective: Objective, u: list[AnyArray]) -> AnyArray:
     objective = objective.as_vector().replace(mends=True)
     out = objective.call("value", u[0])
     weights = objective.weighted(out, jnp.ones_like(out.residual), objective.dtype.type(EPS))[0]
@@ -190,7 +190,7 @@ def compiled_residuals(problem: LeastSquaresProblem) -> Callable[[Any], np.ndarr
     return residuals
 
 
-def _residuals(objective: Objective, x: Array) -> Array:
+def _residuals(objective: Objective, x: AnyArray) -> AnyArray:
     return objective.call("value", [x]).residual
 
 
@@ -255,7 +255,7 @@ def least_squares(
     fit = Fit(np.atleast_1d(x0).astype(float), callable(jac), keywords, sparse=True)
 
     def build(p: Any, restore: Restore) -> LeastSquaresProblem:
-        def called(fn: Callable[..., Any], x: Array, p: Any) -> Any:
+        def called(fn: Callable[..., Any], x: AnyArray, p: Any) -> Any:
             positional, named = restore(p)
             return fn(x, *positional, **named)
 

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import linalg, optimize, sparse
 from scipy.optimize import OptimizeResult
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.core import ReturnCode
 from optcompile.core.codes import NO_ROOT
 from optcompile.differentiating import derivatives
@@ -98,7 +98,7 @@ class _Equations:
     def problem(self, p: Any, restore: Restore) -> NonlinearProblem:
         size = self.x0.size
 
-        def equations(x: Array, p: Any) -> Array:
+        def equations(x: AnyArray, p: Any) -> AnyArray:
             result = self.fun(x, *restore(p))
             values = as_array(result[0] if self.paired else result)
             fitting = values.size >= size if self.method == "lm" else values.size == size
@@ -108,7 +108,7 @@ class _Equations:
                 )
             return values.ravel() if self.minpack else values
 
-        def jacobian(x: Array, p: Any) -> Array:
+        def jacobian(x: AnyArray, p: Any) -> AnyArray:
             given = self.fun(x, *restore(p))[1] if self.paired else self.jac(x, *restore(p))
             matrix = jnp.atleast_2d(jnp.asarray(given))
             return matrix.T if self.options.get("col_deriv") else matrix

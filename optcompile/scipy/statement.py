@@ -10,7 +10,7 @@ import numpy as np
 from jax.lax import stop_gradient
 from scipy import optimize, sparse
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.problem import OptimizationProblem
 from optcompile.problem.conversion import read_array
 from optcompile.problem.inputs import as_array
@@ -123,24 +123,24 @@ class Statement:
         return trace(build, (self.args, *(constraint.args for constraint in self.constraints)))
 
     def _build(self, p: Any, restore: Restore, differentiated: bool) -> OptimizationProblem:
-        def objective(x: Array, p: Any) -> Array:
+        def objective(x: AnyArray, p: Any) -> AnyArray:
             result = self.fun(x, *restore(p)[0])
             return as_array(result[0] if self.jac is True else result)
 
-        def grad(x: Array, p: Any) -> Array:
+        def grad(x: AnyArray, p: Any) -> AnyArray:
             args = restore(p)[0]
             return jnp.asarray(self.fun(x, *args)[1] if self.jac is True else self.jac(x, *args)).reshape(
                 x.shape
             )
 
-        def product(x: Array, p: Any, direction: Array) -> Array:
+        def product(x: AnyArray, p: Any, direction: AnyArray) -> AnyArray:
             if callable(self.hess):
                 return (
                     jnp.atleast_2d(jnp.asarray(call_user("hess", self.hess, x, *restore(p)[0]))) @ direction
                 )
             return call_user("hessp", self.hessp, x, direction, *restore(p)[0])
 
-        def cons(x: Array, p: Any) -> list[Array]:
+        def cons(x: AnyArray, p: Any) -> list[AnyArray]:
             pairs = zip(self.constraints, restore(p)[1:], strict=True)
             return [_constrain(item, x, args, differentiated) for item, args in pairs]
 
@@ -163,7 +163,7 @@ def _limit(limit: Any) -> np.ndarray:
     return limit.reshape(()) if limit.size == 1 else limit
 
 
-def _constrain(item: Constraint, x: Array, args: tuple[Any, ...], differentiated: bool) -> Array:
+def _constrain(item: Constraint, x: AnyArray, args: tuple[Any, ...], differentiated: bool) -> AnyArray:
     """A constraint's values as a vector. If it has a `jac`, that is the derivative which JAX finds."""
     if not (differentiated and callable(item.jac)):
         return jnp.ravel(jnp.asarray(item.fun(x, *args), x.dtype))

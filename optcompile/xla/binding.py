@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 
 import jax
 
-from optcompile.base.arrays import Array, Leaves
+from optcompile.base.arrays import AnyArray, Leaves
 from optcompile.base.context import precision
 from optcompile.core import Solver
 from optcompile.core.fields import is_constant
@@ -70,7 +70,7 @@ class Binding:
         """Those that the executables read."""
         return instance.model.functions(self.needs).consts + instance.arrays[self._unpassed :]
 
-    def arguments(self, instance: Instance, copies: Mapping[int, Array]) -> Arguments:
+    def arguments(self, instance: Instance, copies: Mapping[int, AnyArray]) -> Arguments:
         """For any of the executables. `copies` stand for some of the arrays, by their identities."""
         arrays = self.arrays(instance)
         return self.loop.prepare([copies.get(id(x), x) for x in arrays] if copies else arrays, self.settings)

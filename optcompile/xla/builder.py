@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, nbytes, spec
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, nbytes, spec
 from optcompile.base.context import compiling_for, precision, tracing, without_collecting
 from optcompile.base.memory import require_bytes
 from optcompile.base.modes import ALWAYS, AUTO, NEVER
@@ -208,7 +208,7 @@ def trace(computation: Computation) -> Trace:
     state = computation.state()
     old_leaves, old_tree, old = _packing(state, _largest_packed(state, placement))
 
-    def program(buffers: Buffers, words: Array, loose: Leaves) -> tuple[Buffers, Leaves, Array]:
+    def program(buffers: Buffers, words: AnyArray, loose: Leaves) -> tuple[Buffers, Leaves, AnyArray]:
         args = jax.tree.unflatten(tree, arguments.unpack(words, loose))
         new, results = computation.fn(old_tree.unflatten(old.unpack(*buffers)), *args)
         largest = _largest_packed(new, placement)
@@ -220,7 +220,7 @@ def trace(computation: Computation) -> Trace:
         layouts.append(Layout(arguments, packing, is_small(new, placement), report, places, borrowed))
         return buffers, [None if i in borrowed else x for i, x in enumerate(loose)], words
 
-    def specs(packing: Packing, leaves: Leaves, sharding: Callable[[Array], Any]) -> Buffers:
+    def specs(packing: Packing, leaves: Leaves, sharding: Callable[[AnyArray], Any]) -> Buffers:
         words = jax.ShapeDtypeStruct((packing.size,), packing.word, sharding=placement.everywhere)
         loose = [spec(leaves[index]).update(sharding=sharding(leaves[index])) for index in packing.loose]
         return words if packing.size else None, loose
@@ -236,7 +236,7 @@ def trace(computation: Computation) -> Trace:
     return Trace(kernel, layouts[0], Kernel.try_to_fuse if computation.fusable else lambda _: None)
 
 
-def _travels_packed(leaf: Array) -> bool:
+def _travels_packed(leaf: AnyArray) -> bool:
     return isinstance(leaf, np.ndarray | np.generic) and leaf.nbytes <= _SMALL_LEAF
 
 

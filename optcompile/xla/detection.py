@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, flatten_real, is_inexact, is_key, unflatten_real
+from optcompile.base.arrays import AnyArray, Leaves, flatten_real, is_inexact, is_key, unflatten_real
 from optcompile.base.context import is_tracer, precision
 from optcompile.core import Objective
 from optcompile.linalg.dense import Dense
@@ -83,7 +83,7 @@ def _learn(instance: Instance, name: str, u: Leaves, mode: str, again: bool) -> 
     return changed
 
 
-def _products(objective: Objective, u: Leaves, multipliers: Array, directions: Array) -> list[Array]:
+def _products(objective: Objective, u: Leaves, multipliers: AnyArray, directions: AnyArray) -> list[AnyArray]:
     """For `PROBES` directions, the products with the Jacobian and with any Hessian."""
     assert len(directions) == PROBES
     objective = objective.as_vector()
@@ -111,7 +111,7 @@ class _Probe(Compiled):
         return list(map(_concrete, consts)), inputs._replace(data=data, fixed=None)
 
 
-def _concrete(leaf: Any) -> Array:
+def _concrete(leaf: Any) -> AnyArray:
     """An array for a traced one. The solve finds out if a guess hid an entry."""
     if not is_tracer(leaf):
         return leaf

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, PyTree, spec, zeros_like
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, spec, zeros_like
 from optcompile.base.context import precision
 from optcompile.xla.interpreted import Interpreted
 from optcompile.xla.packing import Packing
@@ -44,7 +44,7 @@ class Outputs:
 
     __slots__ = ("layout", "loose", "words")
 
-    def __init__(self, layout: Layout, loose: Leaves, words: Array) -> None:
+    def __init__(self, layout: Layout, loose: Leaves, words: AnyArray) -> None:
         self.layout, self.loose, self.words = layout, loose, words
 
     def _host_words(self) -> np.ndarray:
@@ -58,7 +58,7 @@ class Outputs:
     def integer(self, place: int) -> int:
         return self._host_words().item(self.layout.results.places[place].start)  # type: ignore[union-attr]
 
-    def array(self, place: int) -> Array:
+    def array(self, place: int) -> AnyArray:
         """A NumPy array of its own if it was packed, else the one on the device."""
         at = self.layout.results.places[place]
         return self.loose[at] if type(at) is int else self.layout.results.read(place, self._host_words())
@@ -98,7 +98,7 @@ class Executable:
         return isinstance(self.compiled, Interpreted)
 
     def prepare(
-        self, arrays: Sequence[Array], first: Arguments | None = None, lasting: bool = True
+        self, arrays: Sequence[AnyArray], first: Arguments | None = None, lasting: bool = True
     ) -> Arguments:
         """Arguments: any `first` ones, then these. Arrays that are `lasting` never change."""
         packing, place = self.layout.arguments, self.placement.resident if lasting else self.placement.passed

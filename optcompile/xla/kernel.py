@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.mlir import ir
 
-from optcompile.base.arrays import Array, Leaves, PyTree, raw
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, raw
 from optcompile.base.primitives import CUSTOM_RULES
 from optcompile.problem.fingerprint import equations
 from optcompile.problem.jaxprs import rewritten, without_rule
@@ -111,7 +111,7 @@ def _drop_precisions(module: Any) -> None:
     module.operation.walk(drop)
 
 
-def _touch(arrays: Sequence[Array]) -> Array:
+def _touch(arrays: Sequence[AnyArray]) -> AnyArray:
     """A number that depends on every array. An operand that XLA finds dead in a tagged call aborts it."""
     return sum((jnp.ravel(raw(x))[0] != 0).astype(np.int32) for x in arrays)
 
@@ -178,7 +178,7 @@ class Kernel:
             self.options = _fused_options(self._jaxpr) | _FRUGAL
 
     def lower(self) -> Any:
-        def whole(like: Any, x: Array | None) -> Array:
+        def whole(like: Any, x: AnyArray | None) -> AnyArray:
             return jnp.zeros(like.shape, like.dtype) if x is None else x
 
         def kernel(state: PyTree, *args: PyTree) -> PyTree:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, cast, is_key, real_dtype, real_size
+from optcompile.base.arrays import AnyArray, cast, is_key, real_dtype, real_size
 from optcompile.base.hints import stack_scalars
 
 _SCALARS = "scalars"
@@ -46,7 +46,7 @@ class Packing:
             self.size += real_size(self.specs[index])
         self.places = [places[index] for index in range(len(self.specs))]  # in the words, or among the loose
 
-    def pack(self, leaves: Sequence[Array]) -> tuple[Array | None, list[Array]]:
+    def pack(self, leaves: Sequence[AnyArray]) -> tuple[AnyArray | None, list[AnyArray]]:
         """In a trace. Where there would be no words, they are None."""
         groups = {
             kind: [jnp.asarray(leaves[index]) for index in group] for kind, group in self._groups.items()
@@ -56,17 +56,17 @@ class Packing:
         words += [self._words(lax.concatenate([x.ravel() for x in group], 0)) for group in groups.values()]
         return lax.concatenate(words, 0) if self.size else None, [leaves[index] for index in self.loose]
 
-    def _words(self, numbers: Array) -> Array:
+    def _words(self, numbers: AnyArray) -> AnyArray:
         if numbers.dtype.kind == "c":
             numbers = jnp.stack([numbers.real, numbers.imag], axis=-1).ravel()
         if numbers.dtype.kind not in "bi":
             numbers = lax.bitcast_convert_type(numbers, _bits(numbers.dtype))
         return cast(numbers, self.word)
 
-    def unpack(self, words: Array, loose: Sequence[Array]) -> list[Array]:
+    def unpack(self, words: AnyArray, loose: Sequence[AnyArray]) -> list[AnyArray]:
         """In a trace."""
 
-        def array(like: Any, place: slice) -> Array:
+        def array(like: Any, place: slice) -> AnyArray:
             piece = lax.slice(words, (place.start,), (place.stop,))
             if like.dtype.kind in "bi":
                 return cast(piece, like.dtype).reshape(like.shape)
@@ -78,7 +78,7 @@ class Packing:
         pairs = zip(self.specs, self.places, strict=True)
         return [array(like, place) if isinstance(place, slice) else loose[place] for like, place in pairs]
 
-    def write(self, words: bytearray, leaves: Sequence[Array], first: int = 0) -> list[Array]:
+    def write(self, words: bytearray, leaves: Sequence[AnyArray], first: int = 0) -> list[AnyArray]:
         """On the host, pack some leaves from this index on. Returns those that stay loose."""
         loose, width = [], self.word.itemsize
         for leaf, place in zip(leaves, self.places[first:], strict=False):
@@ -92,7 +92,7 @@ class Packing:
             words[place.start * width : place.stop * width] = array.tobytes()
         return loose
 
-    def pack_on_host(self, leaves: Sequence[Array]) -> tuple[np.ndarray | None, list[Array]]:
+    def pack_on_host(self, leaves: Sequence[AnyArray]) -> tuple[np.ndarray | None, list[AnyArray]]:
         words = bytearray(self.size * self.word.itemsize)
         loose = self.write(words, leaves)
         return self.as_array(words), loose

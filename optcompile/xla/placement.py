@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
-from optcompile.base.arrays import Array, PyTree, is_key, nbytes, with_automatic_axes
+from optcompile.base.arrays import AnyArray, PyTree, is_key, nbytes, with_automatic_axes
 from optcompile.base.context import precision
 from optcompile.xla import graphs
 from optcompile.xla.versions import is_tested
@@ -18,7 +18,7 @@ from optcompile.xla.versions import is_tested
 ALIGNMENT = 64  # bytes, at which a CPU device reads a NumPy array in place
 _PASSED = 1 << 16  # bytes that a call on a CPU copies in less time than the call itself takes
 
-_residents: dict[tuple[int, Any], Array] = {}  # by the identity of a NumPy array, while that lives
+_residents: dict[tuple[int, Any], AnyArray] = {}  # by the identity of a NumPy array, while that lives
 
 _FAILED, _INTERRUPTED = -2, -1  # proposals that end the solve on every process
 _ABANDONED = "Another process of this solve failed; see its error."
@@ -32,7 +32,7 @@ class Placement:
     where: Any
 
     @classmethod
-    def of(cls, arrays: Sequence[Array]) -> "Placement":
+    def of(cls, arrays: Sequence[AnyArray]) -> "Placement":
         arrays = [x for x in arrays if isinstance(x, jax.Array)]
         shardings = [x.sharding for x in arrays if x.committed]
         meshes = {
@@ -85,7 +85,7 @@ class Placement:
             else make_single_device_sharding(self.where)
         )
 
-    def sharding(self, array: Array) -> Sharding:
+    def sharding(self, array: AnyArray) -> Sharding:
         """How the loop holds one of the caller's arrays: as it is, if it is on the mesh."""
         given = getattr(array, "sharding", None)
         if self.sharded and isinstance(given, NamedSharding) and given.num_devices > 1:
@@ -99,7 +99,7 @@ class Placement:
         """
         turns: dict[tuple[int, ...], int] = {}
 
-        def follow(array: Array) -> Array:
+        def follow(array: AnyArray) -> AnyArray:
             shape = () if is_key(array) else array.shape
             for extra in range(len(shape)):
                 if matches := [x for x in unknowns if x.shape == shape[extra:]]:
@@ -142,7 +142,7 @@ class Placement:
         if self._delegates is not None and _FROM_ELSEWHERE not in getattr(error, "__notes__", ()):
             self.gather(np.array(_INTERRUPTED if isinstance(error, KeyboardInterrupt) else _FAILED, np.int32))
 
-    def put(self, array: Array, sharding: Sharding | None = None) -> Array:
+    def put(self, array: AnyArray, sharding: Sharding | None = None) -> AnyArray:
         sharding = sharding or self.sharding(array)
         if isinstance(array, jax.Array):
             return array if array.sharding == sharding else jax.device_put(array, sharding)
@@ -150,14 +150,14 @@ class Placement:
             return jax.device_put(array, sharding)
         return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
 
-    def passed(self, array: Array, x64: bool) -> Array:
+    def passed(self, array: AnyArray, x64: bool) -> AnyArray:
         """An array for one call, which itself moves one from NumPy faster than `put` does."""
         if not (self.sharded or isinstance(array, jax.Array)):
             return array
         with precision(x64):
             return self.put(array)
 
-    def resident(self, array: Array, x64: bool) -> Array:
+    def resident(self, array: AnyArray, x64: bool) -> AnyArray:
         """An array that never changes, for many calls. A NumPy one is moved once for as long as it lives."""
         if isinstance(array, np.ndarray) and (
             self.sharded or self.platform != "cpu" or array.nbytes > _PASSED
@@ -180,7 +180,7 @@ class Placement:
 def copied(arrays: PyTree) -> PyTree:
     """Copies of device arrays, made without compiling anything."""
 
-    def copy(array: Array) -> Array:
+    def copy(array: AnyArray) -> AnyArray:
         if not isinstance(array, jax.Array) or array.is_fully_addressable:
             return jax.device_put(array, may_alias=False)
         shards = [copy(shard.data) for shard in array.addressable_shards]

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array, Leaves, nbytes
+from optcompile.base.arrays import AnyArray, Leaves, nbytes
 
 _LONG = 1 << 25  # bytes in an array; the C library reuses shorter blocks by itself
 _MOST = 12  # arrays; more temporaries than that are not vectors, and would not repay a second compilation
@@ -26,7 +26,7 @@ def scratch_for(compiled: Any, state: Sequence[Any], word: np.dtype) -> Leaves:
     return [jax.ShapeDtypeStruct((-(-min(sizes) // word.itemsize),), word)] * (count if count <= _MOST else 0)
 
 
-def overwritten(scratch: Leaves, words: Array) -> Leaves:
+def overwritten(scratch: Leaves, words: AnyArray) -> Leaves:
     """From the last results, so that each array is idle until then."""
     return [jnp.full_like(x, words[0] + index) for index, x in enumerate(scratch)]
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, Leaves, spec
+from optcompile.base.arrays import AnyArray, Leaves, spec
 from optcompile.base.context import tracing
 from optcompile.base.trees import select
 from optcompile.core import Solver
@@ -46,13 +46,13 @@ def work_level(work: float) -> int:
     return math.ceil(8 * math.log2(max(work, 1)))
 
 
-def work_at(level: Array) -> Array:
+def work_at(level: AnyArray) -> AnyArray:
     return jnp.exp2(np.float32(1 / 8) * level)
 
 
 class SliceResults(NamedTuple):
     report: Report
-    work: Array
+    work: AnyArray
 
 
 class Slices:

@@ -8,13 +8,13 @@ cut off, so that the bound itself is reached exactly.
 
 import jax.numpy as jnp
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.core import Objective
 
 _WIDEST_MARGIN = 0.05  # of the box
 
 
-def margins(objective: Objective, steps: Array) -> Array:
+def margins(objective: Objective, steps: AnyArray) -> AnyArray:
     """The margins for a search that starts with steps of this length."""
     if not objective.bounded:
         return steps
@@ -22,7 +22,7 @@ def margins(objective: Objective, steps: Array) -> Array:
     return jnp.where(width > 0, jnp.minimum(jnp.abs(steps), _WIDEST_MARGIN * width), 1)
 
 
-def fold(objective: Objective, margin: Array, x: Array) -> Array:
+def fold(objective: Objective, margin: AnyArray, x: AnyArray) -> AnyArray:
     """The unknowns for the search's coordinates `x`."""
     if not objective.bounded:
         return x
@@ -32,20 +32,20 @@ def fold(objective: Objective, margin: Array, x: Array) -> Array:
     beyond = jnp.minimum(beyond, 2 * (last - first) - beyond)
     x = jnp.where(x < first, first + beyond, jnp.where(x > last, last - beyond, x))
 
-    def inset(distance: Array) -> Array:
+    def inset(distance: AnyArray) -> AnyArray:
         return margin * ((1 + dip) * (distance / (2 * margin)) ** 2 - dip)
 
     u = jnp.where(x > upper - margin, upper - inset(last - x), x)
     return jnp.clip(jnp.where(x < lower + margin, lower + inset(x - first), u), lower, upper)
 
 
-def unfold(objective: Objective, margin: Array, u: Array) -> Array:
+def unfold(objective: Objective, margin: AnyArray, u: AnyArray) -> AnyArray:
     """Coordinates that `fold` takes to `u`."""
     if not objective.bounded:
         return u
     lower, upper, dip = objective.lower, objective.upper, objective.eps**0.5
 
-    def distance(inset: Array) -> Array:
+    def distance(inset: AnyArray) -> AnyArray:
         return 2 * margin * jnp.sqrt((inset / margin + dip) / (1 + dip))
 
     x = jnp.where(u > upper - margin, upper + margin - distance(upper - u), u)

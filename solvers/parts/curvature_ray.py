@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hashing import jitter
 from optcompile.base.trees import dot, inf_norm
 from optcompile.core import Objective
@@ -29,10 +29,10 @@ _BENDING = 0.1  # how far a constraint may bend away from the ray, over the ray'
 
 
 class Ray(NamedTuple):
-    step: Array
-    useful: Array  # whether it is to be searched
-    least_reduction: Array  # that proves it to be a way down
-    bending: Array  # that each constraint may have, for a scaled step of one
+    step: AnyArray
+    useful: AnyArray  # whether it is to be searched
+    least_reduction: AnyArray  # that proves it to be a way down
+    bending: AnyArray  # that each constraint may have, for a scaled step of one
 
     @classmethod
     def none(cls, system: System) -> "Ray":
@@ -48,12 +48,12 @@ def flattest(
     objective: Objective,
     system: System,
     factorised: Factorised,
-    u: Array,
-    gradient: Array,
-    rounding: Array,
-    resting: Array,
-    stationary: Array,
-    uphill: Array,
+    u: AnyArray,
+    gradient: AnyArray,
+    rounding: AnyArray,
+    resting: AnyArray,
+    stationary: AnyArray,
+    uphill: AnyArray,
 ) -> Ray:
     """The ray from `u`, where the Lagrangian has this `gradient` and the value this `rounding`.
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hints import flagged_loop, traced_once, when
 from optcompile.base.trees import anywhere, dot, select
 from optcompile.linalg.products import gram_of, times
@@ -19,18 +19,18 @@ MOST_DAMPINGS = 16  # tried for one step; two or three are usual
 _RIDGE = 0.75  # a damping of the precision to this power picks the shortest of equally good steps
 
 
-def length(vector: Array) -> Array:
+def length(vector: AnyArray) -> AnyArray:
     return lax.sqrt(dot(vector, vector))
 
 
-def reduction(model: RFactor, step: Array) -> Array:
+def reduction(model: RFactor, step: AnyArray) -> AnyArray:
     """By how much a step lowers the model."""
     change = times(model.factor, step)
     return -dot(change, model.qtr + change / 2)
 
 
 @traced_once
-def within_region(model: RFactor, weights: Array, radius: Array, *, lean: bool) -> Array:
+def within_region(model: RFactor, weights: AnyArray, radius: AnyArray, *, lean: bool) -> AnyArray:
     """The Gauss-Newton step if it is unique and short enough, or else a damped one.
 
     The damping comes from Newton's method on `1 / |weights * step| = 1 / radius`. That equation is concave,
@@ -40,13 +40,15 @@ def within_region(model: RFactor, weights: Array, radius: Array, *, lean: bool) 
     real, size = weights.dtype.type, len(weights)
     ridge = real(np.finfo(real).eps ** _RIDGE)
 
-    def unfinished(state: tuple[Array, Array, Array, Array]) -> Array:
+    def unfinished(state: tuple[AnyArray, AnyArray, AnyArray, AnyArray]) -> AnyArray:
         step, _, _, tries = state
         # A failed fit has no radius. Under `vmap` it still computes, and the others would wait for it.
         fits = (length(weights * step) <= SLACK * radius) | jnp.isnan(radius)
         return (tries == 0) | (~fits & (tries < MOST_DAMPINGS))
 
-    def damp(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+    def damp(
+        state: tuple[AnyArray, AnyArray, AnyArray, AnyArray],
+    ) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray]:
         step, factor, last, tries = state
         step_norm = length(weights * step)
         slope = solve(factor, weights * (weights * step / step_norm), transposed=True)
@@ -75,14 +77,14 @@ def within_region(model: RFactor, weights: Array, radius: Array, *, lean: bool) 
 
 @traced_once
 def within_box(
-    model: RFactor, weights: Array, radius: Array, low: Array, high: Array, *, lean: bool
-) -> Array:
+    model: RFactor, weights: AnyArray, radius: AnyArray, low: AnyArray, high: AnyArray, *, lean: bool
+) -> AnyArray:
     """A step that also lies between `low` and `high`, and equals them exactly where it is stopped.
 
     Each round walks towards the best step for the free unknowns, and pins those that meet a bound.
     """
 
-    def walk(state: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+    def walk(state: tuple[AnyArray, AnyArray]) -> tuple[AnyArray, tuple[AnyArray, AnyArray]]:
         step, pinned = state
         rest = model._replace(
             factor=jnp.where(pinned, 0, model.factor),
@@ -92,7 +94,7 @@ def within_box(
         goal = jnp.where(pinned | (model.norms == 0), step, within_region(rest, weights, radius, lean=lean))
         outside = (goal < low) | (goal > high)
 
-        def stop(_: tuple[Array, Array]) -> tuple[Array, Array]:
+        def stop(_: tuple[AnyArray, AnyArray]) -> tuple[AnyArray, AnyArray]:
             clipped = jnp.clip(goal, low, high)
             shares = jnp.where(outside, (clipped - step) / (goal - step), 1)
             first = outside & (shares <= shares.min())

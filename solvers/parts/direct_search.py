@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array, PyTree
+from optcompile.base.arrays import AnyArray, PyTree
 from optcompile.base.hashing import jitter
 from optcompile.base.hints import when
 from optcompile.base.trees import each, inf_norm, select, settle
@@ -25,7 +25,7 @@ from optcompile.solvers.parts.restart_test import RestartTest, Spread
 
 class DirectState(NamedTuple):
     search: PyTree  # the simplex or the distribution
-    margin: Array  # of the box transform
+    margin: AnyArray  # of the box transform
 
 
 class DirectSearch(FlatSolver):
@@ -49,19 +49,19 @@ class DirectSearch(FlatSolver):
     def _has_rare_work(self, size: int) -> bool:
         return True  # the probes of a plateau
 
-    def _first_steps(self, objective: Objective, u: Array) -> Array:
+    def _first_steps(self, objective: Objective, u: AnyArray) -> AnyArray:
         """How far the first run looks along each axis."""
         raise NotImplementedError
 
-    def _guessed(self, objective: Objective) -> Array:
+    def _guessed(self, objective: Objective) -> AnyArray:
         """Which of those steps follow only the size of the unknowns, and may leave a narrow basin."""
         return np.True_
 
-    def _spawn(self, centre: Array, steps: Array, restarts: Array) -> PyTree:
+    def _spawn(self, centre: AnyArray, steps: AnyArray, restarts: AnyArray) -> PyTree:
         """A search that has yet to evaluate anything."""
         raise NotImplementedError
 
-    def _is_new(self, search: Any) -> Array:
+    def _is_new(self, search: Any) -> AnyArray:
         """Whether a search has yet to evaluate anything."""
         raise NotImplementedError
 
@@ -69,15 +69,15 @@ class DirectSearch(FlatSolver):
         """The search `new`, in place of one that has yet to evaluate anything."""
         return new
 
-    def _ask(self, objective: Objective, search: Any) -> tuple[Array, PyTree]:
+    def _ask(self, objective: Objective, search: Any) -> tuple[AnyArray, PyTree]:
         """The points of the next trip, in rows, and what `_tell` needs to know of them."""
         raise NotImplementedError
 
-    def _tell(self, objective: Objective, search: Any, asked: Any, values: Array) -> tuple[Any, Array]:
+    def _tell(self, objective: Objective, search: Any, asked: Any, values: AnyArray) -> tuple[Any, AnyArray]:
         """The new search, and whether its iteration is over. No value is NaN."""
         raise NotImplementedError
 
-    def _spread(self, objective: Objective, search: Any, values: Array) -> Spread:
+    def _spread(self, objective: Objective, search: Any, values: AnyArray) -> Spread:
         """After an iteration, whose last trip gave these values."""
         raise NotImplementedError
 
@@ -85,7 +85,9 @@ class DirectSearch(FlatSolver):
         """The iterations without progress that end a run."""
         raise NotImplementedError
 
-    def _run_from(self, objective: Objective, u: Array, steps: Array, restarts: Array) -> DirectState:
+    def _run_from(
+        self, objective: Objective, u: AnyArray, steps: AnyArray, restarts: AnyArray
+    ) -> DirectState:
         """A restart begins beside `u`, so that where it ends is independent evidence."""
         if objective.bounded:
             steps = lax.min(steps, (objective.upper - objective.lower) / 2)
@@ -94,7 +96,7 @@ class DirectSearch(FlatSolver):
         steps = jnp.where(aside < 0, -steps, steps)
         return DirectState(self._spawn(unfold(objective, margin, u) + aside, steps, restarts), margin)
 
-    def _unevaluated(self, objective: Objective, u: Array) -> SolverState:
+    def _unevaluated(self, objective: Objective, u: AnyArray) -> SolverState:
         point = blank_point(objective, u, objective.evaluate)
         u, real = point.u, objective.dtype.type
         steps = self._first_steps(objective, u)
@@ -121,10 +123,10 @@ class DirectSearch(FlatSolver):
         lower &= ~opening  # the first run starts where the user said
         best = select(starting | (lower & lax.is_finite(value)), trial, point)
 
-        def step(old: tuple[Any, Array]) -> tuple[Any, Array]:
+        def step(old: tuple[Any, AnyArray]) -> tuple[Any, AnyArray]:
             return self._tell(objective, old[0], asked, values)
 
-        def observe(old: tuple[RestartTest, Array]) -> tuple[RestartTest, Array]:
+        def observe(old: tuple[RestartTest, AnyArray]) -> tuple[RestartTest, AnyArray]:
             spread = _folded(objective, margin, self._spread(objective, search, values))
             return restart_test.after_iteration(objective, old[0], spread, self._patience(objective), best)
 
@@ -134,7 +136,9 @@ class DirectSearch(FlatSolver):
                 clipped = ((targets < objective.lower) | (targets > objective.upper)).any(1)
             return restart_test.after_poll_trip(objective, test, point, values, clipped)
 
-        def restart(old: tuple[DirectState, RestartTest, Array]) -> tuple[DirectState, RestartTest, Array]:
+        def restart(
+            old: tuple[DirectState, RestartTest, AnyArray],
+        ) -> tuple[DirectState, RestartTest, AnyArray]:
             test, steps, code = restart_test.verdict(objective, old[1], best)
             return self._run_from(objective, best.u, steps, test.restarts), test, code
 
@@ -169,10 +173,10 @@ class DirectSearch(FlatSolver):
         return Outcome(current.point, current.optimality, flat=objective.mask(level.astype(objective.dtype)))
 
 
-def _evaluated(objective: Objective, rows: Array) -> tuple[Array, Point]:
+def _evaluated(objective: Objective, rows: AnyArray) -> tuple[AnyArray, Point]:
     """The values, with infinity for NaN or for unknowns that are not finite, and the lowest point."""
 
-    def ranked(u: Array) -> tuple[Array, Point]:
+    def ranked(u: AnyArray) -> tuple[AnyArray, Point]:
         point = objective.evaluate(u)
         return jnp.where(~jnp.isnan(point.value) & lax.is_finite(inf_norm(u)), point.value, np.inf), point
 
@@ -183,7 +187,7 @@ def _evaluated(objective: Objective, rows: Array) -> tuple[Array, Point]:
     return values, each(lambda x: x[jnp.argmin(values)], points)
 
 
-def _folded(objective: Objective, margin: Array, spread: Spread) -> Spread:
+def _folded(objective: Objective, margin: AnyArray, spread: Spread) -> Spread:
     """A spread in terms of the unknowns."""
     if not objective.bounded:
         return spread

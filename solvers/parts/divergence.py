@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.trees import dot, inf_norm, select
 from optcompile.solvers.parts.barrier import Box
 
@@ -24,11 +24,11 @@ _DIVERGING = 1e20  # in scales, as in Ipopt
 class Milestone(NamedTuple):
     """A feasible point. Its value is infinite until there has been one."""
 
-    position: Array  # the unknowns, then any slacks
-    value: Array
+    position: AnyArray  # the unknowns, then any slacks
+    value: AnyArray
 
     @classmethod
-    def none(cls, like: Array) -> "Milestone":
+    def none(cls, like: AnyArray) -> "Milestone":
         return cls(jnp.zeros_like(like), jnp.full((), np.inf, like.dtype))
 
 
@@ -36,12 +36,12 @@ class Stretch(NamedTuple):
     """From a milestone to a point."""
 
     end: Milestone  # the next milestone, should that point be feasible
-    hidden: Array  # whether the value has changed, by a slope that rounding now hides
-    endless: Array  # whether it has fallen so, or still falls as steeply a vast way out
-    overflowing: Array
-    blocked: Array  # whether it leads towards a bound or a limit
+    hidden: AnyArray  # whether the value has changed, by a slope that rounding now hides
+    endless: AnyArray  # whether it has fallen so, or still falls as steeply a vast way out
+    overflowing: AnyArray
+    blocked: AnyArray  # whether it leads towards a bound or a limit
 
-    def diverged(self, exhausted: Array) -> Array:
+    def diverged(self, exhausted: AnyArray) -> AnyArray:
         return self.overflowing | (self.endless & (exhausted | ~self.blocked))
 
 
@@ -51,7 +51,7 @@ def vast(dtype: np.dtype) -> float:
 
 
 def stretch(
-    old: Milestone, new: Milestone, box: Box, scales: Array, gradient: Array, rounding: Array
+    old: Milestone, new: Milestone, box: Box, scales: AnyArray, gradient: AnyArray, rounding: AnyArray
 ) -> Stretch:
     """The Lagrangian's `gradient` and its `rounding` are those at `new`."""
     size = len(gradient)

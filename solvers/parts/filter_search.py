@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hints import repeat, when
 from optcompile.base.trees import dot, select
 from optcompile.core import Point
@@ -28,27 +28,27 @@ _SHORTEST_FORGIVEN = 1e-3  # step that may rise by all of that
 class Merit(NamedTuple):
     """Both are scaled."""
 
-    theta: Array  # the 1-norm of the constraints' residual
-    phi: Array  # the barrier objective
+    theta: AnyArray  # the 1-norm of the constraints' residual
+    phi: AnyArray  # the barrier objective
 
 
 class Filter(NamedTuple):
     entries: Merit  # with their margins; the newest come first
-    reference: Array  # the first residual, or one if that is larger
+    reference: AnyArray  # the first residual, or one if that is larger
 
     @classmethod
-    def empty(cls, theta: Array) -> "Filter":
+    def empty(cls, theta: AnyArray) -> "Filter":
         return cls(Merit(*[jnp.full(_ENTRIES, np.inf, theta.dtype)] * 2), jnp.maximum(theta, 1))
 
-    def emptied(self, condition: Array) -> "Filter":
+    def emptied(self, condition: AnyArray) -> "Filter":
         return select(condition, Filter.empty(self.reference), self)
 
-    def augmented(self, merit: Merit, condition: Array) -> "Filter":
+    def augmented(self, merit: Merit, condition: AnyArray) -> "Filter":
         pairs = zip(_with_margins(merit), self.entries, strict=True)
         entries = Merit(*(jnp.concatenate([new[None], old[:-1]]) for new, old in pairs))
         return self._replace(entries=select(condition, entries, self.entries))
 
-    def accepts(self, merit: Merit) -> Array:
+    def accepts(self, merit: Merit) -> AnyArray:
         dominated = (merit.theta > self.entries.theta) & (merit.phi > self.entries.phi)
         return ~dominated.any() & (merit.theta < _RANGE * self.reference)
 
@@ -59,43 +59,43 @@ def _with_margins(merit: Merit) -> Merit:
 
 class Trial(NamedTuple):
     point: Point
-    constraints: Array
-    slacks: Array
+    constraints: AnyArray
+    slacks: AnyArray
 
     @property
-    def primal(self) -> Array:
+    def primal(self) -> AnyArray:
         return jnp.concatenate([self.point.u, self.slacks])
 
 
 class Line(NamedTuple):
     """What the search needs of the method."""
 
-    direction: Callable[[Array], Direction]  # that removes this residual
-    longest: Callable[[Array], Array]  # the length at which a step nears a bound
-    evaluate: Callable[[Array], Trial]  # after this step
+    direction: Callable[[AnyArray], Direction]  # that removes this residual
+    longest: Callable[[AnyArray], AnyArray]  # the length at which a step nears a bound
+    evaluate: Callable[[AnyArray], Trial]  # after this step
     merit: Callable[[Trial], Merit]  # NaN for a trial that is not finite
-    trusted: Callable[[Array], Array]  # whether this step needs no search
-    gradient: Array  # of the scaled barrier objective
-    residual: Array
+    trusted: Callable[[AnyArray], AnyArray]  # whether this step needs no search
+    gradient: AnyArray  # of the scaled barrier objective
+    residual: AnyArray
 
 
 class Search(NamedTuple):
     newton: Direction
     used: Direction  # that, or its correction
-    length: Array
+    length: AnyArray
     trial: Trial
-    accepted: Array
-    reduction: Array  # of `phi`
-    armijo: Array  # whether by the objective alone, so that the filter stays as it is
+    accepted: AnyArray
+    reduction: AnyArray  # of `phi`
+    armijo: AnyArray  # whether by the objective alone, so that the filter stays as it is
 
 
 class _Progress(NamedTuple):
     search: Search
-    newton_length: Array  # at which the Newton direction was last tried
-    residual: Array  # for the next direction to remove
-    theta: Array  # of the last trial
-    corrections: Array  # the directions computed before the next one, or -1 once the search backtracks
-    over: Array
+    newton_length: AnyArray  # at which the Newton direction was last tried
+    residual: AnyArray  # for the next direction to remove
+    theta: AnyArray  # of the last trial
+    corrections: AnyArray  # the directions computed before the next one, or -1 once the search backtracks
+    over: AnyArray
 
 
 def search(line: Line, here: Trial, filter: Filter) -> Search:
@@ -141,7 +141,7 @@ def search(line: Line, here: Trial, filter: Filter) -> Search:
     return repeat(attempt, lambda now: ~now.over, start).search
 
 
-def _shortest(theta: Array, least_theta: Array, descent: Array) -> Array:
+def _shortest(theta: AnyArray, least_theta: AnyArray, descent: AnyArray) -> AnyArray:
     """The length below which the linear model shows that no trial will be accepted (23)."""
     length = jnp.fmin(_GAMMA_THETA, _GAMMA_PHI * theta / descent)
     length = jnp.where(theta <= least_theta, jnp.fmin(length, theta**_S_THETA / descent**_S_PHI), length)

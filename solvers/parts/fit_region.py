@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hashing import jitter
 from optcompile.base.hints import computed_once
 from optcompile.base.trees import anywhere, dot, each, inf_norm, select
@@ -35,19 +35,21 @@ _ASYMMETRY = 0.2  # the precision to this power, of the first step: its square m
 _LONG_STEP = 0.1  # of an unknown's size: such a step may be on its way to infinity, however little it gains
 
 
-def region_weights(scales: Array, norms: Array) -> Array:
+def region_weights(scales: AnyArray, norms: AnyArray) -> AnyArray:
     """Of the region's norm, for steps in units of the columns' present lengths."""
     most = np.finfo(scales.dtype).max ** (1 / 3)  # so that squares stay finite
     return jnp.clip(scales * inverse_or_zero(norms), 1, most)
 
 
-def first_radius(point: Point, norms: Array, from_zero: Array | None = None) -> Array:
+def first_radius(point: Point, norms: AnyArray, from_zero: AnyArray | None = None) -> AnyArray:
     """The size of the start. If that is about zero, the radius is `from_zero`, or the residuals' norm."""
     size, misfit = length(norms * point.u), lax.sqrt(2 * point.value)
     return lax.select(size > _LEAST_RADIUS * misfit, size, misfit if from_zero is None else from_zero)
 
 
-def asymmetry(objective: Objective, u: Array, norms: Array, change: Array, full_rank: Array) -> Array:
+def asymmetry(
+    objective: Objective, u: AnyArray, norms: AnyArray, change: AnyArray, full_rank: AnyArray
+) -> AnyArray:
     """An irregular addition to the first step, which makes this `change` in the residuals.
 
     Gauss-Newton steps keep any symmetry of the start, and so can lead to a saddle, whose negative curvature
@@ -63,8 +65,8 @@ def asymmetry(objective: Objective, u: Array, norms: Array, change: Array, full_
 
 
 def rate(
-    objective: Objective, trip: Trip, norms: Array, predicted: Array, finite: Callable[[], Array]
-) -> tuple[Array, Array]:
+    objective: Objective, trip: Trip, norms: AnyArray, predicted: AnyArray, finite: Callable[[], AnyArray]
+) -> tuple[AnyArray, AnyArray]:
     """The actual reduction over the predicted one, and the factor for the region should that be poor.
 
     `norms` are those at the point, and `finite` tells whether the model at the trial is.
@@ -92,8 +94,8 @@ def rate(
 
 
 def resized(
-    objective: Objective, state: Any, step: Array, rating: tuple[Array, Array], counts: Array
-) -> tuple[Array, Array, Array]:
+    objective: Objective, state: Any, step: AnyArray, rating: tuple[AnyArray, AnyArray], counts: AnyArray
+) -> tuple[AnyArray, AnyArray, AnyArray]:
     """Whether a step with this `rate` is taken; and, if it `counts`, a new radius and floor."""
     step_norm = length(region_weights(state.scales, state.model.norms) * step)
     ratio, shrink = computed_once(rating[0]), rating[1]
@@ -107,7 +109,7 @@ def resized(
 
 
 def prediction(
-    objective: Objective, point: Point, model: Any, monitor: Monitor, reduction: Array, full_rank: Array
+    objective: Objective, point: Point, model: Any, monitor: Monitor, reduction: AnyArray, full_rank: AnyArray
 ) -> Prediction:
     """That of the Gauss-Newton step, which would lower the value by `reduction`.
 
@@ -128,7 +130,7 @@ def prediction(
 
 
 def with_undetermined(
-    objective: Objective, outcome: Outcome, model: Any, monitor: Monitor, dependent: Array
+    objective: Objective, outcome: Outcome, model: Any, monitor: Monitor, dependent: AnyArray
 ) -> Outcome:
     """Name the free unknowns that are `dependent` on others, or on which the residuals hardly depend."""
     point = outcome.point
@@ -144,16 +146,16 @@ def with_undetermined(
     )
 
 
-def _stiffness(point: Point, norms: Array) -> Array:
+def _stiffness(point: Point, norms: AnyArray) -> AnyArray:
     return inf_norm(norms * point.u) ** 2
 
 
-def _exact_fit(objective: Objective, point: Point, norms: Array) -> Array:
+def _exact_fit(objective: Objective, point: Point, norms: AnyArray) -> AnyArray:
     """The value that rounding the unknowns can leave."""
     return rounding_at_minimum(objective, 0 * point.value, _stiffness(point, norms))
 
 
-def _rounding(objective: Objective, point: Point, norms: Array) -> Array:
+def _rounding(objective: Objective, point: Point, norms: AnyArray) -> AnyArray:
     """Of the value. Residuals are differences, so their rounding follows the size of the model too."""
     misfit = lax.sqrt(2 * point.value)
     model = inf_norm(norms * point.u)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.trees import inf_norm
 from optcompile.linalg.structure import Matrix
 from optcompile.solvers.parts.barrier import Box
@@ -23,18 +23,18 @@ _WARM_PUSH, _WARM_MU = 1e-6, 1e-9
 
 
 class Scaling(NamedTuple):
-    scales: Array  # of unknowns and slacks
-    cost: Array  # the scale of the objective
+    scales: AnyArray  # of unknowns and slacks
+    cost: AnyArray  # the scale of the objective
 
 
 class Start(NamedTuple):
     scaling: Scaling
-    slacks: Array
-    bound_multipliers: Array
-    mu: Array
+    slacks: AnyArray
+    bound_multipliers: AnyArray
+    mu: AnyArray
 
 
-def interior(box: Box, u: Array, warm: Array) -> Array:
+def interior(box: Box, u: AnyArray, warm: AnyArray) -> AnyArray:
     """The unknowns, moved off their bounds. One that is inside and small may be meant so."""
     box = box.part(slice(len(u)))
     u = jnp.clip(u, *box)
@@ -43,7 +43,9 @@ def interior(box: Box, u: Array, warm: Array) -> Array:
     return box.pushed(u, jnp.where(inside, jnp.minimum(lax.abs(u), scales), scales), _push(warm, u))
 
 
-def start(box: Box, here: Trial, multipliers: Array, jacobian: Matrix, hessian: Matrix, warm: Array) -> Start:
+def start(
+    box: Box, here: Trial, multipliers: AnyArray, jacobian: Matrix, hessian: Matrix, warm: AnyArray
+) -> Start:
     size, scaling = len(here.point.u), _scaling(box, here, jacobian, hessian)
     slacks = box.part(slice(size, None)).pushed(
         here.constraints, scaling.scales[size:], _push(warm, scaling.cost)
@@ -59,7 +61,7 @@ def start(box: Box, here: Trial, multipliers: Array, jacobian: Matrix, hessian: 
     return Start(scaling, slacks, jnp.where(box.present, bound_multipliers, 0), mu)
 
 
-def _push(warm: Array, like: Array) -> Array:
+def _push(warm: AnyArray, like: AnyArray) -> AnyArray:
     return jnp.where(warm, _WARM_PUSH, _COLD_PUSH).astype(like.dtype)
 
 
@@ -77,17 +79,17 @@ def _scaling(box: Box, here: Trial, jacobian: Matrix, hessian: Matrix) -> Scalin
     return Scaling(jnp.concatenate([scales, rows]), cost)
 
 
-def _magnitudes(box: Box, u: Array) -> Array:
+def _magnitudes(box: Box, u: AnyArray) -> AnyArray:
     """Of each unknown. One near zero is like the others, unless its bounds are narrower."""
     top = inf_norm(u)
     return lax.max(lax.abs(u), jnp.minimum(jnp.where(top > 0, jnp.minimum(top, 1), 1), box.upper - box.lower))
 
 
-def _scale(magnitude: Array, otherwise: Array | float = 0.0) -> Array:
+def _scale(magnitude: AnyArray, otherwise: AnyArray | float = 0.0) -> AnyArray:
     """One, unless the magnitude is large, or both it and its substitute are small."""
     magnitude = jnp.maximum(magnitude, jnp.minimum(otherwise, 1))
     return jnp.where((magnitude > 0) & (magnitude < _SMALL), magnitude, jnp.maximum(magnitude / _LARGE, 1))
 
 
-def _unknown_scale(magnitude: Array) -> Array:
+def _unknown_scale(magnitude: AnyArray) -> AnyArray:
     return jnp.where((magnitude > _LARGE_UNKNOWN) | (magnitude < _SMALL) & (magnitude > 0), magnitude, 1)

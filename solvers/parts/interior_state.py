@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.solvers.parts import divergence
 from optcompile.solvers.parts.barrier import Box
 from optcompile.solvers.parts.divergence import Milestone
@@ -14,27 +14,27 @@ from optcompile.solvers.parts.interior_start import Scaling
 
 
 class Restoration(NamedTuple):
-    active: Array
-    weight: Array  # of the squared violation
-    theta: Array  # where it began, or zero if it must go on to a feasible point
-    first_violation: Array  # the largest there, scaled
-    mu: Array  # to go on with afterwards
-    perturb: Array  # whether the next step is to be a random one
-    least: Array  # the residual at which it last came to rest
+    active: AnyArray
+    weight: AnyArray  # of the squared violation
+    theta: AnyArray  # where it began, or zero if it must go on to a feasible point
+    first_violation: AnyArray  # the largest there, scaled
+    mu: AnyArray  # to go on with afterwards
+    perturb: AnyArray  # whether the next step is to be a random one
+    least: AnyArray  # the residual at which it last came to rest
 
 
 class Tests(NamedTuple):
     """The record of the candidates for a solution."""
 
-    least_error: Array
-    last_error: Array
-    failed: Array  # those that were no better than the one before, since the best
-    stationary: Array  # whether the last iteration's met the first-order conditions
-    singular: Array  # whether the Hessian may be, along the constraints
-    rays: Array  # from a stationary point, that have found no way down
+    least_error: AnyArray
+    last_error: AnyArray
+    failed: AnyArray  # those that were no better than the one before, since the best
+    stationary: AnyArray  # whether the last iteration's met the first-order conditions
+    singular: AnyArray  # whether the Hessian may be, along the constraints
+    rays: AnyArray  # from a stationary point, that have found no way down
 
     @classmethod
-    def none(cls, like: Array) -> "Tests":
+    def none(cls, like: AnyArray) -> "Tests":
         infinity = jnp.full_like(like, np.inf)
         return cls(
             least_error=infinity,
@@ -47,27 +47,27 @@ class Tests(NamedTuple):
 
 
 class InteriorState(NamedTuple):
-    constraints: Array
-    slacks: Array
-    multipliers: Array  # the Lagrangian is `f + multipliers @ (cons - s)`
-    bound_multipliers: Array
-    mu: Array  # in units of `scaling.cost`
+    constraints: AnyArray
+    slacks: AnyArray
+    multipliers: AnyArray  # the Lagrangian is `f + multipliers @ (cons - s)`
+    bound_multipliers: AnyArray
+    mu: AnyArray  # in units of `scaling.cost`
     scaling: Scaling  # with a `cost` of zero until it is chosen
     filter: Filter
     restoration: Restoration
-    shift: Array  # of the last inertia correction
-    solved: Array  # whether the last step was too short to lower the barrier problem's error further
-    resting: Array  # whether it was so short, if only through the inertia correction
-    throttled: Array  # whether that correction or rounding limited it, more than curvature did
-    crawls: Array  # steps in a row that have removed next to none of the residual
-    radius: Array  # in scales: beyond it the unknowns may step only from a feasible point
+    shift: AnyArray  # of the last inertia correction
+    solved: AnyArray  # whether the last step was too short to lower the barrier problem's error further
+    resting: AnyArray  # whether it was so short, if only through the inertia correction
+    throttled: AnyArray  # whether that correction or rounding limited it, more than curvature did
+    crawls: AnyArray  # steps in a row that have removed next to none of the residual
+    radius: AnyArray  # in scales: beyond it the unknowns may step only from a feasible point
     milestone: Milestone
     tests: Tests
-    missed: Array
-    flat: Array  # the free unknowns that show no slope or curvature, and that no active constraint holds
+    missed: AnyArray
+    flat: AnyArray  # the free unknowns that show no slope or curvature, and that no active constraint holds
 
     @classmethod
-    def at(cls, box: Box, constraints: Array, multipliers: Array) -> "InteriorState":
+    def at(cls, box: Box, constraints: AnyArray, multipliers: AnyArray) -> "InteriorState":
         zero = jnp.zeros((), box.lower.dtype)
         infinity = zero + np.inf
         return cls(
@@ -100,7 +100,7 @@ class InteriorState(NamedTuple):
         )
 
 
-def active_bounds(box: Box, here: Trial, state: InteriorState) -> Array:
+def active_bounds(box: Box, here: Trial, state: InteriorState) -> AnyArray:
     """The bounds that are nearer than their multipliers are large."""
     scales, cost = state.scaling
     return box.present & (state.bound_multipliers * scales / cost >= box.distances(here.primal) / scales)

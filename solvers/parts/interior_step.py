@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hashing import jitter
 from optcompile.base.hints import computed_once, when
 from optcompile.base.trees import dot, inf_norm, select
@@ -87,7 +87,7 @@ class Iteration:
         self.rounding = Rounding.at(objective, self.system, self.here, state.multipliers)
         self.state = state._replace(flat=self._flat_unknowns())
 
-    def _flat_unknowns(self) -> Array:
+    def _flat_unknowns(self) -> AnyArray:
         reach = lax.max(lax.abs(self.point.u), self.state.scaling.scales[: self.size])
         forces = lax.abs(self.point.grad) + self.jacobian.map(jnp.abs).tdot(lax.abs(self.state.multipliers))
         effects = (forces + lax.abs(self.hessian.diagonal()) * reach) * reach
@@ -127,12 +127,12 @@ class Iteration:
         products = state.bound_multipliers * box.distances(self.here.primal) / cost
         least = np.finfo(cost.dtype).tiny ** 0.5
 
-        def solved(mu: Array) -> Array:
+        def solved(mu: AnyArray) -> AnyArray:
             off_centre = inf_norm(jnp.where(box.present, products - mu, 0)) / s_c
             within = lax.max(error, off_centre) <= _KAPPA_EPSILON * mu
             return (within | (state.solved & (mu == state.mu))) & (mu > least) & ~self.starting
 
-        def lowered(mu: Array) -> Array:
+        def lowered(mu: AnyArray) -> AnyArray:
             return jnp.clip(mu**_THETA_MU, _STEEPEST_FALL * mu, _KAPPA_MU * mu)
 
         mu = lax.while_loop(solved, lowered, state.mu)
@@ -140,12 +140,12 @@ class Iteration:
         # A step right up to a bound would leave a logarithm there a hundred iterations to recover from.
         self.fraction = jnp.clip(1 - mu, _TAU_MIN, 1 - self.objective.eps**0.5)
 
-    def _excess(self, trial: Trial) -> Array:
+    def _excess(self, trial: Trial) -> AnyArray:
         """Each constraint's scaled residual beyond its rounding."""
         excess = lax.abs(trial.constraints - trial.slacks) - self.rounding.constraints / ROUNDINGS
         return jnp.maximum(excess, 0) / self.state.scaling.scales[self.size :]
 
-    def merit(self, trial: Trial, mu: Array, restoring: Array) -> Merit:
+    def merit(self, trial: Trial, mu: AnyArray, restoring: AnyArray) -> Merit:
         scales, cost = self.state.scaling
         residual = (trial.constraints - trial.slacks) / scales[self.size :]
         value = jnp.where(
@@ -208,13 +208,13 @@ class Iteration:
         self.descent = jnp.where(box.free, descent / cost, 0)
         random = _PERTURBATION * self.system.sizes * jitter(primal, self.objective.iteration)
 
-        def direction(residual: Array) -> Direction:
+        def direction(residual: AnyArray) -> Direction:
             step, dual = newton_system.solve(self.system, self.factorised, self.barrier_gradient, residual)
             step = jnp.where(perturb, jnp.where(box.free, random, 0), step)
             step = jnp.where(on_ray, self.ray.step, step)
             return Direction(jnp.where(self.starting, 0, step), jnp.where(on_ray, 0, dual))
 
-        def evaluate(step: Array) -> Trial:
+        def evaluate(step: AnyArray) -> Trial:
             moved = computed_once(box.inside(primal + step))
             point = self.objective.replace(mends=False).evaluate(moved[:size])
             constraints = self.objective.constraints(point.u)
@@ -244,17 +244,17 @@ class Iteration:
         proved = ~on_ray | (search.reduction * cost > self.ray.least_reduction)
         return search._replace(accepted=search.accepted & proved)
 
-    def extent(self, trial: Trial) -> Array:
+    def extent(self, trial: Trial) -> AnyArray:
         """The largest unknown, in scales."""
         return inf_norm(trial.point.u / self.state.scaling.scales[: self.size])
 
-    def is_short(self, step: Array) -> Array:
+    def is_short(self, step: AnyArray) -> AnyArray:
         """Whether the next Newton step should be within the tolerance."""
         floor = _COARSE * jnp.maximum(self.extent(self.here), self.objective.eps**0.5)
         sizes = lax.max(lax.abs(self.point.u), floor * self.state.scaling.scales[: self.size])
         return relative(step[: self.size], sizes) <= lax.sqrt(tolerance(self.objective))
 
-    def is_negligible(self, step: Array) -> Array:
+    def is_negligible(self, step: AnyArray) -> AnyArray:
         """Whether rounding or noise would decide the merit. Far from zero, even a bold step is short."""
         state, multipliers = self.state, lax.abs(self.state.multipliers)
         change = lax.abs(dot(self.descent, step)) * state.scaling.cost
@@ -264,7 +264,7 @@ class Iteration:
         hidden = jnp.where(self.restoring, change <= restoration_noise, change + residual <= noise)
         return self.is_short(step) & hidden
 
-    def stepped(self, search: Search, trial: Trial, moved: Array) -> InteriorState:
+    def stepped(self, search: Search, trial: Trial, moved: AnyArray) -> InteriorState:
         """The state at `trial`, which is where it was unless the step has `moved` it."""
         old, here = self.state, self.here
         scales, cost = old.scaling
@@ -289,7 +289,7 @@ class Iteration:
         )
 
     def with_progress(
-        self, state: InteriorState, search: Search, trial: Trial, violation: Array
+        self, state: InteriorState, search: Search, trial: Trial, violation: AnyArray
     ) -> InteriorState:
         """Record what a Newton step has achieved, and what has held it back."""
         old, size, step = self.state, self.size, search.newton.primal
@@ -315,7 +315,7 @@ class Iteration:
             crawls=jnp.where(crawled, old.crawls + 1, 0),
         )
 
-    def is_damped(self, newton: Direction) -> Array:
+    def is_damped(self, newton: Direction) -> AnyArray:
         """Whether the shift or the factor's rounding accounts for most of the curvature along a step."""
         step, move = newton.primal, newton.primal[: self.size]
         residual = jnp.where(self.regular, self.state.constraints - self.state.slacks, 0)

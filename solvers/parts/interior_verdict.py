@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hints import when
 from optcompile.base.trees import dot, inf_norm, select
 from optcompile.core import ReturnCode, SolverState
@@ -35,10 +35,10 @@ class _Move(NamedTuple):
 
     state: InteriorState
     trial: Trial  # which is the old point unless it has `moved`
-    moved: Array
-    too_far: Array  # whether the step was refused, since it led far out from an infeasible point
+    moved: AnyArray
+    too_far: AnyArray  # whether the step was refused, since it led far out from an infeasible point
     rounding: Rounding
-    violation: Array  # as in `Evidence`
+    violation: AnyArray  # as in `Evidence`
 
 
 class _Finding(NamedTuple):
@@ -46,7 +46,7 @@ class _Finding(NamedTuple):
 
     tests: Tests
     candidate: Candidate
-    violation: Array  # of the candidate
+    violation: AnyArray  # of the candidate
 
 
 def conclude(iteration: Iteration, search: Search) -> SolverState:
@@ -120,7 +120,7 @@ def _take(iteration: Iteration, search: Search) -> _Move:
     """Far out, rounding would hide a contradiction between the constraints. So that is settled first."""
     objective, old, here = iteration.objective, iteration.state, iteration.here
 
-    def violation_at(trial: Trial, rounding: Rounding) -> Array:
+    def violation_at(trial: Trial, rounding: Rounding) -> AnyArray:
         return excess_over(violations(iteration.limits, trial.constraints), rounding.constraints)
 
     was_feasible = violation_at(here, iteration.rounding) <= 1
@@ -143,7 +143,7 @@ def _take(iteration: Iteration, search: Search) -> _Move:
     )
 
 
-def _test(iteration: Iteration, move: _Move, start: Candidate, still: Array, stuck: Array) -> _Finding:
+def _test(iteration: Iteration, move: _Move, start: Candidate, still: AnyArray, stuck: AnyArray) -> _Finding:
     """`still` says that the iteration has made no measurable change, and `stuck` that its search failed."""
     state, old, here, size = move.state, move.state.tests, iteration.here, iteration.size
 
@@ -185,7 +185,7 @@ def _test(iteration: Iteration, move: _Move, start: Candidate, still: Array, stu
     return _Finding(tests, found, evidence.violation)
 
 
-def _optimality(iteration: Iteration, state: InteriorState, trial: Trial) -> Array:
+def _optimality(iteration: Iteration, state: InteriorState, trial: Trial) -> AnyArray:
     """Inside the bounds: the Lagrangian's gradient less their multipliers, or the complementarity."""
     box, multipliers = iteration.box, jnp.where(state.restoration.active, 0, state.multipliers)
     gradient = trial.point.grad + iteration.objective.pullback(trial.point.u, multipliers)

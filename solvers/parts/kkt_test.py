@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hints import repeat, when
 from optcompile.base.trees import anywhere, dot, inf_norm
 from optcompile.core import Objective
@@ -36,12 +36,12 @@ _SETTLED = 0.1  # a relative change of the multipliers; those that diverge grow 
 class Rounding(NamedTuple):
     """What rounding, that of the unknowns too, can do to each quantity at a point."""
 
-    constraints: Array
-    gradient: Array  # the Lagrangian's
-    value: Array
+    constraints: AnyArray
+    gradient: AnyArray  # the Lagrangian's
+    value: AnyArray
 
     @classmethod
-    def at(cls, objective: Objective, system: System, trial: Trial, multipliers: Array) -> "Rounding":
+    def at(cls, objective: Objective, system: System, trial: Trial, multipliers: AnyArray) -> "Rounding":
         eps, scales = objective.eps, system.scales[: objective.size]
         magnitudes = lax.abs(trial.point.u)
         slopes = _slopes(system, trial, multipliers)
@@ -60,14 +60,14 @@ class Candidate(NamedTuple):
     """A point with its active bounds met exactly, and no multiplier for an inactive constraint."""
 
     trial: Trial
-    multipliers: Array
-    gradient: Array  # the Lagrangian's, projected
-    residual: Array  # of each active or violated constraint
+    multipliers: AnyArray
+    gradient: AnyArray  # the Lagrangian's, projected
+    residual: AnyArray  # of each active or violated constraint
     step: Direction  # the simplified Newton step from here
-    error: Array  # the largest scaled residual, beyond its rounding
+    error: AnyArray  # the largest scaled residual, beyond its rounding
 
     @classmethod
-    def unpolished(cls, trial: Trial, multipliers: Array) -> "Candidate":
+    def unpolished(cls, trial: Trial, multipliers: AnyArray) -> "Candidate":
         return cls(
             trial=trial,
             multipliers=multipliers,
@@ -78,17 +78,17 @@ class Candidate(NamedTuple):
         )
 
 
-def violations(box: Box, constraints: Array) -> Array:
+def violations(box: Box, constraints: AnyArray) -> AnyArray:
     limits = box.part(slice(len(box.lower) - len(constraints), None))
     return constraints - jnp.clip(constraints, *limits)
 
 
-def excess_over(residual: Array, allowed: Array) -> Array:
+def excess_over(residual: AnyArray, allowed: AnyArray) -> AnyArray:
     """The largest residual, in units of what it is allowed."""
     return inf_norm(residual / (allowed + np.finfo(residual.dtype).tiny))
 
 
-def active_multipliers(box: Box, active: Array, multipliers: Array) -> Array:
+def active_multipliers(box: Box, active: AnyArray, multipliers: AnyArray) -> AnyArray:
     """Without those of inequalities that are not `active` on the side that their sign says."""
     rows = slice(len(box.lower) - len(multipliers), None)
     kept = ~box.free[rows] | jnp.where(multipliers < 0, active[0, rows], active[1, rows])
@@ -102,14 +102,14 @@ class Examination(NamedTuple):
     system: System
     factorised: Factorised
     origin: Trial  # of the step, where the system was assembled
-    origin_multipliers: Array
+    origin_multipliers: AnyArray
     iterate: Trial
-    active: Array  # bounds
-    firmly_held: Array  # whether their multipliers will not change sign on the way there
+    active: AnyArray  # bounds
+    firmly_held: AnyArray  # whether their multipliers will not change sign on the way there
     rounding: Rounding
 
     def polished(self, start: Candidate) -> Candidate:
-        def attempt(carry: tuple[Candidate, Array, Array]) -> tuple[Candidate, Array, Array]:
+        def attempt(carry: tuple[Candidate, AnyArray, AnyArray]) -> tuple[Candidate, AnyArray, AnyArray]:
             old, _, count = carry
             new = self._stepped(old)
             return new, (new.error > 0) & (new.error < _CONTRACTION * old.error), count + 1
@@ -151,7 +151,7 @@ class Examination(NamedTuple):
             error=error,
         )
 
-    def evidence(self, found: Candidate, exhausted: Array) -> Evidence:
+    def evidence(self, found: Candidate, exhausted: AnyArray) -> Evidence:
         """`exhausted` says that iterations have ceased to lower the candidates' error."""
         objective, point, reltol = self.objective, found.trial.point, tolerance(self.objective)
         move = lax.abs(found.step.primal[: objective.size])
@@ -177,7 +177,7 @@ class Examination(NamedTuple):
             reliable=self._is_reliable(found, sizes),
         )
 
-    def _is_reliable(self, found: Candidate, sizes: Array) -> Array:
+    def _is_reliable(self, found: Candidate, sizes: AnyArray) -> AnyArray:
         """Whether the Newton system describes the problem at the candidate."""
         objective, system, point = self.objective, self.system, found.trial.point
         # The barrier and the inertia correction shorten a step too. It must remove the gradient without them.
@@ -194,7 +194,7 @@ class Examination(NamedTuple):
         settled = inf_norm(change * sizes) <= _SETTLED * slopes + objective.eps**0.5 * system.cost
         return undamped & settled & lax.is_finite(point.value + found.error)
 
-    def _noise(self, found: Candidate) -> Array:
+    def _noise(self, found: Candidate) -> AnyArray:
         """In each constraint: the change that its slopes fail to explain, and the rounding of the start."""
         eps, trial = self.objective.eps, found.trial
         move = trial.point.u - self.origin.point.u
@@ -208,12 +208,12 @@ class Examination(NamedTuple):
         return ROUNDINGS * eps * terms + lax.min(4 * jnp.fmax(unexplained, 0), eps**0.5 * terms)
 
 
-def _constraint_terms(system: System, trial: Trial, floor: float) -> Array:
+def _constraint_terms(system: System, trial: Trial, floor: float) -> AnyArray:
     """The magnitude of what each constraint sums. No unknown counts for less than `floor` of its scale."""
     sizes = lax.max(lax.abs(trial.point.u), floor * system.scales[: len(trial.point.u)])
     return system.jacobian.map(jnp.abs).dot(sizes) + lax.abs(trial.constraints)
 
 
-def _slopes(system: System, trial: Trial, multipliers: Array) -> Array:
+def _slopes(system: System, trial: Trial, multipliers: AnyArray) -> AnyArray:
     """The magnitude of what each entry of the Lagrangian's gradient sums."""
     return lax.abs(trial.point.grad) + system.jacobian.map(jnp.abs).tdot(lax.abs(multipliers))

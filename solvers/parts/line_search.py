@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hints import computed_once, decided, stack_scalars
 from optcompile.base.trees import anywhere, dot, each, select, two_dots
 from optcompile.core import Objective
@@ -27,19 +27,19 @@ _BLIND_TRIALS = 3  # within a bracket so short that rounding hides the whole dec
 
 
 class _Sample(NamedTuple):
-    length: Array
-    value: Array
-    slope: Array
+    length: AnyArray
+    value: AnyArray
+    slope: AnyArray
 
 
 class Bracket(NamedTuple):
     short: _Sample  # low enough, and still falling
     long: _Sample  # too high, rising or not finite; infinitely long until one is found
-    factor: Array  # by which to grow, or to back away from NaN; it doubles each time
-    trials: Array
+    factor: AnyArray  # by which to grow, or to back away from NaN; it doubles each time
+    trials: AnyArray
 
     @classmethod
-    def opened(cls, value: Array, slope: Array) -> "Bracket":
+    def opened(cls, value: AnyArray, slope: AnyArray) -> "Bracket":
         real = value.dtype.type
         unknown = _Sample(real(np.inf), real(np.inf), real(0))
         return cls(_Sample(real(0), value, slope), unknown, real(4), np.int32(0))
@@ -47,7 +47,7 @@ class Bracket(NamedTuple):
 
 def judge(
     objective: Objective, trip: Trip, course: Course, old: Bracket
-) -> tuple[Bracket, Array, Acceptance]:
+) -> tuple[Bracket, AnyArray, Acceptance]:
     """Judge a trial along the course. Returns the new bracket, the next length, and its acceptance."""
     real, point, trial, (direction, length, _) = objective.dtype.type, trip.point, trip.trial, course
     value, heading, bent = point.value, direction, np.False_
@@ -87,7 +87,9 @@ def judge(
     return Bracket(short, long, factor, trials), lax.select(spent, short.length, following), acceptance
 
 
-def _next_length(short: _Sample, long: _Sample, factor: Array, noise: Array) -> tuple[Array, Array]:
+def _next_length(
+    short: _Sample, long: _Sample, factor: AnyArray, noise: AnyArray
+) -> tuple[AnyArray, AnyArray]:
     width, rise = long.length - short.length, long.value - short.value
     # The cubic a x + b x^2 + c x^3 through both ends, for x from 0 to 1, scaled so that nothing overflows.
     first, last = short.slope * width, long.slope * width

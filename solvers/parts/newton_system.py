@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hints import repeat
 from optcompile.base.trees import each, inf_norm
 from optcompile.linalg.structure import Factor, Matrix, Structure
@@ -33,8 +33,8 @@ _CANCELLED = 0.01  # a step of the multipliers is corrected only if less than th
 
 
 class Direction(NamedTuple):
-    primal: Array
-    dual: Array
+    primal: AnyArray
+    dual: AnyArray
 
 
 class System(NamedTuple):
@@ -42,25 +42,27 @@ class System(NamedTuple):
 
     hessian: Matrix
     jacobian: Matrix
-    curvature: Array  # for unknowns and slacks
-    relaxed: Array
-    free: Array
-    scales: Array  # of unknowns and slacks
-    sizes: Array  # by which the inertia correction measures them
-    cost: Array  # the scale of the objective
+    curvature: AnyArray  # for unknowns and slacks
+    relaxed: AnyArray
+    free: AnyArray
+    scales: AnyArray  # of unknowns and slacks
+    sizes: AnyArray  # by which the inertia correction measures them
+    cost: AnyArray  # the scale of the objective
 
 
 class Factorised(NamedTuple):
     factor: Factor
-    shift: Array  # that gave the right inertia, in scaled units
-    regularisation: Array  # of each constraint
+    shift: AnyArray  # that gave the right inertia, in scaled units
+    regularisation: AnyArray  # of each constraint
 
     @property
-    def failed(self) -> Array:
+    def failed(self) -> AnyArray:
         return ~(self.factor.margin > 4 * np.finfo(self.shift.dtype).eps)
 
 
-def factorise(structure: Structure, system: System, last_shift: Array, least_curvature: Array) -> Factorised:
+def factorise(
+    structure: Structure, system: System, last_shift: AnyArray, least_curvature: AnyArray
+) -> Factorised:
     """With the least shift of the diagonal, of those tried, that gives the inertia of a minimum.
 
     The regularisation lets a constraint give way by its multiplier over the curvature. A linear problem has
@@ -74,7 +76,7 @@ def factorise(structure: Structure, system: System, last_shift: Array, least_cur
     # Along a chain of constraints, as in a trajectory, what each gives way adds up.
     share = max(info.eps**_MOST_REGULARISED / max(len(rows) / _SHORT_CHAIN, 1), info.eps**_REGULARISED)
 
-    def attempt(shift: Array) -> Factorised:
+    def attempt(shift: AnyArray) -> Factorised:
         curvature = _shifted(system, shift)
         diagonal = jnp.where(free, hessian + curvature[:size], 0)
         steepest = lax.max(inf_norm(diagonal * scales**2) / system.cost, least_curvature)
@@ -90,7 +92,7 @@ def factorise(structure: Structure, system: System, last_shift: Array, least_cur
         )
         return Factorised(factor, shift, regularisation)
 
-    def retry(carry: tuple[Array, Factorised]) -> tuple[Array, Factorised]:
+    def retry(carry: tuple[AnyArray, Factorised]) -> tuple[AnyArray, Factorised]:
         shift, fresh = carry[0], last_shift == 0
         first = jnp.where(fresh, _FIRST_SHIFT, jnp.maximum(_SHRINK * last_shift, info.tiny**0.5))
         return jnp.where(shift == 0, first, shift * jnp.where(fresh, _FIRST_GROWTH, _GROWTH)), attempt(shift)
@@ -100,7 +102,9 @@ def factorise(structure: Structure, system: System, last_shift: Array, least_cur
     return repeat(retry, lambda carry: carry[1].failed & (carry[0] < info.max**0.5), (zero, blank))[1]
 
 
-def solve_regularised(system: System, factorised: Factorised, gradient: Array, residual: Array) -> Direction:
+def solve_regularised(
+    system: System, factorised: Factorised, gradient: AnyArray, residual: AnyArray
+) -> Direction:
     """By the factor alone."""
     size, jacobian = len(gradient) - len(residual), system.jacobian
     curvature = _shifted(system, factorised.shift)
@@ -117,17 +121,17 @@ def solve_regularised(system: System, factorised: Factorised, gradient: Array, r
     return Direction(jnp.where(system.free, jnp.concatenate([step, slack]), 0), dual)
 
 
-def solve(system: System, factorised: Factorised, gradient: Array, residual: Array) -> Direction:
+def solve(system: System, factorised: Factorised, gradient: AnyArray, residual: AnyArray) -> Direction:
     """By iterative refinement against the system without its regularisation."""
     size, jacobian = len(gradient) - len(residual), system.jacobian
     curvature = _shifted(system, factorised.shift)
     weights = _weights(system, curvature, factorised.regularisation)[0]
     gradient = jnp.where(system.free, gradient, 0)
 
-    def norm(top: Array, bottom: Array) -> Array:
+    def norm(top: AnyArray, bottom: AnyArray) -> AnyArray:
         return inf_norm((top * system.scales / system.cost, bottom / system.scales[size:]))
 
-    def refine(state: tuple[Direction, Array, Array, Array, Array, Array]) -> tuple:
+    def refine(state: tuple[Direction, AnyArray, AnyArray, AnyArray, AnyArray, AnyArray]) -> tuple:
         old, top, bottom, error, _, count = state
         step, dual = new = each(lax.add, old, solve_regularised(system, factorised, top, bottom))
         forces = jnp.concatenate([system.hessian.dot(step[:size]) + jacobian.tdot(dual), -dual])
@@ -138,7 +142,7 @@ def solve(system: System, factorised: Factorised, gradient: Array, residual: Arr
     first = norm(gradient, residual)
     target = np.finfo(first.dtype).eps ** _REFINED * first
 
-    def rough(state: tuple[Direction, Array, Array, Array, Array, Array]) -> Array:
+    def rough(state: tuple[Direction, AnyArray, AnyArray, AnyArray, AnyArray, AnyArray]) -> AnyArray:
         error, before, count = state[3:]
         return (error > target) & ((error < before / 2) | (count < 2)) & (count < _MOST_REFINEMENTS)
 
@@ -153,7 +157,7 @@ def solve(system: System, factorised: Factorised, gradient: Array, residual: Arr
     return Direction(step, jnp.where(contradictory, consistent, dual))
 
 
-def flattest_direction(system: System, factorised: Factorised, seed: Array) -> Array:
+def flattest_direction(system: System, factorised: Factorised, seed: AnyArray) -> AnyArray:
     """A direction along the constraints in which the system without its shift curves least.
 
     This is inverse iteration from `seed`. With a shift it takes the form of a defect correction, so that the
@@ -163,11 +167,11 @@ def flattest_direction(system: System, factorised: Factorised, seed: Array) -> A
     shifted, sizes = factorised.shift > 0, system.sizes[:size]
     weights, shares = _weights(system, system.curvature, factorised.regularisation)
 
-    def product(vector: Array) -> Array:
+    def product(vector: AnyArray) -> AnyArray:
         barriers = system.curvature[:size] * vector + jacobian.tdot(weights * jacobian.dot(vector))
         return system.hessian.dot(vector) + barriers
 
-    def improved(_: Array, vector: Array) -> Array:
+    def improved(_: AnyArray, vector: AnyArray) -> AnyArray:
         solution = factorised.factor.solve(jnp.where(shifted, product(vector), vector / sizes**2))
         vector = jnp.where(shifted, vector - solution, solution)
         return vector / inf_norm(vector / sizes)
@@ -180,11 +184,11 @@ def flattest_direction(system: System, factorised: Factorised, seed: Array) -> A
     return jnp.concatenate([vector, jnp.where(lax.abs(change) > rounding, shares * change, 0)])
 
 
-def _shifted(system: System, shift: Array) -> Array:
+def _shifted(system: System, shift: AnyArray) -> AnyArray:
     return system.curvature + shift * system.cost / system.sizes**2
 
 
-def _weights(system: System, curvature: Array, regularisation: Array) -> tuple[Array, Array]:
+def _weights(system: System, curvature: AnyArray, regularisation: AnyArray) -> tuple[AnyArray, AnyArray]:
     """`W`, and the share of each slack's gradient that reaches its multiplier."""
     size, compliance = len(curvature) - len(regularisation), system.relaxed + regularisation
     free, slack = system.free[size:], curvature[size:]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hashing import jitter
 from optcompile.base.hints import computed_once, when
 from optcompile.base.trees import anywhere, inf_norm, select
@@ -38,8 +38,8 @@ _FAILURES = 6  # subproblems that gain nothing at a feasible point
 
 
 class Tolerances(NamedTuple):
-    inner: Array  # the inner solver's `reltol`
-    dual: Array  # for the Lagrangian's gradient, and for the last change of the multipliers
+    inner: AnyArray  # the inner solver's `reltol`
+    dual: AnyArray  # for the Lagrangian's gradient, and for the last change of the multipliers
 
     @classmethod
     def of(cls, objective: Objective) -> "Tolerances":
@@ -55,20 +55,20 @@ class Outer(NamedTuple):
 
     subproblem: Subproblem
     start: Sample  # of the subproblem
-    first_optimality: Array  # there
-    due: Array  # whether the subproblem is yet to be opened
-    exact: Array  # whether only its solver's termination test may end it
-    trapped: Array  # whether its start seems to be a stationary point of the violation
-    stationary: Array  # whether it is one of the problem, but for a trace of violation
-    shaken: Array  # whether it is one, and a perturbation is to show that it is no saddle
-    confirming: Array  # whether one has, and the unknowns have stayed near that point
-    residual: Array  # after the last subproblem that was solved, in the constraints' own units
-    scaled_at: tuple[Array, Array]  # the unknowns and multipliers with which the scaling was measured
-    largest: Array  # magnitude that each unknown has had
-    origin: Array  # that of the largest unknown at the start
-    resolution: Array  # of each constraint, at the start of the subproblem
+    first_optimality: AnyArray  # there
+    due: AnyArray  # whether the subproblem is yet to be opened
+    exact: AnyArray  # whether only its solver's termination test may end it
+    trapped: AnyArray  # whether its start seems to be a stationary point of the violation
+    stationary: AnyArray  # whether it is one of the problem, but for a trace of violation
+    shaken: AnyArray  # whether it is one, and a perturbation is to show that it is no saddle
+    confirming: AnyArray  # whether one has, and the unknowns have stayed near that point
+    residual: AnyArray  # after the last subproblem that was solved, in the constraints' own units
+    scaled_at: tuple[AnyArray, AnyArray]  # the unknowns and multipliers with which the scaling was measured
+    largest: AnyArray  # magnitude that each unknown has had
+    origin: AnyArray  # that of the largest unknown at the start
+    resolution: AnyArray  # of each constraint, at the start of the subproblem
     milestone: Milestone
-    failures: Array
+    failures: AnyArray
 
     @classmethod
     def at(cls, start: Sample) -> "Outer":
@@ -98,17 +98,17 @@ class Outer(NamedTuple):
 class Ending(NamedTuple):
     """The ways in which a subproblem ends. At most one holds."""
 
-    solved: Array  # well enough to update the multipliers
-    strayed: Array  # from the constraints, so that it must begin again with a larger penalty
-    outgrown: Array  # its scaling
-    restored: Array  # as far as it can be, if it was to minimise the violation
+    solved: AnyArray  # well enough to update the multipliers
+    strayed: AnyArray  # from the constraints, so that it must begin again with a larger penalty
+    outgrown: AnyArray  # its scaling
+    restored: AnyArray  # as far as it can be, if it was to minimise the violation
 
 
-def opened(objective: Objective, outer: Outer) -> tuple[Outer, Array]:
+def opened(objective: Objective, outer: Outer) -> tuple[Outer, AnyArray]:
     """Scale the next subproblem and safeguard its multipliers. Also returns the unknowns to start from."""
     old, u = outer.subproblem, outer.start.point.u
 
-    def measured(_: object) -> tuple[Scaling, tuple[Array, Array]]:
+    def measured(_: object) -> tuple[Scaling, tuple[AnyArray, AnyArray]]:
         size = sizes(u, outer.largest, jnp.asarray(objective.eps**0.25, u.dtype))
         return scaling_at(objective, outer.start, computed_once(size)), (u, outer.start.multipliers)
 
@@ -158,7 +158,7 @@ def observed(objective: Objective, outer: Outer, inner: SolverState) -> tuple[Ou
     return outer._replace(first_optimality=first, due=jnp.stack(ending).any()), ending
 
 
-def updated(objective: Objective, outer: Outer, inner: SolverState, ending: Ending) -> tuple[Outer, Array]:
+def updated(objective: Objective, outer: Outer, inner: SolverState, ending: Ending) -> tuple[Outer, AnyArray]:
     """After a subproblem: the next one's multipliers and penalty, and the solve's code."""
     old, scaling, solved = outer.subproblem, outer.subproblem.scaling, ending.solved
     reached = inner.point.aux
@@ -237,7 +237,9 @@ def updated(objective: Objective, outer: Outer, inner: SolverState, ending: Endi
     ), code
 
 
-def _step(objective: Objective, scaling: Scaling, sample: Sample, residual: Array, allowed: Array) -> Step:
+def _step(
+    objective: Objective, scaling: Scaling, sample: Sample, residual: AnyArray, allowed: AnyArray
+) -> Step:
     """The step that would remove what is left of the violation and of the complementarity gap."""
     multipliers = lax.abs(sample.multipliers)
     length = inf_norm(residual / scaling.constraints)
@@ -252,13 +254,13 @@ def _step(objective: Objective, scaling: Scaling, sample: Sample, residual: Arra
     )
 
 
-def _is_unchanged(objective: Objective, outer: Outer, sample: Sample, step: Step) -> Array:
+def _is_unchanged(objective: Objective, outer: Outer, sample: Sample, step: Step) -> AnyArray:
     """Whether the subproblem has left the value as it was, within the tolerance."""
     change = lax.abs(sample.point.value - outer.start.point.value)
     return change <= Tolerances.of(objective).dual * lax.abs(step.value) + ROUNDING * step.rounding
 
 
-def _reach(objective: Objective, scaling: Scaling, sample: Sample) -> Array:
+def _reach(objective: Objective, scaling: Scaling, sample: Sample) -> AnyArray:
     """The move, in scales, that would change the gradient by itself. An offset makes it small."""
     if not objective.differentiable:
         return jnp.ones_like(sample.point.value)
@@ -266,7 +268,7 @@ def _reach(objective: Objective, scaling: Scaling, sample: Sample) -> Array:
     return jnp.fmin(inf_norm(slopes * scaling.unknowns) / inf_norm(scaling.curvature * scaling.unknowns), 1)
 
 
-def _unit(outer: Outer) -> Array:
+def _unit(outer: Outer) -> AnyArray:
     """Against which the growth of the unknowns is measured."""
     return jnp.maximum(outer.origin, 1)
 
@@ -289,7 +291,7 @@ def _stretch(objective: Objective, outer: Outer, sample: Sample) -> Stretch:
     )
 
 
-def _is_stale(outer: Outer, sample: Sample) -> Array:
+def _is_stale(outer: Outer, sample: Sample) -> AnyArray:
     """Whether the unknowns or the multipliers have changed enough to call for a new scaling."""
     (u, multipliers), scaling = outer.scaled_at, outer.subproblem.scaling
     changed = lax.abs(sample.multipliers - multipliers) * scaling.constraints > _MOVED * scaling.objective
@@ -297,13 +299,13 @@ def _is_stale(outer: Outer, sample: Sample) -> Array:
     return anywhere(changed) | anywhere(lax.abs(sample.point.u - u) > _MOVED * scaling.unknowns)
 
 
-def _force_terms(objective: Objective, sample: Sample) -> Array:
+def _force_terms(objective: Objective, sample: Sample) -> AnyArray:
     """About the magnitude of what the constraints' forces sum: with random factors, little cancels."""
     factors = jitter(sample.multipliers, objective.iteration)
     return lax.abs(objective.pullback(sample.point.u, factors * sample.multipliers))
 
 
-def _forces_cancel(objective: Objective, sample: Sample, scaling: Scaling) -> Array:
+def _forces_cancel(objective: Objective, sample: Sample, scaling: Scaling) -> AnyArray:
     """In restoration: whether the violated constraints pull against each other."""
     if not objective.differentiable:
         return np.False_
@@ -312,7 +314,9 @@ def _forces_cancel(objective: Objective, sample: Sample, scaling: Scaling) -> Ar
     return inf_norm(net * scaling.unknowns) <= _OPPOSED * inf_norm(terms * scaling.unknowns)
 
 
-def _dual_feasibility(objective: Objective, subproblem: Subproblem, sample: Sample) -> tuple[Array, Array]:
+def _dual_feasibility(
+    objective: Objective, subproblem: Subproblem, sample: Sample
+) -> tuple[AnyArray, AnyArray]:
     """Whether the multipliers balance the objective's gradient: but for rounding, and entry by entry.
 
     A short Newton step does not show that, since the penalty multiplies what is left of it.

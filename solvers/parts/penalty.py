@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from optcompile.base.arrays import Array, Leaves
+from optcompile.base.arrays import AnyArray, Leaves
 from optcompile.base.trees import inf_norm
 from optcompile.core import Objective
 from optcompile.problem.tracing import Evaluation
@@ -20,15 +20,15 @@ class Subproblem(NamedTuple):
     `r` is the constraint residual. The sum is divided by the penalty, so that its curvature is about one.
     """
 
-    multipliers: Array  # in the problem's own units
-    penalty: Array
+    multipliers: AnyArray  # in the problem's own units
+    penalty: AnyArray
     scaling: Scaling
-    offset: Array  # the terms that the value sums; without them a solver would underrate its rounding
-    restoring: Array  # whether the objective and the multipliers are left out, to minimise the violation
+    offset: AnyArray  # the terms that the value sums; without them a solver would underrate its rounding
+    restoring: AnyArray  # whether the objective and the multipliers are left out, to minimise the violation
 
     @classmethod
     def at(
-        cls, start: Sample, multipliers: Array, penalty: Array, scaling: Scaling, restoring: Array
+        cls, start: Sample, multipliers: AnyArray, penalty: AnyArray, scaling: Scaling, restoring: AnyArray
     ) -> "Subproblem":
         terms = (
             1.0
@@ -40,40 +40,40 @@ class Subproblem(NamedTuple):
             multipliers, penalty, scaling, jnp.where(start.point.value < 0, -offset, offset), restoring
         )
 
-    def residual(self, objective: Objective, constraints: Array) -> Array:
+    def residual(self, objective: Objective, constraints: AnyArray) -> AnyArray:
         """The scaled violation or, within the bounds, the lesser of the slack and the multiplier's shift."""
         above, below = self._excesses(objective, constraints)
         return lax.min(lax.max(-self._shifts, above), below)
 
     @property
-    def _shifts(self) -> Array:
+    def _shifts(self) -> AnyArray:
         shifts = self.multipliers / self.scaling.objective * self.scaling.constraints / self.penalty
         return jnp.where(self.restoring, 0, shifts)
 
     @property
-    def rates(self) -> Array:
+    def rates(self) -> AnyArray:
         """The change in each multiplier for a residual of one."""
         return self.penalty * self.scaling.objective / self.scaling.constraints
 
-    def _excesses(self, objective: Objective, constraints: Array) -> tuple[Array, Array]:
+    def _excesses(self, objective: Objective, constraints: AnyArray) -> tuple[AnyArray, AnyArray]:
         (lower, upper), scales = constraint_bounds(objective), self.scaling.constraints
         return (constraints - upper) / scales, (constraints - lower) / scales
 
-    def _updated(self, objective: Objective, constraints: Array) -> Array:
+    def _updated(self, objective: Objective, constraints: AnyArray) -> AnyArray:
         """The first-order estimate of the multipliers. That of an inactive constraint is exactly zero."""
         above, below = (self._shifts + x for x in self._excesses(objective, constraints))
         return (jnp.maximum(above, 0) + jnp.minimum(below, 0)) * self.rates
 
-    def unit(self, objective: Objective) -> Array:
+    def unit(self, objective: Objective) -> AnyArray:
         """Of the unknowns. A direct search is invariant already, and its options are in the user's units."""
         return self.scaling.unknowns if objective.differentiable else jnp.ones_like(self.scaling.unknowns)
 
-    def objective(self, objective: Objective, reltol: Array) -> Objective:
+    def objective(self, objective: Objective, reltol: AnyArray) -> Objective:
         """What the inner solver sees, as a function of `u / unit`. The `aux` of its points is a `Sample`."""
         coordinates, unit = objective.coordinates, self.unit(objective)
         gain, uncounted = 1 / self.scaling.objective, objective.replace(counted=False)
 
-        def scaled(gradient: Array) -> Leaves:
+        def scaled(gradient: AnyArray) -> Leaves:
             return coordinates.decode(gradient * gain * unit / self.penalty)
 
         def evaluate(x: Leaves, *_: Any) -> tuple[Evaluation, Leaves | None]:
@@ -99,7 +99,7 @@ class Subproblem(NamedTuple):
             functions=functions, constraint_bounds=None, reltol=reltol, abstol=0 * reltol, **box
         )
 
-    def _constraint_product(self, objective: Objective, u: Array, direction: Array) -> Array:
+    def _constraint_product(self, objective: Objective, u: AnyArray, direction: AnyArray) -> AnyArray:
         """The constraints' part of a Hessian product, by a difference that keeps the active set."""
         length = inf_norm(direction / lax.max(self.scaling.unknowns, lax.abs(u)))
         step = objective.eps**0.5 / jnp.where(length > 0, length, 1)

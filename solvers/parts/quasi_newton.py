@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import UNLIMITED, Array, PyTree
+from optcompile.base.arrays import UNLIMITED, AnyArray, PyTree
 from optcompile.base.hints import restored, true_after, when
 from optcompile.base.trees import dot, each, inf_norm, select, two_dots
 from optcompile.core import Objective
@@ -24,17 +24,17 @@ class Pair(NamedTuple):
 
     step: PyTree
     change: PyTree
-    curvature: Array  # their inner product
-    valid: Array
+    curvature: AnyArray  # their inner product
+    valid: AnyArray
 
 
 class _Model(NamedTuple):
     """The curvature of `gain * f` by `u / scaling`."""
 
     memory: PyTree
-    gain: Array
-    scale: Array  # of the first guess at the inverse Hessian
-    age: Array  # steps since the last restart
+    gain: AnyArray
+    scale: AnyArray  # of the first guess at the inverse Hessian
+    age: AnyArray  # steps since the last restart
 
 
 class DescentState(NamedTuple):
@@ -57,7 +57,13 @@ class QuasiNewton(Descent):
         raise NotImplementedError
 
     def _propose(
-        self, objective: Objective, memory: PyTree, forget: Array, pair: Pair, scale: Array, grad: PyTree
+        self,
+        objective: Objective,
+        memory: PyTree,
+        forget: AnyArray,
+        pair: Pair,
+        scale: AnyArray,
+        grad: PyTree,
     ) -> tuple[PyTree, PyTree]:
         """Clear the memory if `forget`, and add the pair. Returns it, and its inverse Hessian on `grad`."""
         raise NotImplementedError
@@ -118,11 +124,11 @@ class QuasiNewton(Descent):
         return _Model(memory, gain, scale, age), direction
 
 
-def _first_guess(objective: Objective, trip: Trip) -> tuple[Array, Array]:
+def _first_guess(objective: Objective, trip: Trip) -> tuple[AnyArray, AnyArray]:
     """The gain and scale for a step of length one, as in L-BFGS-B, unless that is out of proportion to u."""
     one, u, downhill = objective.dtype.type(1), trip.trial.u, objective.downhill(trip.trial)
 
-    def measured(vector: PyTree) -> tuple[Array, Array]:
+    def measured(vector: PyTree) -> tuple[AnyArray, AnyArray]:
         """The largest component, and the length in units of that, so that no square overflows."""
         top = inf_norm(vector)
         top = lax.select(top > 0, top, one)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.trees import anywhere, inf_norm, select
 from optcompile.core import Objective, Point, ReturnCode, first_code
 from optcompile.core.measures import (
@@ -55,51 +55,51 @@ _ALIKE = 0.2  # the most by which the two changes then differ; ripples seldom pa
 class Spread(NamedTuple):
     """Of a simplex or a population."""
 
-    centre: Array
-    radius: Array  # along each axis
-    variation: Array  # of the values
+    centre: AnyArray
+    radius: AnyArray  # along each axis
+    variation: AnyArray  # of the values
 
 
 class _Minimum(NamedTuple):
-    u: Array
-    value: Array
-    noise: Array  # the variation when the value last fell
+    u: AnyArray
+    value: AnyArray
+    noise: AnyArray  # the variation when the value last fell
 
 
 class _Run(NamedTuple):
     lowest: _Minimum
-    progress: Array  # the value when it last fell by more than rounding
-    stagnant: Array  # iterations since
+    progress: AnyArray  # the value when it last fell by more than rounding
+    stagnant: AnyArray  # iterations since
 
 
 class _Poll(NamedTuple):
     """Its directions are up each axis, down each axis, and on along the way from the start."""
 
-    steps: Array
-    changes: Array  # of the value; NaN where a bound came before any change
-    first: Array  # of the directions that the next trip takes
-    doublings: Array  # or other repetitions of this trip
-    probes: Array  # for each direction, the number of its next shorter trial; 0 before those, and -1 after
+    steps: AnyArray
+    changes: AnyArray  # of the value; NaN where a bound came before any change
+    first: AnyArray  # of the directions that the next trip takes
+    doublings: AnyArray  # or other repetitions of this trip
+    probes: AnyArray  # for each direction, the number of its next shorter trial; 0 before those, and -1 after
 
     @property
-    def over(self) -> Array:
+    def over(self) -> AnyArray:
         return self.first >= self.steps.size
 
 
 class RestartTest(NamedTuple):
-    start: Array
-    start_value: Array
-    largest: Array  # magnitude that each unknown has had in this run
+    start: AnyArray
+    start_value: AnyArray
+    largest: AnyArray  # magnitude that each unknown has had in this run
     run: _Run
     poll: _Poll
     best: _Minimum  # before this run
-    step: Array  # of polls and restarts, relative to the sizes
-    restarts: Array  # -1 during the opening poll
-    failures: Array
-    trusted: Array  # whether one confirmation is enough
+    step: AnyArray  # of polls and restarts, relative to the sizes
+    restarts: AnyArray  # -1 during the opening poll
+    failures: AnyArray
+    trusted: AnyArray  # whether one confirmation is enough
 
     @classmethod
-    def at(cls, u: Array, guesses: Array) -> "RestartTest":
+    def at(cls, u: AnyArray, guesses: AnyArray) -> "RestartTest":
         """`guesses` are the first steps that the opening poll is to check, and zero for the others."""
         run, real = _new_run(u), u.dtype.type
         return cls(
@@ -116,16 +116,16 @@ class RestartTest(NamedTuple):
         )
 
     @property
-    def opening(self) -> Array:
+    def opening(self) -> AnyArray:
         return self.restarts < 0
 
 
-def _new_run(u: Array) -> _Run:
+def _new_run(u: AnyArray) -> _Run:
     real = u.dtype.type
     return _Run(_Minimum(u, real(np.inf), real(0)), real(np.inf), np.int32(0))
 
 
-def _new_poll(steps: Array) -> _Poll:
+def _new_poll(steps: AnyArray) -> _Poll:
     steps = jnp.concatenate([steps, -steps, np.ones(1, steps.dtype)])
     return _Poll(steps, jnp.zeros_like(steps), np.int32(0), np.int32(0), jnp.zeros(steps.size, np.int32))
 
@@ -133,25 +133,27 @@ def _new_poll(steps: Array) -> _Poll:
 # Measures
 
 
-def _rounding(objective: Objective, value: Array) -> Array:
+def _rounding(objective: Objective, value: AnyArray) -> AnyArray:
     return lax.min(rounding(objective, value), COARSEST * lax.abs(value))
 
 
-def significant(objective: Objective, value: Array) -> Array:
+def significant(objective: Objective, value: AnyArray) -> AnyArray:
     """The least change of a value that a poll heeds."""
     return lax.min(_SIGNIFICANT * rounding(objective, value), objective.eps**0.5 * lax.abs(value))
 
 
-def _size(objective: Objective, test: RestartTest, u: Array) -> Array:
+def _size(objective: Objective, test: RestartTest, u: AnyArray) -> AnyArray:
     return sizes(u, test.largest, lax.sqrt(tolerance(objective)))
 
 
-def _same_place(objective: Objective, test: RestartTest) -> Array:
+def _same_place(objective: Objective, test: RestartTest) -> AnyArray:
     """The share of each unknown's size within which a restart has come back."""
     return lax.min(tolerance(objective), _CONFIRMING * test.step)
 
 
-def _is_within(objective: Objective, test: RestartTest, distance: Array, share: Array, size: Array) -> Array:
+def _is_within(
+    objective: Objective, test: RestartTest, distance: AnyArray, share: AnyArray, size: AnyArray
+) -> AnyArray:
     """Whether each distance is within a share of its unknown's size, and of how far that has moved.
 
     The second matters for an unknown with a large offset, such as a time.
@@ -163,7 +165,7 @@ def _is_within(objective: Objective, test: RestartTest, distance: Array, share: 
 # The run
 
 
-def after_trial(test: RestartTest, u: Array, value: Array) -> RestartTest:
+def after_trial(test: RestartTest, u: AnyArray, value: AnyArray) -> RestartTest:
     lowest = test.run.lowest
     lowest = select(value < lowest.value, lowest._replace(u=u, value=value), lowest)
     return test._replace(
@@ -173,7 +175,7 @@ def after_trial(test: RestartTest, u: Array, value: Array) -> RestartTest:
 
 def after_iteration(
     objective: Objective, test: RestartTest, spread: Spread, patience: int, best: Point
-) -> tuple[RestartTest, Array]:
+) -> tuple[RestartTest, AnyArray]:
     """Also returns whether the run is over. If so, the poll around the `best` point is ready."""
     (u, value, noise), progress, stagnant = test.run
     fell = value + _rounding(objective, value) < progress
@@ -199,11 +201,11 @@ def after_iteration(
 # The poll
 
 
-def _trial_steps(poll: _Poll) -> Array:
+def _trial_steps(poll: _Poll) -> AnyArray:
     return jnp.where(poll.probes > 0, _PROBE * poll.steps, poll.steps)
 
 
-def poll_points(test: RestartTest, u: Array, count: int) -> Array:
+def poll_points(test: RestartTest, u: AnyArray, count: int) -> AnyArray:
     """One for each of the next `count` directions, in rows."""
     taken = test.poll.first + lax.iota(np.int32, count)[:, None] == lax.iota(np.int32, 2 * u.size + 1)
     steps = jnp.where(taken, _trial_steps(test.poll), 0)
@@ -211,7 +213,7 @@ def poll_points(test: RestartTest, u: Array, count: int) -> Array:
 
 
 def after_poll_trip(
-    objective: Objective, test: RestartTest, centre: Point, values: Array, clipped: Array
+    objective: Objective, test: RestartTest, centre: Point, values: AnyArray, clipped: AnyArray
 ) -> RestartTest:
     """A step along an axis is doubled until it changes the value, since a shorter one shows nothing.
 
@@ -248,14 +250,14 @@ def after_poll_trip(
     return test._replace(poll=poll)
 
 
-def shortening(test: RestartTest, first_steps: Array) -> Array:
+def shortening(test: RestartTest, first_steps: AnyArray) -> AnyArray:
     """For each axis, the factor by which the poll shortened its first steps on both sides."""
     steps, changes = (lax.abs(x[:-1]).reshape(2, -1) for x in (test.poll.steps, test.poll.changes))
     longer = jnp.where(jnp.isnan(changes), 0, steps).max(0)
     return jnp.where((longer > 0) & (longer < first_steps), longer / first_steps, 1)
 
 
-def level_axes(objective: Objective, test: RestartTest, point: Point) -> Array:
+def level_axes(objective: Objective, test: RestartTest, point: Point) -> AnyArray:
     """Those along which the last poll found no change on either side."""
     changes = lax.abs(test.poll.changes[:-1]).reshape(2, -1)
     return (changes <= significant(objective, point.value)).all(0)
@@ -264,9 +266,9 @@ def level_axes(objective: Objective, test: RestartTest, point: Point) -> Array:
 class _Surroundings(NamedTuple):
     """What a poll shows."""
 
-    steps: Array  # for each axis, one that changed the value and stays in the basin
-    rises: Array  # for each axis, the lesser change; zero if there was no finite one
-    plateau: Array
+    steps: AnyArray  # for each axis, one that changed the value and stays in the basin
+    rises: AnyArray  # for each axis, the lesser change; zero if there was no finite one
+    plateau: AnyArray
 
 
 def _surroundings(objective: Objective, test: RestartTest, point: Point) -> _Surroundings:
@@ -293,7 +295,7 @@ def _surroundings(objective: Objective, test: RestartTest, point: Point) -> _Sur
 # The verdict
 
 
-def _agrees(objective: Objective, test: RestartTest, lower: _Minimum, around: _Surroundings) -> Array:
+def _agrees(objective: Objective, test: RestartTest, lower: _Minimum, around: _Surroundings) -> AnyArray:
     """Whether the run ended at the place of the best point before it, or at its value.
 
     Noise excuses a difference only nearby. Further off, it would hide the fall of a narrow valley's floor.
@@ -313,7 +315,7 @@ def _agrees(objective: Objective, test: RestartTest, lower: _Minimum, around: _S
     return same & lax.is_finite(ours.value) & lax.is_finite(theirs.value)
 
 
-def _is_far_along_a_valley(test: RestartTest, point: Point, origin: Origin, rises: Array) -> Array:
+def _is_far_along_a_valley(test: RestartTest, point: Point, origin: Origin, rises: AnyArray) -> AnyArray:
     """Whether two runs have ended apart, in an unknown that matters and that has grown far beyond the start.
 
     Values cannot tell a level valley, as of a redundant model, from one whose fall is lost in rounding. The
@@ -325,7 +327,7 @@ def _is_far_along_a_valley(test: RestartTest, point: Point, origin: Origin, rise
     return anywhere(apart & (rises > 0) & ~origin.is_near(magnitudes)) & ~exact
 
 
-def verdict(objective: Objective, test: RestartTest, point: Point) -> tuple[RestartTest, Array, Array]:
+def verdict(objective: Objective, test: RestartTest, point: Point) -> tuple[RestartTest, AnyArray, AnyArray]:
     """After the poll: the test for the next run, that run's steps, and the code."""
     around = _surroundings(objective, test, point)
     steps, rises, plateau = around

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.trees import dot, inf_norm, select
 from optcompile.core.measures import relative, tolerance
 from optcompile.solvers.parts.filter_search import Search, Trial
@@ -24,12 +24,17 @@ _MOST_ROUNDING = 1e-2  # of a constraint's force
 
 class Restored(NamedTuple):
     state: InteriorState
-    least_violation: Array = np.False_  # whether this is a local minimum of the violation
-    exhausted: Array = np.False_  # whether there is no way forward
+    least_violation: AnyArray = np.False_  # whether this is a local minimum of the violation
+    exhausted: AnyArray = np.False_  # whether there is no way forward
 
 
 def restore(
-    iteration: Iteration, state: InteriorState, trial: Trial, search: Search, feasible: Array, fully: Array
+    iteration: Iteration,
+    state: InteriorState,
+    trial: Trial,
+    search: Search,
+    feasible: AnyArray,
+    fully: AnyArray,
 ) -> Restored:
     """Begin restoration, go on with it, or return from it. Begun `fully`, it ends only when feasible."""
     objective, size = iteration.objective, iteration.size
@@ -92,7 +97,7 @@ def restore(
     )
 
 
-def _forces_cancel(iteration: Iteration) -> Array:
+def _forces_cancel(iteration: Iteration) -> AnyArray:
     """Whether the violated constraints pull against each other on every unknown."""
     state = iteration.state
     multipliers = lax.abs(state.multipliers)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hashing import jitter
 from optcompile.base.hints import by_bits
 from optcompile.base.trees import anywhere, each, inf_norm
@@ -26,28 +26,28 @@ class Sample(NamedTuple):
     """The problem at a point. The Lagrangian is `f + multipliers @ constraints`."""
 
     point: Point
-    constraints: Array
-    multipliers: Array
-    gradient: Array  # the Lagrangian's, or None without derivatives
-    forces: Array  # the constraints' part of it
+    constraints: AnyArray
+    multipliers: AnyArray
+    gradient: AnyArray  # the Lagrangian's, or None without derivatives
+    forces: AnyArray  # the constraints' part of it
 
     @classmethod
-    def of(cls, objective: Objective, point: Point, constraints: Array, multipliers: Array) -> "Sample":
+    def of(cls, objective: Objective, point: Point, constraints: AnyArray, multipliers: AnyArray) -> "Sample":
         if point.grad is None:
             return cls(point, constraints, multipliers, None, None)
         forces = objective.encode_gradient(objective.call("pullback", point.u, multipliers))
         return cls(point, constraints, multipliers, point.grad + forces, forces)
 
-    def optimality(self, objective: Objective) -> Array:
+    def optimality(self, objective: Objective) -> AnyArray:
         """The largest component of the Lagrangian's projected gradient."""
         return objective.optimality(self.point._replace(grad=self.gradient))
 
 
 class Scaling(NamedTuple):
-    unknowns: Array  # powers of two, so that dividing by them rounds nothing
-    objective: Array  # this and the next: the change when the unknowns change by their scales
-    constraints: Array
-    curvature: Array  # the same change in each entry of the Lagrangian's gradient
+    unknowns: AnyArray  # powers of two, so that dividing by them rounds nothing
+    objective: AnyArray  # this and the next: the change when the unknowns change by their scales
+    constraints: AnyArray
+    curvature: AnyArray  # the same change in each entry of the Lagrangian's gradient
 
     @classmethod
     def blank(cls, sample: Sample) -> "Scaling":
@@ -58,28 +58,28 @@ class Scaling(NamedTuple):
 class _Response(NamedTuple):
     """To a perturbation of the unknowns, per unit of its length."""
 
-    objective: Array  # that of its gradient, if there is one
-    constraints: Array
-    gradient: Array  # the Lagrangian's
+    objective: AnyArray  # that of its gradient, if there is one
+    constraints: AnyArray
+    gradient: AnyArray  # the Lagrangian's
 
 
-def constraint_bounds(objective: Objective) -> tuple[Array, Array]:
+def constraint_bounds(objective: Objective) -> tuple[AnyArray, AnyArray]:
     assert objective.constraint_bounds is not None
     return objective.constraint_bounds
 
 
-def violations(objective: Objective, sample: Sample) -> Array:
+def violations(objective: Objective, sample: Sample) -> AnyArray:
     """How far each constraint is above its upper bound or, if negative, below its lower one."""
     return sample.constraints - jnp.clip(sample.constraints, *constraint_bounds(objective))
 
 
-def perturbed(objective: Objective, u: Array, scales: Array, draw: Array) -> Array:
+def perturbed(objective: Objective, u: AnyArray, scales: AnyArray, draw: AnyArray) -> AnyArray:
     """A point within the bounds, about one relative step away in every unknown."""
     step = _relative_step(objective) * scales * jitter(u, draw)
     return objective.project(jnp.where(objective.project(u + step) == u + step, u + step, u - step))
 
 
-def scaling_at(objective: Objective, sample: Sample, size: Array) -> Scaling:
+def scaling_at(objective: Objective, sample: Sample, size: AnyArray) -> Scaling:
     """The scaling at a point whose unknowns have these sizes.
 
     An unknown's scale is its size, unless it would then count for little, as one near zero does. The scale
@@ -93,7 +93,9 @@ def scaling_at(objective: Objective, sample: Sample, size: Array) -> Scaling:
         typical = _lagrangian_scale(objective, sample, _positive(found.objective), rows)
         return Scaling(scales, typical, rows, scales)
 
-    def measure(count: Array, old: tuple[Array, _Response, Array]) -> tuple[Array, _Response, Array]:
+    def measure(
+        count: AnyArray, old: tuple[AnyArray, _Response, AnyArray]
+    ) -> tuple[AnyArray, _Response, AnyArray]:
         found = _response(objective, sample, old[0])
         terms = _effects(sample, found, old[0]), sample.multipliers * found.constraints
         strongest = _positive(inf_norm(terms), np.nan)
@@ -118,7 +120,7 @@ def scaling_at(objective: Objective, sample: Sample, size: Array) -> Scaling:
     return Scaling(scales, typical, rows, lax.max(found.objective, found.gradient))
 
 
-def resolution(objective: Objective, sample: Sample, scaling: Scaling) -> Array:
+def resolution(objective: Objective, sample: Sample, scaling: Scaling) -> AnyArray:
     """The violation of each constraint that rounding or noise explains.
 
     Both are measured over a step that is too short to feel any curvature, even far from zero.
@@ -127,7 +129,7 @@ def resolution(objective: Objective, sample: Sample, scaling: Scaling) -> Array:
         return objective.eps**0.5 * scaling.constraints  # a direct search locates a minimum no better
     u, length = sample.point.u, objective.eps**0.75
 
-    def probe(draw: Array, old: tuple[Array, Array]) -> tuple[Array, Array]:
+    def probe(draw: AnyArray, old: tuple[AnyArray, AnyArray]) -> tuple[AnyArray, AnyArray]:
         step = (perturbed(objective, u, scaling.unknowns, draw) - u) * length / _relative_step(objective)
         points = jnp.stack([objective.project(u + step), objective.project(u + 2 * step)])
         near, far = lax.map(objective.constraints, points) - sample.constraints
@@ -139,13 +141,13 @@ def resolution(objective: Objective, sample: Sample, scaling: Scaling) -> Array:
     return rounding + lax.min(2 * noise, objective.eps**0.5 * scaling.constraints)
 
 
-def _response(objective: Objective, sample: Sample, scales: Array) -> _Response:
+def _response(objective: Objective, sample: Sample, scales: AnyArray) -> _Response:
     def observed(at: Sample) -> _Response:
         return _Response(
             at.point.grad if objective.differentiable else at.point.value, at.constraints, at.gradient
         )
 
-    def probe(draw: Array, old: _Response) -> _Response:
+    def probe(draw: AnyArray, old: _Response) -> _Response:
         point = objective.evaluate(perturbed(objective, sample.point.u, scales, draw))
         there = observed(Sample.of(objective, point, objective.constraints(point.u), sample.multipliers))
         return each(lambda x, a, b: _larger(x, (a - b) / _relative_step(objective)), old, there, here)
@@ -154,7 +156,7 @@ def _response(objective: Objective, sample: Sample, scales: Array) -> _Response:
     return lax.fori_loop(np.int32(0), np.int32(_PROBES), probe, each(jnp.zeros_like, here))
 
 
-def _constraint_scales(objective: Objective, sample: Sample, found: _Response) -> Array:
+def _constraint_scales(objective: Objective, sample: Sample, found: _Response) -> AnyArray:
     """Each constraint's response, widened by its distance from the nearer bound."""
     lower, upper = constraint_bounds(objective)
     distance = lax.min(lax.abs(sample.constraints - lower), lax.abs(sample.constraints - upper))
@@ -164,7 +166,7 @@ def _constraint_scales(objective: Objective, sample: Sample, found: _Response) -
     return _positive(jnp.where(violated, lax.sqrt(rows) * lax.sqrt(wide), wide))
 
 
-def _lagrangian_scale(objective: Objective, sample: Sample, least: Array, rows: Array) -> Array:
+def _lagrangian_scale(objective: Objective, sample: Sample, least: AnyArray, rows: AnyArray) -> AnyArray:
     """The objective's scale, `least`, or that of the largest term with a multiplier.
 
     Along a chain of constraints those terms far outweigh the objective, and so must the penalty. The upper
@@ -173,7 +175,7 @@ def _lagrangian_scale(objective: Objective, sample: Sample, least: Array, rows: 
     return jnp.clip(inf_norm(sample.multipliers * rows), least, least / objective.eps**0.5)
 
 
-def _column_norms(objective: Objective, sample: Sample, found: _Response, strongest: Array) -> Array:
+def _column_norms(objective: Objective, sample: Sample, found: _Response, strongest: AnyArray) -> AnyArray:
     """Those of the Jacobian, with each row weighted by its multiplier or, lacking one, over its response.
 
     By the multipliers, a row whose unknowns are all near zero does not hold their scales down.
@@ -181,18 +183,18 @@ def _column_norms(objective: Objective, sample: Sample, found: _Response, strong
     weights = lax.abs(sample.multipliers) / strongest
     weights = jnp.where(weights > 0, weights, 1 / _positive(found.constraints, np.inf))
 
-    def probe(draw: Array, old: Array) -> Array:
+    def probe(draw: AnyArray, old: AnyArray) -> AnyArray:
         return _larger(old, objective.pullback(sample.point.u, jitter(weights, draw) * weights))
 
     return lax.fori_loop(np.int32(_PROBES), np.int32(2 * _PROBES), probe, jnp.zeros_like(sample.point.u))
 
 
-def _effects(sample: Sample, found: _Response, scales: Array) -> Array:
+def _effects(sample: Sample, found: _Response, scales: AnyArray) -> AnyArray:
     """The change in the objective when one unknown changes by its scale."""
     return (lax.abs(sample.point.grad) + found.objective) * scales
 
 
-def _typical(effects: Array, columns: Array) -> Array:
+def _typical(effects: AnyArray, columns: AnyArray) -> AnyArray:
     """The geometric mean over the unknowns on which the constraints act, however steep `f` is in others."""
     strongest = _positive(inf_norm(effects))
     weights = jnp.where(effects > 0, columns, 0)
@@ -204,18 +206,18 @@ def _relative_step(objective: Objective) -> float:
     return objective.eps ** (1 / 3)  # a difference over this is neither rounding nor far from local
 
 
-def _larger(norm: Array, x: Array) -> Array:
+def _larger(norm: AnyArray, x: AnyArray) -> AnyArray:
     return jnp.where(lax.is_finite(x), lax.max(norm, lax.abs(x)), norm)
 
 
-def _positive(x: Array, otherwise: Array = 1) -> Array:
+def _positive(x: AnyArray, otherwise: AnyArray = 1) -> AnyArray:
     return jnp.where((x > 0) & lax.is_finite(x), x, otherwise)
 
 
-def _power_of_two(x: Array) -> Array:
+def _power_of_two(x: AnyArray) -> AnyArray:
     """The greatest that does not exceed `x`: its bits without the fraction."""
 
-    def truncated(x: Array) -> Array:
+    def truncated(x: AnyArray) -> AnyArray:
         info = np.finfo(x.dtype)
         bits = lax.bitcast_convert_type(lax.max(x, info.tiny), np.dtype(f"int{info.bits}"))
         return lax.bitcast_convert_type(bits >> info.nmant << info.nmant, x.dtype)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hashing import jitter
 from optcompile.base.hints import repeat, when
 from optcompile.base.trees import anywhere, dot, inf_norm, select
@@ -38,51 +38,55 @@ _MOST_ROUNDS = 8  # of pinning unknowns to their bounds, in one step
 
 class LinearModel(NamedTuple):
     jacobian: Matrix
-    residuals: Array
-    gradient: Array  # `J'r`
-    free: Array  # the unknowns whose columns are not zero
+    residuals: AnyArray
+    gradient: AnyArray  # `J'r`
+    free: AnyArray  # the unknowns whose columns are not zero
 
 
 class Steps(NamedTuple):
-    newton: Array  # the undamped step, without regard to the box
-    gain: Array  # by how much that lowers the model; infinite if it was not found
-    step: Array  # within the region and the box
-    reduction: Array  # by that
-    dependent: Array  # the unknowns whose columns are combinations of others
+    newton: AnyArray  # the undamped step, without regard to the box
+    gain: AnyArray  # by how much that lowers the model; infinite if it was not found
+    step: AnyArray  # within the region and the box
+    reduction: AnyArray  # by that
+    dependent: AnyArray  # the unknowns whose columns are combinations of others
 
 
 class _Solved(NamedTuple):
-    step: Array
-    change: Array  # in the residuals
-    converged: Array
+    step: AnyArray
+    change: AnyArray  # in the residuals
+    converged: AnyArray
 
 
 class _Damping(NamedTuple):
     """The search for the damping, for one set of pinned unknowns."""
 
-    damping: Array  # the next to try, or the one found
-    lower: Array
-    upper: Array
-    ridge: Array
-    tries: Array
-    done: Array
+    damping: AnyArray  # the next to try, or the one found
+    lower: AnyArray
+    upper: AnyArray
+    ridge: AnyArray
+    tries: AnyArray
+    done: AnyArray
     solved: _Solved
     newton: _Solved
-    dependent: Array
+    dependent: AnyArray
 
 
 class _Round(NamedTuple):
     search: _Damping
-    pinned: Array
-    last: Array  # the step of the round before, which says where those are
-    step: Array  # the best so far
-    reduction: Array
-    count: Array
-    done: Array
+    pinned: AnyArray
+    last: AnyArray  # the step of the round before, which says where those are
+    step: AnyArray  # the best so far
+    reduction: AnyArray
+    count: AnyArray
+    done: AnyArray
 
 
 def steps(
-    structure: Structure, model: LinearModel, weights: Array, radius: Array, box: tuple[Array, Array] | None
+    structure: Structure,
+    model: LinearModel,
+    weights: AnyArray,
+    radius: AnyArray,
+    box: tuple[AnyArray, AnyArray] | None,
 ) -> Steps:
     """The Gauss-Newton step, and one to try, which equals a limit of the `box` exactly where it is stopped.
 
@@ -121,12 +125,17 @@ def steps(
     return Steps(newton.step, gain, step, reduction, search.dependent)
 
 
-def _reduction(model: LinearModel, step: Array, change: Array) -> Array:
+def _reduction(model: LinearModel, step: AnyArray, change: AnyArray) -> AnyArray:
     return -dot(model.gradient, step) - dot(change, change) / 2
 
 
 def _within_region(
-    structure: Structure, model: LinearModel, weights: Array, radius: Array, old: _Damping, first: Array
+    structure: Structure,
+    model: LinearModel,
+    weights: AnyArray,
+    radius: AnyArray,
+    old: _Damping,
+    first: AnyArray,
 ) -> _Damping:
     """The Gauss-Newton step if it is short enough, or else a damped one.
 
@@ -146,7 +155,7 @@ def _within_region(
         lower = lax.select(long & ~failed, now.damping, now.lower)
         upper = lax.select(short & ~failed, now.damping, now.upper)
 
-        def improved(damping: Array) -> Array:
+        def improved(damping: AnyArray) -> AnyArray:
             slope = weights * (weights * solved.step / step_norm)
             damping += (step_norm / radius - 1) / dot(slope, factor.solve(slope))
             guess = lax.max(_BRACKET * upper, lax.sqrt(lower) * lax.sqrt(upper))
@@ -165,7 +174,7 @@ def _within_region(
     return repeat(attempt, lambda now: ~now.done, start)
 
 
-def _dependent(model: LinearModel, factor: Factor, ridge: Array) -> Array:
+def _dependent(model: LinearModel, factor: Factor, ridge: AnyArray) -> AnyArray:
     """The unknowns that a null vector of the Jacobian moves, if inverse iteration finds one."""
     eps, start = np.finfo(ridge.dtype).eps, jnp.where(model.free, jitter(model.gradient, np.int32(0)), 0)
     vector = lax.fori_loop(0, _INVERSE_ITERATIONS, lambda _, x: ridge * factor.solve(x), start)
@@ -175,13 +184,15 @@ def _dependent(model: LinearModel, factor: Factor, ridge: Array) -> Array:
 
 class _Gradients(NamedTuple):
     solved: _Solved
-    gradient: Array
-    direction: Array
-    norm: Array  # the gradient's square, under the preconditioner
-    count: Array
+    gradient: AnyArray
+    direction: AnyArray
+    norm: AnyArray  # the gradient's square, under the preconditioner
+    count: AnyArray
 
 
-def _refined(model: LinearModel, factor: Factor, penalties: Array, damping: Array, ridge: Array) -> _Solved:
+def _refined(
+    model: LinearModel, factor: Factor, penalties: AnyArray, damping: AnyArray, ridge: AnyArray
+) -> _Solved:
     """The least of the model plus `sum(penalties * step^2) / 2`, given the factor of that with a `ridge`.
 
     It ends once all that the ridge hides of the gradient is within rounding, so that the step is exact for a
@@ -194,7 +205,7 @@ def _refined(model: LinearModel, factor: Factor, penalties: Array, damping: Arra
     def iterate(old: _Gradients) -> _Gradients:
         step, change, _ = old.solved
 
-        def again(_: Array) -> Array:
+        def again(_: AnyArray) -> AnyArray:
             return jacobian.tdot(model.residuals + change) + penalties * step
 
         gradient = when(old.count > 0, again, old.gradient)
@@ -208,7 +219,7 @@ def _refined(model: LinearModel, factor: Factor, penalties: Array, damping: Arra
         solved = _Solved(step + size * direction, change + size * image, last)
         return _Gradients(solved, gradient, direction, norm, old.count + np.int32(1))
 
-    def going(now: _Gradients) -> Array:
+    def going(now: _Gradients) -> AnyArray:
         return ~now.solved.converged & lax.is_finite(now.norm) & (now.count < _MOST_GRADIENTS)
 
     zeros = jnp.zeros_like(penalties)

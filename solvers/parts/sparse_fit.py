@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hints import when
 from optcompile.base.trees import anywhere, each, inf_norm, select
 from optcompile.core import Objective, Outcome, Point, SolverState, first_code
@@ -28,47 +28,47 @@ class _Linearization(NamedTuple):
     """What a trip knows of its trial."""
 
     linear: LinearModel  # for the unknowns that no bound holds
-    norms: Array  # of the Jacobian's columns
-    missed: Array  # whether the pattern lacks an entry
+    norms: AnyArray  # of the Jacobian's columns
+    missed: AnyArray  # whether the pattern lacks an entry
 
 
 class _Summary(NamedTuple):
     """What the state keeps of that."""
 
-    norms: Array
-    newton: Array
-    gain: Array  # of that step
-    trial: Array  # the unknowns to try next
-    reduction: Array  # that the model predicts there
-    dependent: Array  # the unknowns whose columns are combinations of others
+    norms: AnyArray
+    newton: AnyArray
+    gain: AnyArray  # of that step
+    trial: AnyArray  # the unknowns to try next
+    reduction: AnyArray  # that the model predicts there
+    dependent: AnyArray  # the unknowns whose columns are combinations of others
 
 
 class SparseFitState(NamedTuple):
     model: _Summary
-    scales: Array  # the largest norm that each column has had
-    radius: Array  # zero until there is a first one
-    floor: Array  # of a robust loss's curvature
-    stale: Array  # whether there is no trial, so that the next trip must evaluate the point again
-    missed: Array  # whether this trip did so, and found an entry that the pattern lacks
+    scales: AnyArray  # the largest norm that each column has had
+    radius: AnyArray  # zero until there is a first one
+    floor: AnyArray  # of a robust loss's curvature
+    stale: AnyArray  # whether there is no trial, so that the next trip must evaluate the point again
+    missed: AnyArray  # whether this trip did so, and found an entry that the pattern lacks
 
 
 class SparseFit(Descent):
     _small_steps: ClassVar[int] = fit_region.SMALL_STEPS
     _predicts: ClassVar[bool] = True
 
-    def _blank(self, objective: Objective, u: Array) -> SparseFitState:
+    def _blank(self, objective: Objective, u: AnyArray) -> SparseFitState:
         zeros, real = jnp.zeros_like(u), objective.dtype.type
         model = _Summary(zeros, zeros, real(np.inf), zeros, real(0), zeros > 0)
         return SparseFitState(model, zeros, real(0), real(1), np.True_, np.False_)
 
     def _aim(
-        self, objective: Objective, point: Point, state: SparseFitState, own: Array
-    ) -> tuple[Array, SparseFitState]:
+        self, objective: Objective, point: Point, state: SparseFitState, own: AnyArray
+    ) -> tuple[AnyArray, SparseFitState]:
         return lax.select(state.stale, point.u, state.model.trial), state
 
     def _evaluate(
-        self, objective: Objective, u: Array, state: SparseFitState
-    ) -> tuple[Point, _Linearization, Array]:
+        self, objective: Objective, u: AnyArray, state: SparseFitState
+    ) -> tuple[Point, _Linearization, AnyArray]:
         u = objective.project(u)
         out = objective.call("value", u)
         jacobian, missed = residual_matrix(objective, u, out)
@@ -108,7 +108,7 @@ class SparseFit(Descent):
         scales, radius = select(trip.imposed, (0 * state.scales, 0 * radius), (state.scales, radius))
         scales = lax.select(plans, lax.max(scales, new.norms), scales)
 
-        def plan(before: tuple[_Summary, Array]) -> tuple[_Summary, Array]:
+        def plan(before: tuple[_Summary, AnyArray]) -> tuple[_Summary, AnyArray]:
             # From zero nothing gives a scale, and to grow the region would take many factorisations.
             first = fit_region.first_radius(trip.trial, new.norms, objective.dtype.type(np.inf))
             radius = lax.select(state.scales.any() & ~trip.imposed, before[1], first)
@@ -126,7 +126,7 @@ class SparseFit(Descent):
         model = state.model  # whose `gain` is infinite unless it belongs to this point
         return fit_region.prediction(objective, point, model, monitor, model.gain, ~anywhere(model.dependent))
 
-    def _own_code(self, objective: Objective, state: SparseFitState) -> Array:
+    def _own_code(self, objective: Objective, state: SparseFitState) -> AnyArray:
         return first_code((state.missed, objective.missed_entry))
 
     def _finish(self, objective: Objective, current: SolverState) -> Outcome:
@@ -140,7 +140,9 @@ class SparseFit(Descent):
         )
 
 
-def _planned(objective: Objective, u: Array, at: _Linearization, scales: Array, radius: Array) -> _Summary:
+def _planned(
+    objective: Objective, u: AnyArray, at: _Linearization, scales: AnyArray, radius: AnyArray
+) -> _Summary:
     structure, inverse_norms, box = objective.sparse_residuals, inverse_or_zero(at.norms), None
     assert structure is not None
     if objective.bounded:

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import Array
+from optcompile.base.arrays import AnyArray
 from optcompile.base.hashing import jitter
 from optcompile.base.trees import anywhere, dot, inf_norm
 from optcompile.core.conjugate_directions import SWEEPS, equilibrated
 
-Product = Callable[[Array], Array]
+Product = Callable[[AnyArray], AnyArray]
 
 _WALLS = 3  # of the trust region that a step may meet; the model says little about a far corner
 _BEND = 4  # a path bends along the walls for at most this many times its way to the first of them
@@ -28,32 +28,34 @@ _FEWEST_PRODUCTS = 100  # that are allowed, whatever the work
 class Region(NamedTuple):
     """The steps that are allowed."""
 
-    width: Array  # of the trust region, to either side
-    low: Array  # the nearer of that and the bounds
-    high: Array
+    width: AnyArray  # of the trust region, to either side
+    low: AnyArray  # the nearer of that and the bounds
+    high: AnyArray
 
 
 class _Iterate(NamedTuple):
-    step: Array
-    fall: Array  # of the model
-    residual: Array  # minus the model's gradient
-    norm: Array  # its square, in the preconditioner's metric
-    direction: Array
-    free: Array
-    bent: Array  # whether `direction` is the rest of a path along the walls
-    walls: Array
-    products: Array
-    over: Array
+    step: AnyArray
+    fall: AnyArray  # of the model
+    residual: AnyArray  # minus the model's gradient
+    norm: AnyArray  # its square, in the preconditioner's metric
+    direction: AnyArray
+    free: AnyArray
+    bent: AnyArray  # whether `direction` is the rest of a path along the walls
+    walls: AnyArray
+    products: AnyArray
+    over: AnyArray
 
 
-def equilibrate(product: Product, scaling: Array, afresh: Array, draw: Array) -> tuple[Array, Array]:
+def equilibrate(
+    product: Product, scaling: AnyArray, afresh: AnyArray, draw: AnyArray
+) -> tuple[AnyArray, AnyArray]:
     """Refine units in which each row of the Hessian has about length one. Also returns which rows are zero.
 
     One product with an irregular vector estimates all the lengths, as in Bradley and Murray (2011). Unless
     starting `afresh`, one sweep goes part of the way, which averages out the noise of that estimate.
     """
 
-    def sweep(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def sweep(carry: tuple[AnyArray, AnyArray, AnyArray]) -> tuple[AnyArray, AnyArray, AnyArray]:
         index, scaling, _ = carry
         lengths = lax.abs(scaling * product(scaling * jitter(scaling, (draw + 1) * SWEEPS + 1 - index)))
         return index + np.int32(1), equilibrated(scaling, lengths, index), lengths == 0
@@ -63,8 +65,8 @@ def equilibrate(product: Product, scaling: Array, afresh: Array, draw: Array) ->
 
 
 def lower_model(
-    product: Product, downhill: Array, inverse: Array, region: Region, accuracy: Array
-) -> tuple[Array, Array]:
+    product: Product, downhill: AnyArray, inverse: AnyArray, region: Region, accuracy: AnyArray
+) -> tuple[AnyArray, AnyArray]:
     """A step `s` that lowers `s'H s / 2 - downhill's`, and how far it does.
 
     `inverse` is a diagonal guess at the inverse of `H`, and zero for unknowns that must stay. The search
