@@ -44,7 +44,7 @@ def lowered(computation: Computation) -> Lowered:
 
 def alone(problem: oc.OptimizationProblem, solver: oc.Solver, **options: Any) -> Lowered:
     instance = instance_of(problem)
-    return lowered(Slices(instance, *read_request(instance, solver, options)).slice(None))
+    return lowered(Slices(instance, read_request(instance, solver, options)).slice(None))
 
 
 def many_unknowns(dtype: type) -> Lowered:
@@ -62,7 +62,9 @@ def fit(dtype: type) -> oc.LeastSquaresProblem:
 
 def lanes(dtype: type, solver: oc.Solver) -> Lowered:
     batch = read_batch(fit(dtype), p=(peak.X, np.zeros((FITS, len(peak.X)))))
-    plan = Plan(batch.instance.model, *read_request(batch.instance, solver, {}), history=0).leaner()
+    plan = Plan.uninterrupted(
+        batch.instance.model, read_request(batch.instance, solver, {}), "in a batch"
+    ).before_fallback()
     return lowered(Lanes(plan, batch, LaneBudget.of_accelerator(h100.MEMORY, FITS)).computation(CARD))
 
 

@@ -1,6 +1,6 @@
 """Optimization in JAX, with the solver's whole loop compiled into one XLA program."""
 
-from optcompile import _moved  # noqa: F401
+from optcompile import migration  # noqa: F401  # which lets old pickles load
 from optcompile.batching import solve_batch
 from optcompile.comparing import compare
 from optcompile.core import ReturnCode, Solver

@@ -90,9 +90,10 @@ def solve_all(
     batch: Batch, solver: Solver | None, options: Mapping[str, Any], small: bool = False
 ) -> Solution:
     """Under `compile="auto"`, a `small` batch is interpreted, and begun again once compiling pays."""
-    solver, checked = read_request(batch.instance, solver, options)
+    request = read_request(batch.instance, solver, options)
+    checked = request.options
     checked.refuse(_FOR_ONE_SOLVE, "in a batch; leave it out, or call solve for each fit.")
-    plan = Plan.uninterrupted(batch.instance.model, solver, checked, "in a batch")
+    plan = Plan.uninterrupted(batch.instance.model, request, "in a batch")
     if not transforming():
         with precision(plan.model.x64):
             mode = checked.compile if small else at_once(checked.compile)
@@ -102,7 +103,7 @@ def solve_all(
 
     def solve_one(rows: Leaves) -> Solution:
         inputs = batch.instance.inputs.with_leaves(batch.stacks, rows)
-        return solve_inline(batch.instance.replace(inputs=inputs), solver, checked)
+        return solve_inline(batch.instance.replace(inputs=inputs), request)
 
     stacks = list(batch.stacks.values())
     if not batch.is_vectorized(default_device().platform):

@@ -57,7 +57,7 @@ def compare(
     labelled = _labelled(solvers)
     options["compile"] = at_once(read_mode(options.get("compile")))
     for _, solver in labelled:
-        read_request(instance_of(problem), solver, options)[1].refuse(
+        read_request(instance_of(problem), solver, options).options.refuse(
             ("donate", "checkpoint"), "by compare, which solves many times from one start; leave it out."
         )
     rows = [_timed(name, problem, solver, options) for name, solver in labelled]

@@ -11,7 +11,7 @@ from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, flatten_real,
 from optcompile.base.context import own_precision, precision, transforming
 from optcompile.core import Objective
 from optcompile.core.objective import hessian
-from optcompile.core.size_check import require_room
+from optcompile.core.problem_info import require_room
 from optcompile.problem import Model, OptimizationProblem, instance_of
 from optcompile.problem.conversion import read_array
 from optcompile.problem.model import WHOLE

@@ -6,12 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from optcompile.base.arrays import AnyArray, PyTree, is_key, spec
+from optcompile.base.arrays import AnyArray, PyTree, int32, is_key, spec
 from optcompile.base.checks import warn
 from optcompile.base.context import precision, tracing
-from optcompile.core import Solver
-from optcompile.core.options import HOST_OPTIONS, Options
-from optcompile.core.plan import Plan
+from optcompile.core.options import HOST_OPTIONS
+from optcompile.core.plan import Plan, Request
 from optcompile.core.report import whole_solve
 from optcompile.problem import OptimizationProblem, instance_of
 from optcompile.problem.spreading import children_of
@@ -31,17 +30,15 @@ def read_platforms(platforms: Any) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def export(
-    problem: OptimizationProblem, solver: Solver, options: Options, platforms: list[str] | None
-) -> Any:
-    options.refuse(
+def export(problem: OptimizationProblem, request: Request, platforms: list[str] | None) -> Any:
+    request.options.refuse(
         (*HOST_OPTIONS, "history"), "in an export, which gives only the result; compile without it."
     )
     instance = instance_of(problem)
     model, inputs = instance.model, instance.inputs
     if model.blackboxes:
         raise ValueError("A problem with a blackbox cannot be exported, since that calls back into Python.")
-    plan = Plan.uninterrupted(model, solver, options, "in an export")
+    plan = Plan.uninterrupted(model, request, "in an export")
     # Each leaf's number in its place, since a dict orders its entries differently from what it stands for.
     unknowns = model.unknowns
     u_places = _plain(unknowns.template.only(range(len(unknowns.likes))))
@@ -64,7 +61,7 @@ def export(
             data = data._replace(masks=instance_of(remade).inputs.data.masks)
         start = unknowns.join(in_order(u_places, u0))
         operands = operands._replace(inputs=operands.inputs._replace(u0=start, data=data))
-        report = whole_solve(plan, operands, np.int32(options.limit(model, solver)))
+        report = whole_solve(plan, operands, int32(request.limit(model)))
         u = placed(u_places, unknowns.split(model.ties(report.u) if model.ties else report.u))
         return {"u": u, "objective": report.objective, "retcode": report.retcode}
 

@@ -60,11 +60,11 @@ class Program:
 
     def __init__(self, problem: OptimizationProblem, solver: Solver | None, options: dict[str, Any]) -> None:
         self._problem, self._instance, self._given = problem, instance_of(problem), options
-        self._solver, self._options = read_request(self._instance, solver, options)
-        self._solver._require_compiled("for compile")
+        self._request = read_request(self._instance, solver, options)
+        self._request.require_compiled("for compile")
         if transforming():
             raise ValueError("compile cannot run under a JAX transformation; call solve there.")
-        self._launcher = Launcher(self._instance, self._solver, self._options)
+        self._launcher = Launcher(self._instance, self._request)
         self._binding = typing.cast(Binding, self._launcher.binding)
         self._binding.take_compile_time()  # no solve is to report it
 
@@ -73,10 +73,12 @@ class Program:
         changes.update({name: value for name, value in (("u0", u0), ("p", p)) if value is not None})
         problem = self._problem.remake(**changes) if changes else self._problem
         if transforming():
-            return solve(problem, self._solver, **self._given)
+            return solve(problem, self._request.solver, **self._given)
         instance, own, launcher = instance_of(problem, False), self._instance, self._launcher
         if instance.model is not own.model or instance.layout != own.layout:
-            launcher = Launcher(instance, *read_request(instance, self._solver, self._given), self._binding)
+            launcher = Launcher(
+                instance, read_request(instance, self._request.solver, self._given), self._binding
+            )
         return launcher.solve(problem, instance)
 
     def report(self) -> ProgramReport:
@@ -88,7 +90,7 @@ class Program:
         ]
         scratch = sum(map(nbytes, loop.layout.scratch))
         return ProgramReport(
-            solver=type(self._solver).__name__,
+            solver=type(self._request.solver).__name__,
             device=f"{place.where.size} {place.platform} devices" if place.sharded else str(place.where),
             compile_seconds=loop.compile_seconds + (start.compile_seconds if start else 0),
             state_bytes=state.size * state.word.itemsize + sum(map(nbytes, shards)),
@@ -101,7 +103,7 @@ class Program:
         """The loop's StableHLO."""
         place = self._binding.placement
         with precision(self._instance.model.x64), tracing(), compiling_for(place.platform, place.sharded):
-            slices = Slices(self._instance, self._solver, self._options)
+            slices = Slices(self._instance, self._request)
             kernel, _, tune = trace(slices.slice(self._binding.start))
             tune(kernel)
             return kernel.lower().as_text()
@@ -119,7 +121,7 @@ class Program:
                 JAX's default backend.
         """
         platforms = None if platforms is None else exporting.read_platforms(platforms)
-        return exporting.export(self._problem, self._solver, self._options, platforms)
+        return exporting.export(self._problem, self._request, platforms)
 
     def __repr__(self) -> str:
         return repr(self.report())

@@ -60,14 +60,14 @@ def solve(problem: OptimizationProblem, solver: Solver | None = None, **options:
     """
     instance = instance_of(problem, transformed := transforming())
     if transformed:
-        return solve_inline(instance, *read_request(instance, solver, options))
+        return solve_inline(instance, read_request(instance, solver, options))
     key = solver, instance.layout, ambient(), default_mode(), *options.items(), *map(type, options.values())
     try:
         launcher = _launchers[instance.model][key]
     except (KeyError, TypeError):  # or an array as an option, or a mistake that the checks will name
         launcher = None
     if launcher is None:
-        launcher = Launcher(instance, *read_request(instance, solver, options))
+        launcher = Launcher(instance, read_request(instance, solver, options))
         if is_constant((solver, *options.values())) and not instance.model.streamed:
             known = _launchers.setdefault(instance.model, {})
             if len(known) >= _REMEMBERED:

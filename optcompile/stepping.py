@@ -18,6 +18,7 @@ from optcompile.problem import OptimizationProblem, instance_of
 from optcompile.request import read_request
 from optcompile.xla.binding import Binding
 from optcompile.xla.cache import Cache
+from optcompile.xla.detection import request_for
 
 _LIMITS = (ReturnCode.MaxIters, ReturnCode.MaxTime)  # new data do not lift them
 
@@ -27,16 +28,17 @@ class Run:
 
     def __init__(self, problem: OptimizationProblem, solver: Solver | None, options: dict[str, Any]) -> None:
         instance = instance_of(problem)
-        solver, checked = read_request(instance, solver, options)
-        solver._require_compiled("to be stepped")
+        request = read_request(instance, solver, options)
+        checked = request.options
+        request.require_compiled("to be stepped")
         _refuse_transformations("init")
         if checked.maxiters is None and options.get("epochs") is None:
             checked = checked._replace(maxiters=UNLIMITED)
         if checked.progress == "auto":  # the user's own loop would break up a bar
             checked = checked._replace(progress=False)
-        self._driver = Launcher(instance, solver, checked).driver(problem, instance)
+        self._driver = Launcher(instance, request._replace(options=checked)).driver(problem, instance)
         self._session = typing.cast(Session, self._driver.job)
-        self._learns = "minibatches" in solver._supports  # and so takes each new `p` for a batch
+        self._learns = request.method.traits.stochastic  # and so takes each new `p` for a batch
         self._problem = problem
         self._by_shapes = Cache[tuple[OptimizationProblem, Binding]](16)  # spares a trace if they recur
         self._by_shapes.put(_shapes(problem.p), (problem, self._session.binding))
@@ -119,11 +121,11 @@ class Run:
                 "p must hold Minibatches either in both init and step, or in neither. To pass batches "
                 "yourself, build the problem with one batch as p."
             )
-        session.solver._check(instance)
+        request_for(instance, session.solver, session.options)  # which may refuse the new data
         instance, binding, arguments = session.prepare(instance, binding)
         self._problem, _ = self._by_shapes.put(shapes, (problem, binding))
         # Where the objective changes anyway, each iteration starts by evaluating it.
-        settled = not instance.model.changing or session.code or session.solver._sees_whole_data
+        settled = not instance.model.changing or session.code or session.request.method.traits.sees_whole_data
         session.rebind(instance, binding, arguments, refresh=bool(settled))
 
 

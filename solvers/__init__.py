@@ -1,4 +1,4 @@
-"""The algorithms. Each is written against `optcompile.protocol`, and knows nothing of the loop."""
+"""The algorithms. Each follows the protocol in `optcompile.core`, and knows nothing of the loop."""
 
 from optcompile.solvers.augmented_lagrangian import AugmentedLagrangian
 from optcompile.solvers.bfgs import BFGS

@@ -11,7 +11,7 @@ subproblems is in `parts.outer_iteration`.
 """
 
 import dataclasses
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,16 +20,44 @@ from jax import lax
 from optcompile.base.arrays import AnyArray
 from optcompile.base.hints import when
 from optcompile.base.trees import each, inf_norm, select
-from optcompile.core import Objective, Outcome, ReturnCode, Solver, SolverState, Wrapper, first_code
-from optcompile.core.point import IDLE
-from optcompile.core.solver import is_finite
-from optcompile.core.wrapper import check_inner
-from optcompile.problem import Instance
+from optcompile.core import (
+    Method,
+    Objective,
+    Outcome,
+    ProblemInfo,
+    ReturnCode,
+    Solver,
+    SolverState,
+    Tolerances,
+    Traits,
+    first_code,
+)
+from optcompile.core.differences import without_differences
+from optcompile.core.method import IDLE
+from optcompile.core.objective import is_finite
+from optcompile.core.solver import check_solver, inner_method
 from optcompile.solvers.lbfgs import LBFGS
 from optcompile.solvers.parts import outer_iteration
-from optcompile.solvers.parts.outer_iteration import Outer, Tolerances
+from optcompile.solvers.parts.outer_iteration import Outer, inner_tolerances
 from optcompile.solvers.parts.penalty import SERVED
 from optcompile.solvers.parts.scaling import Sample, violations
+
+_MESSAGES = {
+    ReturnCode.Success: "Converged to a feasible, stationary point.",
+    ReturnCode.Stalled: (
+        "No step helps, yet this is not a feasible, stationary point. A gradient may be wrong, a "
+        "function noisy or kinked, or the active constraints degenerate or ill-conditioned."
+    ),
+    ReturnCode.Unstable: "The objective keeps falling, so it seems to have no minimum; add bounds.",
+    ReturnCode.InitialFailure: (
+        "The objective, a constraint or one of their gradients is not finite at the start, u0. Look for "
+        "NaN or infinity in the data, or start elsewhere."
+    ),
+    ReturnCode.Infeasible: (
+        "The violation is at a local minimum; see `violation`. The constraints may contradict each "
+        "other or the bounds. If they do not, start nearer to a feasible point."
+    ),
+}
 
 
 class _State(NamedTuple):
@@ -38,7 +66,7 @@ class _State(NamedTuple):
     sample: Sample  # of the point that is reported
 
 
-class AugmentedLagrangian(Wrapper):
+class AugmentedLagrangian(Solver):
     """Nonlinear equalities and inequalities, together with bounds, by the method of multipliers.
 
     It forms no Jacobian and no Hessian, so it suits problems too dense for `InteriorPoint` to factorise, and
@@ -63,80 +91,60 @@ class AugmentedLagrangian(Wrapper):
 
     inner: Solver = dataclasses.field(default_factory=LBFGS)
 
-    _supports: ClassVar[frozenset[str]] = frozenset({"bounds", "constraints"})
-    _messages: ClassVar = {
-        ReturnCode.Success: "Converged to a feasible, stationary point.",
-        ReturnCode.Stalled: (
-            "No step helps, yet this is not a feasible, stationary point. A gradient may be wrong, a "
-            "function noisy or kinked, or the active constraints degenerate or ill-conditioned."
-        ),
-        ReturnCode.Unstable: "The objective keeps falling, so it seems to have no minimum; add bounds.",
-        ReturnCode.InitialFailure: (
-            "The objective, a constraint or one of their gradients is not finite at the start, u0. Look for "
-            "NaN or infinity in the data, or start elsewhere."
-        ),
-        ReturnCode.Infeasible: (
-            "The violation is at a local minimum; see `violation`. The constraints may contradict each "
-            "other or the bounds. If they do not, start nearer to a feasible point."
-        ),
-    }
-
     def __post_init__(self) -> None:
-        check_inner(self.inner, "inner")
-        if not self.inner._needs <= SERVED:
+        check_solver(self.inner, "inner")
+
+    def _method(self, problem: ProblemInfo) -> Method:
+        problem.require_support(self, constraints=True)
+        inner = inner_method(self.inner, problem.unconstrained(), "inner")
+        if not inner.traits.needs <= SERVED:
             raise ValueError(
                 f"inner cannot be {type(self.inner).__name__}: it must be a solver for a plain "
                 "objective. Use LBFGS(), BFGS(), TrustRegionNewton(), NelderMead() or CMAES()."
             )
+        return MethodOfMultipliers(inner) if problem.model.constrained else inner
+
+
+class MethodOfMultipliers(Method):
+    """It takes no finite differences for derivatives that are not finite."""
+
+    inner: Method
 
     @property
-    def _inner(self) -> tuple[Solver, ...]:
-        return (self.inner,)
+    def traits(self) -> Traits:
+        inner = self.inner.traits
+        of_constraints = {"constraints", "pullback"} if "gradient" in inner.needs else {"constraints"}
+        return Traits(
+            needs=inner.needs | of_constraints, form="vector", messages=_MESSAGES, maxiters=inner.maxiters
+        )
 
-    @property
-    def _needs(self) -> frozenset[str]:  # type: ignore[override]
-        needs = super()._needs
-        return needs | ({"constraints", "pullback"} if "gradient" in needs else {"constraints"})
-
-    def _check(self, instance: Instance) -> None:
-        Solver._check(self, instance)  # first, since the inner solver's advice would ignore the constraints
-        super()._check(instance)
-
-    def _subproblem_for(self, index: int, instance: Instance) -> Instance:
-        return instance.unconstrained()
-
-    def _view(self, objective: Objective) -> Objective:
-        if objective.constraint_bounds is None:
-            return self.inner._view(objective)
-        return objective.viewed("vector", self._needs).replace(mends=False)
-
-    def _begin(self, objective: Objective, u: AnyArray) -> SolverState:
-        if objective.constraint_bounds is None:
-            return self.inner._begin(objective, u)
+    def start(self, objective: Objective, tolerances: Tolerances, u: AnyArray) -> SolverState:
+        objective = without_differences(objective)
         point, given = objective.evaluate(u), jnp.asarray(objective.multipliers, objective.dtype)
         multipliers = jnp.where(lax.is_finite(given), -given, 0)
         sample = Sample.of(objective, point, objective.constraints(point.u), multipliers)
         outer, optimality = Outer.at(sample), sample.optimality(objective)
         # The first trip opens the first subproblem, so that opening one is compiled only once.
-        shapes = jax.eval_shape(lambda: self._begin_inner(objective, outer, point.u))
+        shapes = jax.eval_shape(lambda: self._begin_inner(objective, tolerances, outer, point.u))
         inner = each(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
         finite = is_finite(point, optimality) & lax.is_finite(inf_norm(sample.constraints))
         code = first_code((~finite, ReturnCode.InitialFailure))
         return SolverState(point, optimality, code, _State(inner, outer, sample), phase=IDLE)
 
-    def _advance(self, objective: Objective, current: SolverState) -> SolverState:
-        if objective.constraint_bounds is None:
-            return self.inner._advance(objective, current)
+    def advance(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> SolverState:
+        objective = without_differences(objective)
 
         def open_subproblem(old: tuple[SolverState, Outer]) -> tuple[SolverState, Outer]:
             outer, u = outer_iteration.opened(objective, old[1])
-            return self._begin_inner(objective, outer, u), outer
+            return self._begin_inner(objective, tolerances, outer, u), outer
 
         def step(old: SolverState) -> SolverState:
-            return self.inner._advance(self._subproblem(objective, outer), old)
+            return self.inner.advance(
+                self._subproblem(objective, outer), inner_tolerances(objective, tolerances), old
+            )
 
         def update(old: tuple[Outer, AnyArray]) -> tuple[Outer, AnyArray]:
-            return outer_iteration.updated(objective, old[0], inner, ending)
+            return outer_iteration.updated(objective, tolerances, old[0], inner, ending)
 
         inner, outer, _ = current.state
         inner, outer = when(outer.due, open_subproblem, (inner, outer))
@@ -148,12 +156,14 @@ class AugmentedLagrangian(Wrapper):
         state = _State(inner, outer, sample)
         return SolverState(sample.point, sample.optimality(objective), code, state, phase=phase)
 
-    def _finish(self, objective: Objective, current: SolverState) -> Outcome:
-        if objective.constraint_bounds is None:
-            return self.inner._finish(objective, current)
+    def result(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> Outcome:
         sample = current.state.sample
         multipliers = jnp.where(sample.multipliers == 0, 0, -sample.multipliers)
-        inner = self.inner._finish(self._subproblem(objective, current.state.outer), current.state.inner)
+        inner = self.inner.result(
+            self._subproblem(objective, current.state.outer),
+            inner_tolerances(objective, tolerances),
+            current.state.inner,
+        )
         return Outcome(
             point=current.point,
             optimality=current.optimality,
@@ -163,10 +173,14 @@ class AugmentedLagrangian(Wrapper):
         )
 
     def _subproblem(self, objective: Objective, outer: Outer) -> Objective:
-        return self.inner._view(outer.subproblem.objective(objective, Tolerances.of(objective).inner))
+        return outer.subproblem.objective(objective).viewed(self.inner.traits.form, self.inner.traits.needs)
 
-    def _begin_inner(self, objective: Objective, outer: Outer, u: AnyArray) -> SolverState:
+    def _begin_inner(
+        self, objective: Objective, tolerances: Tolerances, outer: Outer, u: AnyArray
+    ) -> SolverState:
         view = self._subproblem(objective, outer)
-        return self.inner._begin(
-            view, objective.convert(u / outer.subproblem.unit(objective), view.coordinates)
+        return self.inner.start(
+            view,
+            inner_tolerances(objective, tolerances),
+            objective.convert(u / outer.subproblem.unit(objective), view.coordinates),
         )

@@ -1,31 +1,27 @@
-"""Dense BFGS (Broyden, Fletcher, Goldfarb and Shanno, 1970), as in Nocedal and Wright, section 6.1.
+"""Dense BFGS (Broyden, Fletcher, Goldfarb and Shanno, 1970), as in Nocedal and Wright, algorithm 6.1.
 
-After a step `s` that changes the gradient by `y`, the model `H` of the inverse Hessian becomes
+After a step `s` that changes the gradient by `y`, the approximation `H` of the inverse Hessian becomes
 
     H + w r' + r w',    r = s / s'y,    w = (s + r y'H y) / 2 - H y
+
+which is their equation 6.17, multiplied out. The line search, the bounds and the scaling are in `lbfgs.py`.
 """
 
 from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
+from jax import Array
 
-from optcompile.base.arrays import AnyArray
+from optcompile.base.arrays import TRUE
 from optcompile.base.hints import computed_once, when
 from optcompile.base.trees import dot
-from optcompile.core import Objective
-from optcompile.core.coordinates import Form
-from optcompile.core.size_check import check_fits
-from optcompile.problem import Instance
-from optcompile.solvers.parts.quasi_newton import Pair, QuasiNewton
+from optcompile.core import Method, Objective, ProblemInfo, Solver
+from optcompile.core.descent import Descent
+from optcompile.core.objective import Form
+from optcompile.solvers.lbfgs import InverseHessian, Pair, QuasiNewton
 
 
-class _Memory(NamedTuple):
-    inverse: AnyArray  # H
-    empty: AnyArray  # if so, H is yet to be set to a multiple of the identity
-
-
-class BFGS(QuasiNewton):
+class BFGS(Solver):
     """Dense BFGS with a strong Wolfe line search, for up to a few thousand unknowns. It takes bounds.
 
     It forgets nothing, so on an ill-conditioned problem it needs fewer evaluations than `LBFGS`, at the
@@ -38,28 +34,35 @@ class BFGS(QuasiNewton):
         array([1., 1.])
     """
 
-    _form: ClassVar[Form] = "vector"
+    def _method(self, problem: ProblemInfo) -> Method:
+        problem.require_support(self)
+        problem.require_room(self, "its inverse Hessian", 2 * problem.model.size**2)
+        return Descent.of(QuasiNewton(FullMatrix()), problem)
 
-    def _check(self, instance: Instance) -> None:
-        super()._check(instance)
-        check_fits(instance, self, "its inverse Hessian", 2 * instance.model.size**2)
 
-    def _empty(self, objective: Objective, u: AnyArray) -> _Memory:
-        return _Memory(jnp.zeros((u.size, u.size), u.dtype), np.True_)
+class _Memory(NamedTuple):
+    inverse: Array  # H
+    empty: Array  # if so, H is yet to be set to a multiple of the identity
 
-    def _propose(
-        self,
-        objective: Objective,
-        memory: _Memory,
-        forget: AnyArray,
-        pair: Pair,
-        scale: AnyArray,
-        grad: AnyArray,
-    ) -> tuple[_Memory, AnyArray]:
+
+class FullMatrix(InverseHessian):
+    form: ClassVar[Form] = "vector"
+
+    def empty(self, objective: Objective, u: Array) -> _Memory:
+        return _Memory(inverse=jnp.zeros((u.size, u.size), u.dtype), empty=TRUE)
+
+    def updated(
+        self, objective: Objective, memory: _Memory, forget: Array, pair: Pair, gamma: Array, gradient: Array
+    ) -> _Memory:
         empty = memory.empty | forget
-        inverse = when(empty, lambda _: scale * jnp.eye(grad.size, dtype=grad.dtype), memory.inverse)
-        ratio, image = pair.step / pair.curvature, inverse @ pair.change
-        weight = 0.5 * (pair.step + dot(pair.change, image) * ratio) - image
-        ratio, weight = jnp.where(pair.valid, ratio, 0), jnp.where(pair.valid, weight, 0)
-        inverse = computed_once(inverse + (weight[:, None] * ratio + ratio[:, None] * weight))
-        return _Memory(inverse, empty & ~pair.valid), inverse @ grad
+        inverse = when(empty, lambda _: gamma * jnp.eye(gradient.size, dtype=gradient.dtype), memory.inverse)
+        h_y = inverse @ pair.change
+        r = pair.step / pair.curvature
+        w = 0.5 * (pair.step + dot(pair.change, h_y) * r) - h_y
+        r = jnp.where(pair.valid, r, 0)
+        w = jnp.where(pair.valid, w, 0)
+        inverse = computed_once(inverse + (w[:, None] * r + r[:, None] * w))
+        return _Memory(inverse=inverse, empty=empty & ~pair.valid)
+
+    def times(self, memory: _Memory, gamma: Array, gradient: Array) -> Array:
+        return memory.inverse @ gradient

@@ -1,43 +1,39 @@
 """`Chain`: one solver after another, in one loop."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from optcompile.base.arrays import UNLIMITED, AnyArray, PyTree, cast
+from optcompile.base.arrays import UNLIMITED, PyTree, cast, int32
 from optcompile.base.checks import check_count
 from optcompile.base.hints import when
 from optcompile.base.trees import each, select
 from optcompile.core import (
+    Method,
     Objective,
     Outcome,
     Point,
+    ProblemInfo,
     ReturnCode,
     Solver,
     SolverState,
-    Wrapper,
+    Tolerances,
+    Traits,
     first_code,
     traced,
 )
-from optcompile.core.coordinates import Form
-from optcompile.core.point import IDLE, STARTING, TRYING
-from optcompile.core.wrapper import check_inner
-from optcompile.problem import Instance
+from optcompile.core.method import IDLE, STARTING, TRYING
+from optcompile.core.problem_info import UnsupportedError
+from optcompile.core.solver import check_solver, inner_method
 from optcompile.problem.model import WHOLE
 
 
-class ChainState(NamedTuple):
-    stages: tuple[SolverState, ...]  # of each stage; blank until it begins
-    stage: AnyArray  # the one that is running
-    count: AnyArray  # iterations of that stage
-    reopen: AnyArray  # after `p` has changed, the stage to go back to; otherwise 0
-
-
-class Chain(Wrapper):
+class Chain(Solver):
     """One solver after another, each from where the last stopped, with one history and summed statistics.
 
     A stage ends when it converges, stalls or reaches its cap. The return code is that of the last stage,
@@ -59,8 +55,6 @@ class Chain(Wrapper):
     _solvers: tuple[Solver, ...] = ()
     _caps: tuple[Any, ...] = traced(())  # None where there is none
 
-    _form: ClassVar[Form] = "arrays"
-
     def __init__(self, stages: Sequence[Solver | tuple[Solver, int]]) -> None:
         if not isinstance(stages, list | tuple) or not stages:
             raise (ValueError if isinstance(stages, list | tuple) else TypeError)(
@@ -77,244 +71,277 @@ class Chain(Wrapper):
     def __repr__(self) -> str:
         return f"Chain({self.stages})"
 
-    # What the stages need and can do
+    def _method(self, problem: ProblemInfo) -> "Stages":
+        last = len(self._solvers) - 1
+        methods = [_stage_method(x, problem, f"stages[{i}]", i == last) for i, x in enumerate(self._solvers)]
+        return Stages(methods=tuple(methods), caps=self._caps)
 
-    @property
-    def _inner(self) -> tuple[Solver, ...]:
-        return self._solvers
-
-    @property
-    def _needs(self) -> frozenset[str]:  # type: ignore[override]
-        whole = (name.removeprefix(WHOLE) for x in self._solvers if not _learns(x) for name in x._needs)
-        return super()._needs | {WHOLE + name for name in whole}
-
-    @property
-    def _supports(self) -> frozenset[str]:  # type: ignore[override]
-        return (
-            (super()._supports & {"bounds"})
-            | {"minibatches"}
-            | (self._solvers[-1]._supports & {"constraints"})
-        )
-
-    @property
-    def _messages(self) -> Mapping[ReturnCode, str]:  # type: ignore[override]
-        last = super()._messages
-        return {code: text for code, text in last.items() if code != ReturnCode.Unstable}  # any stage may be
-
-    @property
-    def _limits(self) -> list[Any]:
-        return [x._maxiters if cap is None else cap for x, cap in zip(self._solvers, self._caps, strict=True)]
-
-    @property
-    def _maxiters(self) -> Any:  # type: ignore[override]
-        return sum(self._limits)
-
-    def _subproblem_for(self, index: int, instance: Instance) -> Instance:
-        solver = self._solvers[index]
-        if index < len(self._solvers) - 1 and "constraints" not in solver._supports:
-            instance = instance.unconstrained()
-        return instance if _learns(solver) else instance.replace(model=instance.model.on_whole_data())
-
-    def _within(self, batches: int) -> Self | None:
-        return self._sharing(batches)[0] if self._sees_whole_data else None
-
-    def _sharing(self, batches: int) -> tuple[Self, int]:
-        """A chain whose stages draw at most so many minibatches, the earlier first, and what is left."""
+    def _limited_to(self, batches: int, method: "Stages") -> tuple[Self, int]:
+        """A chain whose stages draw at most so many minibatches, the earlier first; and what is left."""
         stages = []
-        for solver, cap in zip(self._solvers, self._caps, strict=True):
-            if isinstance(solver, Chain):
-                solver, batches = solver._sharing(batches)
-            elif _learns(solver):
+        for solver, cap, stage in zip(self._solvers, self._caps, method.methods, strict=True):
+            if isinstance(solver, Chain) and isinstance(stage, Stages):
+                solver, batches = solver._limited_to(batches, stage)
+            elif stage.traits.stochastic:
                 cap = batches if cap is None else min(cap, batches)
                 batches -= cap
             stages.append(solver if cap is None else (solver, cap))
         return type(self)(stages), batches
 
-    # The iteration. Each stage's work is inside `when`, which costs nothing while the stage is idle.
 
-    def _begin(self, objective: Objective, u: PyTree) -> SolverState:
-        first, *later = (_Stage(x, objective, objective.state) for x in self._solvers)
-        stages = (first.begin(u), *(_blank(jax.eval_shape(x.begin, u)) for x in later))
-        state = ChainState(stages, np.int32(0), np.int32(0), np.int32(0))
-        shown = first.shown(stages[0])
-        like = jax.eval_shape([first, *later][-1].shown, stages[-1])
-        shown = shown._replace(point=_fitted(shown.point, like.point))
-        return shown._replace(code=self._verdict(state), state=state)
+def within_epochs(solver: Solver, method: Method, batches: int) -> Solver | None:
+    """A chain that itself stops drawing minibatches after so many, so that its later stages can go on.
 
-    def _advance(self, objective: Objective, current: SolverState) -> SolverState:
-        starting = current.starting
-        for index in range(1, len(self._solvers)):
-            state = current.state
-            next_up = (state.reopen == 0) & (state.stage == index - 1) & self._over(state, index - 1)
-            opening = functools.partial(self._open, objective, index)
-            due = (next_up & ~_failed(state.stages[index - 1])) | (state.reopen == index)
-            current = when(due & ~starting, opening, current)
-        for index in range(len(self._solvers)):
-            going = (current.state.stage == index) & ~self._over(current.state, index)
-            current = when(going, functools.partial(self._iterate, objective, index), current)
-        code = self._verdict(current.state)
-        # The start of a later stage belongs to that stage's first iteration.
-        going = current.busy & ~starting & (code == ReturnCode.Default)
-        return current._replace(code=code, phase=jnp.where(going, TRYING, IDLE))
-
-    def _open(self, objective: Objective, index: int, current: SolverState) -> SolverState:
-        """Begin a stage where the one before it stopped, or again after `p` has changed."""
-        state, again = current.state, current.state.reopen == index
-        before, stage = (
-            _Stage(x, objective, current.point.state) for x in self._solvers[index - 1 : index + 1]
-        )
-        new = stage.begin(select(again, self._position(current), before.result(state.stages[index - 1])))
-        new = select(again, stage.solver._carry_over(new, state.stages[index]), new)
-        state = state._replace(
-            stage=np.int32(index), count=jnp.where(again, state.count, 0), reopen=np.int32(0)
-        )
-        return _with_stage(current, state, index, stage, new)
-
-    def _iterate(self, objective: Objective, index: int, current: SolverState) -> SolverState:
-        state, stage = current.state, _Stage(self._solvers[index], objective, current.point.state)
-        old = state.stages[index]
-        new = stage.solver._advance(stage.objective, old)
-        ended = ~new.busy & ~old.starting
-        current = _with_stage(
-            current, state._replace(count=state.count + ended.astype(np.int32)), index, stage, new
-        )
-        return current._replace(phase=jnp.where(ended, IDLE, TRYING))
-
-    def _over(self, state: ChainState, index: int) -> AnyArray:
-        cap = self._caps[index] if index == len(self._solvers) - 1 else self._limits[index]
-        ended = state.stages[index].code != ReturnCode.Default
-        return ended if cap is None else ended | ((state.count >= cap) & ~state.stages[index].busy)
-
-    def _verdict(self, state: ChainState) -> AnyArray:
-        last = len(self._solvers) - 1
-        code = state.stages[last].code
-        return first_code(
-            *(((state.stage == index) & _failed(x), x.code) for index, x in enumerate(state.stages)),
-            ((state.stage == last) & (code != ReturnCode.Default), code),
-            ((state.stage == last) & self._over(state, last), ReturnCode.MaxIters),
-        )
-
-    def _finish(self, objective: Objective, current: SolverState) -> Outcome:
-        state = current.state
-        stages = [_Stage(x, objective, current.point.state) for x in self._solvers]
-        like = jax.eval_shape(stages[-1].outcome, state.stages[-1])
-
-        def finish(index: int, _: Outcome) -> Outcome:
-            outcome = stages[index].outcome(state.stages[index])
-            if outcome.violation is None and like.violation is not None:
-                outcome = outcome._replace(violation=stages[-1].violation(outcome.point.u))
-            return Outcome(_fitted(outcome.point, like.point), *map(_like, outcome[1:], like[1:]))
-
-        outcome = _blank(like)
-        for index in range(len(stages)):
-            outcome = when(state.stage == index, functools.partial(finish, index), outcome)
-        return outcome
-
-    def _stage(self, current: SolverState) -> AnyArray:
-        state = current.state
-        inner = (x._stage(y) for x, y in zip(self._solvers, state.stages, strict=True))
-        return sum((x for x in inner if x is not None), jnp.maximum(state.stage, state.reopen))
-
-    def _position(self, current: SolverState) -> PyTree:
-        return current.point.u if current.ahead is None else current.ahead
-
-    def _carry_over(self, new: SolverState, old: SolverState) -> SolverState:
-        """`new` has begun the first stage. A later one is begun again by the next iteration."""
-        stage, fresh = jnp.maximum(old.state.stage, old.state.reopen), new.state.stages[0]
-        first = select(stage == 0, self._solvers[0]._carry_over(fresh, old.state.stages[0]), fresh)
-        state = ChainState((first, *old.state.stages[1:]), new.state.stage, old.state.count, stage)
-        spent = old.code == ReturnCode.MaxIters
-        return new._replace(state=state, code=first_code((spent, old.code), otherwise=self._verdict(state)))
-
-
-class _Stage:
-    """A solver with the objective as it sees it. Unknowns and points come and go in the chain's form."""
-
-    def __init__(self, solver: Solver, objective: Objective, state: PyTree) -> None:
-        self.solver, self.outer = solver, objective
-        objective = objective.replace(state=state)
-        self.objective = solver._view(
-            objective.frozen() if objective.changing and not _learns(solver) else objective
-        )
-
-    def inward(self, u: PyTree) -> PyTree:
-        return self.outer.convert(u, self.objective.coordinates)
-
-    def outward(self, u: PyTree) -> PyTree:
-        return self.objective.convert(u, self.outer.coordinates)
-
-    def point(self, point: Point) -> Point:
-        return point._replace(u=self.outward(point.u), grad=self.outward(point.grad))
-
-    def begin(self, u: PyTree) -> SolverState:
-        return self.solver._begin(self.objective, self.inward(u))
-
-    def shown(self, current: SolverState) -> SolverState:
-        """What the loop reads of a solver's state."""
-        point, ahead = self.point(current.point), None
-        if self.outer.changing:
-            point, ahead = (
-                point._replace(aux=None, residual=None),
-                self.outward(self.solver._position(current)),
-            )
-        phase = jnp.where(current.starting, STARTING, IDLE)
-        return SolverState(point, current.optimality, current.code, None, ahead=ahead, phase=phase)
-
-    def outcome(self, current: SolverState) -> Outcome:
-        outcome = self.solver._finish(self.objective, current)
-        return outcome._replace(point=self.point(outcome.point))
-
-    def result(self, current: SolverState) -> PyTree:
-        """The unknowns to hand on."""
-        if self.objective.changing:  # an outcome would cost an evaluation
-            return self.outward(self.solver._position(current))
-        return self.outcome(current).point.u
-
-    def violation(self, u: PyTree) -> AnyArray:
-        assert self.objective.constraint_bounds is not None
-        values, (low, high) = (
-            self.objective.call("constraints", self.inward(u)),
-            self.objective.constraint_bounds,
-        )
-        return jnp.max(jnp.maximum(low - values, values - high), initial=0)
+    It is None for any solver that may as well be stopped by the loop.
+    """
+    if isinstance(solver, Chain) and isinstance(method, Stages) and method.traits.sees_whole_data:
+        return solver._limited_to(batches, method)[0]
+    return None
 
 
 def _read_stage(name: str, stage: Any) -> tuple[Solver, int | None]:
     solver, cap = stage if type(stage) in (tuple, list) and len(stage) == 2 else (stage, None)
-    check_inner(solver, name)
+    check_solver(solver, name)
     return solver, None if cap is None else min(check_count(f"The cap in {name}", cap), UNLIMITED)
 
 
-def _learns(solver: Solver) -> bool:
-    return "minibatches" in solver._supports
+def _stage_method(solver: Solver, problem: ProblemInfo, name: str, last: bool) -> Method:
+    """For the problem, or for as much of it as the stage can honour."""
+    try:
+        return inner_method(solver, problem, name)
+    except UnsupportedError as error:
+        if error.feature == "constraints" and last:
+            raise
+        simpler = problem.unconstrained() if error.feature == "constraints" else problem.on_whole_data()
+    return _stage_method(solver, simpler, name, last)
 
 
-def _failed(current: SolverState) -> AnyArray:
+class _State(NamedTuple):
+    stages: tuple[SolverState, ...]  # of each stage; blank until it begins
+    stage: Array  # the one that is running
+    count: Array  # type: ignore[assignment]  # iterations of that stage
+    reopen: Array  # after `p` has changed, the stage to go back to; otherwise 0
+
+
+class Stages(Method):
+    """Each pass is one of the current stage's. The others, inside `when`, cost nothing."""
+
+    methods: tuple[Method, ...]
+    caps: tuple[Any, ...] = traced(())  # None where there is none
+
+    @property
+    def traits(self) -> Traits:
+        inner = [method.traits for method in self.methods]
+        needs = frozenset[str]().union(*(x.needs for x in inner))
+        on_whole_data = {
+            WHOLE + name.removeprefix(WHOLE) for x in inner if not x.stochastic for name in x.needs
+        }
+        # Any stage may diverge, so the last one's explanation of that would not do.
+        messages = dict(inner[-1].messages)
+        messages.pop(ReturnCode.Unstable, None)
+        return Traits(
+            needs=needs | on_whole_data,
+            form="arrays",
+            messages=messages,
+            maxiters=sum(map(self._limit, range(len(inner)))),
+            stochastic=True,
+        )
+
+    def _limit(self, index: int) -> Any:
+        cap = self.caps[index]
+        return self.methods[index].traits.maxiters if cap is None else cap
+
+    def _views(self, objective: Objective, tolerances: Tolerances, model_state: PyTree) -> list["_View"]:
+        return [_View(method, objective, tolerances, model_state) for method in self.methods]
+
+    def start(self, objective: Objective, tolerances: Tolerances, u: PyTree) -> SolverState:
+        views = self._views(objective, tolerances, objective.state)
+        stages = (views[0].start(u), *(_blank(jax.eval_shape(view.start, u)) for view in views[1:]))
+        state = _State(stages=stages, stage=int32(0), count=int32(0), reopen=int32(0))
+        shown = views[0].shown(stages[0])
+        like = jax.eval_shape(views[-1].shown, stages[-1])
+        return shown._replace(
+            point=_shaped_like(shown.point, like.point), code=self._code(state), state=state
+        )
+
+    def advance(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> SolverState:
+        starting = current.starting
+        for index in range(1, len(self.methods)):
+            state = current.state
+            before_is_over = (
+                (state.reopen == 0) & (state.stage == index - 1) & self._is_over(state, index - 1)
+            )
+            due = (before_is_over & ~_has_failed(state.stages[index - 1])) | (state.reopen == index)
+            current = when(
+                due & ~starting, functools.partial(self._open, objective, tolerances, index), current
+            )
+        for index in range(len(self.methods)):
+            running = (current.state.stage == index) & ~self._is_over(current.state, index)
+            current = when(running, functools.partial(self._iterate, objective, tolerances, index), current)
+        code = self._code(current.state)
+        # The start of a later stage belongs to that stage's first iteration.
+        busy = current.busy & ~starting & (code == ReturnCode.Default)
+        return current._replace(code=code, phase=jnp.where(busy, TRYING, IDLE))
+
+    def _open(
+        self, objective: Objective, tolerances: Tolerances, index: int, current: SolverState
+    ) -> SolverState:
+        """Begin a stage where the one before it stopped, or again after `p` has changed."""
+        state = current.state
+        views = self._views(objective, tolerances, current.point.state)
+        again = state.reopen == index
+        new = views[index].start(
+            select(again, current.position, views[index - 1].end(state.stages[index - 1]))
+        )
+        new = select(again, self.methods[index].restart(new, state.stages[index]), new)
+        state = state._replace(stage=int32(index), count=jnp.where(again, state.count, 0), reopen=int32(0))
+        return _with_stage(current, state, index, views[index], new)
+
+    def _iterate(
+        self, objective: Objective, tolerances: Tolerances, index: int, current: SolverState
+    ) -> SolverState:
+        view = _View(self.methods[index], objective, tolerances, current.point.state)
+        old = current.state.stages[index]
+        new = view.method.advance(view.objective, tolerances, old)
+        iterated = ~new.busy & ~old.starting
+        state = current.state._replace(count=current.state.count + iterated.astype(np.int32))
+        return _with_stage(current, state, index, view, new)._replace(phase=jnp.where(iterated, IDLE, TRYING))
+
+    def _is_over(self, state: _State, index: int) -> Array:
+        """The last stage, unless it has a cap, leaves its limit to the loop."""
+        cap = self.caps[index] if index == len(self.methods) - 1 else self._limit(index)
+        ended = state.stages[index].code != ReturnCode.Default
+        return ended if cap is None else ended | ((state.count >= cap) & ~state.stages[index].busy)
+
+    def _code(self, state: _State) -> Array:
+        last = len(self.methods) - 1
+        code = state.stages[last].code
+        return first_code(
+            *(((state.stage == index) & _has_failed(x), x.code) for index, x in enumerate(state.stages)),
+            ((state.stage == last) & (code != ReturnCode.Default), code),
+            ((state.stage == last) & self._is_over(state, last), ReturnCode.MaxIters),
+        )
+
+    def restart(self, fresh: SolverState, old: SolverState) -> SolverState:
+        """`fresh` has begun the first stage. A later one is begun again by the next pass."""
+        stage = jnp.maximum(old.state.stage, old.state.reopen)
+        first = fresh.state.stages[0]
+        first = select(stage == 0, self.methods[0].restart(first, old.state.stages[0]), first)
+        state = _State(
+            stages=(first, *old.state.stages[1:]),
+            stage=fresh.state.stage,
+            count=old.state.count,
+            reopen=stage,
+        )
+        spent = old.code == ReturnCode.MaxIters
+        return fresh._replace(state=state, code=first_code((spent, old.code), otherwise=self._code(state)))
+
+    def result(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> Outcome:
+        """That of the current stage, in the shapes of the last one's."""
+        state = current.state
+        views = self._views(objective, tolerances, current.point.state)
+        like = jax.eval_shape(views[-1].result, state.stages[-1])
+
+        def of_stage(index: int, _: Outcome) -> Outcome:
+            outcome = views[index].result(state.stages[index])
+            if outcome.violation is None and like.violation is not None:
+                outcome = outcome._replace(violation=views[-1].violation(outcome.point.u))
+            return Outcome(_shaped_like(outcome.point, like.point), *map(_field_like, outcome[1:], like[1:]))
+
+        outcome = _blank(like)
+        for index in range(len(views)):
+            outcome = when(state.stage == index, functools.partial(of_stage, index), outcome)
+        return outcome
+
+    def stage(self, current: SolverState) -> Array:
+        state = current.state
+        inner = (method.stage(x) for method, x in zip(self.methods, state.stages, strict=True))
+        return sum((x for x in inner if x is not None), jnp.maximum(state.stage, state.reopen))
+
+
+class _View:
+    """A stage's method with the objective as it sees it. Points come and go in the chain's form."""
+
+    def __init__(
+        self, method: Method, objective: Objective, tolerances: Tolerances, model_state: PyTree
+    ) -> None:
+        self.method = method
+        self.tolerances = tolerances
+        self.outer = objective
+        objective = objective.replace(state=model_state)
+        if objective.changing and not method.traits.stochastic:
+            objective = objective.frozen()
+        self.objective = objective.viewed(method.traits.form, method.traits.needs)
+
+    def _inward(self, u: PyTree) -> PyTree:
+        return self.outer.convert(u, self.objective.coordinates)
+
+    def _outward(self, u: PyTree) -> PyTree:
+        return self.objective.convert(u, self.outer.coordinates)
+
+    def _outer_point(self, point: Point) -> Point:
+        return point._replace(u=self._outward(point.u), grad=self._outward(point.grad))
+
+    def start(self, u: PyTree) -> SolverState:
+        return self.method.start(self.objective, self.tolerances, self._inward(u))
+
+    def shown(self, current: SolverState) -> SolverState:
+        """What the loop reads of the stage's state."""
+        point = self._outer_point(current.point)
+        changing = self.outer.changing
+        return SolverState(
+            point=point._replace(aux=None, residual=None) if changing else point,
+            optimality=current.optimality,
+            code=current.code,
+            state=None,
+            ahead=self._outward(current.position) if changing else None,
+            phase=jnp.where(current.starting, STARTING, IDLE),
+        )
+
+    def result(self, current: SolverState) -> Outcome:
+        outcome = self.method.result(self.objective, self.tolerances, current)
+        return outcome._replace(point=self._outer_point(outcome.point))
+
+    def end(self, current: SolverState) -> PyTree:
+        """The unknowns to hand on."""
+        if self.objective.changing:  # a result would cost an evaluation
+            return self._outward(current.position)
+        return self.result(current).point.u
+
+    def violation(self, u: PyTree) -> Array:
+        assert self.objective.constraint_bounds is not None
+        low, high = self.objective.constraint_bounds
+        values = self.objective.call("constraints", self._inward(u))
+        return jnp.max(jnp.maximum(low - values, values - high), initial=0)
+
+
+def _has_failed(current: SolverState) -> Array:
     return (current.code == ReturnCode.Unstable) | (current.code == ReturnCode.InitialFailure)
 
 
 def _with_stage(
-    current: SolverState, state: ChainState, index: int, stage: _Stage, new: SolverState
+    current: SolverState, state: _State, index: int, view: _View, new: SolverState
 ) -> SolverState:
     """The chain's own state, once that of its current stage is `new`."""
-    shown, stages = stage.shown(new), (*state.stages[:index], new, *state.stages[index + 1 :])
-    return shown._replace(point=_fitted(shown.point, current.point), state=state._replace(stages=stages))
+    shown = view.shown(new)
+    stages = (*state.stages[:index], new, *state.stages[index + 1 :])
+    return shown._replace(point=_shaped_like(shown.point, current.point), state=state._replace(stages=stages))
 
 
 def _blank(like: PyTree, fill: float = 0) -> PyTree:
-    def blank(x: Any) -> AnyArray:
+    def blank(x: jax.ShapeDtypeStruct) -> Array:
         inexact = jnp.issubdtype(x.dtype, jnp.inexact)
         return jnp.full(x.shape, fill, x.dtype) if inexact else jnp.zeros(x.shape, x.dtype)
 
     return each(blank, like)
 
 
-def _like(tree: PyTree, like: PyTree) -> PyTree:
+def _field_like(tree: PyTree, like: PyTree) -> PyTree:
     """`tree` in the shapes of `like`, with NaN for what a stage does not have in those shapes."""
     if jax.tree.structure(tree) != jax.tree.structure(like):  # type: ignore[operator]
         return _blank(like, np.nan)
     return each(lambda x, y: cast(x, y.dtype) if x.shape == y.shape else _blank(y, np.nan), tree, like)
 
 
-def _fitted(point: Point, like: Point) -> Point:
-    return Point(*map(_like, point, like))
+def _shaped_like(point: Point, like: Point) -> Point:
+    return Point(*map(_field_like, point, like))

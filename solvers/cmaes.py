@@ -21,16 +21,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import AnyArray, PyTree, namespace
+from optcompile.base.arrays import AnyArray, namespace
 from optcompile.base.checks import check_count, check_number
 from optcompile.base.context import is_tracer
 from optcompile.base.hints import when
 from optcompile.base.trees import each, inf_norm, select
-from optcompile.core import Objective, Outcome, SolverState, traced
-from optcompile.core.size_check import check_fits
-from optcompile.problem import Instance
-from optcompile.solvers.multistart import MultiStart
-from optcompile.solvers.parts.direct_search import DirectSearch
+from optcompile.core import Method, Objective, ProblemInfo, Solver, SolverState, Tolerances, traced
+from optcompile.solvers.multistart import Restarts
+from optcompile.solvers.parts.direct_search import DirectSearch, Strategy
 from optcompile.solvers.parts.restart_test import Spread
 
 _FIRST_STEP = 0.3  # of the box, as Hansen advises
@@ -74,7 +72,7 @@ class _Rates(NamedTuple):
     rank_many: AnyArray
 
 
-class CMAES(DirectSearch):
+class CMAES(Solver):
     """CMA-ES, for rough or multimodal objectives of up to a few hundred unknowns. It takes bounds.
 
     Each iteration evaluates one population, as a batch. It only compares values, so the objective need not be
@@ -116,48 +114,31 @@ class CMAES(DirectSearch):
             check_number("seed", self.seed, below=2**32)
         self.__dict__["restarts"] = check_count("restarts", self.restarts)
         check_number("restarts", self.restarts, below=_MOST_RESTARTS + 1)
-        if self.restarts and not self._in_trips:
-            raise ValueError(
-                f"restarts={self.restarts} would bypass the init or step of {type(self).__name__}; "
-                f"use MultiStart({type(self).__name__}())."
-            )
 
-    @property
-    def _runs(self) -> Any:
-        """What makes the runs, if there are several."""
+    def _method(self, problem: ProblemInfo) -> Method:
+        problem.require_support(self)
+        n = problem.model.size
+        members = self.population or 4 + int(3 * math.log(n))
+        problem.require_room(self, "its covariance and population", 3 * n * (n + members * 2**self.restarts))
         if not self.restarts:
-            return None
-        run = _Run(self.sigma, self.population, self.seed, self.restarts)
-        return _Restarts(run, self.restarts + 1, self.seed)
-
-    @property
-    def _maxiters(self) -> int:  # type: ignore[override]
-        return self._runs._maxiters if self._runs else super()._maxiters
-
-    @property
-    def _begins_unevaluated(self) -> bool:
-        return self._runs._begins_unevaluated if self._runs else super()._begins_unevaluated
-
-    def _begin(self, objective: Objective, u: PyTree) -> SolverState:
-        return self._runs._begin(objective, u) if self._runs else super()._begin(objective, u)
-
-    def _advance(self, objective: Objective, current: SolverState) -> SolverState:
-        return self._runs._advance(objective, current) if self._runs else super()._advance(objective, current)
-
-    def _finish(self, objective: Objective, current: SolverState) -> Outcome:
-        return self._runs._finish(objective, current) if self._runs else super()._finish(objective, current)
-
-    def _members(self, unknowns: int) -> int:
-        return self.population or 4 + int(3 * math.log(unknowns))
-
-    def _check(self, instance: Instance) -> None:
-        super()._check(instance)
-        n = instance.model.size
-        check_fits(
-            instance, self, "its covariance and population", 3 * n * (n + self._members(n) * 2**self.restarts)
+            return DirectSearch(Evolution(sigma=self.sigma, members=members, seed=self.seed))
+        strategy = _GrowingEvolution(
+            sigma=self.sigma, members=members, seed=self.seed, restarts=self.restarts
+        )
+        inner = DirectSearch(strategy, has_fallback=False)
+        return _GrowingRestarts(
+            inner=inner,
+            starts=self.restarts + 1,
+            seed=self.seed if is_tracer(self.seed) else self.seed % 2**31,
         )
 
-    def _first_steps(self, objective: Objective, u: AnyArray) -> AnyArray:
+
+class Evolution(Strategy):
+    sigma: float | None
+    members: int
+    seed: int = traced(0)
+
+    def first_steps(self, objective: Objective, u: AnyArray) -> AnyArray:
         if self.sigma is not None:
             return jnp.full_like(u, self.sigma)
         top = inf_norm(u * _free(objective))
@@ -167,19 +148,19 @@ class CMAES(DirectSearch):
             size = jnp.where(lax.is_finite(width), width, size)
         return _FIRST_STEP * size
 
-    def _guessed(self, objective: Objective) -> AnyArray:
+    def guessed(self, objective: Objective) -> AnyArray:
         if self.sigma is not None:
             return np.False_
         return ~lax.is_finite(objective.upper - objective.lower) if objective.bounded else np.True_
 
-    def _patience(self, objective: Objective) -> int:
-        return 100 + 100 * objective.size // self._members(objective.size)
+    def patience(self, objective: Objective) -> int:
+        return 100 + 100 * objective.size // self.members
 
-    def _spawn(self, centre: AnyArray, steps: AnyArray, restarts: AnyArray) -> _Distribution:
+    def spawn(self, centre: AnyArray, steps: AnyArray, restarts: AnyArray) -> _Distribution:
         identity = jnp.eye(centre.size, dtype=centre.dtype)
         return _Distribution(centre, steps, identity, jnp.zeros_like(centre), restarts, np.int32(0))
 
-    def _is_new(self, search: _Distribution) -> AnyArray:
+    def is_new(self, search: _Distribution) -> AnyArray:
         return search.generation == 0
 
     def _normals(
@@ -189,15 +170,15 @@ class CMAES(DirectSearch):
         seed = jnp.stack([self.seed, search.restarts]).astype(np.uint32)
         key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), search.generation)
         key = key if trip is None else jax.random.fold_in(key, trip)
-        shape = self._members(objective.size), objective.size
+        shape = self.members, objective.size
         z = _free(objective) * jax.random.normal(key, shape, objective.dtype)
         return z, z @ search.factor.T
 
-    def _ask(self, objective: Objective, search: _Distribution) -> tuple[AnyArray, tuple[AnyArray, AnyArray]]:
+    def ask(self, objective: Objective, search: _Distribution) -> tuple[AnyArray, tuple[AnyArray, AnyArray]]:
         z, moves = self._normals(objective, search)
         return search.mean + search.steps * moves, (z, moves)
 
-    def _tell(
+    def tell(
         self, objective: Objective, search: _Distribution, asked: tuple[AnyArray, AnyArray], values: AnyArray
     ) -> tuple[_Distribution, AnyArray]:
         rates = _rates(_dimension(objective), values.size, values.size)
@@ -224,30 +205,30 @@ class CMAES(DirectSearch):
         new = select(values.min() < np.inf, new, search._replace(steps=search.steps / 2))
         return new._replace(generation=generation + np.int32(1))
 
-    def _spread(self, objective: Objective, search: _Distribution, values: AnyArray) -> Spread:
+    def spread(self, objective: Objective, search: _Distribution, values: AnyArray) -> Spread:
         radius = lax.abs(search.steps) * lax.sqrt((search.factor**2).sum(1))
         return Spread(search.mean, radius, values.max() - values.min())
 
 
-class _Run(CMAES):
+class _GrowingEvolution(Evolution):
     """One of several. The restarts that test its end have the first population."""
 
-    _runs = None
+    restarts: int = 0
 
-    def _spawn(self, centre: AnyArray, steps: AnyArray, restarts: AnyArray) -> _Distribution:
-        values = jnp.full((2**self.restarts, self._members(centre.size)), np.inf, centre.dtype)
+    def spawn(self, centre: AnyArray, steps: AnyArray, restarts: AnyArray) -> _Distribution:
+        values = jnp.full((2**self.restarts, self.members), np.inf, centre.dtype)
         return (
-            super()._spawn(centre, steps, restarts)._replace(growth=_Growth(np.int32(0), np.int32(0), values))
+            super().spawn(centre, steps, restarts)._replace(growth=_Growth(np.int32(0), np.int32(0), values))
         )
 
-    def _respawn(self, old: Any, new: Any) -> _Distribution:
+    def respawn(self, old: Any, new: Any) -> _Distribution:
         return new._replace(growth=old.growth)
 
-    def _ask(self, objective: Objective, search: Any) -> tuple[AnyArray, Any]:
+    def ask(self, objective: Objective, search: Any) -> tuple[AnyArray, Any]:
         doublings, trips, _ = search.growth
         return search.mean + search.steps * self._normals(objective, search, 2**doublings + trips)[1], None
 
-    def _tell(self, objective: Objective, search: Any, asked: Any, values: AnyArray) -> tuple[Any, AnyArray]:
+    def tell(self, objective: Objective, search: Any, asked: Any, values: AnyArray) -> tuple[Any, AnyArray]:
         doublings, trips, rows = search.growth
         rows, count = lax.dynamic_update_index_in_dim(rows, values, trips, 0), 2**doublings
         over = trips + np.int32(1) >= count
@@ -269,9 +250,9 @@ class _Run(CMAES):
         return when(over, adapt, search._replace(growth=None))._replace(growth=growth), over
 
 
-class _Restarts(MultiStart):
-    def _restarted(self, objective: Objective, search: Any) -> SolverState:
-        inner = super()._restarted(objective, search)
+class _GrowingRestarts(Restarts):
+    def next_run(self, objective: Objective, tolerances: Tolerances, search: Any) -> SolverState:
+        inner = super().next_run(objective, tolerances, search)
         distribution = inner.state.search
         growth = distribution.growth._replace(doublings=search.start + np.int32(1))
         return inner._replace(state=inner.state._replace(search=distribution._replace(growth=growth)))

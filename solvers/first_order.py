@@ -2,18 +2,21 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from optcompile.base.arrays import AnyArray, PyTree, cast
+from optcompile.base.arrays import PyTree, cast
 from optcompile.base.checks import check_flag, check_number
 from optcompile.base.trees import dot, each
-from optcompile.core import Objective, Point, Solver
-from optcompile.core.coordinates import Form
+from optcompile.core import Method, Objective, Point, ProblemInfo, Solver
+from optcompile.core.stepping import Stepping
 
-Schedule = Callable[[AnyArray], AnyArray]
+Schedule = Callable[[Array], Array]
+
+_MISSING_ARGUMENT = ("required keyword-only", "must be provided", "required positional")  # in an error
 
 
 def _optax() -> Any:
@@ -24,6 +27,10 @@ def _optax() -> Any:
 
 class _Transformed(Solver):
     """`u += transformation(gradient)`, projected onto the bounds."""
+
+    def _method(self, problem: ProblemInfo) -> Method:
+        problem.require_support(self, minibatches=True)
+        return Stepping(solver=self, form="arrays").suited_to(problem)
 
     def _transformation(self) -> Any:
         raise NotImplementedError
@@ -60,8 +67,6 @@ class GradientDescent(_Transformed):
     momentum: float = 0.0
     nesterov: bool = False
 
-    _form: ClassVar[Form] = "arrays"
-
     def __post_init__(self) -> None:
         _check_rate(self.learning_rate)
         check_number("momentum", self.momentum, below=1)
@@ -90,8 +95,6 @@ class Adam(_Transformed):
     b2: float = 0.999
     eps: float = 1e-8
     weight_decay: float = 0.0
-
-    _form: ClassVar[Form] = "arrays"
 
     def __post_init__(self) -> None:
         _check_rate(self.learning_rate)
@@ -126,16 +129,20 @@ class Optax(_Transformed):
                 f"transformation must be an Optax transformation, not {self.transformation!r:.60}; {remedy}."
             )
 
+    def _method(self, problem: ProblemInfo) -> Method:
+        """A transformation may treat the leaves of `u0` by name, so it gets them in that structure."""
+        return Solver._method(self, problem)
+
     def _transformation(self) -> Any:
         return _optax().with_extra_args_support(self.transformation)
 
     def _extra_arguments(self, objective: Objective, point: Point) -> dict[str, Any]:
         @jax.custom_jvp
-        def value_fn(u: PyTree) -> AnyArray:
+        def value_fn(u: PyTree) -> Array:
             return objective.evaluate(u).value
 
         @value_fn.defjvp
-        def _(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[AnyArray, AnyArray]:
+        def _(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[Array, Array]:
             there = objective.evaluate(*primals)
             slope = each(lambda g, x, inside: jnp.where(x == inside, g, 0), there.grad, *primals, there.u)
             return there.value, cast(dot(slope, *tangents), there.value.dtype)
@@ -147,10 +154,7 @@ class Optax(_Transformed):
         try:
             return super().step(objective, point, state)
         except (TypeError, ValueError) as error:
-            if not any(
-                hint in str(error)
-                for hint in ("required keyword-only", "must be provided", "required positional")
-            ):
+            if not any(hint in str(error) for hint in _MISSING_ARGUMENT):
                 raise
             raise TypeError(
                 "This transformation needs more than Optax(...) can give, which is the gradient, the "

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optcompile.base import checks
+from optcompile.base.arrays import FALSE, TRUE
 from optcompile.base.memory import require_bytes
-from optcompile.core import ReturnCode, verdict
-from optcompile.core.host_solver import HostObjective, HostSolver, KKTResiduals, Vector, Verdict
-from optcompile.problem import Instance
+from optcompile.core import Method, ProblemInfo, ReturnCode, Solver, Traits
+from optcompile.core.host_method import HostMethod, HostObjective, KKTResiduals, Vector, Verdict
+from optcompile.core.termination import verdict
 from optcompile.solvers.interior_point import InteriorPoint
 from optcompile.solvers.lbfgs import LBFGS
 from optcompile.solvers.parts.peer_answers import PeerAnswer
@@ -19,7 +20,7 @@ _PEER_TOLERANCE = 5e-3  # SciPy's default tolerances leave about three digits of
 _FINEST = 0.3  # the check resolves no less than the precision to this power
 
 
-class Method(NamedTuple):
+class Features(NamedTuple):
     """What one of SciPy's methods takes, and how it reports."""
 
     derivative: str | None  # the highest that it uses, by the name of SciPy's argument
@@ -32,29 +33,29 @@ class Method(NamedTuple):
 _BOX, _ALL = ("bounds",), ("bounds", "constraints")
 _TRUST = "initial_trust_radius max_trust_radius eta gtol inexact subproblem_maxiter return_all"
 METHODS = {
-    "Nelder-Mead": Method(
+    "Nelder-Mead": Features(
         None, _BOX, ("maxiter", "maxfev"), (1, 2), "xatol fatol adaptive initial_simplex return_all"
     ),
-    "Powell": Method(None, _BOX, ("maxiter", "maxfev"), (1, 2), "xtol ftol direc return_all"),
-    "COBYLA": Method(None, _ALL, ("maxiter",), (3, 20), "rhobeg tol catol f_target"),
-    "COBYQA": Method(
+    "Powell": Features(None, _BOX, ("maxiter", "maxfev"), (1, 2), "xtol ftol direc return_all"),
+    "COBYLA": Features(None, _ALL, ("maxiter",), (3, 20), "rhobeg tol catol f_target"),
+    "COBYQA": Features(
         None, _ALL, ("maxiter", "maxfev"), (5, 6),
         "f_target feasibility_tol initial_tr_radius final_tr_radius scale",
     ),
-    "CG": Method("jac", (), ("maxiter",), (1,), "gtol norm c1 c2 return_all"),
-    "BFGS": Method("jac", (), ("maxiter",), (1,), "gtol norm xrtol c1 c2 hess_inv0 return_all"),
-    "L-BFGS-B": Method("jac", _BOX, ("maxiter", "maxfun"), (1,), "maxcor ftol gtol maxls iprint"),
-    "TNC": Method(
+    "CG": Features("jac", (), ("maxiter",), (1,), "gtol norm c1 c2 return_all"),
+    "BFGS": Features("jac", (), ("maxiter",), (1,), "gtol norm xrtol c1 c2 hess_inv0 return_all"),
+    "L-BFGS-B": Features("jac", _BOX, ("maxiter", "maxfun"), (1,), "maxcor ftol gtol maxls iprint"),
+    "TNC": Features(
         "jac", _BOX, ("maxfun",), (3,),
         "scale offset maxCGit eta stepmx accuracy minfev ftol xtol gtol rescale",
     ),
-    "SLSQP": Method("jac", _ALL, ("maxiter",), (9,), "ftol iprint"),
-    "Newton-CG": Method("hessp", (), ("maxiter",), (1,), "xtol c1 c2 return_all"),
-    "trust-ncg": Method("hessp", (), ("maxiter",), (1,), _TRUST),
-    "trust-krylov": Method("hessp", (), ("maxiter",), (1,), _TRUST),
-    "dogleg": Method("hess", (), ("maxiter",), (1,), _TRUST),
-    "trust-exact": Method("hess", (), ("maxiter",), (1,), _TRUST),
-    "trust-constr": Method(
+    "SLSQP": Features("jac", _ALL, ("maxiter",), (9,), "ftol iprint"),
+    "Newton-CG": Features("hessp", (), ("maxiter",), (1,), "xtol c1 c2 return_all"),
+    "trust-ncg": Features("hessp", (), ("maxiter",), (1,), _TRUST),
+    "trust-krylov": Features("hessp", (), ("maxiter",), (1,), _TRUST),
+    "dogleg": Features("hess", (), ("maxiter",), (1,), _TRUST),
+    "trust-exact": Features("hess", (), ("maxiter",), (1,), _TRUST),
+    "trust-constr": Features(
         "hessp", _ALL, ("maxiter",), (0,),
         "gtol xtol barrier_tol sparse_jacobian initial_tr_radius initial_constr_penalty verbose "
         "initial_barrier_parameter initial_barrier_tolerance factorization_method",
@@ -72,7 +73,7 @@ def methods_with(feature: str) -> str:
     return ", ".join(repr(name) for name, method in METHODS.items() if feature in method.supports)
 
 
-class SciPy(HostSolver):
+class SciPy(Solver):
     """A method of `scipy.optimize.minimize`: SciPy's own loop on the host, fed with compiled derivatives.
 
     SciPy stops by its own tolerances, which are loose and depend on units, so its answer is checked.
@@ -109,32 +110,37 @@ class SciPy(HostSolver):
     def __repr__(self) -> str:
         return f"SciPy({', '.join([repr(self.method), *(f'{k}={v!r}' for k, v in self.options)])})"
 
-    @property
-    def _needs(self) -> frozenset[str]:  # type: ignore[override]
-        return frozenset({"gradient" if METHODS[self.method].derivative else "value"})
-
-    @property
-    def _supports(self) -> frozenset[str]:  # type: ignore[override]
-        return frozenset(METHODS[self.method].supports)
-
-    def _check(self, instance: Instance) -> None:
+    def _method(self, problem: ProblemInfo) -> Method:
         for feature, where, given in (
-            ("constraints", "cons", instance.model.constrained),
-            ("bounds", "lb, ub or fixed", instance.bounded),
+            ("constraints", "cons", problem.model.constrained),
+            ("bounds", "lb, ub or fixed", problem.bounded),
         ):
-            if given and feature not in self._supports:
+            if given and feature not in METHODS[self.method].supports:
                 raise ValueError(
                     f"{self} cannot honour the {feature} in {where}; use one of {methods_with(feature)}."
                 )
-        self._check_room(instance.model.size)
-        super()._check(instance)
+        method = SciPyLoop(self.method, self.options)
+        method.check_room(problem.model.size)
+        problem.require_support(self, constraints=True)
+        return method
 
-    def _check_room(self, size: int) -> None:
+
+class SciPyLoop(HostMethod):
+    method: str
+    options: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(needs=frozenset({"gradient" if METHODS[self.method].derivative else "value"}))
+
+    def check_room(self, size: int) -> None:
         if self.method not in _MATRIX_FREE:
-            what, advice = f"its matrices with {size:,} unknowns", "Use L-BFGS-B, which keeps no matrix."
-            require_bytes(2 * 8 * size**2, f"SciPy's {self.method}", what, advice)
+            advice = "Use L-BFGS-B, which keeps no matrix."
+            require_bytes(
+                2 * 8 * size**2, f"SciPy's {self.method}", f"its matrices with {size:,} unknowns", advice
+            )
 
-    def _run(
+    def run(
         self, objective: HostObjective, reltol: float | None, iterated: Callable[[Vector], None]
     ) -> Verdict:
         method, options = METHODS[self.method], dict(self.options)
@@ -145,12 +151,12 @@ class SciPy(HostSolver):
         tol, options = options.pop("tol", None), dict.fromkeys(method.limits, _NO_LIMIT) | options
         equal = np.equal(*objective.constraint_bounds)
         groups = [np.flatnonzero(rows) for rows in (equal, ~equal) if rows.any()]
-        result = self._minimize(
+        result = self.minimize(
             objective, groups, tol=tol, options=options, callback=lambda x, *_: iterated(x)
         )
-        return self._claim(result)
+        return self.claim(result)
 
-    def _minimize(
+    def minimize(
         self, objective: HostObjective, groups: Sequence[Any], differenced: bool = False, **arguments: Any
     ) -> Any:
         """SciPy's result, with one of its constraints for each group of rows."""
@@ -183,7 +189,7 @@ class SciPy(HostSolver):
         given["constraints"] = [constraint(rows) for rows in groups]
         return optimize.minimize(x0=objective.start, method=self.method, **given | arguments)
 
-    def _claim(self, result: Any) -> Verdict:
+    def claim(self, result: Any) -> Verdict:
         exhausted = not result.success and result.get("status") in METHODS[self.method].exhausted
         code = (
             ReturnCode.Success if result.success else ReturnCode.MaxIters if exhausted else ReturnCode.Stalled
@@ -196,13 +202,13 @@ class SciPy(HostSolver):
         tolerance = _PEER_TOLERANCE if reltol is None else float(reltol)
         return PeerAnswer(objective, x, largest, max(tolerance, objective.eps**_FINEST))
 
-    def _kkt_residuals(
+    def kkt_residuals(
         self, objective: HostObjective, x: Vector, largest: Vector, reltol: float | None
     ) -> KKTResiduals:
         answer = self._answer(objective, x, largest, reltol)
         return answer.residuals() if METHODS[self.method].derivative else answer.residuals_by_values()
 
-    def _checked(
+    def checked(
         self, objective: HostObjective, claim: Verdict, largest: Vector, reltol: float | None
     ) -> Verdict:
         x, claimed, said = claim
@@ -226,7 +232,7 @@ class SciPy(HostSolver):
         self, objective: HostObjective, claim: Verdict, largest: Vector, reltol: float | None
     ) -> verdict.Evidence:
         answer = self._answer(objective, claim.x, largest, reltol)
-        residuals = self._kkt_residuals(objective, claim.x, largest, reltol)
+        residuals = self.kkt_residuals(objective, claim.x, largest, reltol)
         if METHODS[self.method].derivative is None:
             converged = claim.code == ReturnCode.Success and answer.lowest_nearby()
             infeasible = not residuals.feasible
@@ -236,10 +242,10 @@ class SciPy(HostSolver):
             converged = code == ReturnCode.Success and answer.is_near(refined)
             infeasible = code == ReturnCode.Infeasible
         return verdict.Evidence(
-            converged=np.bool_(converged),
-            exhausted=np.True_,
+            converged=TRUE if converged else FALSE,
+            exhausted=TRUE,
             violation=0.0 if residuals.feasible and not infeasible else np.inf,
-            least_violation=np.bool_(infeasible),
+            least_violation=TRUE if infeasible else FALSE,
         )
 
 

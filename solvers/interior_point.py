@@ -8,23 +8,29 @@ nonlinear programming", Mathematical Programming 106 (2006). It solves
 for falling `mu`, with `lcons` and `ucons` as the bounds of the slacks `s`.
 """
 
-from typing import ClassVar
-
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from optcompile.base.arrays import AnyArray, PyTree
+from optcompile.base.arrays import TRUE, int32
 from optcompile.base.trees import inf_norm, select
-from optcompile.core import Objective, Outcome, Point, ReturnCode, SolverState, first_code
-from optcompile.core.coordinates import Form
-from optcompile.core.flat import FlatSolver, own_state
-from optcompile.core.point import IDLE, STARTING
-from optcompile.core.size_check import check_fits, fits
-from optcompile.core.solver import is_finite
+from optcompile.core import (
+    Method,
+    Objective,
+    Outcome,
+    ProblemInfo,
+    ReturnCode,
+    Solver,
+    SolverState,
+    Tolerances,
+    Traits,
+    first_code,
+)
+from optcompile.core.codes import NEEDS_PATTERN
+from optcompile.core.method import IDLE, STARTING
+from optcompile.core.objective import is_finite
 from optcompile.linalg.dense import Dense
 from optcompile.linalg.structure import Structure
-from optcompile.problem import Instance
 from optcompile.problem.sparsity import KKT
 from optcompile.solvers.parts import interior_start, kkt_test
 from optcompile.solvers.parts.barrier import Box
@@ -35,8 +41,26 @@ from optcompile.solvers.parts.interior_verdict import conclude
 
 _MOST_NUMBERS_EACH = 8000  # for each unknown and constraint: a dense Hessian of 1,000 unknowns has as many
 
+_MESSAGES = {
+    ReturnCode.Success: "Converged to a feasible, stationary point.",
+    ReturnCode.Stalled: (
+        "No step helps, yet this is not a feasible, stationary point. A gradient may be wrong, a "
+        "function noisy or kinked, or the active constraints degenerate, so that no multipliers exist. "
+        "If the unknowns have grown very large, there may be no minimum."
+    ),
+    ReturnCode.Unstable: "The unknowns keep growing, so there seems to be no minimum; add bounds.",
+    ReturnCode.InitialFailure: (
+        "The objective, its gradient or a constraint is not finite at the start, which is u0 moved just "
+        "inside the bounds. Look for NaN or infinity in the data, or start elsewhere."
+    ),
+    ReturnCode.Infeasible: (
+        "The violation is at a local minimum; see `violation`. The constraints may contradict each "
+        "other or the bounds. If they do not, start nearer to a feasible point."
+    ),
+}
 
-class InteriorPoint(FlatSolver):
+
+class InteriorPoint(Solver):
     """Constraints and bounds by Newton's method, in the manner of Ipopt. The default for `cons`.
 
     It uses exact second derivatives, or differences of gradients where JAX has none. Small problems are
@@ -54,53 +78,37 @@ class InteriorPoint(FlatSolver):
         (array([0.5, 0.5]), 1.0)
     """
 
-    _form: ClassVar[Form] = "vector"
-    _needs: ClassVar[frozenset[str]] = frozenset({KKT})
-    _supports: ClassVar[frozenset[str]] = frozenset({"bounds", "constraints"})
-    _messages: ClassVar = {
-        ReturnCode.Success: "Converged to a feasible, stationary point.",
-        ReturnCode.Stalled: (
-            "No step helps, yet this is not a feasible, stationary point. A gradient may be wrong, a "
-            "function noisy or kinked, or the active constraints degenerate, so that no multipliers exist. "
-            "If the unknowns have grown very large, there may be no minimum."
-        ),
-        ReturnCode.Unstable: "The unknowns keep growing, so there seems to be no minimum; add bounds.",
-        ReturnCode.InitialFailure: (
-            "The objective, its gradient or a constraint is not finite at the start, which is u0 moved just "
-            "inside the bounds. Look for NaN or infinity in the data, or start elsewhere."
-        ),
-        ReturnCode.Infeasible: (
-            "The violation is at a local minimum; see `violation`. The constraints may contradict each "
-            "other or the bounds. If they do not, start nearer to a feasible point."
-        ),
-    }
+    def _method(self, problem: ProblemInfo) -> Method:
+        problem.require_support(self, constraints=True)
+        remedy = "AugmentedLagrangian()" if problem.model.constrained else "LBFGS()"
+        advice = f"Use {remedy}, which keeps no matrix."
+        problem.require_room(self, "the factor of its Newton system", _structure(problem).numbers, advice)
+        return BarrierMethod()
 
-    def _check(self, instance: Instance) -> None:
-        super()._check(instance)
-        remedy = "AugmentedLagrangian()" if instance.model.constrained else "LBFGS()"
-        check_fits(instance, self, "the factor of its Newton system", _structure(instance).numbers, remedy)
 
-    @staticmethod
-    def _suits(instance: Instance) -> bool:
-        """Whether the Newton system is small or sparse enough for this to be the default."""
-        structure = _structure(instance)
-        small = structure.numbers <= _MOST_NUMBERS_EACH * sum(structure.shape)
-        return small and fits(instance, structure.numbers)
+def is_affordable(problem: ProblemInfo) -> bool:
+    """Whether the Newton system is small or sparse enough for `InteriorPoint` to be the default."""
+    structure = _structure(problem)
+    small = structure.numbers <= _MOST_NUMBERS_EACH * sum(structure.shape)
+    return small and problem.has_room(structure.numbers)
 
-    def _has_rare_work(self, size: int) -> bool:
-        return False
+
+def _structure(problem: ProblemInfo) -> Structure:
+    return problem.structure(KKT) or Dense(problem.model.constraint_count, problem.model.size)
+
+
+class BarrierMethod(Method):
+    """Each pass is one iteration, with its line search."""
 
     @property
-    def _begins_unevaluated(self) -> bool:
-        return False  # the first trip needs the values at the start, to choose the scaling
+    def traits(self) -> Traits:
+        return Traits(needs=frozenset({KKT}), form="vector", messages=_MESSAGES)
 
-    def _first_point(self, objective: Objective, u: AnyArray) -> tuple[Point, PyTree]:
-        state = super()._first_point(objective, u)[1]
-        return own_state(state, SolverState).point, state  # which has moved off the bounds
-
-    def _unevaluated(self, objective: Objective, u: AnyArray) -> SolverState:
+    def start(self, objective: Objective, tolerances: Tolerances, u: Array) -> SolverState:
+        """The first pass needs the values at the start, to choose the scaling."""
         box = Box.of(objective)
-        given: AnyArray = objective.multipliers if objective.constrained else jnp.zeros(0)
+        given = objective.multipliers if objective.constrained else jnp.zeros(0)
+        assert given is not None
         warm = lax.is_finite(given).any()
         point = objective.evaluate(interior_start.interior(box, objective.coordinates.conform(u), warm))
         constraints, optimality = objective.constraints(point.u), objective.optimality(point)
@@ -109,17 +117,17 @@ class InteriorPoint(FlatSolver):
         code = first_code((~finite, ReturnCode.InitialFailure))
         return SolverState(point, optimality, code, state, phase=lax.select(warm | ~finite, IDLE, STARTING))
 
-    def _trip(self, objective: Objective, current: SolverState) -> SolverState:
-        iteration = Iteration(objective, current)
+    def advance(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> SolverState:
+        iteration = Iteration(objective, tolerances, current)
         iteration.linearise()
         iteration.lower_mu()
         iteration.factorise()
         new = conclude(iteration, iteration.search())
-        paused = current._replace(code=objective.missed_entry, state=current.state._replace(missed=np.True_))
+        paused = current._replace(code=int32(NEEDS_PATTERN), state=current.state._replace(missed=TRUE))
         return select(iteration.missed, paused, new) if objective.kkt.sparse else new
 
-    def _finish(self, objective: Objective, current: SolverState) -> Outcome:
-        state, box = own_state(current, InteriorState), Box.of(objective)
+    def result(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> Outcome:
+        state, box = current.state, Box.of(objective)
         outcome = Outcome(
             current.point, current.optimality, flat=objective.mask(state.flat.astype(objective.dtype))
         )
@@ -130,8 +138,3 @@ class InteriorPoint(FlatSolver):
         active = active_bounds(box, Trial(current.point, state.constraints, state.slacks), state)
         multipliers = kkt_test.active_multipliers(box, active, state.multipliers)
         return outcome._replace(violation=violation, multipliers=0 - multipliers)
-
-
-def _structure(instance: Instance) -> Structure:
-    model = instance.model
-    return model.sparsity.sparse(KKT) or Dense(model.constraint_count, model.size)

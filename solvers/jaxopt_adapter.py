@@ -2,18 +2,28 @@
 
 import dataclasses
 import inspect
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+from jax import Array
 
 from optcompile.base import checks
-from optcompile.base.arrays import AnyArray, PyTree, flatten_real
+from optcompile.base.arrays import PyTree
 from optcompile.base.trees import conform, settle
-from optcompile.core import Objective, Point, Solver, traced
-from optcompile.core.coordinates import Form
-from optcompile.core.solver import DEFAULT_MAXITERS
-from optcompile.problem import Instance
+from optcompile.core import (
+    Method,
+    Objective,
+    Outcome,
+    Point,
+    ProblemInfo,
+    Solver,
+    SolverState,
+    Tolerances,
+    Traits,
+    traced,
+)
+from optcompile.core.method import DEFAULT_MAXITERS
+from optcompile.core.stepping import Stepping
 
 _CLAIM = 1e-5  # the least `reltol` where JAXopt has a `tol` of its own
 
@@ -54,8 +64,6 @@ class Jaxopt(Solver):
     tol: Any
     maxiter: Any = traced(DEFAULT_MAXITERS)
 
-    _form: ClassVar[Form] = "real"
-
     def __init__(self, cls: type, /, **options: Any) -> None:
         _check_class(cls)
         known = {field.name: str(field.type) for field in dataclasses.fields(cls)}
@@ -64,13 +72,17 @@ class Jaxopt(Solver):
         checks.check_names(options, [x for x in known if x not in _SUPPLIED], f"{cls.__name__} option")
         inspect.signature(cls).bind(**dict.fromkeys(known.keys() & _SUPPLIED), **options)
         maxiter = checks.check_count("maxiter", options.pop("maxiter", DEFAULT_MAXITERS))
-        checks.check_number("tol", tol := options.pop("tol", 0.0))
+        tol = options.pop("tol", 0.0)
+        checks.check_number("tol", tol)
         stepsize = options.get("stepsize")
         fixed = isinstance(stepsize, float) and stepsize > 0 and "Callable" in known["stepsize"]
         self.__dict__.update(
-            stepsize=options.pop("stepsize") if fixed else None, cls=cls, tol=float(tol), maxiter=maxiter,
+            cls=cls,
+            stepsize=options.pop("stepsize") if fixed else None,
+            tol=float(tol),
+            maxiter=maxiter,
             options=tuple(sorted(options.items())),
-        )  # fmt: skip
+        )
 
     def __repr__(self) -> str:
         usual = {"stepsize": None, "tol": 0.0, "maxiter": DEFAULT_MAXITERS}
@@ -81,51 +93,42 @@ class Jaxopt(Solver):
         return name in self.cls.__dataclass_fields__ or name in inspect.signature(self.cls.update).parameters
 
     @property
-    def _maxiters(self) -> int:  # type: ignore[override]
-        return self.maxiter
+    def _is_stochastic(self) -> bool:
+        return hasattr(self.cls, "run_iterator")
 
-    @property
-    def _supports(self) -> frozenset[str]:  # type: ignore[override]
-        bounds = self._takes("bounds") or self._takes("projection")
-        return frozenset(["bounds"] * bounds + ["minibatches"] * hasattr(self.cls, "run_iterator"))
-
-    def _check(self, instance: Instance) -> None:
-        if instance.bounded and "bounds" not in self._supports:
+    def _method(self, problem: ProblemInfo) -> Method:
+        if problem.bounded and not (self._takes("bounds") or self._takes("projection")):
             raise ValueError(
                 f"{self} cannot honour the bounds in lb, ub or fixed; use Jaxopt(jaxopt.LBFGSB) or LBFGS()."
             )
-        if self._takes("residual_fun") and instance.model.loss != "linear":
+        if self._takes("residual_fun") and problem.model.loss != "linear":
             raise ValueError(
                 f"{self} needs a LeastSquaresProblem with loss='linear'; use Jaxopt(jaxopt.LBFGS)."
             )
-        super()._check(instance)
+        problem.require_support(self, minibatches=self._is_stochastic)
+        return _JaxoptStepping(solver=self).suited_to(problem)
 
     def _build(self, objective: Objective) -> tuple[Any, tuple[Any, ...]]:
         """JAXopt's solver, and what its methods take after the unknowns and the state."""
 
-        def residual(u: PyTree) -> AnyArray:
-            return flatten_real(jax.tree.leaves(objective.call("value", u).residual), objective.dtype)
+        def residual(u: PyTree) -> Array:
+            return objective.residuals(objective.call("value", u))
+
+        def value_and_grad(u: PyTree) -> tuple[Array, PyTree]:
+            point = objective.evaluate(u)
+            return point.value, point.grad
 
         options = dict(self.options)
         if self._takes("residual_fun"):
             options["residual_fun"] = residual
         else:
-            options.update(fun=lambda u: ((x := objective.evaluate(u)).value, x.grad), value_and_grad=True)
+            options.update(fun=value_and_grad, value_and_grad=True)
         if self.stepsize is not None:  # JAXopt would test a number with a Python `if`
             options["stepsize"] = lambda _: self.stepsize
         if self._takes("projection"):
             options["projection"] = lambda u, _: objective.project(u)
         box = (objective.lower, objective.upper) if objective.bounded else None
         return self.cls(**options), (box,) * (self._takes("bounds") or self._takes("hyperparams_prox"))
-
-    @property
-    def _needs(self) -> frozenset[str]:  # type: ignore[override]
-        return frozenset(["gradient"] + ["value"] * self._takes("residual_fun"))
-
-    def _view(self, objective: Objective) -> Objective:
-        loosened = (self.tol > 0) & (objective.reltol > 0)
-        reltol = jnp.where(loosened, jnp.maximum(objective.reltol, _CLAIM), objective.reltol)
-        return super()._view(objective).replace(reltol=reltol)
 
     def init(self, objective: Objective, point: Point) -> _State:
         solver, extra = self._build(objective)
@@ -136,8 +139,28 @@ class Jaxopt(Solver):
         u, inner = solver.update(point.u, state.inner, *extra)
         return objective.evaluate(u), _State(conform(inner, state.inner, repr(self.cls)))
 
-    def _halted(self, state: _State) -> AnyArray:
-        return state.inner.error < self.tol
+
+class _JaxoptStepping(Stepping):
+    solver: Jaxopt
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(form="real", maxiters=self.solver.maxiter, stochastic=self.solver._is_stochastic)
+
+    def claims_convergence(self, state: _State) -> Array:
+        return state.inner.error < self.solver.tol
+
+    def advance(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> SolverState:
+        return super().advance(
+            objective, dataclasses.replace(tolerances, reltol=self._reltol(tolerances)), current
+        )
+
+    def result(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> Outcome:
+        return super().result(objective, tolerances, current)._replace(reltol=self._reltol(tolerances))
+
+    def _reltol(self, tolerances: Tolerances) -> Array:
+        loosened = (self.solver.tol > 0) & (tolerances.reltol > 0)
+        return jnp.where(loosened, jnp.maximum(tolerances.reltol, _CLAIM), tolerances.reltol)
 
 
 def _check_class(cls: Any) -> None:

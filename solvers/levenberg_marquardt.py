@@ -1,52 +1,90 @@
-"""Levenberg-Marquardt as a trust region scaled to the Jacobian's columns (Moré, 1978).
+"""Moré, "The Levenberg-Marquardt algorithm: implementation and theory" (1978); Nocedal and Wright, 10.3.
 
-Each iteration evaluates the residuals and their Jacobian once, and keeps only the Jacobian's R factor. The
-undamped Gauss-Newton step serves the termination test as its Newton step. For a sparse Jacobian the trips are
-those of `parts/sparse_fit.py`.
+For residuals `r` with the Jacobian `J`, and the value `f = |r|^2 / 2`:
+
+    repeat:
+        p minimises |J p + r| subject to |D p| <= radius        `_within_region`; Moré's sections 3 and 5
+        ratio = actual reduction / predicted reduction          `_ratio`; section 4
+        take the step if the ratio is positive enough, and resize the region by it         section 7
+        D = max(D, the norms of the columns of J)               section 6
+
+A step is held in *column units*, as `norms * p`, in which each column of `J` has length one. A robust loss
+reweights the rows of `J` and `r`, and bounds are met by an active set within the step. The undamped
+Gauss-Newton step serves the termination test as its Newton step.
+
+`TrustRegion` is the iteration, and a `LinearModel` solves its subproblem: by the normal equations, by QR, or
+for a sparse Jacobian. The loop that calls them at each evaluation, and decides when to stop, is
+`core/descent.py`.
 """
 
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from optcompile.base.arrays import AnyArray
-from optcompile.base.hints import computed_once
-from optcompile.base.trees import dot, select
-from optcompile.core import Objective, Outcome, Point, ReturnCode, SolverState
-from optcompile.core.codes import NO_MINIMUM
-from optcompile.core.coordinates import Form
-from optcompile.core.descent import Acceptance, Descent, Prediction, Trip
-from optcompile.core.monitor import Monitor
-from optcompile.core.point import Course
-from optcompile.core.size_check import check_fits
-from optcompile.linalg.dense import Dense
-from optcompile.linalg.products import normal_equations
-from optcompile.linalg.triangular import (
-    RFactor,
-    by_normal_equations,
-    dependent,
-    inverse_or_zero,
-    triangularize,
+from optcompile.base.arrays import FALSE, TRUE, PyTree, int32
+from optcompile.base.hashing import jitter
+from optcompile.base.hints import flagged_loop, traced_once, update_if, when
+from optcompile.base.trees import anywhere, dot, each, inf_norm, norm, select
+from optcompile.core import (
+    Method,
+    Objective,
+    Outcome,
+    Point,
+    ProblemInfo,
+    ReturnCode,
+    Solver,
+    Tolerances,
+    Traits,
 )
-from optcompile.problem import Instance
+from optcompile.core.codes import NO_MINIMUM
+from optcompile.core.descent import Acceptance, Descent, Evaluated, NewtonStep, Search, Trial
+from optcompile.core.fields import Fields
+from optcompile.core.method import Line
+from optcompile.core.objective import counted
+from optcompile.core.termination.gradient_test import describe_step
+from optcompile.core.termination.monitor import Monitor
+from optcompile.core.tolerances import relative, rounding_at_minimum, rounding_error
+from optcompile.linalg import sparse_least_squares, triangular
+from optcompile.linalg.dense import Dense
+from optcompile.linalg.products import gram_of, normal_equations, times
+from optcompile.linalg.sparse_least_squares import MOST_DAMPINGS, RADIUS_SLACK, LinearProblem
+from optcompile.linalg.triangular import RFactor, inverse_or_zero
 from optcompile.problem.sparsity import RESIDUAL_MATRIX
-from optcompile.solvers.parts import fit_region
-from optcompile.solvers.parts.damping import length, reduction, within_box, within_region
-from optcompile.solvers.parts.sparse_fit import SparseFit
 
-_SPARSE = SparseFit()
+# Moré's thresholds on the ratio, and his limits on the factor by which a poor step shrinks the region
+_ACCEPTED = 1e-4
+_POOR = 0.25
+_GOOD = 0.75
+_SHRINK = (0.1, 0.5)
+
+_NEAR_ZERO = 1e-3  # of the residuals' norm: a start this small, in column units, gives no radius
+_LEAST_FLOOR = 1e-4  # of a robust loss's curvature, over its slope
+_FLOOR_FACTOR = 4  # by which a good step lowers that floor, and any other raises it
+_LONG_STEP = 0.1  # of an unknown's size: such a step may be on its way to infinity, however little it gains
+
+# Powers of the precision
+_UNRESOLVED = 0.6  # a smaller relative change in the value is measured by gradients
+_ASYMMETRY = 0.2  # the irregular share of the first step, whose square must exceed `reltol**1.5`
+_RIDGE = 0.75  # the least damping, which picks the shortest of equally good steps
+
+_MESSAGES = {
+    **NO_MINIMUM,
+    ReturnCode.Stalled: (
+        "Could not lower the residuals, yet this is not a stationary point. If you gave `jac`, the "
+        "gradient may be wrong. Or the model is noisy, has a kink here, or has ceased to depend on an "
+        "unknown; try another u0."
+    ),
+    ReturnCode.InitialFailure: (
+        "The residuals or their Jacobian are not finite at the start, u0. Look for NaN or infinity in "
+        "the data, which `mask` can leave out, or for a mask that leaves nothing; or start elsewhere."
+    ),
+}
 
 
-class FitState(NamedTuple):
-    model: RFactor  # of the residuals, for the unknowns that no bound holds
-    scales: AnyArray  # the largest norm that each column has had
-    radius: AnyArray
-    floor: AnyArray  # of a robust loss's curvature
-
-
-class LevenbergMarquardt(Descent):
+class LevenbergMarquardt(Solver):
     """The solver for a `LeastSquaresProblem`. It takes bounds and robust losses, and needs no tuning.
 
     The units of the unknowns and of the residuals do not matter. The Jacobian may be ill-conditioned,
@@ -64,136 +102,620 @@ class LevenbergMarquardt(Descent):
         0.5
     """
 
-    _form: ClassVar[Form] = "vector"
-    _needs: ClassVar[frozenset[str]] = frozenset({RESIDUAL_MATRIX})
-    _small_steps: ClassVar[int] = fit_region.SMALL_STEPS
-    _predicts: ClassVar[bool] = True
-    _messages: ClassVar = {
-        **NO_MINIMUM,
-        ReturnCode.Stalled: (
-            "Could not lower the residuals, yet this is not a stationary point. If you gave `jac`, the "
-            "gradient may be wrong. Or the model is noisy, has a kink here, or has ceased to depend on an "
-            "unknown; try another u0."
-        ),
-        ReturnCode.InitialFailure: (
-            "The residuals or their Jacobian are not finite at the start, u0. Look for NaN or infinity in "
-            "the data, which `mask` can leave out, or for a mask that leaves nothing; or start elsewhere."
-        ),
-    }
-
-    def _check(self, instance: Instance) -> None:
-        model = instance.model
+    def _method(self, problem: ProblemInfo) -> Method:
+        model = problem.model
         if model.loss is None:
             raise TypeError(
                 "LevenbergMarquardt needs residuals, but problem is a plain OptimizationProblem; "
                 "build a LeastSquaresProblem(residual, u0, p), or use LBFGS()."
             )
-        super()._check(instance)
+        problem.require_support(self)
         if model.given("grad") and not model.given("jac"):
             raise ValueError("LevenbergMarquardt cannot use grad; give the Jacobian as jac, or use LBFGS().")
-        rows, structure = model.residual_count, model.sparsity.structures.get(RESIDUAL_MATRIX)
-        if structure is None or RESIDUAL_MATRIX not in self._needs:
-            structure = Dense(rows, model.size)
-        check_fits(instance, self, f"the Jacobian of {rows:,} residuals", structure.numbers)
+        pattern = problem.structure(RESIDUAL_MATRIX)
+        numbers = (pattern or Dense(model.residual_count, model.size)).numbers
+        problem.require_room(self, f"the Jacobian of {model.residual_count:,} residuals", numbers)
+        return Descent.of(TrustRegion(NormalEquations() if pattern is None else SparseCholesky()), problem)
 
-    def _method(self, objective: Objective) -> Descent:
-        sparse = RESIDUAL_MATRIX in self._needs and objective.sparse_residuals is not None
-        return _SPARSE if sparse else self
 
-    def _unevaluated(self, objective: Objective, u: AnyArray) -> SolverState:
-        return Descent._unevaluated(self._method(objective), objective, u)
+# The iteration
 
-    def _trip(self, objective: Objective, current: SolverState) -> SolverState:
-        return Descent._trip(self._method(objective), objective, current)
 
-    def _blank(self, objective: Objective, u: AnyArray) -> FitState:
-        zeros, one = jnp.zeros_like(u), objective.dtype.type(1)
-        return FitState(
-            RFactor(jnp.zeros((u.size, u.size), u.dtype), zeros, zeros, zeros, np.True_), zeros, one, one
-        )
+class Region(NamedTuple):
+    """The trust region, `|scales * p| <= radius`."""
 
-    def _aim(
-        self, objective: Objective, point: Point, state: FitState, own: AnyArray
-    ) -> tuple[AnyArray, FitState]:
-        model, weights = state.model, fit_region.region_weights(state.scales, state.model.norms)
-        inverse_norms = inverse_or_zero(model.norms)
-        asymmetry = fit_region.asymmetry(
-            objective, point.u, model.norms, lax.min(length(model.qtr), state.radius), model.regular
-        )
-        if objective.bounded:
-            low, high = (
-                jnp.where(inverse_norms > 0, (x - point.u) * model.norms, 0)
-                for x in (objective.lower, objective.upper)
-            )
-            step = within_box(model, weights, state.radius, low, high, lean=objective.lean)
-            u = jnp.where(
-                (step < 0) & (step <= low), objective.lower, point.u + (step + asymmetry) * inverse_norms
-            )
-            u = jnp.where((step > 0) & (step >= high), objective.upper, u)
-        else:
-            step = within_region(model, weights, state.radius, lean=objective.lean)
-            u = point.u + (step + asymmetry) * inverse_norms
-        return jnp.where(lax.is_finite(u), u, point.u), state
+    scales: Array  # D: the largest norm that each column has had
+    radius: Array
 
-    def _evaluate(
-        self, objective: Objective, u: AnyArray, state: FitState
-    ) -> tuple[Point, RFactor, AnyArray]:
-        u = objective.project(u)
-        out, jacobian = objective.jacobian(u)
-        columns, residuals = objective.weighted(out, jacobian, state.floor)
-        if objective.lean:
-            gram, gradient = normal_equations(columns, residuals)
-        else:
-            columns, residuals = computed_once((columns, residuals))
-            gradient = columns @ residuals
-        free = objective.free(u, gradient) if objective.bounded else None
-        point = objective.point(u, self._kept(objective, out, jacobian), gradient)
-        if not objective.lean:
-            return point, triangularize(columns, residuals, gradient, free), np.False_
-        model, doubtful = by_normal_equations(gram, gradient, free)
-        return point, model, doubtful & lax.is_finite(point.value)
+    def weights(self, norms: Array) -> Array:
+        """D for a step in column units."""
+        most = np.finfo(self.scales.dtype).max ** (1 / 3)  # so that squares stay finite
+        return jnp.clip(self.scales * inverse_or_zero(norms), 1, most)
 
-    def _kept(self, objective: Objective, out: Any, jacobian: AnyArray) -> Any:
-        """What a point keeps of an evaluation."""
-        return out
 
-    def _learn(
-        self, objective: Objective, trip: Trip, state: FitState, course: Course
-    ) -> tuple[FitState, Course, Acceptance]:
-        step = state.model.norms * (trip.trial.u - trip.point.u)
-        old, predicted = state.model, reduction(state.model, step)
-        rating = fit_region.rate(
-            objective, trip, old.norms, predicted, lambda: lax.is_finite(_gain(trip.model))
-        )
-        taken, radius, floor = fit_region.resized(objective, state, step, rating, trip.own)
-        model = select(trip.imposed | (trip.own & taken), trip.model, state.model)
-        first_radius = fit_region.first_radius(trip.trial, model.norms)
-        # After a steep start, the region remembers columns that have since shrunk beyond comparison.
-        afresh = trip.imposed | (trip.own & taken & (objective.eps**0.5 * radius > first_radius))
-        scales = lax.select(afresh, model.norms, lax.max(state.scales, model.norms))
+class GaussNewton(NamedTuple):
+    """The undamped step of a linear model, for the unknowns that are not on an active bound."""
+
+    step: Array  # in column units
+    reduction: Array  # that it predicts
+    full_rank: Array  # whether it is the only such step, leaving aside columns of zeros
+
+
+class LinearModel(Fields):
+    """How `J p + r` is formed, kept and minimised. Whatever it keeps has the `norms` of the columns."""
+
+    # Whether it keeps too little to propose another point after one is refused, and must then evaluate the
+    # iterate again. What it keeps then also has the flags `stale` and `missed`.
+    relinearizes: ClassVar[bool] = False
+
+    @property
+    def fallback(self) -> "LinearModel":
+        return self
+
+    def blank(self, u: Array) -> PyTree:
+        raise NotImplementedError
+
+    def linearize(self, objective: Objective, u: Array, floor: Array) -> Evaluated:
+        """The residuals and the Jacobian at `u`, weighted for the loss, whose curvature has this `floor`."""
+        raise NotImplementedError
+
+    def is_usable(self, objective: Objective, trial: Trial, old: PyTree) -> Array:
+        """Whether the iteration could go on from the linearisation at the trial point."""
+        raise NotImplementedError
+
+    def kept(
+        self, objective: Objective, trial: Trial, old: PyTree, at_iterate: Array, region: Region
+    ) -> PyTree:
+        """What to keep after a trial point, which may now be the iterate."""
+        raise NotImplementedError
+
+    def next_point(self, objective: Objective, u: Array, model: PyTree, region: Region) -> Array:
+        """The minimum of the model within the region and the bounds."""
+        raise NotImplementedError
+
+    def predicted_reduction(self, model: PyTree, step: Array) -> Array:
+        """By the step to that point, in column units."""
+        raise NotImplementedError
+
+    def gauss_newton(self, model: PyTree) -> GaussNewton:
+        raise NotImplementedError
+
+    def dependent(self, model: PyTree) -> Array | None:
+        """The columns that are combinations of others, or None where there can be none."""
+        raise NotImplementedError
+
+
+class _State(NamedTuple):
+    model: PyTree  # what the `LinearModel` keeps of the iterate
+    scales: Array  # with the radius, the `Region`
+    radius: Array
+    floor: Array  # of a robust loss's curvature. At one, the steps are those of reweighted least squares.
+
+
+class TrustRegion(Search):
+    linear: LinearModel
+
+    small_steps: ClassVar[int] = 5
+    has_newton_step: ClassVar[bool] = True
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(needs=frozenset({RESIDUAL_MATRIX}), form="vector", messages=_MESSAGES)
+
+    @property
+    def fallback(self) -> "TrustRegion":
+        return TrustRegion(self.linear.fallback)
+
+    def blank(self, objective: Objective, u: Array) -> _State:
+        one = objective.dtype.type(1)
+        return _State(model=self.linear.blank(u), scales=jnp.zeros_like(u), radius=one, floor=one)
+
+    def propose(
+        self, objective: Objective, point: Point, state: _State, wanted: Array
+    ) -> tuple[Array, _State]:
+        return self.linear.next_point(
+            objective, point.u, state.model, Region(state.scales, state.radius)
+        ), state
+
+    def evaluate(self, objective: Objective, u: Array, state: _State) -> Evaluated:
+        return self.linear.linearize(objective, objective.project(u), state.floor)
+
+    def update(
+        self, objective: Objective, trial: Trial, state: _State, line: Line
+    ) -> tuple[_State, Line, Acceptance]:
+        linear = self.linear
+        again = trial.proposed & state.model.stale if linear.relinearizes else FALSE  # at the iterate itself
+        stepped = trial.proposed & ~again
+
+        # Accept or refuse the step, and resize the region.
+        step = state.model.norms * (trial.point.u - trial.current.u)
+        predicted = linear.predicted_reduction(state.model, step)
+        usable = linear.is_usable(objective, trial, state.model)
+        ratio, shrink = _ratio(objective, trial, state.model.norms, predicted, usable)
+        accepted = stepped & (ratio > _ACCEPTED)
+        step_norm = norm(Region(state.scales, state.radius).weights(state.model.norms) * step)
+        radius = lax.select(stepped, _resized(state.radius, step_norm, ratio, shrink), state.radius)
+        floor = state.floor
+        if objective.loss != "linear":
+            factor = jnp.where(ratio > _GOOD, 1 / _FLOOR_FACTOR, _FLOOR_FACTOR)
+            floor = lax.select(stepped, jnp.clip(floor * factor, _LEAST_FLOOR, 1), floor)
+
+        # Scale the region to the columns at the iterate. It begins afresh at a restart; and after a steep
+        # start, when it remembers columns that have since shrunk beyond comparison.
+        at_iterate = trial.moved | accepted | again
+        first_radius = _first_radius(trial.point, trial.model.norms, unlimited=linear.relinearizes)
+        afresh = trial.moved | (accepted & (objective.eps**0.5 * radius > first_radius))
+        scales = jnp.where(afresh, 0, state.scales)
         radius = lax.select(afresh, first_radius, radius)
-        return FitState(model, scales, radius, floor), course, Acceptance(taken)
+        known = at_iterate
+        if linear.relinearizes:  # whose Jacobian may be incomplete, so that the first radius has had to wait
+            known &= trial.finite & ~trial.model.missed
+            radius = lax.select(again & ~anywhere(state.scales > 0), first_radius, radius)
+        scales = lax.select(known, lax.max(scales, trial.model.norms), scales)
 
-    def _prediction(
-        self, objective: Objective, point: Point, state: FitState, monitor: Monitor
-    ) -> Prediction:
-        model = state.model
-        return fit_region.prediction(objective, point, model, monitor, _gain(model), model.regular)
+        model = linear.kept(objective, trial, state.model, at_iterate, Region(scales, radius))
+        acceptance = Acceptance(
+            accepted=accepted, over=~(again & known), missed=model.missed if linear.relinearizes else None
+        )
+        return _State(model=model, scales=scales, radius=radius, floor=floor), line, acceptance
 
-    def _finish(self, objective: Objective, current: SolverState) -> Outcome:
-        outcome = super()._finish(objective, current)
-        if not self._in_trips:
-            return outcome
-        if self._method(objective) is _SPARSE:
-            return _SPARSE._finish(objective, current)
-        point, model, monitor = current.point, current.state.model, current.termination.monitor
-        if objective.lean:  # which would have paused at a Jacobian of doubtful rank
+    def newton_step(
+        self, objective: Objective, tolerances: Tolerances, point: Point, state: _State, monitor: Monitor
+    ) -> NewtonStep:
+        """The Gauss-Newton step, and whether `J'J` can stand for the Hessian.
+
+        That lacks the residuals' own curvature. Unless they are zero, this decides along the null space of
+        `J`, and at a start that is stationary already.
+        """
+        norms = state.model.norms
+        gauss_newton = self.linear.gauss_newton(state.model)
+        step = gauss_newton.step * inverse_or_zero(norms)
+        curvature = _largest_curvature(point, norms)
+        measures = describe_step(
+            objective, tolerances, monitor, point, step, gauss_newton.reduction, curvature
+        )
+
+        full_rank = gauss_newton.full_rank & ~anywhere((norms == 0) & objective.free(point.u, point.grad))
+        stationary_start = (objective.iteration == 0) & (gauss_newton.reduction == 0) & anywhere(norms > 0)
+        exact_fit = (point.value == 0) & ~monitor.gradient_underflows
+        long = relative(step, monitor.size(tolerances, point.u)) > _LONG_STEP
+        origin = monitor.origin
+        return NewtonStep(
+            step=measures._replace(noise=_value_rounding(objective, point, norms)),
+            reliable=~long & ((full_rank & ~stationary_start) | exact_fit),
+            far=origin.seems_unbounded(objective, point, curvature) | origin.is_lost(objective, point),
+        )
+
+    def annotated(
+        self, objective: Objective, tolerances: Tolerances, outcome: Outcome, state: _State, monitor: Monitor
+    ) -> Outcome:
+        """Name the free unknowns that the data leave open, and those that may be on a plateau."""
+        point = outcome.point
+        norms = state.model.norms
+        dependent = self.linear.dependent(state.model)
+        if dependent is None:
             return outcome._replace(undetermined=jnp.zeros(point.u.shape, np.int8))
+        gauss_newton = self.linear.gauss_newton(state.model)
         # However nearly dependent the columns are, a step that has converged shows that they are not.
-        converged = model.regular & self._prediction(objective, point, current.state, monitor).step.short
-        return fit_region.with_undetermined(objective, outcome, model, monitor, dependent(model) & ~converged)
+        converged = self.newton_step(objective, tolerances, point, state, monitor).step.short
+        dependent &= ~(gauss_newton.full_rank & converged)
+        zero = (norms == 0) & objective.free(point.u, point.grad)
+        least = objective.eps**0.5 * lax.sqrt(2 * point.value)
+        negligible = (norms * monitor.size(tolerances, point.u) < least) & (
+            lax.abs(gauss_newton.step) > least
+        )
+        undetermined = dependent | zero | negligible
+
+        # If none of those is flat, dependent ones may still act on too few residuals, unless the fit is
+        # exact.
+        flat = each(lax.bitwise_and, outcome.flat, objective.mask(undetermined.astype(objective.dtype)))
+        inexact = point.value > _exact_fit_value(objective, point, norms)
+        suspect = objective.mask((dependent & inexact).astype(objective.dtype))
+        return outcome._replace(
+            undetermined=(undetermined & lax.is_finite(gauss_newton.reduction)).astype(np.int8),
+            flat=select(anywhere(flat), flat, suspect),
+            missed=state.model.missed.astype(np.int8) if self.linear.relinearizes else None,
+        )
 
 
-def _gain(model: RFactor) -> AnyArray:
-    """The reduction that the Gauss-Newton step predicts."""
-    return dot(model.qtr, model.qtr) / 2
+def _ratio(
+    objective: Objective, trial: Trial, norms: Array, predicted: Array, usable: Array
+) -> tuple[Array, Array]:
+    """The actual reduction over the predicted one, and the factor for the radius should that be poor."""
+    current = trial.current
+    move = trial.point.u - current.u
+    slope = dot(current.grad, move)
+
+    # Where rounding hides the reduction, the trapezoid rule gives it from the gradients.
+    actual = current.value - trial.point.value
+    resolution = _value_rounding(objective, current, norms) + objective.eps**_UNRESOLVED * current.value
+    hidden = (predicted <= resolution) & (lax.abs(actual) <= resolution)
+    actual = lax.select(hidden, -(slope + dot(trial.point.grad, move)) / 2, actual)
+    ratio = jnp.where(predicted > 0, actual / predicted, -1)
+    # Once the residuals are lost in the rounding of the largest, only the step itself can see the smaller
+    # ones.
+    exact_fit = lax.max(current.value, trial.point.value) <= _exact_fit_value(objective, current, norms)
+    ratio = jnp.where(exact_fit, 1, ratio)
+
+    # The minimum of the parabola with this slope and both values: Moré's equation 4.5.
+    shrink = jnp.clip(slope * inverse_or_zero(2 * (slope + actual)), *_SHRINK)
+    usable = trial.finite & ((actual < 0) | usable)
+    return jnp.where(usable, ratio, -1), jnp.where(usable, shrink, _SHRINK[0])
+
+
+def _resized(radius: Array, step_norm: Array, ratio: Array, shrink: Array) -> Array:
+    kept_or_grown = lax.select(ratio > _GOOD, lax.max(radius, 2 * step_norm), radius)
+    return lax.select(ratio > _POOR, kept_or_grown, shrink * jnp.fmin(step_norm, radius))
+
+
+def _first_radius(point: Point, norms: Array, unlimited: bool) -> Array:
+    """`|D u|`. If that is about zero, the residuals' norm; or no limit, where each refusal is dear."""
+    size = norm(norms * point.u)
+    residual_norm = lax.sqrt(2 * point.value)
+    from_zero = size.dtype.type(np.inf) if unlimited else residual_norm
+    return lax.select(size > _NEAR_ZERO * residual_norm, size, from_zero)
+
+
+def _keeps_columns(objective: Objective, trial: Trial, norms: Array) -> Array:
+    """Whether no negligible column has underflowed. The gradient would be zero there, with no way back."""
+    negligible = norms * trial.size < objective.eps**0.5 * lax.sqrt(2 * trial.current.value)
+    underflowed = (trial.model.norms == 0) & (norms > 0) & negligible
+    if objective.bounded:  # on an active bound a column is left out
+        underflowed &= ~objective.blocked(trial.point.u, trial.point.u - trial.current.u)
+    return ~anywhere(underflowed)
+
+
+def _largest_curvature(point: Point, norms: Array) -> Array:
+    """The largest `(J'J)[i, i] * u[i]**2`."""
+    return inf_norm(norms * point.u) ** 2
+
+
+def _exact_fit_value(objective: Objective, point: Point, norms: Array) -> Array:
+    """The value that rounding the unknowns can leave of an exact fit."""
+    return rounding_at_minimum(objective, 0 * point.value, _largest_curvature(point, norms))
+
+
+def _value_rounding(objective: Objective, point: Point, norms: Array) -> Array:
+    """Residuals are differences of a model and data, so their rounding follows the size of the model too."""
+    residual_norm = lax.sqrt(2 * point.value)
+    model_size = inf_norm(norms * point.u)
+    terms = residual_norm * (residual_norm + model_size) + rounding_error(objective, model_size) * model_size
+    return rounding_error(objective, terms)
+
+
+# From a step in column units to the next point
+
+Box = tuple[Array, Array]  # the least and the greatest step
+
+
+def _box(objective: Objective, u: Array, norms: Array) -> Box | None:
+    if not objective.bounded:
+        return None
+    has_column = inverse_or_zero(norms) > 0
+    low = jnp.where(has_column, (objective.lower - u) * norms, 0)
+    high = jnp.where(has_column, (objective.upper - u) * norms, 0)
+    return low, high
+
+
+def _asymmetry(objective: Objective, u: Array, norms: Array, step_norm: Array, full_rank: Array) -> Array:
+    """A small, irregular addition to the first step.
+
+    Gauss-Newton steps keep any symmetry of the start, and so can lead to a saddle, whose negative curvature
+    they cannot see. Off that symmetry the saddle repels them (Lee, Simchowitz, Jordan and Recht, 2016).
+    Without `full_rank` the termination test looks at the curvature, and the step stays the shortest.
+    """
+    lengths = lax.min(step_norm / u.size**0.5, norms * jnp.where(u == 0, 1, lax.abs(u)))
+    addition = objective.eps**_ASYMMETRY * lengths * jitter(u, int32(0))
+    return jnp.where((objective.iteration == 0) & full_rank, addition, 0)
+
+
+def _stepped(
+    objective: Objective, u: Array, norms: Array, step: Array, asymmetry: Array, box: Box | None
+) -> Array:
+    """The point after a step. Where the box has stopped that, it is exactly on the bound."""
+    new = u + (step + asymmetry) * inverse_or_zero(norms)
+    if box is not None:
+        new = jnp.where((step < 0) & (step <= box[0]), objective.lower, new)
+        new = jnp.where((step > 0) & (step >= box[1]), objective.upper, new)
+    return jnp.where(lax.is_finite(new), new, u)
+
+
+# A dense Jacobian. In column units its model is `|R step + Q'r|^2 / 2`, with R and Q'r in an `RFactor`.
+
+Damped = Callable[[RFactor, Array, Array], RFactor]
+
+
+class _DenseModel(LinearModel):
+    @staticmethod
+    def damped(model: RFactor, penalties: Array, gradient: Array) -> RFactor:
+        """The model with the diagonal matrix `penalties` as further rows, given its gradient `R'Q'r`."""
+        raise NotImplementedError
+
+    def blank(self, u: Array) -> RFactor:
+        zeros = jnp.zeros_like(u)
+        square = jnp.zeros((u.size, u.size), u.dtype)
+        return RFactor(factor=square, qtr=zeros, norms=zeros, newton=zeros, regular=TRUE)
+
+    def kept(
+        self, objective: Objective, trial: Trial, old: RFactor, at_iterate: Array, region: Region
+    ) -> RFactor:
+        return select(at_iterate, trial.model, old)
+
+    def next_point(self, objective: Objective, u: Array, model: RFactor, region: Region) -> Array:
+        weights = region.weights(model.norms)
+        box = _box(objective, u, model.norms)
+        if box is None:
+            step = _within_region(model, weights, region.radius, damped=self.damped)
+        else:
+            step = _within_box(model, weights, region.radius, box, damped=self.damped)
+        asymmetry = _asymmetry(
+            objective, u, model.norms, lax.min(norm(model.qtr), region.radius), model.regular
+        )
+        return _stepped(objective, u, model.norms, step, asymmetry, box)
+
+    def predicted_reduction(self, model: RFactor, step: Array) -> Array:
+        return _reduction(model, step)
+
+    def gauss_newton(self, model: RFactor) -> GaussNewton:
+        return GaussNewton(
+            step=model.newton, reduction=dot(model.qtr, model.qtr) / 2, full_rank=model.regular
+        )
+
+
+class NormalEquations(_DenseModel):
+    """R is the Cholesky factor of `J'J`. That is quick, but squares the condition number.
+
+    So wherever the pivots show that to be large, or a column is zero or not finite, `QR` takes over.
+    """
+
+    @property
+    def fallback(self) -> "QR":
+        return QR()
+
+    def linearize(self, objective: Objective, u: Array, floor: Array) -> Evaluated:
+        out, columns = objective.jacobian(u)
+        gram, gradient = normal_equations(*objective.weighted(out, columns, floor))
+        point = counted(objective.point(u, out, gradient))
+        free = objective.free(u, gradient) if objective.bounded else None
+        model, ill_conditioned = triangular.by_normal_equations(gram, gradient, free)
+        return Evaluated(
+            point=point, model=model, needs_fallback=ill_conditioned & lax.is_finite(point.value)
+        )
+
+    @staticmethod
+    def damped(model: RFactor, penalties: Array, gradient: Array) -> RFactor:
+        """Damping only improves the conditioning."""
+        return triangular.by_normal_equations(gram_of(model.factor.T) + penalties * penalties, gradient)[0]
+
+    def is_usable(self, objective: Objective, trial: Trial, old: RFactor) -> Array:
+        return TRUE
+
+    def dependent(self, model: RFactor) -> None:
+        return None
+
+
+class QR(_DenseModel):
+    """R comes from orthogonalising the columns, wherever the normal equations would lose digits."""
+
+    def linearize(self, objective: Objective, u: Array, floor: Array) -> Evaluated:
+        out, columns = objective.jacobian(u)
+        columns, residuals = objective.weighted(out, columns, floor)
+        gradient = columns @ residuals
+        point = counted(objective.point(u, out, gradient))
+        free = objective.free(u, gradient) if objective.bounded else None
+        return Evaluated(point=point, model=triangular.triangularize(columns, residuals, gradient, free))
+
+    @staticmethod
+    def damped(model: RFactor, penalties: Array, gradient: Array) -> RFactor:
+        columns = jnp.concatenate([model.factor.T, penalties], axis=1)
+        return triangular.triangularize(columns, jnp.pad(model.qtr, (0, len(gradient))), gradient)
+
+    def is_usable(self, objective: Objective, trial: Trial, old: RFactor) -> Array:
+        finite = lax.is_finite(self.gauss_newton(trial.model).reduction)
+        return finite & _keeps_columns(objective, trial, old.norms)
+
+    def dependent(self, model: RFactor) -> Array:
+        return triangular.dependent(model)
+
+
+def _reduction(model: RFactor, step: Array) -> Array:
+    change = times(model.factor, step)
+    return -dot(change, model.qtr + change / 2)
+
+
+class _Damping(NamedTuple):
+    damping: Array  # Moré's lambda
+    step: Array  # for that damping
+    factor: Array  # the R of `R'R + damping * weights**2`
+    tries: Array
+
+
+@traced_once
+def _within_region(model: RFactor, weights: Array, radius: Array, *, damped: Damped) -> Array:
+    """The Gauss-Newton step if it is unique and short enough, or else a damped one.
+
+    The damping comes from Newton's method on `1 / |weights * step| = 1 / radius` (Nocedal and Wright,
+    algorithm 4.3). That equation is concave, so from zero the iterates rise to its root. If the Gauss-Newton
+    step is not unique, the first try only adds the ridge.
+    """
+    real = weights.dtype.type
+    ridge = real(np.finfo(real).eps ** _RIDGE)
+
+    def unfinished(now: _Damping) -> Array:
+        # A fit of a batch that has failed has no radius, and must not keep the others waiting.
+        fits = (norm(weights * now.step) <= RADIUS_SLACK * radius) | jnp.isnan(radius)
+        return (now.tries == 0) | (~fits & (now.tries < MOST_DAMPINGS))
+
+    def improved(now: _Damping) -> _Damping:
+        step_norm = norm(weights * now.step)
+        q = triangular.solve(now.factor, weights * (weights * now.step / step_norm), transposed=True)
+        damping = now.damping + (step_norm / radius - 1) / dot(q, q)
+        scaled_residuals = model.qtr / (2 * radius)
+        upper_bound = dot(scaled_residuals, scaled_residuals)  # with which no step can leave the region
+        damping = jnp.where((damping > now.damping) & (damping < upper_bound), damping, upper_bound)
+        damping = jnp.where(now.tries == 0, 0, damping)
+
+        penalties = jnp.eye(len(weights), dtype=real) * jnp.maximum(lax.sqrt(damping) * weights, ridge)
+        new = damped(model, penalties, times(model.factor, model.qtr, transposed=True))
+        return _Damping(
+            damping=damping,
+            step=new.newton * inverse_or_zero(new.norms),
+            factor=new.factor * new.norms,
+            tries=now.tries + int32(1),
+        )
+
+    start = _Damping(
+        damping=real(0), step=model.newton, factor=model.factor, tries=model.regular.astype(np.int32)
+    )
+    return lax.while_loop(unfinished, improved, start).step
+
+
+@traced_once
+def _within_box(model: RFactor, weights: Array, radius: Array, box: Box, *, damped: Damped) -> Array:
+    """A step that also lies in the box, by an active set that only grows.
+
+    Each round goes towards the best step for the free unknowns, and makes active those that meet a bound.
+    """
+    low, high = box
+
+    def one_round(state: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        step, active = state
+        reduced = model._replace(
+            factor=jnp.where(active, 0, model.factor),
+            qtr=model.qtr + times(model.factor, jnp.where(active, step, 0)),
+            regular=model.regular & ~anywhere(active),
+        )
+        goal = _within_region(reduced, weights, radius, damped=damped)
+        goal = jnp.where(active | (model.norms == 0), step, goal)
+        outside = (goal < low) | (goal > high)
+
+        def stopped(_: tuple[Array, Array]) -> tuple[Array, Array]:
+            """At the first bound on the way, or at the goal's projection if that is lower."""
+            projected = jnp.clip(goal, low, high)
+            shares = jnp.where(outside, (projected - step) / (goal - step), 1)
+            first = outside & (shares <= shares.min())
+            at_first = jnp.where(first, projected, jnp.clip(step + shares.min() * (goal - step), low, high))
+            projection_is_lower = _reduction(model, projected) >= _reduction(model, at_first)
+            return select(projection_is_lower, (projected, outside), (at_first, first))
+
+        reached, newly_active = update_if(anywhere(outside), stopped, (goal, outside))
+        return anywhere(newly_active), (reached, active | newly_active)
+
+    start = (jnp.zeros_like(weights), jnp.zeros(len(weights), bool))
+    return flagged_loop(one_round, TRUE, start)[0]
+
+
+# A sparse Jacobian
+
+
+class _SparseJacobian(NamedTuple):
+    problem: LinearProblem  # in column units
+    norms: Array
+    missed: Array  # whether the pattern lacks an entry
+
+
+class _Planned(NamedTuple):
+    norms: Array
+    newton: Array  # the Gauss-Newton step
+    newton_reduction: Array  # infinite unless that belongs to the iterate
+    trial: Array  # the next point
+    reduction: Array  # that the model predicts there
+    dependent: Array
+    stale: Array  # whether there is no next point, so that the iterate must be evaluated again
+    missed: Array  # whether that has been done, and has found an entry that the pattern lacks
+
+
+class SparseCholesky(LinearModel):
+    """The subproblem is solved in `linalg/sparse_least_squares.py`.
+
+    The pattern may have to grow during a solve, so nothing whose size depends on it is kept. Instead the next
+    point is planned while the Jacobian is at hand.
+    """
+
+    relinearizes: ClassVar[bool] = True
+
+    def blank(self, u: Array) -> _Planned:
+        zeros = jnp.zeros_like(u)
+        return _Planned(
+            norms=zeros,
+            newton=zeros,
+            newton_reduction=u.dtype.type(np.inf),
+            trial=zeros,
+            reduction=u.dtype.type(0),
+            dependent=zeros > 0,
+            stale=TRUE,
+            missed=FALSE,
+        )
+
+    def linearize(self, objective: Objective, u: Array, floor: Array) -> Evaluated:
+        out = objective.call("value", u)
+        jacobian, missed = objective.sparse_jacobian(u, out)
+        ones = jnp.ones_like(objective.residuals(out))
+        weights, residuals = objective.weighted(out, ones, floor)
+        if objective.loss != "linear":
+            jacobian = jacobian.scaled(rows=weights)
+        # Reverse mode gives the gradient whatever the pattern. The matrix serves where that is not finite.
+        gradient = objective.residual_pullback(u, weights * residuals)
+        finite = lax.is_finite(gradient)
+        gradient = when(anywhere(~finite), lambda g: jnp.where(finite, g, jacobian.tdot(residuals)), gradient)
+        if objective.fixed is not None:
+            gradient = jnp.where(objective.fixed != 0, 0, gradient)
+
+        jacobian, norms = sparse_least_squares.normalized(jacobian, objective.free(u, gradient), ones)
+        problem = LinearProblem(
+            jacobian=jacobian, residuals=residuals, gradient=gradient * inverse_or_zero(norms), free=norms > 0
+        )
+        point = counted(objective.point(u, out, gradient))
+        return Evaluated(
+            point=point,
+            model=_SparseJacobian(problem=problem, norms=norms, missed=missed),
+            needs_fallback=lax.is_finite(point.value) & ~lax.is_finite(inf_norm(norms) + inf_norm(gradient)),
+        )
+
+    def is_usable(self, objective: Objective, trial: Trial, old: _Planned) -> Array:
+        return lax.is_finite(inf_norm(trial.model.norms)) & _keeps_columns(objective, trial, old.norms)
+
+    def kept(
+        self, objective: Objective, trial: Trial, old: _Planned, at_iterate: Array, region: Region
+    ) -> _Planned:
+        # A point is accepted by its value. If the pattern fails there, evaluating it again will report that.
+        unplanned = old._replace(
+            newton_reduction=jnp.where(at_iterate, np.inf, old.newton_reduction),
+            stale=old.stale | trial.proposed | at_iterate,
+            missed=trial.proposed & old.stale & trial.model.missed,
+        )
+        complete = at_iterate & trial.finite & ~trial.model.missed
+        return when(complete, lambda _: _planned(objective, trial.point.u, trial.model, region), unplanned)
+
+    def next_point(self, objective: Objective, u: Array, model: _Planned, region: Region) -> Array:
+        return lax.select(model.stale, u, model.trial)
+
+    def predicted_reduction(self, model: _Planned, step: Array) -> Array:
+        return model.reduction
+
+    def gauss_newton(self, model: _Planned) -> GaussNewton:
+        return GaussNewton(
+            step=model.newton, reduction=model.newton_reduction, full_rank=~anywhere(model.dependent)
+        )
+
+    def dependent(self, model: _Planned) -> Array:
+        return model.dependent
+
+
+def _planned(objective: Objective, u: Array, at: _SparseJacobian, region: Region) -> _Planned:
+    assert objective.sparse_residuals is not None
+    box = _box(objective, u, at.norms)
+    weights = region.weights(at.norms)
+    steps = sparse_least_squares.steps(objective.sparse_residuals, at.problem, weights, region.radius, box)
+    step_norm = lax.sqrt(2 * lax.abs(steps.reduction))
+    asymmetry = _asymmetry(objective, u, at.norms, step_norm, ~anywhere(steps.dependent))
+    return _Planned(
+        norms=at.norms,
+        newton=steps.newton,
+        newton_reduction=steps.newton_reduction,
+        trial=_stepped(objective, u, at.norms, steps.step, asymmetry, box),
+        reduction=steps.reduction,
+        dependent=steps.dependent,
+        stale=FALSE,
+        missed=FALSE,
+    )

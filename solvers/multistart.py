@@ -9,23 +9,30 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from optcompile.base.arrays import (
-    UNLIMITED,
-    AnyArray,
-    PyTree,
-    flatten_real,
-    unflatten_real,
-)
+from optcompile.base.arrays import UNLIMITED, PyTree, flatten_real, int32, unflatten_real
 from optcompile.base.checks import check_count
 from optcompile.base.context import is_tracer
 from optcompile.base.hints import when
 from optcompile.base.memory import require_bytes
 from optcompile.base.trees import select
-from optcompile.core import Objective, Outcome, ReturnCode, Solver, SolverState, Wrapper, first_code, traced
-from optcompile.core.wrapper import check_inner
-from optcompile.problem import Instance
+from optcompile.core import (
+    Method,
+    Objective,
+    Outcome,
+    Point,
+    ProblemInfo,
+    ReturnCode,
+    Solver,
+    SolverState,
+    Tolerances,
+    Traits,
+    first_code,
+    traced,
+)
+from optcompile.core.problem_info import UnsupportedError
+from optcompile.core.solver import check_solver, inner_method
 
 _BITS = 30  # in each coordinate of a point: SciPy's default
 _MOST_UNKNOWNS = 21_201  # for which SciPy has direction numbers
@@ -35,21 +42,7 @@ _DECADES = 3  # by which a start may be larger or smaller than `u0`, where the b
 _FLIPPED = 0.25  # the share of the starts in which an unknown without bounds has the other sign
 
 
-class _Result(NamedTuple):
-    outcome: Outcome
-    code: AnyArray
-
-
-class _Search(NamedTuple):
-    inner: SolverState
-    start: AnyArray  # the number of the current one; 0 is u0
-    steps: AnyArray  # taken from it
-    best: _Result  # of the starts before it, or u0 itself during the first
-    shift: AnyArray  # for each unknown, the bits to flip in every point
-    origin: AnyArray  # `u0`, as a vector
-
-
-class MultiStart(Wrapper):
+class MultiStart(Solver):
     """Solve from `u0` and from quasi-random starts, and return the best result.
 
     An unknown with two bounds starts anywhere between them. Any other starts from a thousandth to a thousand
@@ -76,139 +69,165 @@ class MultiStart(Wrapper):
     seed: int = traced(0)
 
     def __post_init__(self) -> None:
-        check_inner(self.solver, "solver")
+        check_solver(self.solver)
         self.__dict__["starts"] = check_count("starts", self.starts, 1)
         if not is_tracer(self.seed):
             self.__dict__["seed"] = check_count("seed", self.seed) % 2**31
 
-    @property
-    def _inner(self) -> tuple[Solver, ...]:
-        return (self.solver,)
+    def _method(self, problem: ProblemInfo) -> Method:
+        problem.require_support(self, constraints=True)  # results on different batches cannot be compared
+        try:
+            inner = inner_method(self.solver, problem, "solver")
+        except UnsupportedError as error:
+            name = type(self.solver).__name__
+            message = f"{name} cannot honour the constraints in cons; use MultiStart(InteriorPoint())."
+            raise UnsupportedError(message, error.feature) from None
+        _check_room(self.starts, problem.model.size)
+        return Restarts(inner=inner, starts=self.starts, seed=self.seed)
+
+
+def _check_room(starts: int, size: int) -> None:
+    if size > _MOST_UNKNOWNS:
+        raise ValueError(
+            f"u0 has {size:,} unknowns, but Sobol points have at most {_MOST_UNKNOWNS:,}; "
+            "give starts of your own to solve_batch as u0."
+        )
+    if starts * size > _MOST_COORDINATES:
+        raise ValueError(
+            f"starts={starts:,} is too many: the program holds every start, so starts times the "
+            f"{size:,} unknowns in u0 may be at most {_MOST_COORDINATES:,}. Use fewer, and repeat the "
+            "solve with another seed."
+        )
+    require_bytes(_BYTES_EACH * starts * size, "MultiStart", f"starts={starts:,} points", "Use fewer starts.")
+
+
+class _Result(NamedTuple):
+    outcome: Outcome
+    code: Array
+
+
+class RestartState(NamedTuple):
+    inner: SolverState
+    start: Array  # the number of the current one; 0 is u0
+    steps: Array  # taken from it
+    best: _Result  # of the starts before it, or u0 itself during the first
+    shift: Array  # for each unknown, the bits to flip in every point
+    origin: Array  # `u0`, as a vector
+
+
+class Restarts(Method):
+    """Each pass is one of the inner method's. Evaluating a later start counts as an iteration."""
+
+    inner: Method
+    starts: int
+    seed: int = traced(0)
 
     @property
-    def _supports(self) -> frozenset[str]:  # type: ignore[override]
-        return super()._supports - {"minibatches"}  # results on different batches cannot be compared
-
-    @property
-    def _maxiters(self) -> int:  # type: ignore[override]
-        return self.starts * (self._allowance(UNLIMITED // self.starts - 1) + 1)
-
-    def _allowance(self, most: int = UNLIMITED) -> AnyArray:
-        """The iterations for one start. A `Chain`'s may be traced."""
-        own = self.solver._maxiters
-        return jnp.minimum(own, most) if is_tracer(own) else min(own, most)
-
-    def _check(self, instance: Instance) -> None:
-        if instance.model.constrained and "constraints" not in self._supports:
-            raise ValueError(
-                f"{type(self.solver).__name__} cannot honour the constraints in cons; "
-                "use MultiStart(InteriorPoint())."
-            )
-        super()._check(instance)
-        if (size := instance.model.size) > _MOST_UNKNOWNS:
-            raise ValueError(
-                f"u0 has {size:,} unknowns, but Sobol points have at most {_MOST_UNKNOWNS:,}; "
-                "give starts of your own to solve_batch as u0."
-            )
-        if self.starts * size > _MOST_COORDINATES:
-            raise ValueError(
-                f"starts={self.starts:,} is too many: the program holds every start, so starts times the "
-                f"{size:,} unknowns in u0 may be at most {_MOST_COORDINATES:,}. Use fewer, and repeat the "
-                "solve with another seed."
-            )
-        needed = _BYTES_EACH * self.starts * size
-        require_bytes(needed, "MultiStart", f"starts={self.starts:,} points", "Use fewer starts.")
-
-    def _view(self, objective: Objective) -> Objective:
-        return self.solver._view(objective)
-
-    def _begin(self, objective: Objective, u: PyTree) -> SolverState:
-        inner = self.solver._begin(objective, u)
-        shift = jax.random.bits(jax.random.key(self.seed), (objective.size,), np.uint32) >> (32 - _BITS)
-        first = _Result(self.solver._finish(objective, inner), inner.code)
-        return self._state(
-            _Search(inner, np.int32(0), np.int32(0), first, shift, _vector(objective, u)), first
+    def traits(self) -> Traits:
+        each_start = self._allowance(UNLIMITED // self.starts - 1) + 1
+        return self.inner.traits._replace(
+            maxiters=self.starts * each_start, stochastic=False, start_evaluates=True
         )
 
-    def _advance(self, objective: Objective, current: SolverState) -> SolverState:
-        """One trip of the inner solver. The first evaluation of the next start counts as an iteration."""
+    def _allowance(self, most: int = UNLIMITED) -> Array | int:
+        """The iterations for one start. A `Chain`'s may be traced."""
+        own = self.inner.traits.maxiters
+        return min(own, most) if isinstance(own, int) else jnp.minimum(own, most)
 
-        def restart(search: _Search) -> _Search:
-            inner = self._restarted(objective, search)
-            best = self._leader(objective, search)
-            return search._replace(
-                inner=inner, start=search.start + np.int32(1), steps=np.int32(0), best=best
+    def start(self, objective: Objective, tolerances: Tolerances, u: PyTree) -> SolverState:
+        inner = self.inner.start(objective, tolerances, u)
+        first = _Result(outcome=self.inner.result(objective, tolerances, inner), code=inner.code)
+        state = RestartState(
+            inner=inner,
+            start=int32(0),
+            steps=int32(0),
+            best=first,
+            shift=jax.random.bits(jax.random.key(self.seed), (objective.size,), np.uint32) >> (32 - _BITS),
+            origin=_vector(objective, u),
+        )
+        return self._shown(state, first)
+
+    def advance(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> SolverState:
+        def restart(old: RestartState) -> RestartState:
+            return old._replace(
+                inner=self.next_run(objective, tolerances, old),
+                start=old.start + int32(1),
+                steps=int32(0),
+                best=self._best(objective, tolerances, old),
             )
 
         def step(inner: SolverState) -> SolverState:
-            return self.solver._advance(objective, inner)
+            return self.inner.advance(objective, tolerances, inner)
 
         over = self._code(current.state) != ReturnCode.Default
-        search = when(over, restart, current.state)
-        inner = when(~over | search.inner.starting, step, search.inner)
-        search = search._replace(
-            inner=inner, steps=search.steps + (~over & ~search.inner.starting & ~inner.busy)
-        )
-        return self._state(search, self._leader(objective, search))
+        state = when(over, restart, current.state)
+        inner = when(~over | state.inner.starting, step, state.inner)
+        iterated = ~over & ~state.inner.starting & ~inner.busy
+        state = state._replace(inner=inner, steps=state.steps + iterated)
+        return self._shown(state, self._best(objective, tolerances, state))
 
-    def _finish(self, objective: Objective, current: SolverState) -> Outcome:
-        return self._leader(objective, current.state).outcome
+    def result(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> Outcome:
+        return self._best(objective, tolerances, current.state).outcome
 
-    def _restarted(self, objective: Objective, search: _Search) -> SolverState:
-        """The inner solver at the start after the current one."""
-        return self.solver._begin(objective, self._start(objective, search))
-
-    def _start(self, objective: Objective, search: _Search) -> PyTree:
-        coordinates, real = objective.coordinates, objective.dtype
+    def next_run(self, objective: Objective, tolerances: Tolerances, state: RestartState) -> SolverState:
+        """The inner method at the start after the current one."""
         points = _sobol_points(objective.size, self.starts - 1)
-        bits = lax.dynamic_index_in_dim(points, search.start, keepdims=False) ^ search.shift
-        fraction = (bits.astype(real) + 0.5) / 2**_BITS
+        bits = lax.dynamic_index_in_dim(points, state.start, keepdims=False) ^ state.shift
+        fraction = (bits.astype(objective.dtype) + 0.5) / 2**_BITS
         low, high = _box(objective)
-        boxed = lax.is_finite(low) & lax.is_finite(high)
+        between = low * (1 - fraction) + high * fraction
         x = jnp.where(
-            boxed, low * (1 - fraction) + high * fraction, _unboxed(fraction, search.origin, low, high)
+            lax.is_finite(low) & lax.is_finite(high), between, _unboxed(fraction, state.origin, low, high)
         )
-        return coordinates.encode(unflatten_real(x, coordinates.like))
+        u = objective.coordinates.encode(unflatten_real(x, objective.coordinates.like))
+        return self.inner.start(objective, tolerances, u)
 
-    def _code(self, search: _Search) -> AnyArray:
+    def _code(self, state: RestartState) -> Array:
         """The verdict on the current start."""
-        spent = (
-            (search.inner.code == ReturnCode.Default)
-            & (search.steps >= self._allowance())
-            & ~search.inner.busy
+        unfinished = state.inner.code == ReturnCode.Default
+        spent = unfinished & (state.steps >= self._allowance()) & ~state.inner.busy
+        return first_code((spent, ReturnCode.MaxIters), otherwise=state.inner.code)
+
+    def _best(self, objective: Objective, tolerances: Tolerances, state: RestartState) -> _Result:
+        """Of all starts so far, with the current one as it stands."""
+        current = _Result(
+            outcome=self.inner.result(objective, tolerances, state.inner), code=self._code(state)
         )
-        return first_code((spent, ReturnCode.MaxIters), otherwise=search.inner.code)
+        return select((state.start == 0) | _beats(objective, current, state.best), current, state.best)
 
-    def _leader(self, objective: Objective, search: _Search) -> _Result:
-        current = _Result(self.solver._finish(objective, search.inner), self._code(search))
-        return select((search.start == 0) | _beats(objective, current, search.best), current, search.best)
+    def _shown(self, state: RestartState, best: _Result) -> SolverState:
+        """What the loop sees: the best point so far, and its code once the last start is over."""
+        over = (state.start >= self.starts - 1) & (self._code(state) != ReturnCode.Default)
+        return SolverState(
+            point=best.outcome.point,
+            optimality=best.outcome.optimality,
+            code=first_code((over, best.code)),
+            state=state,
+            phase=state.inner.phase,
+        )
 
-    def _state(self, search: _Search, leader: _Result) -> SolverState:
-        over = (search.start >= self.starts - 1) & (self._code(search) != ReturnCode.Default)
-        code, outcome = first_code((over, leader.code)), leader.outcome
-        return SolverState(outcome.point, outcome.optimality, code, search, phase=search.inner.phase)
 
-
-def _box(objective: Objective) -> tuple[AnyArray, AnyArray]:
+def _box(objective: Objective) -> tuple[Array, Array]:
     if not objective.bounded:
-        endless = jnp.full(objective.size, np.inf, objective.dtype)
-        return -endless, endless
+        infinity = jnp.full(objective.size, np.inf, objective.dtype)
+        return -infinity, infinity
     return _vector(objective, objective.lower), _vector(objective, objective.upper)
 
 
-def _unboxed(fraction: AnyArray, origin: AnyArray, low: AnyArray, high: AnyArray) -> AnyArray:
+def _unboxed(fraction: Array, origin: Array, low: Array, high: Array) -> Array:
     """A start for unknowns with an open side, from a uniform `fraction`."""
-    above, below = lax.is_finite(low), lax.is_finite(high)
-    anchor = jnp.where(above, low, jnp.where(below, high, 0))
+    has_low = lax.is_finite(low)
+    has_high = lax.is_finite(high)
+    anchor = jnp.where(has_low, low, jnp.where(has_high, high, 0))
     offset = jnp.clip(origin, low, high) - anchor
-    offset = jnp.where(offset != 0, offset, jnp.where(below, -1, 1))
-    share = jnp.where(above | below, 0, _FLIPPED).astype(fraction.dtype)
+    offset = jnp.where(offset != 0, offset, jnp.where(has_high, -1, 1))
+    share = jnp.where(has_low | has_high, 0, _FLIPPED).astype(fraction.dtype)
     flipped = fraction < share
     centred = 2 * jnp.where(flipped, fraction / share, (fraction - share) / (1 - share)) - 1
     return anchor + jnp.where(flipped, -offset, offset) * 10 ** (_DECADES * centred * lax.abs(centred))
 
 
-def _vector(objective: Objective, u: PyTree) -> AnyArray:
+def _vector(objective: Objective, u: PyTree) -> Array:
     return flatten_real(objective.coordinates.decode(u), objective.dtype)
 
 
@@ -220,20 +239,23 @@ def _sobol_points(size: int, count: int) -> np.ndarray:
     return (points * 2**_BITS).astype(np.uint32)
 
 
-def _beats(objective: Objective, new: _Result, old: _Result) -> AnyArray:
+def _beats(objective: Objective, new: _Result, old: _Result) -> Array:
     """Feasibility decides, then the value. Of two results at one minimum, a converged one wins."""
-    ours, theirs = new.outcome.point, old.outcome.point
-    converged, had_converged = new.code == ReturnCode.Success, old.code == ReturnCode.Success
-    low, high = _box(objective)
-    width = jnp.where(lax.is_finite(high - low), high - low, lax.abs(_vector(objective, theirs.u)))
-    distance = lax.abs(_vector(objective, ours.u) - _vector(objective, theirs.u))
-    rounding = objective.eps**0.75 * lax.abs(theirs.value)
-    same = (lax.abs(ours.value - theirs.value) <= rounding) | jnp.all(distance <= objective.eps**0.5 * width)
-    wins = lax.select(same & (converged != had_converged), converged, ours.value < theirs.value)
+    converged = new.code == ReturnCode.Success
+    had_converged = old.code == ReturnCode.Success
+    lower = new.outcome.point.value < old.outcome.point.value
+    same = _is_same_minimum(objective, new.outcome.point, old.outcome.point)
+    wins = lax.select(same & (converged != had_converged), converged, lower)
     if new.outcome.violation is not None and old.outcome.violation is not None:
-        breach, before = (
-            jnp.where(converged, 0, new.outcome.violation),
-            jnp.where(had_converged, 0, old.outcome.violation),
-        )
-        wins = lax.select(breach == before, wins, breach < before)
+        violation = jnp.where(converged, 0, new.outcome.violation)
+        old_violation = jnp.where(had_converged, 0, old.outcome.violation)
+        wins = lax.select(violation == old_violation, wins, violation < old_violation)
     return (new.code != ReturnCode.InitialFailure) & (wins | (old.code == ReturnCode.InitialFailure))
+
+
+def _is_same_minimum(objective: Objective, new: Point, old: Point) -> Array:
+    low, high = _box(objective)
+    width = jnp.where(lax.is_finite(high - low), high - low, lax.abs(_vector(objective, old.u)))
+    distance = lax.abs(_vector(objective, new.u) - _vector(objective, old.u))
+    same_value = lax.abs(new.value - old.value) <= objective.eps**0.75 * lax.abs(old.value)
+    return same_value | jnp.all(distance <= objective.eps**0.5 * width)

@@ -11,17 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import AnyArray
+from optcompile.base.arrays import AnyArray, int32
 from optcompile.base.hints import when
-from optcompile.core import Objective, first_code
-from optcompile.core.size_check import check_fits
-from optcompile.problem import Instance
-from optcompile.solvers.parts.direct_search import DirectSearch
+from optcompile.core import Method, Objective, ProblemInfo, Solver, first_code
+from optcompile.solvers.parts.direct_search import DirectSearch, Strategy
 from optcompile.solvers.parts.restart_test import Spread
 
 _FIRST_STEP = 0.05  # of each unknown's magnitude, as in SciPy, or of one where it is zero
 
-_REFLECT, _EXPAND, _CONTRACT = map(np.int32, range(3))
+_REFLECT, _EXPAND, _CONTRACT = map(int32, range(3))
 
 
 class _Simplex(NamedTuple):
@@ -41,7 +39,7 @@ class _Trial(NamedTuple):
     reflection: AnyArray
 
 
-class NelderMead(DirectSearch):
+class NelderMead(Solver):
     """The Nelder-Mead simplex method, for up to about ten unknowns. It takes bounds.
 
     It only compares values, so the objective need not be smooth, nor differentiable by JAX, and may be NaN
@@ -60,25 +58,28 @@ class NelderMead(DirectSearch):
         array([1., 2.])
     """
 
-    def _check(self, instance: Instance) -> None:
-        super()._check(instance)
-        check_fits(instance, self, "its simplex", 3 * instance.model.size**2)
+    def _method(self, problem: ProblemInfo) -> Method:
+        problem.require_support(self)
+        problem.require_room(self, "its simplex", 3 * problem.model.size**2)
+        return DirectSearch(SimplexMoves())
 
-    def _first_steps(self, objective: Objective, u: AnyArray) -> AnyArray:
+
+class SimplexMoves(Strategy):
+    def first_steps(self, objective: Objective, u: AnyArray) -> AnyArray:
         return _FIRST_STEP * jnp.where(u == 0, 1, lax.abs(u))
 
-    def _patience(self, objective: Objective) -> int:
+    def patience(self, objective: Objective) -> int:
         return 100 + 20 * objective.size
 
-    def _spawn(self, centre: AnyArray, steps: AnyArray, restarts: AnyArray) -> _Simplex:
+    def spawn(self, centre: AnyArray, steps: AnyArray, restarts: AnyArray) -> _Simplex:
         axes = jnp.eye(centre.size + 1, centre.size, dtype=centre.dtype)
         values = jnp.full(centre.size + 1, np.nan, centre.dtype)
         return _Simplex(centre + axes * steps, values, _REFLECT, centre.dtype.type(np.inf))
 
-    def _is_new(self, search: _Simplex) -> AnyArray:
+    def is_new(self, search: _Simplex) -> AnyArray:
         return jnp.isnan(search.values).all()
 
-    def _ask(self, objective: Objective, search: _Simplex) -> tuple[AnyArray, _Trial]:
+    def ask(self, objective: Objective, search: _Simplex) -> tuple[AnyArray, _Trial]:
         vertices, values, move, reflected = search
         live, n = _live(objective), _dimension(objective)
         rows, high = lax.iota(np.int32, values.size), _extremes(live, values)[1]
@@ -95,7 +96,7 @@ class NelderMead(DirectSearch):
         x = lax.select(filling, vertex, vertex + (1 + t) * away)
         return x[None], _Trial(x, index, vertex, filling, vertex + 2 * away)
 
-    def _tell(
+    def tell(
         self, objective: Objective, search: _Simplex, asked: _Trial, values: AnyArray
     ) -> tuple[_Simplex, AnyArray]:
         value, (vertices, values, move, reflected) = values[0], search
@@ -125,7 +126,7 @@ class NelderMead(DirectSearch):
         over = (following == _REFLECT) & ~jnp.any(live & jnp.isnan(values))
         return _Simplex(vertices, values, following, value), over
 
-    def _spread(self, objective: Objective, search: _Simplex, values: AnyArray) -> Spread:
+    def spread(self, objective: Objective, search: _Simplex, values: AnyArray) -> Spread:
         live, centre = _live(objective), search.vertices[-1]
         low, high = _extremes(live, search.values)
         return Spread(

@@ -1,49 +1,47 @@
-"""Newton's method in a trust region, on Hessian-vector products (Steihaug, 1983).
+"""Newton's method in a trust region, on Hessian-vector products: Nocedal and Wright, algorithms 4.1 and 7.2.
 
-The region is a box with a width for each unknown, so no unknown's units can hold back the others, and bounds
-are just nearer walls.
+The region is a box with a width for each unknown, so that no unknown's units can hold back the others, and a
+bound is just a nearer face of the box. The subproblem is solved by the truncated conjugate gradients of
+Steihaug (1983) and Toint (1981), with the active set of Conn, Gould and Toint (1988): an unknown that meets a
+face stays there, and the others start again.
 """
 
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from optcompile.base.arrays import AnyArray
+from optcompile.base.arrays import FALSE, int32
+from optcompile.base.hashing import jitter
 from optcompile.base.hints import when
 from optcompile.base.trees import anywhere, dot, inf_norm, select
-from optcompile.core import Objective, Point
-from optcompile.core.coordinates import Form
-from optcompile.core.descent import Acceptance, Descent, Trip
-from optcompile.core.measures import rounding
-from optcompile.core.point import Course
-from optcompile.solvers.parts.truncated_cg import Region, equilibrate, lower_model
+from optcompile.core import Method, Objective, Point, ProblemInfo, Solver, Traits
+from optcompile.core.codes import NO_MINIMUM
+from optcompile.core.descent import Acceptance, Descent, Search, Trial
+from optcompile.core.method import Line
+from optcompile.core.termination.conjugate_directions import SWEEPS, equilibrated
+from optcompile.core.tolerances import rounding_error
 
-# The fall of the objective over that of the model: to accept a step, to keep the region, and to widen it.
-_ACCEPTED, _FAIR, _GOOD = 1e-4, 0.25, 0.75
-_EXACT = 0.01  # a model that is this close widens the region faster
+Product = Callable[[Array], Array]  # with the Hessian
+
+# The actual reduction over the predicted one: to accept a step, to keep the region, and to widen it
+_ACCEPTED = 1e-4
+_FAIR = 0.25
+_GOOD = 0.75
+_EXACT = 0.01  # a ratio this near to one widens the region faster
 _FIRST_WIDTH = 0.1  # of each unknown's magnitude, or of one where it is zero
 _ROUGHEST = 0.3  # accuracy of a Newton step; it tightens as the steps shrink
 
-
-class _Step(NamedTuple):
-    """What the model says of a trial."""
-
-    foreseen: AnyArray  # its fall
-    walled: AnyArray  # the unknowns that went as far as the region allows
-
-
-class _State(NamedTuple):
-    width: AnyArray  # of the region, to either side of each unknown
-    scaling: AnyArray  # in which the Hessian is balanced
-    stale: AnyArray  # whether those are to be found afresh, as they are at the first step
-    relative_step: AnyArray  # of the last step, relative to the unknowns
-    steps: AnyArray
-    step: _Step
+_MOST_FACES = 3  # of the trust region that a step may meet; the model says little about a far corner
+_PROJECTED_PATH = 4  # a path is projected onto the faces for at most this many times its way to the first
+_PRODUCTS_PER_UNKNOWN = 12  # one would do without rounding
+_WORK = 1 << 25  # products times unknowns in one step, so that a step stays short enough to interrupt
+_FEWEST_PRODUCTS = 100  # that are allowed, whatever the work
 
 
-class TrustRegionNewton(Descent):
+class TrustRegionNewton(Solver):
     """Newton-CG in a trust region, for smooth problems of any size. It takes bounds.
 
     It uses Hessian-vector products and never forms the Hessian. It needs few iterations, and copes with poor
@@ -56,83 +54,225 @@ class TrustRegionNewton(Descent):
         array([0., 1.])
     """
 
-    _form: ClassVar[Form] = "vector"
-    _needs: ClassVar[frozenset[str]] = frozenset({"gradient", "hvp"})
-    _small_steps: ClassVar[int] = 2
+    def _method(self, problem: ProblemInfo) -> Method:
+        problem.require_support(self)
+        return Descent.of(NewtonRegion(), problem)
 
-    def _blank(self, objective: Objective, u: AnyArray) -> _State:
-        one, nowhere = objective.dtype.type(1), jnp.zeros(u.shape, bool)
+
+class _State(NamedTuple):
+    width: Array  # of the region, to either side of each unknown
+    scaling: Array  # in which the Hessian's rows have about length one
+    stale: Array  # whether that is to be found afresh, as it is at the first step
+    relative_step: Array  # of the last step, relative to the unknowns
+    steps: Array
+    predicted: Array  # reduction, at the point that has been proposed
+    on_face: Array  # the unknowns that went there as far as the region allows
+
+
+class NewtonRegion(Search):
+    small_steps: ClassVar[int] = 2
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(needs=frozenset({"gradient", "hvp"}), form="vector", messages=NO_MINIMUM)
+
+    def blank(self, objective: Objective, u: Array) -> _State:
+        one = objective.dtype.type(1)
         return _State(
             width=_FIRST_WIDTH * jnp.where(u == 0, 1, lax.abs(u)),
             scaling=jnp.ones_like(u),
-            stale=np.False_,
+            stale=FALSE,
             relative_step=one,
-            steps=np.int32(0),
-            step=_Step(one, nowhere),
+            steps=int32(0),
+            predicted=one,
+            on_face=jnp.zeros(u.shape, bool),
         )
 
-    def _aim(
-        self, objective: Objective, point: Point, state: _State, own: AnyArray
-    ) -> tuple[AnyArray, _State]:
-        return when(own, lambda old: _solve_model(objective, point, old[1]), (point.u, state))
+    def propose(
+        self, objective: Objective, point: Point, state: _State, wanted: Array
+    ) -> tuple[Array, _State]:
+        return when(wanted, lambda old: _solve_subproblem(objective, point, old[1]), (point.u, state))
 
-    def _learn(
-        self, objective: Objective, trip: Trip, state: _State, course: Course
-    ) -> tuple[_State, Course, Acceptance]:
-        new, acceptance = _judge(objective, trip, state)
-        width = lax.max(state.width, lax.abs(trip.trial.u - trip.point.u))
-        resumed = state._replace(width=width, stale=~trip.starting)
-        return select(trip.own, new, select(trip.imposed, resumed, state)), course, acceptance
+    def update(
+        self, objective: Objective, trial: Trial, state: _State, line: Line
+    ) -> tuple[_State, Line, Acceptance]:
+        resized, acceptance = _judged(objective, trial, state)
+        # The termination test has shown that a step as long as its own can be trusted.
+        width = lax.max(state.width, lax.abs(trial.point.u - trial.current.u))
+        restarted = state._replace(width=width, stale=~trial.starting)
+        return select(trial.proposed, resized, select(trial.moved, restarted, state)), line, acceptance
 
 
-def _solve_model(objective: Objective, point: Point, state: _State) -> tuple[AnyArray, _State]:
-    """The next trial, and the state with what the model says of it."""
-    real, u, width = objective.dtype.type, point.u, state.width
+def _judged(objective: Objective, trial: Trial, state: _State) -> tuple[_State, Acceptance]:
+    real = objective.dtype.type
+    current = trial.current
+    step = trial.point.u - current.u
+    rounding = rounding_error(objective, current.value)
+
+    # Where noise hides the reduction, the trapezoid rule gives it from the gradients.
+    very_short = trial.relative_step <= objective.eps**0.25
+    noise = lax.select(very_short, objective.eps**0.5 * lax.abs(current.value), rounding)
+    hidden = (state.predicted <= noise) & (trial.point.value <= current.value + noise)
+    by_gradients = -0.5 * dot(current.grad + trial.point.grad, step)
+    actual = lax.select(hidden, by_gradients, current.value - trial.point.value)
+    # A step to the boundary that predicts nothing runs along a flat direction, or the region is too small.
+    stuck = anywhere(state.on_face) & (state.predicted <= rounding)
+    ratio = lax.select(trial.finite & (state.predicted > 0) & ~stuck, actual / state.predicted, real(-1))
+
+    growth = lax.select(lax.abs(ratio - 1) < _EXACT, real(8), real(2))
+    width = jnp.where(state.on_face & (ratio > _GOOD), growth * state.width, state.width)
+    width = lax.select(ratio >= _FAIR, width, 0.25 * jnp.fmin(inf_norm(step / width), 1) * width)
+    width = lax.max(width, 4 * objective.eps * trial.size)
+    state = state._replace(width=width, relative_step=jnp.fmax(trial.relative_step, 0))
+    return state, Acceptance(accepted=ratio > _ACCEPTED, stuck=stuck)
+
+
+# The subproblem
+
+
+class _Box(NamedTuple):
+    """The steps that are allowed."""
+
+    width: Array  # of the trust region, to either side
+    low: Array  # the nearer of that and the bounds
+    high: Array
+
+
+def _solve_subproblem(objective: Objective, point: Point, state: _State) -> tuple[Array, _State]:
+    """The next trial point, and the state with what the model says of it."""
+    real = objective.dtype.type
+    u = point.u
     free = objective.free(u, point.grad)
 
-    def product(direction: AnyArray) -> AnyArray:
+    def product(direction: Array) -> Array:
         result = objective.hvp(u, jnp.where(free, direction, 0))
         return jnp.where(free & lax.is_finite(result), result, 0)  # at a cusp, the model is linear
 
-    scaling, flat = equilibrate(product, state.scaling, state.stale | (state.steps == 0), state.steps)
-    low, high = -width, width
+    scaling, zero_rows = _equilibrate(product, state.scaling, state.stale | (state.steps == 0), state.steps)
+    box = _Box(width=state.width, low=-state.width, high=state.width)
     if objective.bounded:
-        below, above = objective.lower - u, objective.upper - u
-        low, high = lax.max(low, below), lax.min(high, above)
+        box = box._replace(
+            low=lax.max(box.low, objective.lower - u), high=lax.min(box.high, objective.upper - u)
+        )
 
-    slope = objective.downhill(point)
+    downhill = objective.downhill(point)
     # Where the curvature is slight, the width of the region sets the scale instead.
-    inverse = lax.min(jnp.where(flat, np.inf, scaling * scaling), width / lax.abs(slope))
-    inverse = jnp.where(free & lax.is_finite(inverse), inverse, 0)
+    preconditioner = lax.min(jnp.where(zero_rows, np.inf, scaling * scaling), state.width / lax.abs(downhill))
+    preconditioner = jnp.where(free & lax.is_finite(preconditioner), preconditioner, 0)
     accuracy = lax.clamp(real(objective.eps**0.5), state.relative_step, real(_ROUGHEST))
-    step, foreseen = lower_model(product, slope, inverse, Region(width, low, high), accuracy)
+    step, predicted = _truncated_cg(product, downhill, preconditioner, box, accuracy)
 
-    target = u + step
+    new = u + step
     if objective.bounded:  # the sum may round to just inside
-        target = jnp.where(step <= below, objective.lower, jnp.where(step >= above, objective.upper, target))
-    said = _Step(foreseen, walled=lax.abs(step) >= width)
-    return target, state._replace(
-        scaling=scaling, stale=np.False_, steps=state.steps + np.int32(1), step=said
+        new = jnp.where(step >= objective.upper - u, objective.upper, new)
+        new = jnp.where(step <= objective.lower - u, objective.lower, new)
+    return new, state._replace(
+        scaling=scaling,
+        stale=FALSE,
+        steps=state.steps + int32(1),
+        predicted=predicted,
+        on_face=lax.abs(step) >= state.width,
     )
 
 
-def _judge(objective: Objective, trip: Trip, state: _State) -> tuple[_State, Acceptance]:
-    point, new, real, (foreseen, walled) = trip.point, trip.trial, objective.dtype.type, state.step
-    step, unseen = new.u - point.u, rounding(objective, point.value)
-    # Where noise hides the fall, the gradients tell it.
-    noise = lax.select(
-        trip.relative_step <= objective.eps**0.25, objective.eps**0.5 * lax.abs(point.value), unseen
-    )
-    hidden = (foreseen <= noise) & (new.value <= point.value + noise)
-    fall = lax.select(hidden, -0.5 * dot(point.grad + new.grad, step), point.value - new.value)
-    # A step to the boundary that gains nothing runs along a flat direction, or the region is too small.
-    aimless = anywhere(walled) & (foreseen <= unseen)
-    ratio = lax.select(trip.usable & (foreseen > 0) & ~aimless, fall / foreseen, real(-1))
+def _equilibrate(product: Product, scaling: Array, afresh: Array, draw: Array) -> tuple[Array, Array]:
+    """Refine units in which each row of the Hessian has about length one. Also returns which rows are zero.
 
-    growth = lax.select(lax.abs(ratio - 1) < _EXACT, real(8), real(2))
-    width = jnp.where(walled & (ratio > _GOOD), growth * state.width, state.width)
-    width = lax.select(ratio >= _FAIR, width, 0.25 * jnp.fmin(inf_norm(step / width), 1) * width)
-    width = lax.max(width, 4 * objective.eps * trip.size)
-    return state._replace(width=width, relative_step=jnp.fmax(trip.relative_step, 0)), Acceptance(
-        ratio > _ACCEPTED, stuck=aimless
+    One product with an irregular vector estimates all the lengths, as in Bradley and Murray (2011). Unless
+    starting `afresh`, one sweep goes part of the way, which averages out the noise of that estimate.
+    """
+
+    def sweep(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        index, scaling, _ = carry
+        probe = jitter(scaling, (draw + 1) * SWEEPS + 1 - index)
+        row_lengths = lax.abs(scaling * product(scaling * probe))
+        return index + int32(1), equilibrated(scaling, row_lengths, index), row_lengths == 0
+
+    first = lax.select(afresh, int32(1), int32(SWEEPS))
+    return lax.while_loop(lambda carry: carry[0] <= SWEEPS, sweep, (first, scaling, scaling < 0))[1:]
+
+
+class _Iterate(NamedTuple):
+    step: Array
+    reduction: Array  # of the model
+    residual: Array  # minus the model's gradient
+    squared_norm: Array  # of that, under the preconditioner
+    direction: Array
+    free: Array
+    projected: Array  # whether `direction` is the rest of a path that was projected onto the box
+    faces: Array  # of the trust region, that have been met
+    products: Array
+    over: Array
+
+
+def _truncated_cg(
+    product: Product, downhill: Array, preconditioner: Array, box: _Box, accuracy: Array
+) -> tuple[Array, Array]:
+    """A step `s` that lowers `s'H s / 2 - downhill's`, and its reduction.
+
+    The `preconditioner` is a diagonal guess at the inverse of `H`, and zero for unknowns that must stay. The
+    search ends once the residual has fallen to the fraction `accuracy`.
+    """
+    real = downhill.dtype.type
+    most_products = min(_PRODUCTS_PER_UNKNOWN * downhill.size, max(_WORK // downhill.size, _FEWEST_PRODUCTS))
+    together = 1 + 64 * float(np.finfo(real).eps)  # faces at lengths within this ratio are met at once
+    first_norm = dot(downhill, preconditioner * downhill)
+
+    def iterate(old: _Iterate) -> _Iterate:
+        d = old.direction
+        h_d = product(d)
+        slope = dot(old.residual, d)
+        curvature = dot(d, h_d)
+
+        # Go to the minimum along the direction, or to the first face. A projected path ends on many faces at
+        # once, so follow it to its end unless that raises the model.
+        to_minimum = lax.select(curvature > 0, slope / curvature, real(np.inf))
+        face = jnp.where(d > 0, box.high, box.low)
+        to_faces = jnp.where(d != 0, lax.max((face - old.step) / d, real(0)), np.inf)
+        to_first_face = to_faces.min()
+        hit = to_first_face <= lax.select(old.projected, 2 * to_minimum, to_minimum)
+        alpha = lax.select(hit, to_first_face, to_minimum)
+        stopped = hit & (to_faces <= together * to_first_face)
+        step = jnp.where(stopped, face, old.step + alpha * d)
+        free = old.free & ~stopped
+        residual = old.residual - alpha * h_d
+        steepest = jnp.where(free, preconditioner * residual, 0)
+        squared_norm = dot(residual, steepest)
+
+        # Next, the rest of the projected path if that meets more faces and leads down; or else a conjugate
+        # direction, which starts again after a face.
+        far = lax.min(to_minimum, _PROJECTED_PATH / inf_norm(d / box.width))
+        rest = jnp.where(free, lax.clamp(box.low, old.step + far * d, box.high) - step, 0)
+        projected = hit & ~old.projected & anywhere(free & (to_faces < far)) & (dot(residual, rest) > 0)
+        beta = lax.select(hit | old.projected, real(0), squared_norm / old.squared_norm)
+        faces = old.faces + anywhere(stopped & (lax.abs(face) >= box.width)).astype(np.int32)
+        going = (
+            (squared_norm > accuracy**2 * first_norm) & (faces < _MOST_FACES) & (old.products < most_products)
+        )
+        return _Iterate(
+            step=step,
+            reduction=old.reduction + alpha * (slope - 0.5 * alpha * curvature),
+            residual=residual,
+            squared_norm=squared_norm,
+            direction=jnp.where(projected, rest, steepest + beta * d),
+            free=free,
+            projected=projected,
+            faces=faces,
+            products=old.products + int32(1),
+            over=~going,
+        )
+
+    start = _Iterate(
+        step=jnp.zeros_like(downhill),
+        reduction=real(0),
+        residual=downhill,
+        squared_norm=first_norm,
+        direction=preconditioner * downhill,
+        free=preconditioner > 0,
+        projected=FALSE,
+        faces=int32(0),
+        products=int32(1),
+        over=~(first_norm > 0),
     )
+    end = lax.while_loop(lambda now: ~now.over, iterate, start)
+    return end.step, end.reduction

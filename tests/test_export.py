@@ -54,7 +54,7 @@ def test_no_wide_bits_are_cast_for_a_tpu(solver, x64):
     limits = (
         {"cons": lambda u, p: u.sum(), "ucons": 1.0} if isinstance(solver, oc.AugmentedLagrangian) else {}
     )
-    start = np.zeros(5000)  # enough for magnitudes to be coarsened
+    start = np.zeros(5000)  # too many to be joined into one small state
     problem = oc.OptimizationProblem(lambda u, p: jnp.sum(jnp.cosh(u - p)), start, start, **limits)
     traced = jax.jit(lambda p: oc.solve(problem.remake(p=p), solver).u).trace(start)
     casts = {

@@ -1,4 +1,4 @@
-"""The tricks by which an algorithm steers XLA. Only `coarsened` changes what is computed."""
+"""Conditions and loops for traced code, and the hints that steer XLA. None changes what is computed."""
 
 import functools
 import typing
@@ -17,7 +17,6 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LARGE = 1 << 12  # elements
-_COARSENED = 1 << 12  # elements, from which the memory saved is worth the conversions
 
 
 def computed_once(value: T) -> T:
@@ -61,16 +60,23 @@ def true_after(count: AnyArray) -> AnyArray:
     return count > np.iinfo(np.int32).min // 2
 
 
-def when(condition: AnyArray, change: Callable[[T], T], value: T, cheap: bool = False) -> T:
+def when(condition: AnyArray, change: Callable[[T], T], value: T) -> T:
     """`change(value)` if the condition holds, else `value`.
 
-    Unlike `lax.cond`, a loop of at most one trip copies nothing when it is skipped, and under `vmap` it is
-    still skipped if no member needs it. Among a batch's many lanes one nearly always does, so there a
-    `cheap` change, which evaluates nothing, is made in all of them and then selected.
+    Unlike `lax.cond`, a loop that runs at most once copies nothing when it is skipped, and under `vmap` it is
+    still skipped if no member needs it.
     """
-    if cheap and target().lanes:
-        return jax.tree.map(lambda new, old: jnp.where(condition, new, old), change(value), value)
     return flagged_loop(lambda value: (np.False_, change(value)), condition, value)
+
+
+def update_if(condition: AnyArray, change: Callable[[T], T], value: T) -> T:
+    """As `when`, for a change that does not evaluate the objective.
+
+    Among a batch's many lanes one nearly always needs it, so there it is made in all, and then selected.
+    """
+    if target().lanes:
+        return jax.tree.map(lambda new, old: jnp.where(condition, new, old), change(value), value)
+    return when(condition, change, value)
 
 
 def flagged_loop(change: Callable[[T], tuple[AnyArray, T]], going: AnyArray, value: T) -> T:
@@ -100,12 +106,6 @@ def stack_scalars(scalars: Sequence[AnyArray]) -> AnyArray:
     for mask, scalar in zip(np.eye(size, dtype=bool)[1:], scalars[1:], strict=True):
         vector = lax.select(mask, lax.broadcast(scalar, (size,)), vector)
     return vector
-
-
-def decided(*flags: AnyArray) -> list[AnyArray]:
-    """Booleans, computed once and together."""
-    bits = computed_once(sum(lax.select(x, np.int32(1 << i), np.int32(0)) for i, x in enumerate(flags)))
-    return [lax.ne(lax.bitwise_and(bits, np.int32(1 << i)), np.int32(0)) for i in range(len(flags))]
 
 
 def stacking_loop(going: Callable[[T], AnyArray], change: Callable[[T], T], value: T) -> T:
@@ -145,27 +145,3 @@ def by_bits(
     if not wide or target().platform not in (None, "tpu"):
         return fn(x)
     return lax.platform_dependent(x, tpu=on_tpu, default=fn)
-
-
-def coarsened(x: AnyArray) -> AnyArray:
-    """A large array of magnitudes in half the memory: the upper half of each one's bits."""
-    if x.size < _COARSENED:
-        return x
-    half = 4 * x.dtype.itemsize
-
-    def upper(x: AnyArray) -> AnyArray:
-        return (lax.bitcast_convert_type(x, np.dtype(f"int{2 * half}")) >> half).astype(f"int{half}")
-
-    return by_bits(upper, x, lambda x: lax.bitcast_convert_type(x.astype(np.float32), np.int32), half == 32)
-
-
-def restored(x: AnyArray) -> AnyArray:
-    """The inverse of `coarsened`, to a few digits."""
-    if x.dtype.kind == "f":
-        return x
-    half = 8 * x.dtype.itemsize
-
-    def whole(x: AnyArray) -> AnyArray:
-        return lax.bitcast_convert_type(x.astype(f"int{2 * half}") << half, np.dtype(f"float{2 * half}"))
-
-    return by_bits(whole, x, lambda x: lax.bitcast_convert_type(x, np.float32).astype(np.float64), half == 32)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from optcompile.base.arrays import AnyArray, PyTree, cast, real_dtype
-from optcompile.base.hints import by_bits
+from optcompile.base.hints import by_bits, computed_once
 from optcompile.base.reductions import joint_dots, largest_integer, sums_well
 
 T = TypeVar("T")
@@ -22,6 +22,8 @@ each = jax.tree.map
 # Each reduction in a program adds to the fixed cost of calling it, so the shortest are written out.
 _WRITTEN_OUT = 4
 _STREAMED = 1 << 17  # elements from which memory traffic decides the time
+_CACHED = 1 << 16  # elements of a matrix up to which it does not
+_FEW_ROWS = 32  # up to which a weighted sum of them is written out, so that XLA makes it in one pass
 
 
 def _reduced(
@@ -40,6 +42,11 @@ def total(tree: PyTree) -> AnyArray:
 def dot(a: PyTree, b: PyTree) -> AnyArray:
     """The real inner product."""
     return total(each(lambda x, y: (x.conj() * y).real if x.dtype.kind == "c" else x * y, a, b))
+
+
+def norm(tree: PyTree) -> AnyArray:
+    """The Euclidean norm."""
+    return lax.sqrt(dot(tree, tree))
 
 
 def two_dots(a: PyTree, b: PyTree, c: PyTree, d: PyTree) -> tuple[AnyArray, AnyArray]:
@@ -83,6 +90,39 @@ def anywhere(flags: PyTree) -> AnyArray:
 def select(condition: AnyArray, yes: T, no: T) -> T:
     """One of two pytrees of the same types, by a scalar condition."""
     return each(lambda a, b: a if a is b else lax.select(condition, a, b), yes, no)
+
+
+# A matrix whose rows are pytrees, as a pytree of arrays with one more leading axis
+
+
+def with_row(rows: PyTree, index: AnyArray, row: PyTree) -> PyTree:
+    """The matrix with one row replaced, in place."""
+    return computed_once(each(lambda x, new: lax.dynamic_update_index_in_dim(x, new, index, 0), rows, row))
+
+
+def rows_dot(rows: PyTree, vector: PyTree) -> AnyArray:
+    """The inner product of each row with a vector."""
+
+    def product(rows: AnyArray, x: AnyArray) -> AnyArray:
+        if rows.size > _CACHED:
+            return jnp.tensordot(rows, x, x.ndim)
+        return (rows * x).sum(tuple(range(1, rows.ndim)))  # JAX 0.12 vectorises a small sum, but not a dot
+
+    return functools.reduce(operator.add, jax.tree.leaves(each(product, rows, vector)))
+
+
+def rows_sum(weights: AnyArray, rows: PyTree) -> PyTree:
+    """The sum of the rows, each times its weight."""
+
+    def combined(rows: AnyArray) -> AnyArray:
+        if rows.size <= _CACHED or len(rows) > _FEW_ROWS:
+            return jnp.tensordot(weights, rows, 1)
+        return functools.reduce(operator.add, [weights[i] * rows[i] for i in range(len(rows))])
+
+    return each(combined, rows)
+
+
+# Structure and types
 
 
 def nodes_of(tree: PyTree, kind: type[T]) -> list[T]:

@@ -25,7 +25,7 @@ from optcompile.batch.blocks import Block, where_rows
 from optcompile.batch.programs import DONE, IDLE, RESUME, START, OneFit, plain
 from optcompile.batch.results import stacked
 from optcompile.core import ReturnCode
-from optcompile.core.codes import NEEDS_FULL
+from optcompile.core.codes import NEEDS_FALLBACK
 from optcompile.core.plan import Operands, Plan
 from optcompile.core.report import Report
 from optcompile.problem.fingerprint import equations
@@ -134,7 +134,7 @@ class Lanes:
             states, reports, made = jax.vmap(lane)(states, data, entries)
         unfinished = reports.retcode == ReturnCode.Default
         entries = jnp.where(entries == IDLE, IDLE, jnp.where(unfinished, RESUME, DONE)).astype(np.int32)
-        counted = entries == DONE, (entries == DONE) & (reports.retcode == NEEDS_FULL)
+        counted = entries == DONE, (entries == DONE) & (reports.retcode == NEEDS_FALLBACK)
         counters = Counters(*(x.sum(dtype=np.int32) for x in counted), made.max())  # type: ignore[call-arg]
         return Loose(states), LaneResults(Loose(reports), Loose(entries), counters)
 

@@ -87,7 +87,7 @@ def _start(plan: Plan, operands: Operands) -> Progress:
     loop = Loop(plan, operands)
     at = loop.origin(operands.inputs.u0)
     at = at._replace(counts=Counts(work=np.float32(0))) if plan.variable_cost else at
-    return loop.begin(at), loop.blank_history(plan.history)
+    return loop.start(at), loop.blank_history(plan.history)
 
 
 def plain(tree: PyTree) -> Leaves:

@@ -19,7 +19,7 @@ from optcompile.batch.programs import Sequence
 from optcompile.batch.results import Results, one_row, require_results
 from optcompile.batch.schedules import LaneWorker, SequenceWorker, Work, Worker
 from optcompile.core import ReturnCode
-from optcompile.core.codes import NEEDS_FULL
+from optcompile.core.codes import NEEDS_FALLBACK
 from optcompile.core.plan import Plan
 from optcompile.core.solution import Solution, Statics
 from optcompile.host.driver import Driver
@@ -63,8 +63,8 @@ class BatchJob(Job):
         require_results("solve_batch", batch.size, least)
         self.routines, self.total = Routines(mode), len(group.rows)
         self.results: Any = None
-        self.first = self.current = self._prepare(plan.leaner(), None)
-        super().__init__(type(plan.solver).__name__, group.home)
+        self.first = self.current = self._prepare(plan.before_fallback(), None)
+        super().__init__(type(plan.request.solver).__name__, group.home)
 
     def _prepare(self, plan: Plan, order: np.ndarray | None) -> _Pass:
         group, size = self.group, self.total if order is None else len(order)
@@ -115,7 +115,7 @@ class BatchJob(Job):
             before, done = self.routines.compile_time, False
             now.workers.clear()  # which frees their lanes
             self.current = self._prepare(
-                self.plan, np.flatnonzero(np.array(self.results.arrays.retcode) == NEEDS_FULL)
+                self.plan, np.flatnonzero(np.array(self.results.arrays.retcode) == NEEDS_FALLBACK)
             )
             self.paused += self.routines.compile_time - before
         if self.placement.least(int(done)):
@@ -141,7 +141,7 @@ class BatchJob(Job):
             np.full(self.batch.size, x) for x in (self.seconds, self.routines.compile_time, self.compiled)
         )
         report = self.group.pooled(results).delivered(self.group.deliver)
-        return report.solution(model, Statics.of(model, self.plan.solver), *last_stats)._reshaped(
+        return report.solution(model, Statics.of(model, self.plan.request), *last_stats)._reshaped(
             self.batch.shape
         )
 

@@ -15,7 +15,7 @@ from optcompile.batch.blocks import Block, Blocks, rows_of
 from optcompile.batch.lanes import Limits, Moves, Occupancy, exchange
 from optcompile.batch.programs import RESUME, START, Controls, plain
 from optcompile.core import ReturnCode
-from optcompile.core.codes import NEEDS_FULL
+from optcompile.core.codes import NEEDS_FALLBACK
 from optcompile.core.plan import Plan
 from optcompile.host.job import Pace
 from optcompile.xla.executable import Arguments, Buffers, Executable
@@ -46,7 +46,7 @@ class Worker:
     def __init__(self, executable: Executable, shared: Arguments, work: Work) -> None:
         self.executable, self.shared, self.work = executable, shared, work
         plan = work.plan
-        self.limit = int(plan.options.limit(plan.model, plan.solver))
+        self.limit = int(plan.request.limit(plan.model))
         self.pace: Pace | None = None if plan.variable_cost else executable.pace
         self.later = executable.layout.arguments.specs[shared.filled :]
         self.capacity = self.later[0].shape[0]
@@ -122,7 +122,7 @@ class SequenceWorker(Worker):
         self._note_pace(began, made, float(work))
         if codes[-1] == ReturnCode.Default:
             backlog.park(turns[count - 1], int(iterations[-1]), np.array(last), parked)
-        backlog.count(int((codes != ReturnCode.Default).sum()), int((codes == NEEDS_FULL).sum()))
+        backlog.count(int((codes != ReturnCode.Default).sum()), int((codes == NEEDS_FALLBACK).sum()))
         backlog.settle(iterations[codes != ReturnCode.Default], turns[count:], made, parked is not None)
         return made
 

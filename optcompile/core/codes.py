@@ -1,12 +1,12 @@
 """Why a solve ended."""
 
 import enum
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from optcompile.base.arrays import AnyArray
+from optcompile.base.arrays import int32
 
 
 class ReturnCode(enum.IntEnum):
@@ -38,8 +38,10 @@ class ReturnCode(enum.IntEnum):
         return self.name
 
 
-NEEDS_FULL = -1  # in place of a code: a lean program has met work that it leaves out. No user sees it.
-NEEDS_PATTERN = -2  # likewise: a sparse matrix has an entry that its pattern lacks
+# With these a method pauses the loop, its state unchanged, until the host has compiled another. No user sees
+# them.
+NEEDS_FALLBACK = -1  # it has met work that it leaves to its fallback
+NEEDS_PATTERN = -2  # a sparse matrix has an entry that its pattern lacks
 
 NO_MINIMUM = {
     ReturnCode.Unstable: (
@@ -82,11 +84,11 @@ MESSAGES = {
 }
 
 
-def first_code(*cases: tuple[Any, Any], otherwise: Any = ReturnCode.Default) -> AnyArray:
-    """The code of the first `(condition, code)` whose condition holds."""
+def first_code(*cases: tuple[Array, Array | int], otherwise: Array | int = ReturnCode.Default) -> Array:
+    """The code, or phase, of the first `(condition, code)` whose condition holds."""
 
-    def as_array(code: Any) -> AnyArray:
-        return np.int32(code) if isinstance(code, int) else code
+    def as_array(code: Array | int) -> Array:
+        return int32(code) if isinstance(code, int) else code
 
     result = as_array(otherwise)
     for condition, code in reversed(cases):

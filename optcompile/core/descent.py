@@ -1,232 +1,347 @@
-"""`Descent`: the trips of a solver that has gradients and only goes downhill, with the termination test's."""
+"""`Descent`: the one method of L-BFGS, BFGS, Levenberg-Marquardt and trust-region Newton.
 
-from typing import Any, ClassVar, NamedTuple
+It joins a `Search`, which proposes trial points from a model and accepts or refuses them, to the termination
+test, which gives every verdict. Each pass through the loop evaluates one point, for whichever of the two
+has its turn:
 
-import numpy as np
-from jax import lax
+    STARTING --> IDLE <--> TRYING         the search: its first trial point of an iteration, and later ones
+                  |  ^
+      small steps |  | a lower point, from which the search restarts
+                  v  |
+    HALTED, DIFFERENCING, CHECKING        the test, in `termination/gradient_test.py`, which may end the solve
+"""
 
-from optcompile.base.arrays import AnyArray, PyTree
-from optcompile.base.hints import computed_once, decided
+from typing import ClassVar, NamedTuple
+
+from jax import Array, lax
+
+from optcompile.base.arrays import FALSE, TRUE, UNLIMITED, PyTree, int32
+from optcompile.base.hints import true_after
 from optcompile.base.trees import each, select, settle
-from optcompile.core import termination, verdict
-from optcompile.core.codes import NEEDS_FULL, NO_MINIMUM, ReturnCode, first_code
-from optcompile.core.differences import MOST_UNKNOWNS
-from optcompile.core.flat import FlatSolver, blank_point
-from optcompile.core.measures import relative, tolerance
-from optcompile.core.monitor import MOST_SMALL_STEPS, Monitor, is_small
-from optcompile.core.objective import Objective
-from optcompile.core.point import (
+from optcompile.core.codes import NEEDS_FALLBACK, NEEDS_PATTERN, ReturnCode, first_code
+from optcompile.core.differences import MOST_UNKNOWNS, needs_differences
+from optcompile.core.fields import Fields
+from optcompile.core.method import (
     CHECKING,
     HALTED,
     IDLE,
     STARTING,
     TRYING,
-    Course,
-    Point,
+    Line,
+    Method,
+    Outcome,
     SolverState,
+    Traits,
+    unevaluated,
 )
-from optcompile.core.solver import is_finite, within_tolerances
-from optcompile.core.termination import Progress, Test
+from optcompile.core.objective import Objective, Point, is_finite
+from optcompile.core.problem_info import ProblemInfo
+from optcompile.core.termination import gradient_test, verdict
+from optcompile.core.termination.gradient_test import Progress, TestState
+from optcompile.core.termination.monitor import MOST_SMALL_STEPS, Monitor, is_small
+from optcompile.core.tolerances import Tolerances, relative
 
-_VOID = np.int32(-1)  # the phase of a trip that must change nothing, since the full program will repeat it
-_WORSE = 1.01  # times the value: such a trial is sure to be refused, so its model does not matter
+_DEFERRED = int32(-1)  # the phase of a pass that must change nothing, since the fallback will repeat it
+_CLEARLY_WORSE = 1.01  # times the value: such a trial is sure to be refused, so its model does not matter
+
+# The iterations after which the test runs anyway, since poor scaling may be why a model is so slow.
+_PATIENCE = 50
+_PATIENCE_PER_UNKNOWN = 5
 
 
-class Trip(NamedTuple):
-    """An evaluation. The solver ignores it, unless it is its `own` or a `restart`."""
+class Evaluated(NamedTuple):
+    """What a search makes of the objective at some unknowns."""
 
     point: Point
-    trial: Point
-    model: PyTree  # what `_evaluate` gave beside the trial
-    usable: AnyArray  # whether the trial is finite
-    relative_step: AnyArray  # from the point to the trial, relative to the unknowns' sizes
-    size: PyTree  # those
-    own: AnyArray
-    first: AnyArray  # whether it is the first trial of an iteration
-    restart: AnyArray  # at the start, or after a test
-    starting: AnyArray
-    imposed: AnyArray  # whether the restart is from the trial, and not from the point
+    model: PyTree = None  # of the objective there, if the search builds one at each point
+    needs_fallback: Array = FALSE  # whether only the search's fallback could build that model
+
+
+class Trial(NamedTuple):
+    """The evaluation of one pass. A search ignores it, unless it is `proposed` or a `restart`."""
+
+    current: Point  # the iterate, x
+    point: Point  # the trial point, x + step
+    model: PyTree  # as in `Evaluated`
+    finite: Array
+    size: PyTree  # of each unknown, against which steps are measured
+    relative_step: Array  # the largest component of the step, over that size
+    proposed: Array  # whether the search chose the point, and must accept or refuse it
+    first: Array  # whether it is the first that it has proposed in this iteration
+    restart: Array  # whether the search begins now, or goes on after a termination test
+    starting: Array  # whether it begins, so that the point is u0
+    moved: Array  # whether it restarts from the trial point, and not from the iterate
 
 
 class Acceptance(NamedTuple):
-    """What a solver makes of its own trial."""
+    """What a search makes of the point that it proposed."""
 
-    taken: AnyArray
-    over: AnyArray = np.True_  # whether the iteration is
-    stuck: AnyArray = np.False_  # whether the test should run at once
+    accepted: Array
+    over: Array = TRUE  # whether the iteration is
+    stuck: Array = FALSE  # whether the test should run at once
+    age: Array | None = None  # iterations since a restart, for a model that the test's scaling would help
+    missed: Array | None = None  # whether a sparse Jacobian had an entry that its pattern lacks
 
 
-class Prediction(NamedTuple):
-    """A solver's own Newton step. It can give the verdict, which saves the evaluations of the test."""
+class NewtonStep(NamedTuple):
+    """A search's own estimate of the Newton step. It can give the verdict without the test's evaluations."""
 
     step: verdict.Step
-    reliable: AnyArray  # whether the solver's model can stand for the Hessian
-    far: AnyArray  # whether the point may be far out along an endless valley
+    reliable: Array  # whether the search's model can stand for the Hessian
+    far: Array  # whether the point may be far out along an unbounded valley
+
+
+class Search(Fields):
+    """A model of the objective, with a line search or a trust region."""
+
+    small_steps: ClassVar[int] = 1  # in a row, after which the termination test runs
+    has_newton_step: ClassVar[bool] = False
+
+    @property
+    def traits(self) -> Traits:
+        raise NotImplementedError
+
+    @property
+    def fallback(self) -> "Search":
+        """The search that resumes this one's state, should an evaluation ask for it."""
+        return self
+
+    def blank(self, objective: Objective, u: PyTree) -> PyTree:
+        """The state before the start is evaluated."""
+        raise NotImplementedError
+
+    def propose(
+        self, objective: Objective, point: Point, state: PyTree, wanted: Array
+    ) -> tuple[PyTree, PyTree] | None:
+        """The next trial point and state, if one is `wanted`; or None to evaluate along the `Line`."""
+        return None
+
+    def evaluate(self, objective: Objective, u: PyTree, state: PyTree) -> Evaluated:
+        return Evaluated(objective.evaluate(u))
+
+    def update(
+        self, objective: Objective, trial: Trial, state: PyTree, line: Line
+    ) -> tuple[PyTree, Line, Acceptance]:
+        raise NotImplementedError
+
+    def newton_step(
+        self, objective: Objective, tolerances: Tolerances, point: Point, state: PyTree, monitor: Monitor
+    ) -> NewtonStep:
+        """Only for a search that `has_newton_step`."""
+        raise NotImplementedError
+
+    def annotated(
+        self, objective: Objective, tolerances: Tolerances, outcome: Outcome, state: PyTree, monitor: Monitor
+    ) -> Outcome:
+        """The outcome, with what the model knows of the solution."""
+        return outcome
 
 
 class _Termination(NamedTuple):
     monitor: Monitor
-    test: Test
+    test: TestState
 
 
-class Descent(FlatSolver):
-    """A subclass writes `_blank` and `_learn`. It leaves all verdicts to the termination test."""
+class Descent(Method):
+    """With a fallback, it also leaves out the termination test if its search has a Newton step."""
 
-    _messages: ClassVar = NO_MINIMUM
-    _small_steps: ClassVar[int] = 1  # in a row, after which the test runs
-    _predicts: ClassVar[bool] = False  # whether it has a `_prediction`, which makes the test rare work
+    search: Search
+    has_fallback: bool
 
-    def _blank(self, objective: Objective, u: PyTree) -> PyTree:
-        """The state before the start is evaluated."""
-        raise NotImplementedError
+    @classmethod
+    def of(cls, search: Search, problem: ProblemInfo) -> "Descent":
+        """With a fallback, if there is enough to leave to one."""
+        return cls(search, has_fallback=search.has_newton_step or problem.model.size <= MOST_UNKNOWNS)
 
-    def _aim(
-        self, objective: Objective, point: Point, state: Any, own: AnyArray
-    ) -> tuple[PyTree, Any] | None:
-        """Where to evaluate in a trip of its `own`, and the state; or None to follow the course."""
-        return None
+    @property
+    def traits(self) -> Traits:
+        return self.search.traits._replace(start_evaluates=False)
 
-    def _evaluate(self, objective: Objective, u: PyTree, state: Any) -> tuple[Point, PyTree, AnyArray]:
-        """The trial, a least-squares model there, and whether that model needs the full program."""
-        return objective.evaluate(u), None, np.False_
+    @property
+    def fallback(self) -> "Descent | None":
+        return Descent(self.search.fallback, has_fallback=False) if self.has_fallback else None
 
-    def _learn(
-        self, objective: Objective, trip: Trip, state: Any, course: Course
-    ) -> tuple[Any, Course, Acceptance]:
-        """The new state and course, and whether the trial is accepted."""
-        raise NotImplementedError
+    @property
+    def _has_test(self) -> bool:
+        return not (self.has_fallback and self.search.has_newton_step)
 
-    def _prediction(
-        self, objective: Objective, point: Point, state: Any, monitor: Monitor
-    ) -> Prediction | None:
-        """That of the solver's own Newton step, if it has one."""
-        return None
-
-    def _own_code(self, objective: Objective, state: Any) -> AnyArray:
-        """A code that is no verdict, with which the solver interrupts the loop; or `Default`."""
-        return np.int32(ReturnCode.Default)
-
-    def _has_rare_work(self, size: int) -> bool:
-        return self._predicts or size <= MOST_UNKNOWNS
-
-    def _unevaluated(self, objective: Objective, u: PyTree) -> SolverState:
-        lean = objective.replace(lean=True)
-        point = blank_point(objective, u, lambda u: self._evaluate(lean, u, self._blank(objective, u))[0])
-        state = settle(self._blank(objective, point.u), objective.dtype)
-        test = _Termination(Monitor.at(objective, point), Test.blank(objective, point.u))
-        course = termination.blank_course(objective, point.u)
-        return SolverState(point, point.value, first_code(), state, test, None, STARTING, course)
-
-    def _trip(self, objective: Objective, current: SolverState) -> SolverState:
-        point, phase, state = current.point, current.phase, current.state
-        tests = not (objective.lean and self._predicts)
-
-        # Evaluate.
-        length = lax.select(phase == IDLE, objective.dtype.type(1), current.course.length)
-        course = current.course._replace(length=length)
-        u = termination.along(point.u, course, phase)
-        if aimed := self._aim(objective, point, state, _is_own(phase)):
-            u, state = select(_is_own(phase), aimed[0], u), aimed[1]
-        trial, model, deferred = self._evaluate(objective, u, state)
-        optimality = objective.optimality(trial)
-        usable = is_finite(trial, optimality)
-        if objective.lean:
-            deferred &= trial.value <= _WORSE * point.value
-            deferred |= objective.wants_differences(trial, optimality) | (False if tests else phase >= HALTED)
-            phase = lax.select(deferred, _VOID, phase)
-
-        # Let the test, and then the solver, rule on the trial.
-        progress = Progress(current.termination.monitor, current.termination.test, course, phase)
-        if tests:
-            if known := self._prediction(objective, point, state, progress.monitor):
-                vouched = verdict.has_converged(known.step, np.True_, tolerance(objective))
-                progress = progress._replace(vouched=vouched & known.step.short & ~known.far)
-            progress = termination.advance(objective, progress, point, trial, usable)
-        own, starting = _is_own(phase), phase == STARTING
-        imposed = starting | progress.taken
-        size = progress.monitor.size(objective, point.u)
-        trip = Trip(
+    def start(self, objective: Objective, tolerances: Tolerances, u: PyTree) -> SolverState:
+        point = unevaluated(objective, u)
+        return SolverState(
             point=point,
-            trial=trial,
-            model=model,
-            usable=usable,
-            relative_step=relative(each(lax.sub, trial.u, point.u), size),
-            size=size,
-            own=own,
-            first=phase == IDLE,
-            restart=imposed | ((phase == CHECKING) & (progress.phase == IDLE)),
-            starting=starting,
-            imposed=imposed,
+            optimality=point.value,
+            code=first_code(),
+            state=settle(self.search.blank(objective, point.u), objective.dtype),
+            termination=_Termination(Monitor.at(objective, point), TestState.blank(objective, point.u)),
+            phase=STARTING,
+            line=Line.blank(objective, point.u),
         )
-        state, course, acceptance = self._learn(objective, trip, state, progress.course)
-        moved, stepped = decided(imposed | (own & acceptance.taken), own & acceptance.over)
-        new, optimality = select(moved, (trial, optimality), (point, current.optimality))
 
-        # Judge the point that this leads to.
-        monitor = progress.monitor.reaching(new)
-        prediction = self._prediction(objective, new, state, monitor)
-        counted = self._counted(objective, monitor, trip, new, optimality, prediction)
-        halted = acceptance.stuck | counted.halted
-        predicted_code = np.int32(ReturnCode.Default)
-        if prediction is None:
-            halted |= optimality == 0
-        else:
-            converged = verdict.has_converged(prediction.step, stepped & halted, tolerance(objective))
-            halted |= converged
-            # Where the solver's own model cannot decide, the test is a way forward.
-            evidence = verdict.Evidence(converged, exhausted=np.False_, reliable=prediction.reliable)
-            predicted_code = verdict.decide(evidence)
-        counted = counted._replace(small_steps=lax.select(halted, np.int32(0), counted.small_steps))
-        monitor = select(stepped, counted, monitor)
-        own_code = self._own_code(objective, state)
-        code = first_code(
-            (own_code != ReturnCode.Default, own_code),
-            (starting & ~usable, ReturnCode.InitialFailure),
-            (progress.code != ReturnCode.Default, progress.code),
-            (stepped | imposed, predicted_code),
+    def advance(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> SolverState:
+        assert current.phase is not None
+
+        # Evaluate the point that the search or the test asks for.
+        u, state, line = self._next_point(objective, current, current.phase)
+        evaluated = self.search.evaluate(objective, u, state)
+        trial_optimality = objective.optimality(evaluated.point)
+        finite = is_finite(evaluated.point, trial_optimality)
+        phase = current.phase
+        if self.has_fallback:
+            deferred = self._needs_fallback(objective, current.point, phase, evaluated, trial_optimality)
+            phase = lax.select(deferred, _DEFERRED, phase)
+
+        # Give it to the test, and then to the search. Each ignores a point that is not its concern.
+        progress = Progress(current.termination.monitor, current.termination.test, line, phase)
+        if self._has_test:
+            progress = self._tested(objective, tolerances, progress, current.point, state, evaluated, finite)
+        trial = _trial(tolerances, current.point, evaluated, finite, phase, progress)
+        state, line, acceptance = self.search.update(objective, trial, state, progress.line)
+
+        # Move to it, if either has accepted it.
+        accepted = trial.proposed & acceptance.accepted
+        if acceptance.age is not None:
+            accepted &= true_after(acceptance.age)
+        point = select(trial.moved | accepted, trial.point, current.point)
+        optimality = lax.select(trial.moved | accepted, trial_optimality, current.optimality)
+
+        # See whether the iterate has converged, or is worth a test.
+        monitor, halted, newton_code = self._monitored(
+            objective, tolerances, progress.monitor, trial, acceptance, point, optimality, state
         )
-        code = computed_once(code)
-        halted &= stepped & (code == ReturnCode.Default)
-        code = within_tolerances(objective, code, optimality)
-        phase = first_code(
-            (starting | (code != ReturnCode.Default), IDLE),
+        code = first_code(
+            (trial.starting & ~finite, ReturnCode.InitialFailure),
+            (progress.code != ReturnCode.Default, progress.code),
+            otherwise=newton_code,
+        )
+        if acceptance.missed is not None:
+            code = first_code((acceptance.missed, NEEDS_PATTERN), otherwise=code)
+        halted &= code == ReturnCode.Default
+        code = tolerances.overruled(code, optimality)
+
+        next_phase = first_code(
+            (trial.starting | (code != ReturnCode.Default), IDLE),
             (halted, HALTED),
-            (own, lax.select(acceptance.over, IDLE, TRYING)),
-            (phase == _VOID, current.phase),
+            (trial.proposed, lax.select(acceptance.over, IDLE, TRYING)),
+            (phase == _DEFERRED, current.phase),
             otherwise=progress.phase,
         )
-        if objective.lean:
-            code = first_code((deferred, NEEDS_FULL), otherwise=code)
+        if self.has_fallback:
+            code = first_code((deferred, NEEDS_FALLBACK), otherwise=code)
         return SolverState(
-            point=new,
+            point=point,
             optimality=optimality,
             code=code,
             state=state,
             termination=_Termination(monitor, progress.test),
-            phase=phase,
-            course=course,
+            phase=next_phase,
+            line=line,
         )
 
-    def _counted(
+    def result(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> Outcome:
+        monitor = current.termination.monitor
+        outcome = Outcome(point=current.point, optimality=current.optimality, flat=monitor.flat)
+        return self.search.annotated(objective, tolerances, outcome, current.state, monitor)
+
+    def _next_point(
+        self, objective: Objective, current: SolverState, phase: Array
+    ) -> tuple[PyTree, PyTree, Line]:
+        """Where to evaluate, with the search's state and the line. An iteration first tries a unit step."""
+        line = current.line._replace(
+            length=lax.select(phase == IDLE, objective.dtype.type(1), current.line.length)
+        )
+        u = gradient_test.along(current.point.u, line, phase)
+        wanted = _is_searching(phase)
+        proposal = self.search.propose(objective, current.point, current.state, wanted)
+        if proposal is None:
+            return u, current.state, line
+        proposed, state = proposal
+        return select(wanted, proposed, u), state, line
+
+    def _needs_fallback(
+        self, objective: Objective, current: Point, phase: Array, evaluated: Evaluated, optimality: Array
+    ) -> Array:
+        needed = evaluated.needs_fallback & (evaluated.point.value <= _CLEARLY_WORSE * current.value)
+        needed |= needs_differences(objective, evaluated.point, optimality)
+        return needed if self._has_test else needed | (phase >= HALTED)
+
+    def _tested(
         self,
         objective: Objective,
+        tolerances: Tolerances,
+        progress: Progress,
+        current: Point,
+        state: PyTree,
+        evaluated: Evaluated,
+        finite: Array,
+    ) -> Progress:
+        if self.search.has_newton_step:
+            newton = self.search.newton_step(objective, tolerances, current, state, progress.monitor)
+            converged = verdict.has_converged(newton.step, TRUE, tolerances.step)
+            progress = progress._replace(model_converged=converged & newton.step.short & ~newton.far)
+        return gradient_test.advance(objective, tolerances, progress, current, evaluated.point, finite)
+
+    def _monitored(
+        self,
+        objective: Objective,
+        tolerances: Tolerances,
         monitor: Monitor,
-        trip: Trip,
+        trial: Trial,
+        acceptance: Acceptance,
         point: Point,
-        optimality: AnyArray,
-        prediction: Prediction | None,
-    ) -> Monitor:
-        """The monitor after an iteration that ended at `point`, and that may have refused its trial."""
-        before = trip.point.value
-        small = is_small(objective, trip.relative_step, lax.abs(trip.trial.value - before), before)
-        if prediction is not None:
-            step = prediction.step
-            # Slopes judge a step that values cannot resolve. If they are inexact, it can climb for ever.
-            climbed = point.value - monitor.lowest > objective.eps**0.5 * lax.abs(point.value)
-            small |= climbed | (step.predicted < step.rounding + step.noise)
-        weight = MOST_SMALL_STEPS // self._small_steps
-        return monitor.counting(objective, point.value, optimality, small, weight, level=np.True_)
+        optimality: Array,
+        state: PyTree,
+    ) -> tuple[Monitor, Array, Array]:
+        """At the new iterate: the monitor, whether the test is due, and the verdict of any Newton step."""
+        iterated = trial.proposed & acceptance.over
+        monitor = monitor.reaching(point)
+        before = trial.current.value
+        small = is_small(tolerances, trial.relative_step, lax.abs(trial.point.value - before), before)
+        newton = None
+        if self.search.has_newton_step:
+            newton = self.search.newton_step(objective, tolerances, point, state, monitor)
+            # Slopes judge a step that values cannot resolve. If they are inexact, the value can rise for
+            # ever.
+            rose = point.value - monitor.lowest_value > objective.eps**0.5 * lax.abs(point.value)
+            small |= rose | (newton.step.predicted < newton.step.rounding + newton.step.noise)
+        weight = MOST_SMALL_STEPS // self.search.small_steps
+        counted = monitor.counting(objective, point.value, optimality, small, weight, may_be_idle=TRUE)
+
+        halted = acceptance.stuck | counted.halted
+        if acceptance.age is not None:
+            halted |= acceptance.age >= min(_PATIENCE + _PATIENCE_PER_UNKNOWN * objective.size, UNLIMITED)
+        code = first_code()
+        if newton is None:
+            halted |= optimality == 0
+        else:
+            converged = verdict.has_converged(newton.step, iterated & halted, tolerances.step)
+            halted |= converged
+            # Where the search's own model cannot decide, the test is a way forward.
+            evidence = verdict.Evidence(converged=converged, exhausted=FALSE, reliable=newton.reliable)
+            code = first_code((iterated | trial.moved, verdict.decide(evidence)))
+        counted = counted._replace(small_steps=lax.select(halted, int32(0), counted.small_steps))
+        return select(iterated, counted, monitor), halted & iterated, code
 
 
-def _is_own(phase: AnyArray) -> AnyArray:
+def _is_searching(phase: Array) -> Array:
     return (phase == IDLE) | (phase == TRYING)
+
+
+def _trial(
+    tolerances: Tolerances, current: Point, evaluated: Evaluated, finite: Array, phase: Array, test: Progress
+) -> Trial:
+    size = test.monitor.size(tolerances, current.u)
+    starting = phase == STARTING
+    moved = starting | test.accepted
+    return Trial(
+        current=current,
+        point=evaluated.point,
+        model=evaluated.model,
+        finite=finite,
+        size=size,
+        relative_step=relative(each(lax.sub, evaluated.point.u, current.u), size),
+        proposed=_is_searching(phase),
+        first=phase == IDLE,
+        restart=moved | ((phase == CHECKING) & (test.phase == IDLE)),
+        starting=starting,
+        moved=moved,
+    )

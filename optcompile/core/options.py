@@ -12,7 +12,7 @@ from optcompile.base import checks
 from optcompile.base.arrays import UNLIMITED
 from optcompile.base.context import is_tracer
 from optcompile.base.modes import ALWAYS, default_mode, read_mode
-from optcompile.core.solver import Solver
+from optcompile.core.method import Traits
 from optcompile.problem import Model
 
 # These act between slices, so only where the host drives the loop.
@@ -30,7 +30,7 @@ HOST_OPTIONS = (
 class Options(NamedTuple):
     """See `solve` for the meaning of each."""
 
-    maxiters: Any = None
+    maxiters: Any = None  # this and the tolerances may be traced
     epochs: int | None = None
     maxtime: float | None = None
     reltol: Any = None
@@ -45,13 +45,13 @@ class Options(NamedTuple):
     checkpoint_every: int | None = None
     compile: str = ALWAYS  # `read_options` puts the process's default in its place
 
-    def limit(self, model: Model, solver: Solver) -> Any:
+    def limit(self, model: Model, traits: Traits) -> Any:
         """The iteration at which the solve ends with `MaxIters`."""
         if self.maxiters is None and self.epochs is None and self.maxtime is None:
-            return solver._maxiters if is_tracer(solver._maxiters) else min(solver._maxiters, UNLIMITED)
-        limit, steps = UNLIMITED, model.steps_per_epoch
-        if self.epochs is not None and steps is not None:
-            limit = min(limit, self.epochs * steps)
+            return traits.maxiters if is_tracer(traits.maxiters) else min(traits.maxiters, UNLIMITED)
+        limit = UNLIMITED
+        if self.epochs is not None and model.steps_per_epoch is not None:
+            limit = min(limit, self.epochs * model.steps_per_epoch)
         if is_tracer(self.maxiters):
             return jax.numpy.minimum(self.maxiters, limit)
         return limit if self.maxiters is None else min(limit, self.maxiters)
@@ -62,9 +62,8 @@ class Options(NamedTuple):
 
     def asked(self, names: Collection[str]) -> list[str]:
         """Those of these options that ask for anything."""
-        return [
-            x for x in names if (value := getattr(self, x)) is not False and value != self._field_defaults[x]
-        ]
+        values = {name: getattr(self, name) for name in names}
+        return [name for name, x in values.items() if x is not False and x != self._field_defaults[name]]
 
     def refuse(self, names: Collection[str], reason: str) -> None:
         for name in self.asked(names):
@@ -108,9 +107,9 @@ def read_options(given: Mapping[str, Any], model: Model) -> Options:
     return options
 
 
-def warn_of_idle_tolerances(options: Options, model: Model, solver: Solver) -> None:
+def warn_of_idle_tolerances(options: Options, model: Model, traits: Traits) -> None:
     """No batch can show convergence, so tolerances act only on a solver that sees all of the data."""
-    if not model.changing or solver._sees_whole_data:
+    if not model.changing or traits.sees_whole_data:
         return
     for name in ("reltol", "abstol"):
         value = getattr(options, name)

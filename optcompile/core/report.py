@@ -1,24 +1,29 @@
 """What the loop has to tell after a slice, in the user's terms. Everything here is traced."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, flatten_real, unflatten_real
-from optcompile.base.trees import each, select
-from optcompile.core.audit import Audit, audit_plateau, audit_root
-from optcompile.core.codes import ReturnCode, first_code
+from optcompile.base.arrays import FALSE, AnyArray, Leaves, PyTree, cast, flatten_real, int32, unflatten_real
+from optcompile.base.hints import when
+from optcompile.base.trees import anywhere, each, select
+from optcompile.core.codes import NEEDS_FALLBACK, ReturnCode, first_code
 from optcompile.core.loop import Loop, LoopState
-from optcompile.core.measures import relative
+from optcompile.core.method import Outcome
+from optcompile.core.objective import Objective
 from optcompile.core.plan import Operands, Plan
-from optcompile.core.point import Outcome
 from optcompile.core.solution import History, Notes, Solution, Statics, Stats
+from optcompile.core.termination import roots, verdict
+from optcompile.core.termination.plateaus import is_plateau
+from optcompile.core.tolerances import Tolerances, relative
 from optcompile.problem import Model
 
-_ROUNDING = 16  # units in the last place within which two values of the objective are the same
+_SAME_VALUE = 16  # units in the last place within which two values of the objective are the same
 
 
 class Report(NamedTuple):
@@ -59,31 +64,37 @@ def multiplier_leaves(model: Model, multipliers: AnyArray | None) -> Leaves | No
     return None if multipliers is None else unflatten_real(model.signed(multipliers), like)
 
 
-def summarize(loop: Loop, state: LoopState, limit: AnyArray, history: History | None = None) -> Report:
-    model, coordinates = loop.plan.model, loop.objective.coordinates
-    last = jnp.maximum(state.iteration, 1) - np.int32(1)
-    outcome, code = loop.solver._finish(loop.at(last), state.solver), state.solver.code
+def whole_solve(plan: Plan, operands: Operands, limit: Array) -> Report:
+    """The loop as a plain JAX function, run to its end."""
+    loop = Loop(plan, operands)
+    state, history = loop.run(loop.start(loop.origin(operands.inputs.u0)), limit)
+    return summarize(loop, state, limit, history)
+
+
+def summarize(loop: Loop, state: LoopState, limit: Array, history: History | None = None) -> Report:
+    model = loop.plan.model
+    decode = loop.objective.coordinates.decode
+    last_iteration = jnp.maximum(state.iteration, 1) - int32(1)
+    outcome = loop.method.result(loop.objective_at(last_iteration), loop.method_tolerances, state.solver)
+    code = state.solver.code
+    tolerances = loop.tolerances
+    if outcome.reltol is not None:
+        tolerances = dataclasses.replace(tolerances, reltol=outcome.reltol)
     if state.best is not None:
-        outcome, code = _best_of(loop, outcome, state.best, code)
-    code = first_code(
-        ((code == ReturnCode.Default) & (state.iteration >= limit), ReturnCode.MaxIters), otherwise=code
+        outcome, code = _best_of(loop.objective, tolerances, outcome, state.best, code)
+    spent = (code == ReturnCode.Default) & (state.iteration >= limit)
+    audit = _audited(
+        loop, tolerances, state, outcome, first_code((spent, ReturnCode.MaxIters), otherwise=code)
     )
-    point, audit = outcome.point, _audited(loop, state, outcome, code)
-    notes = Notes(
-        differences=state.counts.differences,
-        undetermined=_undetermined(loop, outcome, audit),
-        missed=outcome.missed,
-        rootless=_as_note(audit.rootless),
-        plateau=_as_note(audit.plateau),
-    )
+    point = outcome.point
     return Report(
         retcode=audit.code,
         iterations=state.iteration,
         fevals=state.counts.fevals,
         gevals=state.counts.gevals,
-        u=coordinates.decode(point.u),
+        u=decode(point.u),
         objective=model.signed(point.value),
-        grad=None if point.grad is None else list(map(model.signed, coordinates.decode(point.grad))),
+        grad=None if point.grad is None else list(map(model.signed, decode(point.grad))),
         optimality=outcome.optimality,
         history=history,
         aux=jax.tree.leaves(point.aux),
@@ -91,24 +102,64 @@ def summarize(loop: Loop, state: LoopState, limit: AnyArray, history: History | 
         residual=jax.tree.leaves(point.residual),
         violation=outcome.violation,
         multipliers=multiplier_leaves(model, outcome.multipliers),
-        notes=notes,
+        notes=Notes(
+            differences=state.counts.differences,
+            undetermined=_undetermined(loop, outcome, audit),
+            missed=outcome.missed,
+            rootless=_as_note(audit.rootless),
+            plateau=_as_note(audit.plateau),
+        ),
     )
 
 
-def _audited(loop: Loop, state: LoopState, outcome: Outcome, code: AnyArray) -> Audit:
-    model, point = loop.plan.model, outcome.point
-    if model.changing and not loop.solver._sees_whole_data:
-        return Audit(code)
-    objective = loop.objective.replace(state=point.state)
-    objective = objective.frozen() if model.changing else objective
-    u = objective.coordinates.decode(point.u)
-    if model.seeks_root:
-        return audit_root(objective, u, state.largest, code)
+def _best_of(
+    objective: Objective, tolerances: Tolerances, last: Outcome, best: Outcome, code: Array
+) -> tuple[Outcome, Array]:
+    """The lower of two points. Convergence at the last says nothing of a better point somewhere else."""
+    value = last.point.value
+    size = each(lambda a, b: jnp.maximum(jnp.abs(a), jnp.abs(b)), last.point.u, best.point.u)
+    distance = cast(relative(each(jnp.subtract, last.point.u, best.point.u), size), objective.dtype)
+    same_value = value - best.point.value <= _SAME_VALUE * objective.eps * jnp.abs(value)
+    same_place = distance <= jnp.sqrt(tolerances.reltol)
+    elsewhere = (code == ReturnCode.Success) & ~(same_value | same_place)
+    lower = last._replace(point=best.point, optimality=best.optimality)
+    outcome = select(best.point.value < value, lower, last)
+    return outcome, first_code((elsewhere, ReturnCode.Stalled), otherwise=code)
+
+
+class _Audit(NamedTuple):
+    """The verdict, after the tests that follow any method once it has come to rest."""
+
+    code: Array
+    rootless: Array | None = None  # whether the search for a root ended at something else
+    plateau: Array | None = None
+
+
+def _audited(loop: Loop, tolerances: Tolerances, state: LoopState, outcome: Outcome, code: Array) -> _Audit:
+    model = loop.plan.model
+    if model.changing and not loop.method.traits.sees_whole_data:
+        return _Audit(code)
+    objective = loop.objective.replace(state=outcome.point.state)
+    if model.changing:
+        objective = objective.frozen()
+    u = objective.coordinates.decode(outcome.point.u)
+    if state.largest is not None:
+        code, rootless = roots.checked(objective, tolerances, u, state.largest, code)
+        return _Audit(code, rootless=rootless)
+    if outcome.flat is None:
+        return _Audit(code)
+
+    doubtful = verdict.is_at_rest(code) & anywhere(outcome.flat)
+    if loop.method.fallback is not None:
+        return _Audit(first_code((doubtful, NEEDS_FALLBACK), otherwise=code), plateau=FALSE)
     data = [] if loop.plan.sharded else [*objective.data.p, *loop.consts]  # sampling would gather them
-    return audit_plateau(objective, u, outcome, code, data)
+    real = objective.as_real()
+    x = real.coordinates.encode(u)
+    plateau = when(doubtful, lambda _: is_plateau(real, x, outcome.point.value, outcome.flat, data), FALSE)
+    return _Audit(verdict.revised(code, plateau=plateau), plateau=plateau)
 
 
-def _undetermined(loop: Loop, outcome: Outcome, audit: Audit) -> AnyArray | None:
+def _undetermined(loop: Loop, outcome: Outcome, audit: _Audit) -> Array | None:
     """For each real unknown, 1 if the message should name it. Sharded unknowns are not gathered for that."""
     if audit.plateau is None or loop.plan.sharded:
         return outcome.undetermined
@@ -118,26 +169,5 @@ def _undetermined(loop: Loop, outcome: Outcome, audit: Audit) -> AnyArray | None
     return jnp.where(audit.plateau, flatten_real(flat, real.dtype) != 0, otherwise).astype(np.int8)
 
 
-def _as_note(flag: AnyArray | None) -> AnyArray | None:
+def _as_note(flag: Array | None) -> Array | None:
     return None if flag is None else jnp.asarray(flag, np.int8)
-
-
-def whole_solve(plan: Plan, operands: Operands, limit: AnyArray) -> Report:
-    """The loop as a plain JAX function, run to its end."""
-    loop = Loop(plan, operands)
-    state, history = loop.run(loop.begin(loop.origin(operands.inputs.u0)), limit)
-    return summarize(loop, state, limit, history)
-
-
-def _best_of(loop: Loop, last: Outcome, best: Outcome, code: AnyArray) -> tuple[Outcome, AnyArray]:
-    """The lower of two points. Convergence at the last says nothing of a better point somewhere else."""
-    objective, value = loop.objective, last.point.value
-    size = each(lambda a, b: jnp.maximum(jnp.abs(a), jnp.abs(b)), last.point.u, best.point.u)
-    distance = cast(relative(each(jnp.subtract, last.point.u, best.point.u), size), objective.dtype)
-    same = (value - best.point.value <= _ROUNDING * objective.eps * jnp.abs(value)) | (
-        distance <= jnp.sqrt(objective.reltol)
-    )
-    code = first_code(((code == ReturnCode.Success) & ~same, ReturnCode.Stalled), otherwise=code)
-    return select(
-        best.point.value < value, last._replace(point=best.point, optimality=best.optimality), last
-    ), code

@@ -14,8 +14,8 @@ from optcompile.base.fits import read_index, with_leading
 from optcompile.base.ordering import order_like
 from optcompile.base.pickling import Storable
 from optcompile.core.codes import MESSAGES, MISSED_ENTRY, NO_ROOT, ROOT, ReturnCode
+from optcompile.core.plan import Request
 from optcompile.core.printing import batch_remarks, describe, on_plateau, plateau_message, remarks
-from optcompile.core.solver import Solver
 from optcompile.problem import Model
 from optcompile.problem.template import Template
 
@@ -104,10 +104,13 @@ class Statics(NamedTuple):
     state: Template | None
 
     @classmethod
-    def of(cls, model: Model, solver: Solver) -> "Statics":
+    def of(cls, model: Model, request: Request) -> "Statics":
         templates = (None if x is None or x.plain else x for x in (model.unknowns.template, model.state))
-        messages = {**solver._messages, **({ReturnCode.Success: ROOT} if model.seeks_root else {})}
-        return cls(type(solver).__name__, tuple(messages.items()), *templates)
+        messages = {
+            **request.method.traits.messages,
+            **({ReturnCode.Success: ROOT} if model.seeks_root else {}),
+        }
+        return cls(type(request.solver).__name__, tuple(messages.items()), *templates)
 
     def restore(self, name: str, tree: PyTree) -> PyTree:
         """A field with those leaves put back."""

@@ -15,6 +15,7 @@ import numpy as np
 
 from optcompile.base.arrays import AnyArray, Leaves, flatten_real, namespace, real_mask
 from optcompile.core import Objective
+from optcompile.core.differences import with_differences
 from optcompile.core.objective import by_axes
 from optcompile.fitting.constraints import ConstraintModel, NullSpace, null_space
 from optcompile.linalg.singular import singular_pairs
@@ -113,7 +114,7 @@ class QuadraticModel(NamedTuple):
 
 def linear_model(mends: bool, objective: Objective, unknowns: Leaves) -> LinearModel:
     objective, u = objective.as_vector(), flatten_real(unknowns, objective.dtype)
-    out, columns = objective.replace(mends=mends).jacobian(u)
+    out, columns = (with_differences(objective) if mends else objective).jacobian(u)
     return LinearModel(position_of(objective, u), out.value, columns, *residual_terms(objective, out))
 
 

@@ -16,7 +16,7 @@ from jax import lax
 
 from optcompile.base.arrays import AnyArray, Leaves, flatten_real
 from optcompile.core import Objective
-from optcompile.core.residual_matrix import normalized, residual_matrix, residuals_in
+from optcompile.core.differences import with_differences
 from optcompile.fitting.curvature import (
     Measured,
     held_and_on_bound,
@@ -27,6 +27,7 @@ from optcompile.fitting.curvature import (
     slack_of_squares,
 )
 from optcompile.linalg.sparse import analysed
+from optcompile.linalg.sparse_least_squares import normalized
 from optcompile.linalg.structure import Factor
 from optcompile.linalg.triangular import inverse_or_zero
 
@@ -86,10 +87,11 @@ def by_sparse_jacobian(
     mends: bool, objective: Objective, unknowns: Leaves, absolute_sigma: AnyArray
 ) -> Measured:
     """As `by_jacobian`. The covariance and the correlation are left until they are asked for."""
-    objective, u = objective.as_vector().replace(mends=mends), flatten_real(unknowns, objective.dtype)
+    objective = (with_differences(objective) if mends else objective).as_vector()
+    u = flatten_real(unknowns, objective.dtype)
     out = objective.call("value", u)
-    jacobian, missed = residual_matrix(objective, u, out)
-    ones, ridges = jnp.ones_like(residuals_in(objective, out)), _ridges(u)
+    jacobian, missed = objective.sparse_jacobian(u, out)
+    ones, ridges = jnp.ones_like(objective.residuals(out)), _ridges(u)
     counted, robust = residual_terms(objective, out)
     points, squares, factors = scatter(jnp, out.value, ones.size, counted, robust)
     held, on_bound = held_and_on_bound(jnp, position_of(objective, u))

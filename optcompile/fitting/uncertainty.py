@@ -24,7 +24,7 @@ from optcompile.base.context import is_tracer, own_precision, transforming
 from optcompile.base.fits import with_leading
 from optcompile.base.modes import read_mode
 from optcompile.batch.arguments import Batch, read_batch
-from optcompile.core.size_check import require_room
+from optcompile.core.problem_info import require_room
 from optcompile.core.solution import Solution
 from optcompile.fitting.chunks import each_fit, each_fit_in_stages
 from optcompile.fitting.constraints import ConstraintModel, constraint_model
@@ -218,7 +218,7 @@ def _of_squares(batch: Batch, sol: Solution, u: Leaves, absolute_sigma: np.ndarr
 def _sparsely(batch: Batch, u: Leaves, mends: bool, absolute_sigma: np.ndarray) -> Measured | None:
     """None if the Jacobian is dense, or if a dense one would tell more."""
     instance, model, needs = batch.instance, batch.instance.model, [RESIDUAL_MATRIX]
-    examine(instance, needs, batch.mode)
+    examine(batch.mode, instance, RESIDUAL_MATRIX)
     while structure := model.sparsity.sparse(RESIDUAL_MATRIX):
         require_room(instance, "uncertainty", "the factor of J'J", structure.numbers, _FEWER)
         measured = each_fit(functools.partial(by_sparse_jacobian, mends), needs, batch, u, absolute_sigma)

@@ -19,7 +19,7 @@ _NOISE_MARGIN = 16  # times one sample of that error
 
 
 def _values(objective: Objective, u: Leaves) -> AnyArray:
-    point = objective.replace(differentiable=False).evaluate(u)
+    point = objective.uncounted(u)
     if objective.constraint_bounds is None:
         return point.value[None]
     return jnp.stack([point.value, jnp.abs(objective.call("constraints", point.u)).sum()])
@@ -27,7 +27,7 @@ def _values(objective: Objective, u: Leaves) -> AnyArray:
 
 def _gradient_norms(objective: Objective, u: Leaves) -> AnyArray:
     """The gradient's 1-norm, and a weighted one that changes with the signs and the order of its entries."""
-    grad = flatten_real(objective.evaluate(u).grad, objective.dtype)
+    grad = flatten_real(objective.uncounted(u).grad, objective.dtype)
     weights = jnp.linspace(1, 2, grad.size, dtype=grad.dtype) * jnp.where(grad > 0, 2, 1)
     return jnp.stack([jnp.abs(grad).sum(), (weights * jnp.abs(grad)).sum()])
 

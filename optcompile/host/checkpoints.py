@@ -11,16 +11,17 @@ import numpy as np
 
 from optcompile.base.arrays import UNLIMITED, AnyArray, Leaves, PyTree, leaf_names, raw, typed, zeros_like
 from optcompile.base.context import precision
-from optcompile.core import SolverState, Wrapper
+from optcompile.core import SolverState
+from optcompile.core.method import is_nested
 from optcompile.host.archive import Archive
 from optcompile.host.checkpoint_check import CheckpointCheck
 from optcompile.host.hooks import Hook
 from optcompile.host.identity import difference, identify, outline
 from optcompile.host.interrupts import deferring_interrupts
 from optcompile.host.job import Job
-from optcompile.host.migration import migrated_identity, renamed
 from optcompile.host.session import Session
 from optcompile.host.streaming import Streaming
+from optcompile.migration import in_todays_type, migrated_identity, renamed, stored_type
 from optcompile.xla.binding import bind
 from optcompile.xla.slices import Slices
 
@@ -38,7 +39,7 @@ class Checkpointing(Hook):
         self.identity = identify(session)
         self.check = CheckpointCheck(session.instance, differentiates, options.compile)
         with precision(model.x64):
-            state = Slices(session.instance, session.solver, options).state(session.binding.loop)
+            state = Slices(session.instance, session.request).state(session.binding.loop)
         self.unknowns, shardings = model.unknowns, itertools.cycle(self.check.shardings)  # one, if joined
         u = self.unknowns.template.only(x.update(sharding=next(shardings)) for x in self.unknowns.likes)
         self.state, self.u = _by_name("state", state), _by_name("u", u)  # their types
@@ -98,18 +99,15 @@ class Checkpointing(Hook):
         identity = migrated_identity(manifest["identity"], session.instance.inputs.data.domain)
         refuse_if(what := difference(identity, self.identity), what)
         found = renamed(saved, self.state)
-        names = {
-            x: old for x, old in found.items() if x in self.state and saved[old] == outline(self.state[x])
-        }
+        types = {x: stored_type(x, self.state[x], saved[old]) for x, old in found.items() if x in self.state}
+        names = {x: found[x] for x, like in types.items() if saved[found[x]] == outline(like)}
         # The fields of our own solvers decide their state, so that can differ only after a release.
         changed = any(f"{x}.".startswith(self.stepped) for x in {*found, *self.state} - names.keys())
-        refuse_if(session.solver._foreign() and changed, "a solver whose state has another structure")
+        refuse_if(session.request.is_foreign and changed, "a solver whose state has another structure")
         refuse_if(
             iteration > session.limit, f"{iteration} iterations, more than maxiters or epochs now allow"
         )
-        arrays = self._load(
-            path, manifest["arrays"], {old: self.state[x] for x, old in names.items()} | self.u
-        )
+        arrays = self._load(path, manifest["arrays"], {old: types[x] for x, old in names.items()} | self.u)
         u = self.unknowns.join(arrays[name] for name in self.u)
         grad = [arrays[old] for x, old in names.items() if f"{x}.".startswith("state.solver.point.grad.")]
         refuse_if(what := self.check.difference(manifest, u, grad if self._holds_gradient else []), what)
@@ -118,7 +116,8 @@ class Checkpointing(Hook):
             "more epochs, or a Stream of other batches; a loader that shuffles needs a fixed seed",
         )
         state = {} if len(names) == len(self.state) else self._begun_at(u)
-        state |= {name: arrays[old] for name, old in names.items()}
+        with precision(session.instance.model.x64):
+            state |= {x: in_todays_type(arrays[old], self.state[x]) for x, old in names.items()}
         session.resume([state[name] for name in self.state], iteration, arrays.get("history"))
         self.saved = iteration
 
@@ -127,7 +126,7 @@ class Checkpointing(Hook):
         """Whether the state's point has the gradient of the problem's first batch at the saved unknowns."""
         session, model = self.session, self.session.instance.model
         indirect = model.changing or model.constrained or session.placement.sharded
-        return not (indirect or session.options.save_best or isinstance(session.solver, Wrapper))
+        return not (indirect or session.options.save_best or is_nested(session.request.method))
 
     def _load(self, path: Path, stored: list[str], likes: dict[str, Any]) -> dict[str, AnyArray]:
         spread = {name: x.sharding for name, x in likes.items() if not x.sharding.is_fully_replicated}
@@ -143,7 +142,10 @@ class Checkpointing(Hook):
         instance, placement = self.session.instance, self.session.placement
         with precision(instance.model.x64):
             u = list(map(placement.put, u, self.check.shardings)) if instance.on_device else u
-        request = instance.with_inputs(u0=u), self.session.solver, self.session.options._replace(donate=False)
+        request = (
+            instance.with_inputs(u0=u),
+            self.session.request._replace(options=self.session.options._replace(donate=False)),
+        )
         fresh = Session(*request, bind(*request))
         fresh.advance(0, 0.0, None)
         return dict(zip(self.state, fresh.binding.loop.state_leaves(fresh.state), strict=True))

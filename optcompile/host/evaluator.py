@@ -11,15 +11,16 @@ import numpy as np
 from optcompile.base.arrays import AnyArray, Leaves, PyTree, flatten_real, real_mask, unflatten_real
 from optcompile.base.modes import AUTO, NEVER, default_mode
 from optcompile.core import Objective, Solver
-from optcompile.core.host_solver import HostObjective, Vector
-from optcompile.core.measures import COARSEST_RELTOL
+from optcompile.core.host_method import HostObjective, Vector
 from optcompile.core.objective import hessian
 from optcompile.core.options import Options
+from optcompile.core.tolerances import COARSEST_RELTOL
 from optcompile.host.driver import Driver
 from optcompile.host.session import Session
 from optcompile.problem import Instance
 from optcompile.problem.model import WHOLE
 from optcompile.xla.binding import bind
+from optcompile.xla.detection import request_for
 from optcompile.xla.functions import Compiled
 
 _REFINING = 2000  # iterations at most, from a point that another solver calls a minimum
@@ -27,7 +28,7 @@ _REFINING = 2000  # iterations at most, from a point that another solver calls a
 
 def _evaluate(objective: Objective, x: AnyArray) -> tuple[AnyArray, Leaves, Leaves]:
     """The value and any gradient in one vector, then the leaves of `aux` and of the residual."""
-    point = objective.as_vector().evaluate(x)
+    point = objective.as_vector().uncounted(x)
     numbers = point.value[None] if point.grad is None else jnp.append(point.value, point.grad)
     return numbers, jax.tree.leaves(point.aux), jax.tree.leaves(point.residual)
 
@@ -105,7 +106,8 @@ class Evaluator:
             progress=False,
             compile=NEVER if self.mode == NEVER else AUTO,
         )
-        session = Session(instance, solver, options, bind(instance, solver, options))
+        request = request_for(instance, solver, options)
+        session = Session(instance, request, bind(instance, request))
         code = session.run(Driver(session, options))
         return _vector(session.unknowns), code
 

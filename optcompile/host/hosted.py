@@ -10,14 +10,14 @@ import numpy as np
 
 from optcompile.base.arrays import AnyArray, Leaves, is_key, unflatten_real
 from optcompile.base.context import precision
-from optcompile.core import Objective, ReturnCode
-from optcompile.core.audit import audit_root
+from optcompile.core import Objective, ReturnCode, Tolerances
 from optcompile.core.codes import NO_ROOT, ROOT
-from optcompile.core.host_solver import HostObjective, HostSolver, KKTResiduals, Vector
-from optcompile.core.options import Options
+from optcompile.core.host_method import HostMethod, HostObjective, KKTResiduals, Vector
+from optcompile.core.plan import Request
 from optcompile.core.report import Report, multiplier_leaves
-from optcompile.core.roots import within_abstol
 from optcompile.core.solution import History, Solution, Statics
+from optcompile.core.termination import roots
+from optcompile.core.termination.roots import within_abstol
 from optcompile.host.diagnosis import cause_of_failure
 from optcompile.host.driver import Driver
 from optcompile.host.evaluator import Evaluator
@@ -41,7 +41,7 @@ class _Best(NamedTuple):
 def _root_verdict(
     objective: Objective, u: Leaves, largest: AnyArray, code: AnyArray, reltol: AnyArray, abstol: AnyArray
 ) -> tuple[AnyArray, AnyArray]:
-    return audit_root(objective.replace(reltol=reltol, abstol=abstol), u, largest, code)[:2]
+    return roots.checked(objective, Tolerances(reltol, abstol, objective.eps), u, largest, code)
 
 
 def tested_root(
@@ -53,7 +53,7 @@ def tested_root(
     abstol: float,
     mode: str | None = None,
 ) -> tuple[int, bool]:
-    """`audit_root`, for a point that a loop on the host has found."""
+    """`roots.checked`, for a point that a loop on the host has found."""
     model = instance.model
     test, real = Compiled(instance, _root_verdict, ["value"], mode), model.real.type
     args = largest.astype(real), np.int32(code), real(reltol), real(abstol)
@@ -64,17 +64,20 @@ def tested_root(
 class HostLoop(Job):
     """The solver calls `iterated` after each iteration, and there the options take effect."""
 
-    def __init__(self, instance: Instance, solver: HostSolver, options: Options) -> None:
+    def __init__(self, instance: Instance, request: Request) -> None:
+        solver, method, options = request
+        assert isinstance(method, HostMethod)
         name = type(solver).__name__
         options.refuse(
             ("donate", "checkpoint", "checkpoint_every"),
             f"by {name}, whose state is on the host; leave it out, or use a compiled solver such as LBFGS().",
         )
-        self.instance, self.model, self.solver, self.options = instance, instance.model, solver, options
+        self.instance, self.model, self.method, self.options = instance, instance.model, method, options
+        self.request = request
         self.evaluator = Evaluator(instance, options.compile)
         self.functions = self.evaluator.objective()
-        self.program = "gradient" if "gradient" in solver._needs else "value"
-        self.limit, self.total = options.limit(self.model, solver), options.maxiters
+        self.program = "gradient" if "gradient" in method.traits.needs else "value"
+        self.limit, self.total = request.limit(self.model), options.maxiters
         self.x, self.largest = self.functions.start, np.abs(self.functions.start)
         self.fevals = self.gevals = 0
         self.history: list[tuple[float, float]] = []
@@ -91,7 +94,7 @@ class HostLoop(Job):
         return np.array(self.evaluator.call(self.program, x)[0])
 
     def residuals(self, x: Vector) -> KKTResiduals:
-        return self.solver._kkt_residuals(self.functions, x, self.largest, self.options.reltol)
+        return self.method.kkt_residuals(self.functions, x, self.largest, self.options.reltol)
 
     def run(self, driver: Driver) -> int:
         code = self.iterate(driver)
@@ -119,7 +122,7 @@ class HostLoop(Job):
                 return ReturnCode.InitialFailure
             self.attend(driver)
             with np.errstate(all="ignore"):  # a divergence is reported by its code
-                ending = self.solver._run(self.counted(), self.options.reltol, iterated)
+                ending = self.method.run(self.counted(), self.options.reltol, iterated)
             if not (np.isfinite(ending.x).all() and self.finite(ending.x)):
                 return ReturnCode.Unstable
         except _Halt as halt:
@@ -128,7 +131,7 @@ class HostLoop(Job):
         if self.best.value < self.numbers(x)[0]:
             x = self.best.x
         claim = ending._replace(x=x)
-        self.x, code, self.message = self.solver._checked(
+        self.x, code, self.message = self.method.checked(
             self.functions, claim, self.largest, self.options.reltol
         )
         return code
@@ -210,7 +213,7 @@ class HostLoop(Job):
             retcode=ReturnCode(code), iterations=self.iteration, fevals=self.fevals, gevals=self.gevals,
             u=leaves(x), grad=leaves(np.where(fixed, 0, numbers[1:])) if self.program == "gradient" else None,
         )  # fmt: skip
-        statics = Statics.of(model, self.solver)
+        statics = Statics.of(model, self.request)
         if self.message is not None:
             statics = statics._replace(messages=((report.retcode, self.message),))
         programs = self.evaluator.programs.values()

@@ -4,9 +4,10 @@ import time
 import weakref
 from typing import Any, NamedTuple
 
-from optcompile.core import ReturnCode, Solver
-from optcompile.core.host_solver import HostSolver
-from optcompile.core.options import HOST_OPTIONS, Options
+from optcompile.core import ReturnCode
+from optcompile.core.host_method import HostMethod
+from optcompile.core.options import HOST_OPTIONS
+from optcompile.core.plan import Request
 from optcompile.core.solution import Solution, Statics
 from optcompile.host.checkpoints import Checkpointing
 from optcompile.host.driver import Driver
@@ -37,28 +38,27 @@ class Launcher:
     It does once what each of those solves would repeat, and holds neither a problem nor its model.
     """
 
-    def __init__(
-        self, instance: Instance, solver: Solver, options: Options, binding: Binding | None = None
-    ) -> None:
-        self.solver, self.options = solver, options
+    def __init__(self, instance: Instance, request: Request, binding: Binding | None = None) -> None:
+        self.request = request
+        self.options = options = request.options
         check_start(instance)
-        if not (isinstance(solver, HostSolver) or (binding and binding.fits(instance))):
-            binding = bind(instance, solver, options)
+        if not (isinstance(request.method, HostMethod) or (binding and binding.fits(instance))):
+            binding = bind(instance, request)
         self.binding = binding
-        self.statics, self.limit = Statics.of(instance.model, solver), options.limit(instance.model, solver)
+        self.statics, self.limit = Statics.of(instance.model, request), request.limit(instance.model)
         attended = options.history or options.asked(HOST_OPTIONS) or instance.model.streamed
         self.short = binding if binding and not (attended or binding.start or binding.variable_cost) else None
         self._first: _FirstCall | None = None
         self._last: tuple[Any, Arguments | None] = lambda: None, None  # an instance, weakly; its arguments
 
     def driver(self, problem: OptimizationProblem, instance: Instance) -> Driver:
-        if isinstance(self.solver, HostSolver):
-            return Driver(HostLoop(instance, self.solver, self.options), self.options)
+        if isinstance(self.request.method, HostMethod):
+            return Driver(HostLoop(instance, self.request), self.options)
         assert self.binding is not None
         if not self.binding.fits(instance):  # its sparsity pattern has grown
-            self.binding, self._first = bind(instance, self.solver, self.options), None
+            self.binding, self._first = bind(instance, self.request), None
             self.short = self.binding if self.short and not self.binding.start else None
-        session = Session(instance, self.solver, self.options, self.binding)
+        session = Session(instance, self.request, self.binding)
         streams = [Streaming(session, problem, x) for x in instance.sources if isinstance(x, Stream)]
         saving = [] if self.options.checkpoint is None else [Checkpointing(session, *streams)]
         return Driver(session, self.options, streams, saving)

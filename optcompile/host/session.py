@@ -11,9 +11,8 @@ import numpy as np
 
 from optcompile.base.arrays import UNLIMITED, AnyArray, Leaves, zeros_like
 from optcompile.base.context import precision
-from optcompile.core import Solver
-from optcompile.core.codes import NEEDS_FULL, NEEDS_PATTERN, ReturnCode
-from optcompile.core.options import Options
+from optcompile.core.codes import NEEDS_FALLBACK, NEEDS_PATTERN, ReturnCode
+from optcompile.core.plan import Request
 from optcompile.core.solution import History, Solution, Statics
 from optcompile.host.diagnosis import cause_of_failure
 from optcompile.host.job import Job, Pace
@@ -22,7 +21,7 @@ from optcompile.interpreter import WorkLimitError
 from optcompile.problem import Instance
 from optcompile.problem.blackbox import BlackBox
 from optcompile.xla.binding import Binding, bind
-from optcompile.xla.detection import examine_again
+from optcompile.xla.detection import examine_again, request_for
 from optcompile.xla.executable import Arguments, Buffers, Executable, Outputs
 from optcompile.xla.placement import copied
 from optcompile.xla.slices import HISTORY_BUFFER, REFRESH, RESUME, START, Controls, work_level
@@ -49,8 +48,10 @@ class Session(Job):
     full = False  # whether the lean program has handed over to the full one
     staged = False  # whether the solver may have moved on to a stage with another pace
 
-    def __init__(self, instance: Instance, solver: Solver, options: Options, binding: Binding) -> None:
-        self.solver, self.options, self.u0 = solver, options, instance.inputs.u0
+    def __init__(self, instance: Instance, request: Request, binding: Binding) -> None:
+        self.request, self.u0 = request, instance.inputs.u0
+        self.solver, self.options = request.solver, request.options
+        options = request.options
         check_start(instance)
         self.binding = binding
         self.copies: dict[int, AnyArray] = {}  # what the loop reads of a donated `u0` must outlive it
@@ -59,8 +60,8 @@ class Session(Job):
             self.copies = {id(x): copied(x) for x in binding.arrays(instance) if id(x) in donated}
         self.instance, self.arguments = instance, binding.arguments(instance, self.copies)
         self.pending = binding  # for the next slice; the last report still belongs to `binding`
-        self.statics, self.compile_time = Statics.of(instance.model, solver), binding.take_compile_time()
-        self.limit: int = options.limit(instance.model, solver)
+        self.statics, self.compile_time = Statics.of(instance.model, request), binding.take_compile_time()
+        self.limit: int = request.limit(instance.model)
         self.total = self.limit if self.limit < UNLIMITED and (options.maxiters or options.epochs) else None
         self.history: list[np.ndarray] | None = [] if options.history else None
         self._borrow_pace()
@@ -131,7 +132,7 @@ class Session(Job):
         binding = self.binding
         if getattr(binding, name) is None:
             with self._building():
-                binding.make(name, self.instance, self.solver, self.options)
+                binding.make(name, self.instance, self.request)
         executable = getattr(binding, name)
         try:
             results = executable.run(state, arguments)
@@ -161,7 +162,7 @@ class Session(Job):
     def _note(self, outputs: Outputs, began: float, controls: Controls) -> None:
         """`began` is in the solve's own `seconds`."""
         before, (report, work) = self.iteration, outputs.layout.places
-        if outputs.integer(report.retcode) == NEEDS_FULL and not self._raised:
+        if outputs.integer(report.retcode) == NEEDS_FALLBACK and not self._raised:
             self._record(outputs, before)
             self.full, before = True, outputs.integer(report.iterations)
             began = self.seconds
@@ -185,13 +186,15 @@ class Session(Job):
 
     def _widen_patterns(self) -> None:
         """Go on with a program that has the entries which the last slice missed."""
-        instance, needs = self.instance, self.solver._needs
+        instance, needs = self.instance, self.request.method.traits.needs
         u = self.unknowns
         with self._building():
             found = not self.binding.fits(instance) or examine_again(instance, needs, u, self.options.compile)
         self.code = ReturnCode.Default if found else ReturnCode.Stalled
         if found:
-            self.solver._check(instance)
+            request_for(
+                instance, self.solver, self.options
+            )  # which refuses a factor that has outgrown the memory
             self.rebind(*self.prepare(instance))
 
     def _enter(self) -> None:
@@ -242,7 +245,7 @@ class Session(Job):
         """What `rebind` takes, for other data. It may compile, unless the given binding fits them."""
         if binding is None or not binding.fits(instance):
             with self._building():
-                binding = bind(instance, self.solver, self.options)
+                binding = bind(instance, self.request)
             self.compile_time += binding.take_compile_time()
         return instance, binding, binding.arguments(instance, self.copies)
 

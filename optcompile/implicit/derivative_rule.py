@@ -72,7 +72,7 @@ def _report_tangents(
     model = plan.model
     every = inexact_leaves(args), jax.tree.leaves(changes)
     real = report.objective.dtype
-    whole = model.changing and plan.solver._sees_whole_data
+    whole = model.changing and plan.method.traits.sees_whole_data
     # No batch shows convergence, and a `state` depends on the path taken, so neither has a derivative.
     if model.state is not None or (model.changing and not whole):
         return _complete(report, {}, _undefined_link(real, *every), np.False_)

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from optcompile.base.arrays import AnyArray
 from optcompile.core import Objective
-from optcompile.core.residual_matrix import residual_matrix
 from optcompile.linalg.structure import Factor, Linear
 from optcompile.linalg.symmetric import Preconditioner
 from optcompile.problem.model import Model
@@ -50,7 +49,7 @@ def sparse_preconditioner(objective: Objective, x: AnyArray, live: AnyArray) -> 
         """`J'J`, which is the Hessian but for the residuals' own curvature."""
         structure, out = objective.sparse_residuals, objective.call("value", x)
         assert structure is not None
-        jacobian = residual_matrix(objective, x, out)[0].scaled(columns=scale * live)
+        jacobian = objective.sparse_jacobian(x, out)[0].scaled(columns=scale * live)
         ones = jnp.ones(structure.shape[0], x.dtype)
         weights = objective.weighted(out, ones, x.dtype.type(1))[0]
         factor = structure.factorize(jacobian, weights**2, ridge(live))

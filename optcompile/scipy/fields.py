@@ -10,7 +10,7 @@ from scipy import sparse
 from scipy.optimize import OptimizeResult, OptimizeWarning
 
 from optcompile.core import ReturnCode, Solver
-from optcompile.core.host_solver import HostObjective
+from optcompile.core.host_method import HostObjective
 from optcompile.core.solution import Solution
 from optcompile.host.evaluator import Evaluator
 from optcompile.problem import OptimizationProblem, instance_of

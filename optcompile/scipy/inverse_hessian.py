@@ -8,7 +8,7 @@ import numpy as np
 from scipy.optimize import LbfgsInvHessProduct
 from scipy.sparse.linalg import LinearOperator
 
-from optcompile.core.host_solver import HostObjective
+from optcompile.core.host_method import HostObjective
 
 _EPS = np.finfo(float).eps
 

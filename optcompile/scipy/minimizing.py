@@ -15,8 +15,7 @@ from optcompile.problem import OptimizationProblem, instance_of
 from optcompile.scipy import counterparts, fields
 from optcompile.scipy.lifting import BY_SCIPY, BY_SCIPY_COMPILED, NOT_COMPILED, by_scipy, check_context, why
 from optcompile.scipy.statement import Statement, read_bounds, read_constraints, read_start
-from optcompile.solvers import SciPy
-from optcompile.solvers.host_scipy import METHODS, methods_with, spelt
+from optcompile.solvers.host_scipy import METHODS, SciPyLoop, methods_with, spelt
 
 _DIFFERENCES = {"eps", "finite_diff_rel_step"}
 _GROSS_ERROR = 0.05  # SciPy's loop is contradicted where no minimum is within this fraction
@@ -126,19 +125,19 @@ def _minimize(
 def _run_on_host(
     method: str, problem: OptimizationProblem, differenced: bool, **arguments: Any
 ) -> OptimizeResult:
-    solver, objective = SciPy(method), Evaluator(instance_of(problem)).objective()
-    solver._check_room(problem.u0.size)
+    solver, objective = SciPyLoop(method), Evaluator(instance_of(problem)).objective()
+    solver.check_room(problem.u0.size)
     groups, start = [], 0
     for part in instance_of(problem).model.constraints or ():
         groups.append(slice(start, start := start + part.size))
-    result = solver._minimize(objective, groups, differenced, **arguments)
+    result = solver.minimize(objective, groups, differenced, **arguments)
     result.update(x=objective.project(result.x), solver=BY_SCIPY_COMPILED)
     if result.get("status") == fields.status(method, ReturnCode.Terminated):  # COBYQA calls that a success
         result.success = False
     if result.success and not differenced:
         stated = [arguments["tol"], *(y for x, y in arguments["options"].items() if x.endswith("tol"))]
         reltol = max([_GROSS_ERROR, *(math.sqrt(value) for value in stated if value and value > 0)])
-        verdict = solver._checked(objective, solver._claim(result), np.abs(objective.start), reltol)
+        verdict = solver.checked(objective, solver.claim(result), np.abs(objective.start), reltol)
         if verdict.code != ReturnCode.Success:
             result.update(success=False, status=fields.CONTRADICTED, message=verdict.message)
     return result

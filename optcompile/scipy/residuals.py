@@ -13,7 +13,7 @@ from scipy.sparse import csr_array, csr_matrix, isspmatrix
 from optcompile import solvers
 from optcompile.base.arrays import AnyArray
 from optcompile.core import Objective, ReturnCode
-from optcompile.core.residual_matrix import residual_matrix
+from optcompile.core.differences import with_differences
 from optcompile.core.solution import Solution
 from optcompile.differentiating import derivatives
 from optcompile.host.hooks import solution_in
@@ -173,10 +173,10 @@ def _sparse_jacobian(problem: LeastSquaresProblem, x: np.ndarray, like: Any) -> 
 
 
 def _weighted_entries(objective: Objective, u: list[AnyArray]) -> AnyArray:
-    objective = objective.as_vector().replace(mends=True)
+    objective = with_differences(objective.as_vector())
     out = objective.call("value", u[0])
     weights = objective.weighted(out, jnp.ones_like(out.residual), objective.dtype.type(EPS))[0]
-    return residual_matrix(objective, u[0], out)[0].scaled(rows=weights).entries  # type: ignore[attr-defined]
+    return objective.sparse_jacobian(u[0], out)[0].scaled(rows=weights).entries  # type: ignore[attr-defined]
 
 
 def compiled_residuals(problem: LeastSquaresProblem) -> Callable[[Any], np.ndarray]:

@@ -6,9 +6,8 @@ import jax
 
 from optcompile.base.arrays import AnyArray, Leaves
 from optcompile.base.context import precision
-from optcompile.core import Solver
 from optcompile.core.fields import is_constant
-from optcompile.core.options import Options
+from optcompile.core.plan import Request
 from optcompile.problem import Instance
 from optcompile.xla.builder import Computation, build
 from optcompile.xla.cache import Cache, ambient
@@ -32,12 +31,12 @@ class Binding:
         compile_time: The seconds that making it spent compiling, until a solve has taken them.
     """
 
-    def __init__(self, instance: Instance, solver: Solver, options: Options) -> None:
-        self.needs, self.compile_time = solver._needs, 0.0
+    def __init__(self, instance: Instance, request: Request) -> None:
+        self.needs, self.compile_time = request.method.traits.needs, 0.0
         self.signature = instance.signature(self.needs)
-        mode = options.compile
+        mode = request.options.compile
         with precision(instance.model.x64):
-            slices = Slices(instance, solver, options)
+            slices = Slices(instance, request)
             self.start = self._build(slices.start(), mode) if slices.large else None
             self.loop = self._build(slices.slice(self.start), mode)
             if self.start is None and not self.loop.layout.small:
@@ -75,12 +74,12 @@ class Binding:
         arrays = self.arrays(instance)
         return self.loop.prepare([copies.get(id(x), x) for x in arrays] if copies else arrays, self.settings)
 
-    def make(self, name: str, instance: Instance, solver: Solver, options: Options) -> None:
+    def make(self, name: str, instance: Instance, request: Request) -> None:
         """Build `refresh` or `full`."""
         with precision(instance.model.x64):
-            slices = Slices(instance, solver, options, full=name == "full")
+            slices = Slices(instance, request, fallback=name == "full")
             computation = slices.slice(self.start) if name == "full" else slices.refresh(self.start)
-            setattr(self, name, self._build(computation, options.compile))
+            setattr(self, name, self._build(computation, request.options.compile))
 
     def compile(self, name: str, interpreted: Executable) -> None:
         """Put the compiled executable in the place of an interpreted one that has given way."""
@@ -89,16 +88,23 @@ class Binding:
         setattr(self, name, executable)
 
 
-def bind(instance: Instance, solver: Solver, options: Options) -> Binding:
+def bind(instance: Instance, request: Request) -> Binding:
     """The binding, which is made anew for each solve only if the solver may have changed."""
+    solver, _, options = request
     chosen = options.reltol, options.abstol, options.history, options.save_best, options.donate
-    key: Hashable = instance.signature(solver._needs), solver, chosen, options.compile, ambient()
+    key: Hashable = (
+        instance.signature(request.method.traits.needs),
+        solver,
+        chosen,
+        request.options.compile,
+        ambient(),
+    )
     try:
         binding = _bindings.get(key)
     except TypeError:  # an array as a field or an option
-        return Binding(instance, solver, options)
+        return Binding(instance, request)
     if binding is None:
-        binding = Binding(instance, solver, options)
+        binding = Binding(instance, request)
         if is_constant(solver):
             _bindings.put(key, binding)
     return binding

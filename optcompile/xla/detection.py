@@ -10,12 +10,14 @@ import numpy as np
 
 from optcompile.base.arrays import AnyArray, Leaves, flatten_real, is_inexact, is_key, unflatten_real
 from optcompile.base.context import is_tracer, precision
-from optcompile.core import Objective
+from optcompile.core import Objective, ProblemInfo, Solver
+from optcompile.core.options import Options
+from optcompile.core.plan import Request
+from optcompile.core.solver import method_of
 from optcompile.linalg.dense import Dense
 from optcompile.linalg.detection import PROBES, detect
 from optcompile.linalg.sparse import analysed
 from optcompile.problem import Inputs, Instance
-from optcompile.problem.model import WHOLE
 from optcompile.problem.sparsity import KKT, MATRICES, RESIDUAL_MATRIX
 from optcompile.xla.functions import Compiled
 
@@ -28,17 +30,19 @@ _PRODUCTS = {
 _PERTURBATION = 1e-2  # relative; it moves the point off the zeros and symmetries of a start
 
 
-def examine(instance: Instance, needs: Collection[str], mode: str) -> None:
-    """Find the structure of each matrix among a solver's `needs`, unless that has been done."""
+def request_for(instance: Instance, solver: Solver, options: Options) -> Request:
+    """Let the solver refuse the problem or choose its method, for which it may ask for a pattern."""
+    problem = ProblemInfo(instance, functools.partial(examine, options.compile))
+    return Request(solver=solver, method=method_of(solver, problem), options=options)
+
+
+def examine(mode: str, instance: Instance, name: str) -> None:
+    """Find the structure of one of the `MATRICES`, unless that has been done or would not pay."""
     model = instance.model
-    for need in needs:
-        name = need.removeprefix(WHOLE)
-        if name not in MATRICES or name in model.sparsity.structures:
-            continue
-        if name == RESIDUAL_MATRIX and (model.loss is None or model.given("jac")):
-            continue
-        if model.sparsity.given is not None or (model.size >= _DETECTED_FROM[name] and not model.blackboxes):
-            _learn(instance, name, instance.inputs.u0, mode, again=False)
+    if name in model.sparsity.structures or (name == RESIDUAL_MATRIX and model.given("jac")):
+        return
+    if model.sparsity.given is not None or (model.size >= _DETECTED_FROM[name] and not model.blackboxes):
+        _learn(instance, name, instance.inputs.u0, mode, again=False)
 
 
 def examine_again(instance: Instance, needs: Collection[str], u: Leaves, mode: str) -> bool:
@@ -48,7 +52,7 @@ def examine_again(instance: Instance, needs: Collection[str], u: Leaves, mode: s
 
 
 def _learn(instance: Instance, name: str, u: Leaves, mode: str, again: bool) -> bool:
-    model = instance.model.on_whole_data() if instance.model.feeds else instance.model
+    model = instance.model
     sparsity, size, generator = model.sparsity, model.size, np.random.default_rng(0)
     rows = model.constraint_count if name == KKT else model.residual_count
     inputs = jax.tree.map(_concrete, instance.inputs._replace(u0=u))

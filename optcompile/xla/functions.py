@@ -109,5 +109,5 @@ class Compiled:
     def apply(self, consts: Leaves, inputs: Inputs, u: PyTree, args: PyTree) -> PyTree:
         """In a trace, with arrays in the place of the `operands`."""
         objective = Objective.of(self.instance.model, self._functions.bound(consts), inputs._replace(u0=u))
-        objective, whole = objective.replace(counted=False), any(x.startswith(WHOLE) for x in self.names)
+        whole = any(x.startswith(WHOLE) for x in self.names)
         return self.fn(objective.frozen() if whole else objective, u, *args)

@@ -18,10 +18,9 @@ from jax import lax
 from optcompile.base.arrays import AnyArray, Leaves, spec
 from optcompile.base.context import tracing
 from optcompile.base.trees import select
-from optcompile.core import Solver
 from optcompile.core.loop import Loop, LoopState
-from optcompile.core.options import Options
-from optcompile.core.plan import Operands, Plan
+from optcompile.core.method import complete, is_nested
+from optcompile.core.plan import Operands, Plan, Request
 from optcompile.core.report import Report, summarize
 from optcompile.problem import Instance
 from optcompile.xla.builder import Computation, Loose, is_small
@@ -58,18 +57,22 @@ class SliceResults(NamedTuple):
 class Slices:
     """The computations of a problem with a solver and options. Use it under the problem's precision.
 
-    Unless they are `full`, they may leave out rare work. Both kinds have the same arguments and state.
+    Those of a method and of its `fallback` have the same arguments and state.
 
     Attributes:
         operands: Their `u0` is empty if the state is sure to be large, unless unknowns are fixed there.
     """
 
-    def __init__(self, instance: Instance, solver: Solver, options: Options, full: bool = False) -> None:
-        plan = Plan(instance.model, solver, options, HISTORY_BUFFER + 1 if options.history else 0)
+    def __init__(self, instance: Instance, request: Request, fallback: bool = False) -> None:
+        options = request.options
+        plan = Plan(
+            instance.model, request, complete(request.method), HISTORY_BUFFER + 1 if options.history else 0
+        )
         operands, self.u0 = plan.operands(instance.inputs), instance.inputs.u0
         placement = Placement.of(arrays := jax.tree.leaves(operands))
-        plan = dataclasses.replace(plan, sharded=True) if placement.sharded else plan
-        self.plan = (plan if full else plan.leaner()).redetecting()
+        plan = plan if fallback or placement.sharded else plan.before_fallback()
+        redetects = plan.sparse and not is_nested(plan.method)  # an outer method would not pass the pause on
+        self.plan = dataclasses.replace(plan, sharded=placement.sharded, redetects=redetects)
         self.large = not is_small(self.u0, placement)
         on_host = not (
             instance.on_device or instance.sources or any(isinstance(x, jax.Array) for x in arrays)
@@ -108,7 +111,7 @@ class Slices:
     def refresh(self, start: Executable | None) -> Computation:
         def refresh(old: LoopState, _: Controls, operands: Operands) -> tuple[LoopState, None]:
             loop = Loop(self.plan, operands)
-            return loop.carry_over(self._begin(operands, loop.position(old)), old), None
+            return loop.restart(self._begin(operands, loop.position(old)), old), None
 
         return self._computation("refresh", refresh, functools.partial(self.state, start))
 
@@ -122,7 +125,7 @@ class Slices:
     def _begin(self) -> Any:
         """Jitted so that it is traced once, both to learn the state's shapes and to run."""
         plan = self.plan
-        return jax.jit(lambda operands, position: Loop(plan, operands).begin(position))
+        return jax.jit(lambda operands, position: Loop(plan, operands).start(position))
 
     def _start(self, u0: Leaves, operands: Operands) -> LoopState:
         return self._begin(operands, Loop(self.plan, operands).origin(u0))
@@ -136,10 +139,10 @@ class Slices:
             """Start, or go on with changed data: both from one call of the objective."""
             fresh = controls.entry == START
             new = self._begin(operands, select(fresh, loop.origin(operands.inputs.u0), loop.position(old)))
-            return select(fresh, new, loop.carry_over(new, old))
+            return select(fresh, new, loop.restart(new, old))
 
         if is_small(old, self.placement):
-            resuming, cheap = controls.entry == RESUME, self.plan.solver._begins_unevaluated
+            resuming, cheap = controls.entry == RESUME, not self.plan.method.traits.start_evaluates
             state = select(resuming, old, opened()) if cheap else lax.cond(resuming, lambda: old, opened)
         before = state.with_work(np.float32(0) if self.plan.variable_cost else None)
         state, history = loop.run(before, controls.pause, work_at(controls.work), staged=True)

@@ -18,7 +18,7 @@ from optcompile.base.arrays import AnyArray
 from optcompile.base.hashing import jitter
 from optcompile.base.trees import dot, inf_norm
 from optcompile.core import Objective
-from optcompile.core.measures import relative
+from optcompile.core.tolerances import relative
 from optcompile.solvers.parts.newton_system import Factorised, System, flattest_direction
 
 RAYS = 2  # from a stationary point: one each way

@@ -1,6 +1,6 @@
 """`DirectSearch`: the flat loop of `NelderMead` and `CMAES`, which only compare values."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,37 @@ from optcompile.base.arrays import AnyArray, PyTree
 from optcompile.base.hashing import jitter
 from optcompile.base.hints import when
 from optcompile.base.trees import each, inf_norm, select, settle
-from optcompile.core import Objective, Point, ReturnCode, first_code
+from optcompile.core import (
+    Method,
+    Objective,
+    Outcome,
+    Point,
+    ReturnCode,
+    SolverState,
+    Tolerances,
+    Traits,
+    first_code,
+)
 from optcompile.core.codes import NO_MINIMUM
-from optcompile.core.coordinates import Form
-from optcompile.core.flat import FlatSolver, blank_point
-from optcompile.core.measures import runaway
-from optcompile.core.point import CHECKING, IDLE, STARTING, TRYING, Outcome, SolverState
-from optcompile.core.solver import within_tolerances
+from optcompile.core.fields import Fields
+from optcompile.core.method import CHECKING, IDLE, STARTING, TRYING, unevaluated
+from optcompile.core.tolerances import is_near_overflow
 from optcompile.solvers.parts import restart_test
 from optcompile.solvers.parts.box_transform import fold, margins, unfold
 from optcompile.solvers.parts.restart_test import RestartTest, Spread
+
+_MESSAGES = {
+    ReturnCode.Success: "Converged: a second search, begun beside this point, found the same minimum.",
+    ReturnCode.Stalled: (
+        "Could not lower the objective, nor confirm a minimum: it is flat here, or restarts ended "
+        "elsewhere, as redundant unknowns, noise or a sharp crease make them. Try another start."
+    ),
+    **NO_MINIMUM,
+    ReturnCode.InitialFailure: (
+        "The objective is not finite at the start, u0. Look for NaN or infinity in the data, or start "
+        "elsewhere."
+    ),
+}
 
 
 class DirectState(NamedTuple):
@@ -28,62 +49,57 @@ class DirectState(NamedTuple):
     margin: AnyArray  # of the box transform
 
 
-class DirectSearch(FlatSolver):
-    """A subclass moves a simplex or a population through all of space, which is folded into the box."""
+class Strategy(Fields):
+    """Moves a simplex or a population through all of space, which `DirectSearch` folds into the box."""
 
-    _form: ClassVar[Form] = "vector"
-    _needs: ClassVar[frozenset[str]] = frozenset({"value"})
-    _messages: ClassVar = {
-        ReturnCode.Success: "Converged: a second search, begun beside this point, found the same minimum.",
-        ReturnCode.Stalled: (
-            "Could not lower the objective, nor confirm a minimum: it is flat here, or restarts ended "
-            "elsewhere, as redundant unknowns, noise or a sharp crease make them. Try another start."
-        ),
-        **NO_MINIMUM,
-        ReturnCode.InitialFailure: (
-            "The objective is not finite at the start, u0. Look for NaN or infinity in the data, or start "
-            "elsewhere."
-        ),
-    }
-
-    def _has_rare_work(self, size: int) -> bool:
-        return True  # the probes of a plateau
-
-    def _first_steps(self, objective: Objective, u: AnyArray) -> AnyArray:
+    def first_steps(self, objective: Objective, u: AnyArray) -> AnyArray:
         """How far the first run looks along each axis."""
         raise NotImplementedError
 
-    def _guessed(self, objective: Objective) -> AnyArray:
+    def guessed(self, objective: Objective) -> AnyArray:
         """Which of those steps follow only the size of the unknowns, and may leave a narrow basin."""
         return np.True_
 
-    def _spawn(self, centre: AnyArray, steps: AnyArray, restarts: AnyArray) -> PyTree:
+    def spawn(self, centre: AnyArray, steps: AnyArray, restarts: AnyArray) -> PyTree:
         """A search that has yet to evaluate anything."""
         raise NotImplementedError
 
-    def _is_new(self, search: Any) -> AnyArray:
+    def is_new(self, search: Any) -> AnyArray:
         """Whether a search has yet to evaluate anything."""
         raise NotImplementedError
 
-    def _respawn(self, old: Any, new: Any) -> PyTree:
+    def respawn(self, old: Any, new: Any) -> PyTree:
         """The search `new`, in place of one that has yet to evaluate anything."""
         return new
 
-    def _ask(self, objective: Objective, search: Any) -> tuple[AnyArray, PyTree]:
+    def ask(self, objective: Objective, search: Any) -> tuple[AnyArray, PyTree]:
         """The points of the next trip, in rows, and what `_tell` needs to know of them."""
         raise NotImplementedError
 
-    def _tell(self, objective: Objective, search: Any, asked: Any, values: AnyArray) -> tuple[Any, AnyArray]:
+    def tell(self, objective: Objective, search: Any, asked: Any, values: AnyArray) -> tuple[Any, AnyArray]:
         """The new search, and whether its iteration is over. No value is NaN."""
         raise NotImplementedError
 
-    def _spread(self, objective: Objective, search: Any, values: AnyArray) -> Spread:
+    def spread(self, objective: Objective, search: Any, values: AnyArray) -> Spread:
         """After an iteration, whose last trip gave these values."""
         raise NotImplementedError
 
-    def _patience(self, objective: Objective) -> int:
+    def patience(self, objective: Objective) -> int:
         """The iterations without progress that end a run."""
         raise NotImplementedError
+
+
+class DirectSearch(Method):
+    strategy: Strategy
+    has_fallback: bool = True  # for the probes of a plateau
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(needs=frozenset({"value"}), form="vector", messages=_MESSAGES, start_evaluates=False)
+
+    @property
+    def fallback(self) -> "DirectSearch | None":
+        return DirectSearch(self.strategy, has_fallback=False) if self.has_fallback else None
 
     def _run_from(
         self, objective: Objective, u: AnyArray, steps: AnyArray, restarts: AnyArray
@@ -94,27 +110,29 @@ class DirectSearch(FlatSolver):
         margin = margins(objective, steps)
         aside = jnp.where(restarts > 0, steps * jitter(steps, restarts), 0)
         steps = jnp.where(aside < 0, -steps, steps)
-        return DirectState(self._spawn(unfold(objective, margin, u) + aside, steps, restarts), margin)
+        return DirectState(self.strategy.spawn(unfold(objective, margin, u) + aside, steps, restarts), margin)
 
-    def _unevaluated(self, objective: Objective, u: AnyArray) -> SolverState:
-        point = blank_point(objective, u, objective.evaluate)
+    def start(self, objective: Objective, tolerances: Tolerances, u: AnyArray) -> SolverState:
+        point = unevaluated(objective, u)
         u, real = point.u, objective.dtype.type
-        steps = self._first_steps(objective, u)
+        steps = self.strategy.first_steps(objective, u)
         state = self._run_from(objective, u, steps, np.int32(0))
-        test = RestartTest.at(u, jnp.where(self._guessed(objective), steps, 0))
+        test = RestartTest.at(u, jnp.where(self.strategy.guessed(objective), steps, 0))
         state, test = settle((state, test), objective.dtype)
         return SolverState(point, real(np.nan), first_code(), state, test, phase=STARTING)
 
-    def _trip(self, objective: Objective, current: SolverState) -> SolverState:
+    def advance(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> SolverState:
         point, (search, margin), test = current.point, current.state, current.termination
         starting = current.phase == STARTING
         # An old checkpoint may hold a search that is under way, but no test.
-        test = test._replace(restarts=jnp.maximum(test.restarts, -self._is_new(search).astype(np.int32)))
+        test = test._replace(
+            restarts=jnp.maximum(test.restarts, -self.strategy.is_new(search).astype(np.int32))
+        )
         opening = ~starting & test.opening
         polling = opening | (current.phase == CHECKING)
         searching = ~starting & ~polling
 
-        rows, asked = self._ask(objective, search)
+        rows, asked = self.strategy.ask(objective, search)
         polled = restart_test.poll_points(test, point.u, len(rows))
         targets = jnp.where(starting, point.u, lax.select(polling, polled, fold(objective, margin, rows)))
         values, trial = _evaluated(objective, targets)
@@ -124,11 +142,13 @@ class DirectSearch(FlatSolver):
         best = select(starting | (lower & lax.is_finite(value)), trial, point)
 
         def step(old: tuple[Any, AnyArray]) -> tuple[Any, AnyArray]:
-            return self._tell(objective, old[0], asked, values)
+            return self.strategy.tell(objective, old[0], asked, values)
 
         def observe(old: tuple[RestartTest, AnyArray]) -> tuple[RestartTest, AnyArray]:
-            spread = _folded(objective, margin, self._spread(objective, search, values))
-            return restart_test.after_iteration(objective, old[0], spread, self._patience(objective), best)
+            spread = _folded(objective, margin, self.strategy.spread(objective, search, values))
+            return restart_test.after_iteration(
+                objective, tolerances, old[0], spread, self.strategy.patience(objective), best
+            )
 
         def poll(test: RestartTest) -> RestartTest:
             clipped = np.False_
@@ -139,15 +159,15 @@ class DirectSearch(FlatSolver):
         def restart(
             old: tuple[DirectState, RestartTest, AnyArray],
         ) -> tuple[DirectState, RestartTest, AnyArray]:
-            test, steps, code = restart_test.verdict(objective, old[1], best)
+            test, steps, code = restart_test.verdict(objective, tolerances, old[1], best)
             return self._run_from(objective, best.u, steps, test.restarts), test, code
 
         def open_run(old: tuple[DirectState, RestartTest]) -> tuple[DirectState, RestartTest]:
-            guesses = self._first_steps(objective, point.u)
+            guesses = self.strategy.first_steps(objective, point.u)
             factors = restart_test.shortening(old[1], guesses)
-            steps = lax.min(factors * guesses, self._first_steps(objective, factors * point.u))
+            steps = lax.min(factors * guesses, self.strategy.first_steps(objective, factors * point.u))
             state = self._run_from(objective, point.u, steps, np.int32(0))
-            state = state._replace(search=self._respawn(old[0].search, state.search))
+            state = state._replace(search=self.strategy.respawn(old[0].search, state.search))
             return state, old[1]._replace(restarts=np.int32(0))
 
         search, stepped = when(searching, step, (search, np.False_))
@@ -160,14 +180,14 @@ class DirectSearch(FlatSolver):
         state, test, code = when(judged, restart, (state, test, first_code()))
         code = first_code(
             (starting & ~lax.is_finite(value), ReturnCode.InitialFailure),
-            (~starting & lower & runaway(value, trial.u), ReturnCode.Unstable),
-            otherwise=within_tolerances(objective, code, current.optimality),
+            (~starting & lower & is_near_overflow(value, trial.u), ReturnCode.Unstable),
+            otherwise=tolerances.overruled(code, current.optimality),
         )
         over = starting | (stepped & ~ended) | judged | (code != ReturnCode.Default)
         phase = first_code((over, IDLE), ((polling & ~opened) | ended, CHECKING), otherwise=TRYING)
         return SolverState(best, current.optimality, code, state, test, phase=phase)
 
-    def _finish(self, objective: Objective, current: SolverState) -> Outcome:
+    def result(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> Outcome:
         level = restart_test.level_axes(objective, current.termination, current.point)
         level &= current.code == ReturnCode.Success
         return Outcome(current.point, current.optimality, flat=objective.mask(level.astype(objective.dtype)))

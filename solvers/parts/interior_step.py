@@ -13,9 +13,10 @@ from optcompile.base.hashing import jitter
 from optcompile.base.hints import computed_once, when
 from optcompile.base.trees import dot, inf_norm, select
 from optcompile.core import Objective, SolverState
-from optcompile.core.measures import relative, tolerance
-from optcompile.core.secants import FAINT
-from optcompile.core.solver import is_finite
+from optcompile.core.differences import without_differences
+from optcompile.core.objective import is_finite
+from optcompile.core.termination.secants import FAINT
+from optcompile.core.tolerances import Tolerances, relative
 from optcompile.linalg.structure import Matrix
 from optcompile.solvers.parts import curvature_ray, divergence, filter_search, interior_start, newton_system
 from optcompile.solvers.parts.barrier import Box
@@ -41,7 +42,8 @@ _CRAWL = 0.05  # of the constraints' residual: a step that removes less is a cra
 class Iteration:
     """One trip of the loop, as it is traced: `linearise`, `lower_mu`, `factorise`, and then `search`."""
 
-    def __init__(self, objective: Objective, current: SolverState) -> None:
+    def __init__(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> None:
+        self.tolerances = tolerances
         self.objective, self.size = objective, objective.size
         self.state: InteriorState = current.state._replace(missed=np.False_)
         self.point, self.starting = current.point, current.starting
@@ -216,7 +218,7 @@ class Iteration:
 
         def evaluate(step: AnyArray) -> Trial:
             moved = computed_once(box.inside(primal + step))
-            point = self.objective.replace(mends=False).evaluate(moved[:size])
+            point = without_differences(self.objective).evaluate(moved[:size])
             constraints = self.objective.constraints(point.u)
             # The slack reset of Byrd, Hribar and Nocedal (1999) lowers both the residual and the barrier.
             limits = self.limits.part(slice(size, None))
@@ -252,14 +254,14 @@ class Iteration:
         """Whether the next Newton step should be within the tolerance."""
         floor = _COARSE * jnp.maximum(self.extent(self.here), self.objective.eps**0.5)
         sizes = lax.max(lax.abs(self.point.u), floor * self.state.scaling.scales[: self.size])
-        return relative(step[: self.size], sizes) <= lax.sqrt(tolerance(self.objective))
+        return relative(step[: self.size], sizes) <= lax.sqrt(self.tolerances.step)
 
     def is_negligible(self, step: AnyArray) -> AnyArray:
         """Whether rounding or noise would decide the merit. Far from zero, even a bold step is short."""
         state, multipliers = self.state, lax.abs(self.state.multipliers)
         change = lax.abs(dot(self.descent, step)) * state.scaling.cost
         residual = (multipliers * lax.abs(state.constraints - state.slacks)).sum()
-        noise = ROUNDINGS * self.rounding.value + tolerance(self.objective) * lax.abs(self.point.value)
+        noise = ROUNDINGS * self.rounding.value + self.tolerances.step * lax.abs(self.point.value)
         restoration_noise = (multipliers * self.rounding.constraints).sum() / ROUNDINGS
         hidden = jnp.where(self.restoring, change <= restoration_noise, change + residual <= noise)
         return self.is_short(step) & hidden

@@ -10,8 +10,8 @@ from optcompile.base.arrays import AnyArray
 from optcompile.base.hints import when
 from optcompile.base.trees import dot, inf_norm, select
 from optcompile.core import ReturnCode, SolverState
-from optcompile.core.point import IDLE
-from optcompile.core.verdict import Evidence, decide
+from optcompile.core.method import IDLE
+from optcompile.core.termination.verdict import Evidence, decide
 from optcompile.solvers.parts import divergence
 from optcompile.solvers.parts.curvature_ray import RAYS
 from optcompile.solvers.parts.divergence import Milestone
@@ -50,7 +50,7 @@ class _Finding(NamedTuple):
 
 
 def conclude(iteration: Iteration, search: Search) -> SolverState:
-    objective, old = iteration.objective, iteration.state
+    old = iteration.state
     move = _take(iteration, search)
     state, trial, feasible = move.state, move.trial, move.violation <= 1
 
@@ -59,7 +59,7 @@ def conclude(iteration: Iteration, search: Search) -> SolverState:
     short = iteration.is_short(search.newton.primal)
     stuck = newton & ~search.accepted & ~short
     still = iteration.is_negligible(trial.primal - iteration.here.primal) | ~move.moved
-    due = iteration.regular & ~move.too_far & (still | (short & newton)) & (objective.reltol > 0)
+    due = iteration.regular & ~move.too_far & (still | (short & newton)) & (iteration.tolerances.reltol > 0)
     untested = _Finding(
         tests=state.tests._replace(stationary=np.False_),
         candidate=Candidate.unpolished(trial, state.multipliers),
@@ -95,11 +95,11 @@ def conclude(iteration: Iteration, search: Search) -> SolverState:
 
     # Decide. A doubtful curvature counts as negative until the rays have found no way down.
     optimality = _optimality(iteration, state, trial)
-    within_abstol = iteration.regular & (optimality < objective.abstol)
+    within_abstol = iteration.regular & (optimality < iteration.tolerances.abstol)
     doubtful = (iteration.shift > 0) | tests.singular
     evidence = Evidence(
         converged=stationary | within_abstol,
-        exhausted=restored.exhausted | (exhausted & ~entering & (objective.reltol > 0)),
+        exhausted=restored.exhausted | (exhausted & ~entering & (iteration.tolerances.reltol > 0)),
         violation=jnp.where(stationary, finding.violation, move.violation),
         least_violation=restored.least_violation,
         diverged=stretch.diverged(exhausted),
@@ -154,6 +154,7 @@ def _test(iteration: Iteration, move: _Move, start: Candidate, still: AnyArray, 
     active = active_bounds(iteration.box, move.trial, state) & held
     examination = Examination(
         objective=iteration.objective,
+        tolerances=iteration.tolerances,
         system=iteration.system,
         factorised=iteration.factorised,
         origin=here,

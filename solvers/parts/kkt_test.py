@@ -16,8 +16,9 @@ from optcompile.base.arrays import AnyArray
 from optcompile.base.hints import repeat, when
 from optcompile.base.trees import anywhere, dot, inf_norm
 from optcompile.core import Objective
-from optcompile.core.measures import relative, rounding, tolerance
-from optcompile.core.verdict import Evidence, Step, has_converged
+from optcompile.core.differences import without_differences
+from optcompile.core.termination.verdict import Evidence, Step, has_converged
+from optcompile.core.tolerances import Tolerances, relative, rounding_error
 from optcompile.solvers.parts.barrier import Box
 from optcompile.solvers.parts.filter_search import Trial
 from optcompile.solvers.parts.newton_system import (
@@ -52,7 +53,9 @@ class Rounding(NamedTuple):
         return cls(
             constraints=ROUNDINGS * eps * _constraint_terms(system, trial, eps**0.5),
             gradient=eps * (ROUNDINGS * terms + shared),
-            value=rounding(objective, lax.abs(trial.point.value) + dot(slopes + eps * curvature, magnitudes)),
+            value=rounding_error(
+                objective, lax.abs(trial.point.value) + dot(slopes + eps * curvature, magnitudes)
+            ),
         )
 
 
@@ -99,6 +102,7 @@ class Examination(NamedTuple):
     """Of the `iterate` that a Newton step has reached."""
 
     objective: Objective
+    tolerances: Tolerances
     system: System
     factorised: Factorised
     origin: Trial  # of the step, where the system was assembled
@@ -121,7 +125,7 @@ class Examination(NamedTuple):
         box = Box.of(objective)
         primal = old.trial.primal + old.step.primal
         primal = jnp.where(self.active[0], box.lower, jnp.where(self.active[1], box.upper, primal))
-        point = objective.replace(mends=False).evaluate(primal[:size])
+        point = without_differences(objective).evaluate(primal[:size])
         # On a bound a gradient may not exist, as that of a square root. The iterate's then stands in.
         undefined = self.firmly_held & ~lax.is_finite(point.grad)
         point = point._replace(grad=jnp.where(undefined, self.iterate.point.grad, point.grad))
@@ -153,7 +157,7 @@ class Examination(NamedTuple):
 
     def evidence(self, found: Candidate, exhausted: AnyArray) -> Evidence:
         """`exhausted` says that iterations have ceased to lower the candidates' error."""
-        objective, point, reltol = self.objective, found.trial.point, tolerance(self.objective)
+        objective, point, reltol = self.objective, found.trial.point, self.tolerances.step
         move = lax.abs(found.step.primal[: objective.size])
         sizes = lax.max(lax.abs(point.u), self.system.scales[: objective.size])
         complementarity = lax.abs(found.multipliers * found.residual).sum()

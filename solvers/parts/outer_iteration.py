@@ -11,13 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optcompile.base.arrays import AnyArray
+from optcompile.base.arrays import TRUE, AnyArray
 from optcompile.base.hashing import jitter
 from optcompile.base.hints import computed_once, when
 from optcompile.base.trees import anywhere, inf_norm, select
 from optcompile.core import Objective, ReturnCode, SolverState
-from optcompile.core.measures import ROUNDING, grown, relative, rounding, runaway, sizes
-from optcompile.core.verdict import Evidence, Step, decide, has_converged
+from optcompile.core.termination.verdict import Evidence, Step, decide, has_converged
+from optcompile.core.tolerances import (
+    ROUNDING,
+    Tolerances,
+    grown,
+    is_near_overflow,
+    relative,
+    rounding_error,
+    sizes,
+)
 from optcompile.solvers.parts import divergence
 from optcompile.solvers.parts.barrier import Box
 from optcompile.solvers.parts.divergence import Milestone, Stretch
@@ -37,17 +45,20 @@ _OFFSET = 10.0  # the unknowns over the distance in which the gradient doubles
 _FAILURES = 6  # subproblems that gain nothing at a feasible point
 
 
-class Tolerances(NamedTuple):
-    inner: AnyArray  # the inner solver's `reltol`
-    dual: AnyArray  # for the Lagrangian's gradient, and for the last change of the multipliers
+def inner_tolerances(objective: Objective, tolerances: Tolerances) -> Tolerances:
+    """Those of a subproblem."""
+    least = 2 * ROUNDING * objective.eps
+    if objective.differentiable:
+        reltol = jnp.full_like(tolerances.reltol, least)
+    else:
+        reltol = jnp.maximum(tolerances.reltol**1.2, least)
+    return Tolerances(reltol=reltol, abstol=0 * reltol, eps=tolerances.eps)
 
-    @classmethod
-    def of(cls, objective: Objective) -> "Tolerances":
-        least = 2 * ROUNDING * objective.eps
-        reltol = jnp.maximum(objective.reltol, objective.eps**0.5)
-        if not objective.differentiable:
-            return cls(jnp.maximum(objective.reltol**1.2, least), reltol ** (1 / 2))
-        return cls(jnp.full_like(reltol, least), reltol ** (2 / 3))
+
+def _dual_tolerance(objective: Objective, tolerances: Tolerances) -> AnyArray:
+    """For the Lagrangian's gradient, and for the last change of the multipliers."""
+    reltol = jnp.maximum(tolerances.reltol, objective.eps**0.5)
+    return reltol ** (2 / 3 if objective.differentiable else 1 / 2)
 
 
 class Outer(NamedTuple):
@@ -158,7 +169,9 @@ def observed(objective: Objective, outer: Outer, inner: SolverState) -> tuple[Ou
     return outer._replace(first_optimality=first, due=jnp.stack(ending).any()), ending
 
 
-def updated(objective: Objective, outer: Outer, inner: SolverState, ending: Ending) -> tuple[Outer, AnyArray]:
+def updated(
+    objective: Objective, tolerances: Tolerances, outer: Outer, inner: SolverState, ending: Ending
+) -> tuple[Outer, AnyArray]:
     """After a subproblem: the next one's multipliers and penalty, and the solve's code."""
     old, scaling, solved = outer.subproblem, outer.subproblem.scaling, ending.solved
     reached = inner.point.aux
@@ -176,18 +189,18 @@ def updated(objective: Objective, outer: Outer, inner: SolverState, ending: Endi
     allowed = resolution(objective, sample, scaling)
     violation = excess_over(violations(objective, sample), allowed)
     stretch = _stretch(objective, outer, sample)
-    step = _step(objective, scaling, sample, unscaled, allowed)
-    met = has_converged(step, np.True_, Tolerances.of(objective).inner) & step.short
+    step = _step(objective, tolerances, scaling, sample, unscaled, allowed)
+    met = has_converged(step, TRUE, inner_tolerances(objective, tolerances).reltol) & step.short
     tested = inner.code == ReturnCode.Success
 
     # What is left of the violation at a stationary point is removed by restoration, without the objective.
-    balanced, cancelled = _dual_feasibility(objective, old, sample)
+    balanced, cancelled = _dual_feasibility(objective, tolerances, old, sample)
     # An inner solver may take steep curvature for a kink, but at a kink no forces would cancel the gradient.
     minimised = tested | (cancelled & (inner.code == ReturnCode.Stalled))
     stationary = solved & minimised & met & (slow | step.vanishing) & ~_is_stale(outer, sample)
-    unchanged = _is_unchanged(objective, outer, sample, step)
+    unchanged = _is_unchanged(objective, tolerances, outer, sample, step)
     stationary |= ending.restored & outer.stationary & unchanged
-    stationary &= balanced & ~stretch.hidden & (objective.reltol > 0)
+    stationary &= balanced & ~stretch.hidden & (tolerances.reltol > 0)
     # The inner solver's probes of the curvature are too long for an unknown with a large offset.
     shaken = (
         stationary
@@ -196,7 +209,7 @@ def updated(objective: Objective, outer: Outer, inner: SolverState, ending: Endi
         & (_OFFSET * _reach(objective, scaling, sample) < 1)
     )
 
-    failed = slow & met & (inner.code != ReturnCode.Default) & ~stationary & (objective.reltol > 0)
+    failed = slow & met & (inner.code != ReturnCode.Default) & ~stationary & (tolerances.reltol > 0)
     failures = outer.failures + (failed | shaken).astype(np.int32)
     raised = ending.strayed | (slow & ~met)
     penalty = jnp.where(raised, _GROWTH * old.penalty, old.penalty)
@@ -205,7 +218,7 @@ def updated(objective: Objective, outer: Outer, inner: SolverState, ending: Endi
 
     # The violation is least if a second attempt, from a perturbed point, finds it no lower.
     trapped = ending.restored & (violation > 1)
-    no_lower = trapped & outer.trapped & (residual > (1 - Tolerances.of(objective).dual) * before)
+    no_lower = trapped & outer.trapped & (residual > (1 - _dual_tolerance(objective, tolerances)) * before)
     doubtful = (raised & (penalty > _DOUBTFUL * _FIRST_PENALTY) | failed) & ~consistent
     restoring = (trapped | far | doubtful | (stationary & ~shaken)) & (violation > 1)
     exhausted = (penalty * objective.eps > _FIRST_PENALTY) | (failures >= _FAILURES)
@@ -213,11 +226,13 @@ def updated(objective: Objective, outer: Outer, inner: SolverState, ending: Endi
     outrun = exhausted & ending.strayed & consistent & (inner.code != ReturnCode.InitialFailure)
     code = decide(
         Evidence(
-            converged=(stationary & ~shaken) | (solved & (sample.optimality(objective) < objective.abstol)),
+            converged=(stationary & ~shaken) | (solved & (sample.optimality(objective) < tolerances.abstol)),
             exhausted=exhausted | no_lower,
             violation=jnp.where(outrun, 0, violation),
             least_violation=no_lower & (tested | _forces_cancel(objective, reached, scaling)),
-            diverged=stretch.diverged(exhausted) | runaway(sample.point.value, sample.point.u) | outrun,
+            diverged=stretch.diverged(exhausted)
+            | is_near_overflow(sample.point.value, sample.point.u)
+            | outrun,
         )
     )
     multipliers = lax.select(solved, sample.multipliers, old.multipliers)
@@ -238,7 +253,12 @@ def updated(objective: Objective, outer: Outer, inner: SolverState, ending: Endi
 
 
 def _step(
-    objective: Objective, scaling: Scaling, sample: Sample, residual: AnyArray, allowed: AnyArray
+    objective: Objective,
+    tolerances: Tolerances,
+    scaling: Scaling,
+    sample: Sample,
+    residual: AnyArray,
+    allowed: AnyArray,
 ) -> Step:
     """The step that would remove what is left of the violation and of the complementarity gap."""
     multipliers = lax.abs(sample.multipliers)
@@ -248,16 +268,18 @@ def _step(
         length=length,
         predicted=(multipliers * residual).sum(),
         value=sample.point.value,
-        rounding=rounding(objective, sample.point.value) + (multipliers * allowed).sum() / ROUNDING,
-        short=vanishing | (length <= jnp.maximum(objective.reltol, objective.eps**0.5)),
+        rounding=rounding_error(objective, sample.point.value) + (multipliers * allowed).sum() / ROUNDING,
+        short=vanishing | (length <= jnp.maximum(tolerances.reltol, objective.eps**0.5)),
         vanishing=vanishing,
     )
 
 
-def _is_unchanged(objective: Objective, outer: Outer, sample: Sample, step: Step) -> AnyArray:
+def _is_unchanged(
+    objective: Objective, tolerances: Tolerances, outer: Outer, sample: Sample, step: Step
+) -> AnyArray:
     """Whether the subproblem has left the value as it was, within the tolerance."""
     change = lax.abs(sample.point.value - outer.start.point.value)
-    return change <= Tolerances.of(objective).dual * lax.abs(step.value) + ROUNDING * step.rounding
+    return change <= _dual_tolerance(objective, tolerances) * lax.abs(step.value) + ROUNDING * step.rounding
 
 
 def _reach(objective: Objective, scaling: Scaling, sample: Sample) -> AnyArray:
@@ -315,13 +337,13 @@ def _forces_cancel(objective: Objective, sample: Sample, scaling: Scaling) -> An
 
 
 def _dual_feasibility(
-    objective: Objective, subproblem: Subproblem, sample: Sample
+    objective: Objective, tolerances: Tolerances, subproblem: Subproblem, sample: Sample
 ) -> tuple[AnyArray, AnyArray]:
     """Whether the multipliers balance the objective's gradient: but for rounding, and entry by entry.
 
     A short Newton step does not show that, since the penalty multiplies what is left of it.
     """
-    scaling, tolerance, u = subproblem.scaling, Tolerances.of(objective).dual, sample.point.u
+    scaling, tolerance, u = subproblem.scaling, _dual_tolerance(objective, tolerances), sample.point.u
     if not objective.differentiable:
         change = inf_norm((sample.multipliers - subproblem.multipliers) * scaling.constraints)
         size = lax.max(inf_norm(sample.multipliers * scaling.constraints), scaling.objective)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optcompile.core.host_solver import HostObjective, KKTResiduals, Vector
+from optcompile.core.host_method import HostObjective, KKTResiduals, Vector
 
 _FLOOR = 0.1  # an unknown's size is at least this fraction of the largest magnitude that it has had
 _FEASIBLE = 1e-3  # the distance to the feasible set that is allowed, as a fraction of the tolerance

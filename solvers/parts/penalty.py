@@ -68,16 +68,16 @@ class Subproblem(NamedTuple):
         """Of the unknowns. A direct search is invariant already, and its options are in the user's units."""
         return self.scaling.unknowns if objective.differentiable else jnp.ones_like(self.scaling.unknowns)
 
-    def objective(self, objective: Objective, reltol: AnyArray) -> Objective:
+    def objective(self, objective: Objective) -> Objective:
         """What the inner solver sees, as a function of `u / unit`. The `aux` of its points is a `Sample`."""
         coordinates, unit = objective.coordinates, self.unit(objective)
-        gain, uncounted = 1 / self.scaling.objective, objective.replace(counted=False)
+        gain = 1 / self.scaling.objective
 
         def scaled(gradient: AnyArray) -> Leaves:
             return coordinates.decode(gradient * gain * unit / self.penalty)
 
         def evaluate(x: Leaves, *_: Any) -> tuple[Evaluation, Leaves | None]:
-            point = uncounted.evaluate(coordinates.encode(x) * unit)
+            point = objective.uncounted(coordinates.encode(x) * unit)
             constraints = objective.constraints(point.u)
             sample = Sample.of(objective, point, constraints, self._updated(objective, constraints))
             residual = self.residual(objective, constraints)
@@ -95,9 +95,7 @@ class Subproblem(NamedTuple):
 
         functions = {"value": lambda *args: evaluate(*args)[0], "gradient": evaluate, "hvp": hvp}
         box = {"lower": objective.lower / unit, "upper": objective.upper / unit} if objective.bounded else {}
-        return objective.replace(
-            functions=functions, constraint_bounds=None, reltol=reltol, abstol=0 * reltol, **box
-        )
+        return objective.replace(functions=functions, constraint_bounds=None, **box)
 
     def _constraint_product(self, objective: Objective, u: AnyArray, direction: AnyArray) -> AnyArray:
         """The constraints' part of a Hessian product, by a difference that keeps the active set."""

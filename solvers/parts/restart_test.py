@@ -20,14 +20,12 @@ from jax import lax
 from optcompile.base.arrays import AnyArray
 from optcompile.base.trees import anywhere, inf_norm, select
 from optcompile.core import Objective, Point, ReturnCode, first_code
-from optcompile.core.measures import (
+from optcompile.core.tolerances import (
     COARSEST,
     Origin,
-    rounding,
-    seems_unbounded,
+    Tolerances,
+    rounding_error,
     sizes,
-    strict_tolerance,
-    tolerance,
 )
 
 # These were measured with `benchmarks/verdicts.py`. Shorter restarts are quicker, but more often stall alike.
@@ -134,21 +132,21 @@ def _new_poll(steps: AnyArray) -> _Poll:
 
 
 def _rounding(objective: Objective, value: AnyArray) -> AnyArray:
-    return lax.min(rounding(objective, value), COARSEST * lax.abs(value))
+    return lax.min(rounding_error(objective, value), COARSEST * lax.abs(value))
 
 
 def significant(objective: Objective, value: AnyArray) -> AnyArray:
     """The least change of a value that a poll heeds."""
-    return lax.min(_SIGNIFICANT * rounding(objective, value), objective.eps**0.5 * lax.abs(value))
+    return lax.min(_SIGNIFICANT * rounding_error(objective, value), objective.eps**0.5 * lax.abs(value))
 
 
-def _size(objective: Objective, test: RestartTest, u: AnyArray) -> AnyArray:
-    return sizes(u, test.largest, lax.sqrt(tolerance(objective)))
+def _size(tolerances: Tolerances, test: RestartTest, u: AnyArray) -> AnyArray:
+    return sizes(u, test.largest, lax.sqrt(tolerances.step))
 
 
-def _same_place(objective: Objective, test: RestartTest) -> AnyArray:
+def _same_place(tolerances: Tolerances, test: RestartTest) -> AnyArray:
     """The share of each unknown's size within which a restart has come back."""
-    return lax.min(tolerance(objective), _CONFIRMING * test.step)
+    return lax.min(tolerances.step, _CONFIRMING * test.step)
 
 
 def _is_within(
@@ -174,7 +172,12 @@ def after_trial(test: RestartTest, u: AnyArray, value: AnyArray) -> RestartTest:
 
 
 def after_iteration(
-    objective: Objective, test: RestartTest, spread: Spread, patience: int, best: Point
+    objective: Objective,
+    tolerances: Tolerances,
+    test: RestartTest,
+    spread: Spread,
+    patience: int,
+    best: Point,
 ) -> tuple[RestartTest, AnyArray]:
     """Also returns whether the run is over. If so, the poll around the `best` point is ready."""
     (u, value, noise), progress, stagnant = test.run
@@ -182,7 +185,7 @@ def after_iteration(
     noise, progress, stagnant = select(
         fell, (spread.variation, value, np.int32(0)), (noise, progress, stagnant + np.int32(1))
     )
-    near, strict, size = tolerance(objective), strict_tolerance(objective), _size(objective, test, u)
+    near, strict, size = tolerances.step, tolerances.strict, _size(tolerances, test, u)
     small = ~anywhere(spread.radius > near * size)
     level = spread.variation < strict * lax.abs(value)
     # Values are never level beside a minimum of zero, and the spread is never small along a flat direction.
@@ -190,11 +193,11 @@ def after_iteration(
     flat = lax.is_finite(value) & (spread.variation <= _rounding(objective, value))
     distance = lax.max(spread.radius, lax.abs(u - test.best.u))
     returned = (test.restarts > 0) & _is_within(
-        objective, test, distance, _same_place(objective, test), lax.abs(u)
+        objective, test, distance, _same_place(tolerances, test), lax.abs(u)
     )
     over = (small & level) | collapsed | flat | returned | (stagnant > patience)
 
-    poll = _new_poll(test.step * _size(objective, test, best.u))
+    poll = _new_poll(test.step * _size(tolerances, test, best.u))
     return test._replace(run=_Run(_Minimum(u, value, noise), progress, stagnant), poll=poll), over
 
 
@@ -271,7 +274,9 @@ class _Surroundings(NamedTuple):
     plateau: AnyArray
 
 
-def _surroundings(objective: Objective, test: RestartTest, point: Point) -> _Surroundings:
+def _surroundings(
+    objective: Objective, tolerances: Tolerances, test: RestartTest, point: Point
+) -> _Surroundings:
     least, onwards = significant(objective, point.value), test.poll.changes[-1]
     steps, changes = (lax.abs(x[:-1]).reshape(2, -1) for x in (test.poll.steps, test.poll.changes))
     steps, rises = (lax.min(*jnp.where(changes > least, x, np.inf)) for x in (steps, changes))
@@ -279,7 +284,7 @@ def _surroundings(objective: Objective, test: RestartTest, point: Point) -> _Sur
     # An axis that is level both ways is an unknown that does not matter. Level one way, it is an asymptote.
     plateau = anywhere(level & (changed | ~anywhere(changed)))
     plateau |= (test.start_value - point.value > least) & (onwards <= _rounding(objective, point.value))
-    first_steps = test.step * _size(objective, test, point.u)
+    first_steps = test.step * _size(tolerances, test, point.u)
     factors = shortening(test, first_steps)
     # What has shortened the other steps of a restart must shorten these too.
     narrow = factors * first_steps * (test.step / _RESTART_STEP)
@@ -295,22 +300,24 @@ def _surroundings(objective: Objective, test: RestartTest, point: Point) -> _Sur
 # The verdict
 
 
-def _agrees(objective: Objective, test: RestartTest, lower: _Minimum, around: _Surroundings) -> AnyArray:
+def _agrees(
+    objective: Objective, tolerances: Tolerances, test: RestartTest, lower: _Minimum, around: _Surroundings
+) -> AnyArray:
     """Whether the run ended at the place of the best point before it, or at its value.
 
     Noise excuses a difference only nearby. Further off, it would hide the fall of a narrow valley's floor.
     """
-    ours, theirs, near = test.run.lowest, test.best, tolerance(objective)
+    ours, theirs, near = test.run.lowest, test.best, tolerances.step
     distance, rises = lax.abs(ours.u - theirs.u), around.rises
     same = _is_within(
-        objective, test, distance, _same_place(objective, test), _size(objective, test, lower.u)
+        objective, test, distance, _same_place(tolerances, test), _size(tolerances, test, lower.u)
     )
     same &= test.step > _INDEPENDENT * objective.eps
     if objective.eps < COARSEST:  # in a shorter type, values tie by chance
         noise = jnp.fmin(_NOISE_MARGIN * lower.noise, near**_MOST_NOISE * lax.abs(lower.value))
         noise = jnp.where(anywhere(distance > _NEARBY * around.steps), 0, noise)
         zero = _ZERO * lax.min(jnp.where(rises > 0, rises, np.inf).min(), lax.abs(test.start_value))
-        level = strict_tolerance(objective) * lax.abs(lower.value) + rounding(objective, lower.value)
+        level = tolerances.strict * lax.abs(lower.value) + rounding_error(objective, lower.value)
         same |= lax.abs(ours.value - theirs.value) <= level + noise + zero
     return same & lax.is_finite(ours.value) & lax.is_finite(theirs.value)
 
@@ -327,22 +334,24 @@ def _is_far_along_a_valley(test: RestartTest, point: Point, origin: Origin, rise
     return anywhere(apart & (rises > 0) & ~origin.is_near(magnitudes)) & ~exact
 
 
-def verdict(objective: Objective, test: RestartTest, point: Point) -> tuple[RestartTest, AnyArray, AnyArray]:
+def verdict(
+    objective: Objective, tolerances: Tolerances, test: RestartTest, point: Point
+) -> tuple[RestartTest, AnyArray, AnyArray]:
     """After the poll: the test for the next run, that run's steps, and the code."""
-    around = _surroundings(objective, test, point)
+    around = _surroundings(objective, tolerances, test, point)
     steps, rises, plateau = around
     ending, one = test.run.lowest, np.int32(1)
     improved = ending.value < test.best.value
     lower = select(improved, ending, test.best)
     moved = point.value < lower.value - significant(objective, point.value)
-    agrees = _agrees(objective, test, lower, around) & ~moved
+    agrees = _agrees(objective, tolerances, test, lower, around) & ~moved
     confirmed = agrees & test.trusted
     failures = lax.select(improved | moved | agrees, np.int32(0), test.failures + one)
     origin, curvature = Origin.at(Point(test.start, test.start_value)), inf_norm(rises) / test.step**2
     plateau |= _is_far_along_a_valley(test, point, origin, rises)
     code = first_code(
         ((confirmed & plateau) | (failures >= _FAILURES), ReturnCode.Stalled),
-        (confirmed & seems_unbounded(objective, origin, point, curvature), ReturnCode.Unstable),
+        (confirmed & origin.seems_unbounded(objective, point, curvature), ReturnCode.Unstable),
         (confirmed, ReturnCode.Success),
     )
 
@@ -350,7 +359,7 @@ def verdict(objective: Objective, test: RestartTest, point: Point) -> tuple[Rest
     escaped = ~moved & far & (ending.value - point.value > _OTHER_BASIN * inf_norm(rises))
     factor = jnp.where(escaped, objective.dtype.type(_SHORTENING), 1)
     test = test._replace(
-        largest=_size(objective, test, point.u),
+        largest=_size(tolerances, test, point.u),
         run=_new_run(point.u),
         best=_Minimum(point.u, point.value, jnp.where(moved, 0, lower.noise)),
         step=factor * test.step,

@@ -12,7 +12,7 @@ from jax import lax
 
 from optcompile.base.arrays import AnyArray
 from optcompile.base.trees import dot, inf_norm, select
-from optcompile.core.measures import relative, tolerance
+from optcompile.core.tolerances import relative
 from optcompile.solvers.parts.filter_search import Search, Trial
 from optcompile.solvers.parts.interior_state import InteriorState
 from optcompile.solvers.parts.interior_step import Iteration
@@ -61,7 +61,7 @@ def restore(
     # The violation is least once the Newton step predicts no gain and the barrier is negligible.
     value = restoration.weight * (residual**2).sum() / 2
     rounding = jnp.where(residual != 0, iteration.rounding.constraints / ROUNDINGS / scales, 0)
-    negligible = tolerance(objective) * value + restoration.weight * (rounding**2).sum()
+    negligible = iteration.tolerances.step * value + restoration.weight * (rounding**2).sum()
     solved = (-dot(iteration.descent, search.newton.primal) <= negligible) & ~old.perturb
     opposed = _forces_cancel(iteration)
     solved &= opposed | ~iteration.is_damped(search.newton)
@@ -104,6 +104,6 @@ def _forces_cancel(iteration: Iteration) -> AnyArray:
     rounding = lax.min(
         iteration.rounding.constraints / iteration.system.relaxed, _MOST_ROUNDING * multipliers
     )
-    uncertainty = lax.sqrt(tolerance(iteration.objective)) * multipliers + rounding
+    uncertainty = lax.sqrt(iteration.tolerances.step) * multipliers + rounding
     allowed = iteration.jacobian.map(jnp.abs).tdot(uncertainty)
     return relative(iteration.descent[: iteration.size] * state.scaling.cost, allowed) <= 1

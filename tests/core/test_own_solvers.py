@@ -70,3 +70,24 @@ def test_newtons_method_with_evaluations_inside_a_linear_solve(method):
     sol = oc.solve(problem, Newton(), maxiters=1)
     assert_allclose(sol.u, np.linalg.solve(matrix, target))
     assert sol.stats.fevals >= 2 + 3  # the start, the step, a first residual and two Krylov iterations
+
+
+@pytest.mark.parametrize("base", [oc.LBFGS, oc.InteriorPoint, oc.CMAES, oc.AugmentedLagrangian, oc.SciPy])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_step_that_would_never_be_called_is_refused(base, nested):
+    class Logged(base):
+        def step(self, objective, point, state):
+            return super().step(objective, point, state)
+
+    with pytest.raises(
+        TypeError, match=f"Logged overrides init or step, which {base.__name__} does not call"
+    ):
+        oc.solve(BOWL, oc.MultiStart(Logged()) if nested else Logged())
+
+
+def test_a_subclass_of_a_first_order_solver_has_its_step_called():
+    class Twice(oc.GradientDescent):
+        def step(self, objective, point, state):
+            return super().step(objective, *super().step(objective, point, state))
+
+    assert oc.solve(BOWL, Twice(0.5), maxiters=1).u == 0.75

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from optcompile import ReturnCode
-from optcompile.core.verdict import Evidence, Step, decide, has_converged
+from optcompile.core.termination.verdict import Evidence, Step, decide, has_converged
 
 pytestmark = pytest.mark.usefixtures("x64")
 

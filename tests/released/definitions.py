@@ -147,6 +147,12 @@ def opaque_valley():
     return oc.OptimizationProblem(oc.blackbox(rosenbrock), [-1.25, 1.0], 100.0)
 
 
+def wide_bowl():
+    """So many unknowns that the releases stored their largest magnitudes, which are 8, as integers."""
+    weights = np.tile([1.0, 3.0, 9.0, 27.0], 1024)
+    return oc.OptimizationProblem(lambda u: jnp.sum(weights * (u - 1) ** 2), np.full(4096, 8.0))
+
+
 # Solvers
 
 

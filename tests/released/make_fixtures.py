@@ -210,6 +210,10 @@ def write_in_brackets(_, folder):
     run_until(case, case.iteration, checkpoint=folder / "run[1]")
 
 
+def write_wide(_, folder):
+    oc.solve(definitions.wide_bowl(), oc.LBFGS(2), maxiters=5, checkpoint=folder / "run")
+
+
 def archive(write, path):
     def anonymous(entry):
         return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
@@ -229,6 +233,7 @@ def main(target):
         (target / "surface.json").write_text(one_line_lists + "\n")
     else:
         archive(write_in_brackets, target / "brackets.tar.xz")
+        archive(write_wide, target / "wide.tar.xz")
     archive(write_pickles, target / "pickles.tar.xz")
     archive(write_checkpoints, target / "checkpoints.tar.xz")
 

@@ -8,9 +8,19 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import optcompile as oc
-from tests.released.definitions import CHECKPOINTS, FIRST, FOLLOWED, HALTED, SECOND, flat, run_until, unpack
+from tests.released.definitions import (
+    CHECKPOINTS,
+    FIRST,
+    FOLLOWED,
+    HALTED,
+    SECOND,
+    flat,
+    run_until,
+    unpack,
+    wide_bowl,
+)
 
-pytest.importorskip("orbax.checkpoint")
+orbax = pytest.importorskip("orbax.checkpoint")
 
 CASES = {f"{release}/{name}": case for release, cases in CHECKPOINTS.items() for name, case in cases.items()}
 QUICK = (f"{FIRST}/LBFGS", f"{FIRST}/Adam-minibatches", f"{FIRST}/constrained-default", f"{SECOND}/curve")
@@ -73,3 +83,12 @@ def test_a_checkpoint_that_the_release_could_not_resume_for_its_folders_name(tmp
     case = HALTED["HeavyBall"]
     last = case.iteration + FOLLOWED
     assert_allclose(run_until(case, last, checkpoint=folder)[1], run_until(case, last)[1][-FOLLOWED:])
+
+
+def test_magnitudes_that_were_stored_as_integers_are_taken_over(tmp_path):
+    folder = unpack(SECOND, "wide.tar.xz", tmp_path) / "run"
+    resumed = oc.solve(wide_bowl(), oc.LBFGS(2), maxiters=6, checkpoint=folder)
+    assert_allclose(resumed.u, oc.solve(wide_bowl(), oc.LBFGS(2), maxiters=6).u, **TOLERANCE)
+    saved = orbax.PyTreeCheckpointer().restore(max(folder.iterdir()) / "arrays")
+    assert resumed.u.max() < 7
+    assert_array_equal(saved["state.solver.termination.monitor.largest"], 8.0)

@@ -147,22 +147,13 @@ def test_more_equalities_than_they_have_unknowns_give_modest_multipliers():
 
 
 @pytest.mark.slow
-def test_a_subclass_may_add_fields_or_wrap_the_steps():
+def test_a_subclass_may_add_fields():
     class Labelled(oc.InteriorPoint):
         label: str = "mine"
 
-    class Counting(oc.InteriorPoint):
-        def init(self, objective, point):
-            return 0, super().init(objective, point)
-
-        def step(self, objective, point, state):
-            point, inner = super().step(objective, point, state[1])
-            return point, (state[0] + 1, inner)
-
-    for solver in (Labelled(), Counting()):
-        sol = oc.solve(SCALABLE, solver)
-        assert sol.success and sol.violation < 1e-8
-        assert_allclose(sol.multipliers, HS71_MULTIPLIERS, rtol=1e-6)
+    sol = oc.solve(SCALABLE, Labelled())
+    assert sol.success and sol.violation < 1e-8
+    assert_allclose(sol.multipliers, HS71_MULTIPLIERS, rtol=1e-6)
 
 
 @pytest.mark.compiled

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import optcompile as oc
 from optcompile.core import Objective
-from optcompile.core.descent import Acceptance, Trip
-from optcompile.core.point import Course
+from optcompile.core.descent import Acceptance, Trial
+from optcompile.core.method import Line
 from optcompile.problem import instance_of
-from optcompile.solvers.parts.line_search import Bracket, judge
+from optcompile.solvers.line_search import Bracket, advance
 
 # Each falls from zero. The first two are from Moré and Thuente (1994), section 5.
 FUNCTIONS = (
@@ -39,10 +39,21 @@ def compiled():
         def trip(now):
             _, _, _, bracket, length, first = now
             trial = objective.evaluate([length * direction])
-            usable, relative_step = jnp.isfinite(trial.value), 1e3 * jnp.abs(trial.u[0])
-            trip = Trip(start, trial, None, usable, relative_step, None, True, first, False, False, False)
-            bracket, following, acceptance = judge(
-                objective, trip, Course([direction], length, None), bracket
+            evaluated = Trial(
+                current=start,
+                point=trial,
+                model=None,
+                finite=jnp.isfinite(trial.value),
+                size=None,
+                relative_step=1e3 * jnp.abs(trial.u[0]),
+                proposed=True,
+                first=first,
+                restart=False,
+                starting=False,
+                moved=False,
+            )
+            bracket, following, acceptance = advance(
+                objective, evaluated, Line([direction], length, None), bracket
             )
             return trial, length, acceptance, bracket, following, False
 
@@ -55,7 +66,7 @@ def compiled():
             True,
         )
         end, length, acceptance, *_ = jax.lax.while_loop(lambda now: ~now[2].over, trip, first)
-        return start, end, length, acceptance.taken
+        return start, end, length, acceptance.accepted
 
     return jax.jit(run)
 

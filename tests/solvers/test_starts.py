@@ -61,12 +61,3 @@ def test_restarts_find_the_global_minimum_from_most_seeds(function, side):
 def test_restarts_are_few_and_whole(restarts):
     with pytest.raises(ValueError, match="restarts must be"):
         oc.CMAES(restarts=restarts)
-
-
-def test_restarts_never_bypass_the_step_of_a_subclass():
-    class Logged(oc.CMAES):
-        def step(self, objective, point, state):
-            return super().step(objective, point, state)
-
-    with pytest.raises(ValueError, match=r"use MultiStart\(Logged\(\)\)"):
-        Logged(restarts=1)

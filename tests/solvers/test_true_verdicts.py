@@ -96,21 +96,6 @@ def test_the_test_finds_the_way_down_for_a_users_solver_in_any_units(size):
     assert_allclose(sol.u, target, rtol=1e-7)
 
 
-def test_a_users_solver_can_build_on_a_flat_one():
-    class Counting(oc.LBFGS):
-        def init(self, objective, point):
-            return super().init(objective, point), 0
-
-        def step(self, objective, point, state):
-            point, inner = super().step(objective, point, state[0])
-            return point, (inner, state[1] + 1)
-
-    problem = oc.OptimizationProblem(lambda u: (1 - u[0]) ** 2 + 100 * (u[1] - u[0] ** 2) ** 2, [-1.2, 1])
-    sol = oc.solve(problem, Counting())
-    assert sol.success and sol.stats.iterations < 60
-    assert_allclose(sol.u, 1, rtol=1e-7)
-
-
 @pytest.mark.compiled
 def test_bfloat16_gives_no_false_success():
     def valley(u):
@@ -157,10 +142,10 @@ def test_only_the_fits_that_need_them_get_differences(schedule):
 
 
 def handed_over(monkeypatch, problem, solver=None, **options):
-    """A solve that begins with the lean program, checked against one by the full program alone."""
+    """A solve that hands over to a fallback, checked against one by the fallback alone."""
     handed = oc.solve(problem, solver, history=True, **options)
     with monkeypatch.context() as patch:
-        patch.setattr(Plan, "leaner", lambda plan: plan)
+        patch.setattr(Plan, "before_fallback", lambda plan: plan)
         whole = oc.solve(problem, solver, history=True, compile="auto", **options)
     assert DIFFERENCED in handed.message and handed.stats[:3] == whole.stats[:3]
     assert_allclose(handed.history.objective, whole.history.objective, rtol=1e-9)
@@ -169,7 +154,7 @@ def handed_over(monkeypatch, problem, solver=None, **options):
 
 
 @pytest.mark.parametrize("start", [[2.0, 2.0], [2.0, 0.7]], ids=["on the way", "at the start"])
-def test_the_full_program_goes_on_where_the_lean_one_paused(monkeypatch, start):
+def test_the_fallback_goes_on_where_the_first_method_paused(monkeypatch, start):
     problem = oc.LeastSquaresProblem(stretched, start, decay(2, 0.6) + 0.01 * np.sin(7 * TIMES))
     handed, seen = handed_over(monkeypatch, problem), []
     watched = oc.solve(problem, callback=seen.append)

@@ -12,9 +12,9 @@ import pytest
 from jax.extend import core
 
 import optcompile as oc
-from optcompile.core.options import Options
 from optcompile.core.plan import Plan
 from optcompile.problem import instance_of
+from optcompile.request import read_request
 from optcompile.xla.digest import _compiler_flags, _source_digest, digest
 
 DATA = np.array([1.0, 2.0], np.float32)
@@ -23,7 +23,7 @@ START = np.zeros(2, np.float32)
 
 def key(problem, solver=None):
     instance = instance_of(problem)
-    plan = Plan(instance.model, solver or oc.LBFGS(), Options(), 0)
+    plan = Plan.uninterrupted(instance.model, read_request(instance, solver, {}), "here")
     return plan.key(plan.operands(instance.inputs))
 
 

@@ -1,13 +1,16 @@
-"""`HostSolver`: the base of a solver whose own loop runs on the host, and what passes to and from it."""
+"""`HostMethod`: a method whose own loop runs on the host, and what passes to and from it."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from optcompile.core.codes import ReturnCode
-from optcompile.core.solver import Solver
+from optcompile.core.method import Method
+
+if TYPE_CHECKING:
+    from optcompile.core.solver import Solver
 
 Vector = np.ndarray  # of float64, with the real unknowns in the order of their leaves
 
@@ -31,7 +34,7 @@ class HostObjective:
     constraints: Callable[[Vector], Vector]
     constraint_jacobian: Callable[[Vector], np.ndarray]
     # Go on from a point and its multipliers with one of our solvers, for a while. Gives its point and code.
-    refine: Callable[[Solver, Vector, Vector | None], tuple[Vector, int]]
+    refine: Callable[["Solver", Vector, Vector | None], tuple[Vector, int]]
 
     @property
     def bounded(self) -> bool:
@@ -58,28 +61,34 @@ class Verdict(NamedTuple):
     message: str | None = None  # in place of the usual one
 
 
-class HostSolver(Solver):
-    """In its methods, `largest` is the largest magnitude that each unknown has had."""
+class HostMethod(Method):
+    """It has these methods in place of `start` and `advance`.
 
-    def _run(
+    In each, `largest` is the largest magnitude that each unknown has had.
+    """
+
+    def run(
         self, objective: HostObjective, reltol: float | None, iterated: Callable[[Vector], None]
     ) -> Verdict:
-        """Run to the solver's own end. `iterated` is told of each iterate, and raises to stop sooner."""
+        """Run to the method's own end. `iterated` is told of each iterate, and raises to stop sooner."""
         raise NotImplementedError
 
-    def _kkt_residuals(
+    def kkt_residuals(
         self, objective: HostObjective, x: Vector, largest: Vector, reltol: float | None
     ) -> KKTResiduals:
         raise NotImplementedError
 
-    def _checked(
+    def checked(
         self, objective: HostObjective, claim: Verdict, largest: Vector, reltol: float | None
     ) -> Verdict:
-        """Our own verdict on the point at which the solver stopped."""
+        """Our own verdict on the point at which the method stopped."""
         raise NotImplementedError
 
-    def _require_compiled(self, where: str, name: str = "solver") -> None:
-        kind = type(self).__name__
+
+def require_compiled(solver: "Solver", method: Method, where: str, name: str = "solver") -> None:
+    """Refuse a method with a loop of its own, `where` only the compiled loop will do."""
+    if isinstance(method, HostMethod):
+        kind = type(solver).__name__
         raise ValueError(
             f"{name} cannot be {kind}: {where} it must be compiled, and {kind} runs on the host. Use LBFGS()."
         )

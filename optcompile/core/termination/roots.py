@@ -16,14 +16,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from optcompile.base.arrays import AnyArray
+from optcompile.base.arrays import FALSE, AnyArray, Leaves, flatten_real, int32
 from optcompile.base.hashing import jitter
+from optcompile.base.hints import when
 from optcompile.base.trees import dot, inf_norm
-from optcompile.core.measures import ROUNDING, tolerance
 from optcompile.core.objective import Objective
-from optcompile.core.residual_matrix import residuals_in
+from optcompile.core.termination import verdict
+from optcompile.core.tolerances import ROUNDING, Tolerances
 from optcompile.linalg.triangular import inverse_or_zero
 
 _DIRECTIONS = 4
@@ -43,21 +44,33 @@ def within_abstol(value: AnyArray, abstol: AnyArray) -> AnyArray:
 
 
 class _Findings(NamedTuple):
-    probes: AnyArray
-    remaining: AnyArray  # the equations' values, but zero for those that are met in the first two ways
-    shrinks: AnyArray  # those that fell when the negligible unknowns were halved
-    halves: AnyArray  # those that a move has halved
-    sum_halves: AnyArray
-    sum_change: AnyArray  # at the last probe, relative to the sum
-    sum_turns: AnyArray
+    probes: Array
+    remaining: Array  # the equations' values, but zero for those that are met in the first two ways
+    shrinks: Array  # those that fell when the negligible unknowns were halved
+    halves: Array  # those that a move has halved
+    sum_halves: Array
+    sum_change: Array  # at the last probe, relative to the sum
+    sum_turns: Array
 
 
-def is_root(objective: Objective, u: AnyArray, largest: AnyArray) -> AnyArray:
-    """For unknowns in a vector. `largest` is the greatest magnitude that each has had."""
-    reltol = tolerance(objective)
+def checked(
+    objective: Objective, tolerances: Tolerances, u: Leaves, largest: Array, code: Array
+) -> tuple[Array, Array]:
+    """A method's code after this test, and whether it came to rest at something other than a root.
+
+    `largest` is the greatest magnitude that each real unknown has had.
+    """
+    vector = objective.as_vector()
+    x = flatten_real(u, objective.dtype)
+    rootless = when(verdict.is_at_rest(code), lambda _: ~_is_root(vector, tolerances, x, largest), FALSE)
+    return verdict.revised(code, violation=jnp.where(rootless, np.inf, 0.0)), rootless
+
+
+def _is_root(objective: Objective, tolerances: Tolerances, u: Array, largest: Array) -> Array:
+    reltol = tolerances.step
     negligible = lax.abs(u) <= reltol * largest
 
-    def equations(probe: AnyArray) -> AnyArray:
+    def equations(probe: Array) -> Array:
         pair = (probe - _ZEROED - 1) // 2
         shortened = 0.25 ** jnp.maximum(_SHORTER - pair, 0).astype(u.dtype)
         share = jnp.where(probe < _HALVED, ROUNDING * objective.machine_eps, _MARGIN * reltol * shortened)
@@ -65,10 +78,11 @@ def is_root(objective: Objective, u: AnyArray, largest: AnyArray) -> AnyArray:
         moved = u + jnp.where(probe % 2 == 0, share, -share) * u * jitter(u, draw)
         shrunk = jnp.where(negligible, jnp.where(probe == _HALVED, u / 2, 0), u)
         point = jnp.select([probe == 0, (probe == _HALVED) | (probe == _ZEROED)], [u, shrunk], moved)
-        return residuals_in(objective, objective.call("value", objective.project(point)))
+        return objective.residuals(objective.call("value", objective.project(point)))
 
     def probed(old: _Findings) -> _Findings:
-        probe, there = old.probes, equations(old.probes)
+        probe = old.probes
+        there = equations(probe)
         here = jnp.where(probe == 0, there, old.remaining)
         # A root may lie on the edge of the domain.
         change = jnp.where(lax.is_finite(there) & (here != 0), there - here, 0)
@@ -90,21 +104,21 @@ def is_root(objective: Objective, u: AnyArray, largest: AnyArray) -> AnyArray:
             sum_turns=moved & ((probe - _ZEROED) % 2 == 0) & alike,
         )
 
-    def is_met(now: _Findings) -> AnyArray:
-        return (inf_norm(now.remaining) <= objective.abstol) | (now.halves.all() & now.sum_halves)
+    def is_met(now: _Findings) -> Array:
+        return (inf_norm(now.remaining) <= tolerances.abstol) | (now.halves.all() & now.sum_halves)
 
-    def undecided(now: _Findings) -> AnyArray:
+    def undecided(now: _Findings) -> Array:
         return ~is_met(now) & ~now.sum_turns & (now.probes < _PROBES)
 
-    like = jax.eval_shape(equations, np.int32(0))
+    like = jax.eval_shape(equations, int32(0))
     nowhere = jnp.zeros(like.shape, bool)
     start = _Findings(
-        probes=np.int32(0),
+        probes=int32(0),
         remaining=jnp.full(like.shape, np.inf, like.dtype),
         shrinks=nowhere,
         halves=nowhere,
-        sum_halves=np.False_,
+        sum_halves=FALSE,
         sum_change=like.dtype.type(0),
-        sum_turns=np.False_,
+        sum_turns=FALSE,
     )
     return is_met(lax.while_loop(undecided, probed, start))

@@ -1,0 +1,155 @@
+"""All that opens what earlier releases stored. `tests/released` holds what they wrote.
+
+A pickle names each class by its module. Importing `optcompile` puts a stand-in for each module that has moved
+into `sys.modules`, which is where `pickle` looks.
+
+A checkpoint stores the leaves of a state by name, and a name keeps its meaning for good. So a method may
+change its state freely: a leaf that means something new gets a new name, and a leaf that is only renamed gets
+a line here. A solve whose saved state lacks some of today's leaves begins afresh at the saved unknowns, and
+then takes over every leaf that it does find.
+"""
+
+import importlib
+import re
+import sys
+import types
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+# Pickles
+
+# The old module's path, and the modules in which to look for what it held.
+_MOVED = {
+    "engine.solution": ["core.solution"],
+    "frontends.comparing": ["comparing"],
+    "frontends.differentiating": ["differentiating"],
+    "frontends.program": ["program"],
+    "frontends.stepping": ["stepping"],
+    "model": ["problem"],
+    "model.data": ["problem.data"],
+    "model.fingerprint": ["problem.fingerprint"],
+    "model.inputs": ["problem.template"],
+    "protocol": ["core"],
+    "protocol.codes": ["core.codes"],
+    "protocol.fields": ["core.fields", "migration"],
+    "protocol.solver": ["core.solver"],
+    "runtime.duties": ["host.hooks"],
+    **{package: [] for package in ("engine", "frontends", "runtime")},
+}
+
+
+class Split(NamedTuple):
+    """What a solver that had been used kept beside its fields. Loading the solver drops it."""
+
+    structure: Any
+    leaves: Any
+    opaque: bool
+
+
+class _StandIn(types.ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        for path in () if name.startswith("__") else _MOVED[self.__name__.removeprefix("optcompile.")]:
+            if hasattr(module := importlib.import_module(f"optcompile.{path}"), name):
+                return getattr(module, name)
+        raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+
+
+sys.modules.update({f"optcompile.{path}": _StandIn(f"optcompile.{path}") for path in _MOVED})
+
+
+# Checkpoints
+
+# From the names of format 1 to those of format 2: patterns and their replacements, to be applied in order.
+_FROM_FORMAT_1 = (
+    (r"^state\.attempt\.", "state.solver."),
+    (r"^state\.counts\.0$", "state.counts.fevals"),
+    (r"^state\.counts\.1$", "state.counts.gevals"),
+    (r"\.state\.attempts\.(?=\d)", ".state.stages."),
+    (r"\.state\.round\.inner\.", ".state.inner."),
+    (r"\.state\.(?:round|record)\.(start|first_optimality|largest)\b", r".state.outer.\1"),
+    (r"\.state\.round\.over$", ".state.outer.due"),
+    (r"\.state\.record\.gaps$", ".state.outer.residual"),
+    (r"\.state\.round\.penalty\.", ".state.outer.subproblem."),
+    (r"\.subproblem\.stiffness$", ".subproblem.penalty"),
+    (r"\.subproblem\.scales\.units$", ".subproblem.scaling.unknowns"),
+    (r"\.subproblem\.scales\.objective$", ".subproblem.scaling.objective"),
+    (r"\.subproblem\.scales\.spans$", ".subproblem.scaling.constraints"),
+    (r"\.(sample|inner\.point\.aux|outer\.start|subproblem)\.weights$", r".\1.multipliers"),
+    (r"\.(sample|inner\.point\.aux|outer\.start)\.slope$", r".\1.gradient"),
+    (r"\.watch\.calm\b", ".termination.small_steps"),
+    (r"\.watch\.largest\b", ".termination.largest"),
+    (r"\.state\.model\.target\b", ".state.model.qtr"),
+    (r"\.state\.(memory|age)\b", r".state.model.\1"),
+    (r"\.state\.course\.(gain|scale)$", r".state.model.\1"),
+    (r"\.state\.course\.direction\b", ".course.direction"),
+    (r"\.state\.course\.units\b", ".course.scaling"),
+    (r"\.state\.units$", ".state.scaling"),
+    (r"\.state\.stride$", ".state.relative_step"),
+    (r"\.state\.course\.(scales|radius)$", r".state.\1"),
+    (r"\.state\.largest\b", ".termination.monitor.largest"),
+    (r"\.state\.(lowest|calm|idle|code)\b", r".retired.\1"),
+    (r"\.state\.descent\.(search|margin)\b", r".state.\1"),
+    (r"\.state\.search\.descent$", ".state.search.restarts"),
+)
+
+# From those to today's. One name may have meant several things, so a line counts only if it gives one of
+# them.
+_FROM_FORMAT_2 = (
+    (r"\.course\.", ".line."),
+    (r"\.(termination(?:\.monitor)?)\.lowest$", r".\1.lowest_value"),
+    (r"\.(termination(?:\.monitor)?)\.least$", r".\1.least_optimality"),
+    (r"\.(termination(?:\.monitor)?)\.rounds$", r".\1.failed_tests"),
+    (r"\.model\.gain$", ".model.objective_scale"),
+    (r"\.model\.scale$", ".model.gamma"),
+    (r"\.memory\.products\.0$", ".memory.steps_dot_gradient"),
+    (r"\.memory\.products\.1$", ".memory.changes_dot_gradient"),
+    (r"\.model\.gain$", ".model.newton_reduction"),
+    (r"\.state\.(stale|missed)$", r".state.model.\1"),
+)
+
+
+def renamed(saved: Collection[str], today: Collection[str]) -> dict[str, str]:
+    """For each leaf that a checkpoint holds, by its name today, the name that it has there."""
+    return {_name_today(name, today): name for name in saved}
+
+
+def _name_today(name: str, today: Collection[str]) -> str:
+    for pattern, replacement in _FROM_FORMAT_1:
+        if _from_format_2(name, today) in today:
+            break
+        name = re.sub(pattern, replacement, name)
+    return _from_format_2(name, today)
+
+
+def _from_format_2(name: str, today: Collection[str]) -> str:
+    candidates = [name, *(re.sub(pattern, replacement, name) for pattern, replacement in _FROM_FORMAT_2)]
+    return next((x for x in candidates if x in today), name)
+
+
+def stored_type(name: str, like: jax.ShapeDtypeStruct, outline: str) -> jax.ShapeDtypeStruct:
+    """The type in which a leaf was stored, given its `outline` in the manifest, if that can become `like`.
+
+    Both releases stored large arrays of magnitudes as integers: the upper half of each number's bits.
+    """
+    if not re.search(r"\.(largest|line\.scaling)\b", name) or not outline.startswith("int"):
+        return like
+    return like.update(dtype=np.dtype(f"int{4 * like.dtype.itemsize}"))
+
+
+def in_todays_type(stored: Any, like: jax.ShapeDtypeStruct) -> Any:
+    """A leaf that was read in its `stored_type`."""
+    if stored.dtype == like.dtype:
+        return stored
+    bits = 8 * like.dtype.itemsize
+    return (stored.astype(f"int{bits}") << bits // 2).view(like.dtype)
+
+
+def migrated_identity(saved: dict[str, Any], domain: Any) -> dict[str, Any]:
+    """Before a manifest had a trace, its data ended with the `domain` of a black box's differences."""
+    if "trace" in saved or domain is None:
+        return saved
+    data = saved["exact"]["data in p"][: -len(jax.tree.leaves(domain))]
+    return saved | {"exact": saved["exact"] | {"data in p": data}}
