@@ -72,7 +72,7 @@ def test_newtons_method_with_evaluations_inside_a_linear_solve(method):
     assert sol.stats.fevals >= 2 + 3  # the start, the step, a first residual and two Krylov iterations
 
 
-@pytest.mark.parametrize("base", [oc.LBFGS, oc.InteriorPoint, oc.CMAES, oc.AugmentedLagrangian, oc.SciPy])
+@pytest.mark.parametrize("base", [oc.LBFGS, oc.InteriorPoint, oc.CMAES, oc.AugmentedLagrangian])
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_step_that_would_never_be_called_is_refused(base, nested):
     class Logged(base):

@@ -215,9 +215,10 @@ def test_without_constraints_it_is_the_inner_solver():
 
 
 def test_refusals():
-    for inner in (oc.LevenbergMarquardt(), oc.AugmentedLagrangian(), oc.SciPy("BFGS")):
+    problem = oc.LeastSquaresProblem(lambda u: u - 1, [0.0, 0.0], cons=lambda u: u @ u, ucons=1)
+    for inner in (oc.LevenbergMarquardt(), oc.InteriorPoint(), oc.SciPy("BFGS")):
         with pytest.raises(ValueError, match=f"inner cannot be {type(inner).__name__}.*LBFGS"):
-            oc.AugmentedLagrangian(inner)
+            oc.solve(problem, oc.AugmentedLagrangian(inner))
     with pytest.raises(TypeError, match="inner must be an instance"):
         oc.AugmentedLagrangian(oc.LBFGS)
     with pytest.raises(ValueError, match=r"LBFGS cannot honour the constraints"):

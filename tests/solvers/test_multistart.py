@@ -71,7 +71,7 @@ def test_feasible_results_beat_lower_infeasible_ones():
     [
         (lambda: oc.solve(RIPPLES.remake(cons=lambda u, p: u["x"], lcons=0), SEARCH), "InteriorPoint"),
         (lambda: oc.MultiStart(oc.LBFGS), "instance"),
-        (lambda: oc.MultiStart(oc.SciPy("BFGS")), "must be compiled"),
+        (lambda: oc.solve(RIPPLES, oc.MultiStart(oc.SciPy())), "must be compiled"),
         (lambda: oc.MultiStart(oc.LBFGS(), starts=0), "starts must be at least 1"),
     ],
 )
