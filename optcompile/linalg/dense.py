@@ -1,59 +1,58 @@
-"""The `Structure` that keeps every entry."""
+"""The `Structure` that keeps every entry, and the dense Cholesky factorisation `A = R'R`."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from optcompile.base.arrays import AnyArray
-from optcompile.linalg.structure import Linear, Structure
-from optcompile.linalg.triangular import diagonal_of, substituted
+from optcompile.base.arrays import FALSE
+from optcompile.linalg.structure import Linear, Matrix, Structure, apply_to_rows
+from optcompile.linalg.triangular import diagonal_of, substitute, unsigned_range
 
 _FEW = 64  # unknowns, up to which plain loops in one kernel beat calls to LAPACK between many
-_AT_ONCE = 128  # products; more are taken in turn, since each holds the function's temporaries
+_PRODUCTS_AT_ONCE = 128
 _COPIES = 4  # of a matrix that may be alive at once
-_LIBRARY_FROM = 2_000  # multiplications in a product of two matrices; fewer cost less than a call
 
 
 class DenseMatrix(NamedTuple):
-    entries: AnyArray
+    entries: Array
 
-    def dot(self, vector: AnyArray) -> AnyArray:
+    def dot(self, vector: Array) -> Array:
         return self.entries @ vector
 
-    def tdot(self, vector: AnyArray) -> AnyArray:
+    def tdot(self, vector: Array) -> Array:
         return vector @ self.entries
 
-    def scaled(self, rows: AnyArray | None = None, columns: AnyArray | None = None) -> "DenseMatrix":
+    def scaled(self, rows: Array | None = None, columns: Array | None = None) -> "DenseMatrix":
         entries = self.entries
         for factors in (None if rows is None else rows[:, None], columns):
-            entries = entries if factors is None else jnp.where(factors == 0, 0, entries * factors)
+            if factors is not None:
+                entries = jnp.where(factors == 0, 0, entries * factors)
         return DenseMatrix(entries)
 
-    def map(self, function: Callable[[AnyArray], AnyArray]) -> "DenseMatrix":
+    def map(self, function: Callable[[Array], Array]) -> "DenseMatrix":
         return DenseMatrix(function(self.entries))
 
-    def row_maxima(self) -> AnyArray:
+    def row_maxima(self) -> Array:
         return jnp.abs(self.entries).max(1, initial=0)
 
-    def diagonal(self) -> AnyArray:
+    def diagonal(self) -> Array:
         return diagonal_of(self.entries)
 
 
 class DenseFactor(NamedTuple):
-    upper: AnyArray
-    margin: AnyArray
+    upper: Array
+    margin: Array
 
-    def solve(self, vector: AnyArray) -> AnyArray:
+    def solve(self, vector: Array) -> Array:
         if len(vector) > _FEW:
             return cho_solve((self.upper.T, True), vector)
-        return substituted(self.upper, substituted(self.upper, vector, transposed=True))
+        return substitute(self.upper, substitute(self.upper, vector, transposed=True))
 
-    def inverse_diagonal(self) -> AnyArray:
+    def inverse_diagonal(self) -> Array:
         identity = jnp.eye(len(self.upper), dtype=self.upper.dtype)
         return (solve_triangular(self.upper, identity) ** 2).sum(1)
 
@@ -65,18 +64,18 @@ class Dense(Structure):
         self.shape = self.key = rows, columns
         self.numbers = _COPIES * columns * (rows + 2 * columns)
 
-    def jacobian(self, forward: Linear, backward: Linear, like: AnyArray) -> tuple[DenseMatrix, AnyArray]:
+    def jacobian(self, forward: Linear, backward: Linear, like: Array) -> tuple[DenseMatrix, Array]:
         rows, columns = self.shape
         if rows < columns:
-            return DenseMatrix(_images(backward, rows, like.dtype)), np.False_
-        return DenseMatrix(_images(forward, columns, like.dtype).T), np.False_
+            return DenseMatrix(_apply_to_identity(backward, rows, like.dtype)), FALSE
+        return DenseMatrix(_apply_to_identity(forward, columns, like.dtype).T), FALSE
 
-    def hessian(self, product: Linear, like: AnyArray) -> tuple[DenseMatrix, AnyArray]:
-        rows = _images(product, like.size, like.dtype)
-        return DenseMatrix((rows + rows.T) / 2), np.False_
+    def hessian(self, product: Linear, like: Array) -> tuple[DenseMatrix, Array]:
+        rows = _apply_to_identity(product, like.size, like.dtype)
+        return DenseMatrix((rows + rows.T) / 2), FALSE
 
     def factorize(
-        self, jacobian: Any, weights: AnyArray, diagonal: AnyArray, hessian: Any = None
+        self, jacobian: Matrix, weights: Array, diagonal: Array, hessian: Matrix | None = None
     ) -> DenseFactor:
         weighted = jacobian.entries.T * weights
         if len(diagonal) > _FEW:
@@ -85,31 +84,25 @@ class Dense(Structure):
             matrix = lax.map(lambda column: column @ jacobian.entries, weighted)
         matrix += jnp.diag(diagonal) if hessian is None else jnp.diag(diagonal) + hessian.entries
         upper = _cholesky(matrix)
-        return DenseFactor(upper, jnp.min(diagonal_of(upper) ** 2 / diagonal_of(matrix)))
+        return DenseFactor(upper=upper, margin=jnp.min(diagonal_of(upper) ** 2 / diagonal_of(matrix)))
 
 
-def _cholesky(matrix: AnyArray) -> AnyArray:
-    """The upper factor, which holds NaN unless the matrix is positive definite."""
+def _apply_to_identity(product: Linear, size: int, dtype: np.dtype) -> Array:
+    return apply_to_rows(product, jnp.eye(size, dtype=dtype), _PRODUCTS_AT_ONCE)
+
+
+def _cholesky(matrix: Array) -> Array:
+    """`R`, which holds NaN unless `A` is positive definite (Golub and Van Loan, section 4.2).
+
+    Row `j` is `v / sqrt(v[j])` from the diagonal on, where `v = A[j] - R[:j, j] @ R[:j]`.
+    """
     if len(matrix) > _FEW:
         return lax.linalg.cholesky(matrix, symmetrize_input=False).T
-    index = np.arange(len(matrix), dtype=np.uint32)
+    index = unsigned_range(len(matrix))
 
-    def next_row(upper: AnyArray, j: AnyArray) -> tuple[AnyArray, None]:
+    def next_row(upper: Array, j: Array) -> tuple[Array, None]:
         row = matrix[j] - upper[:, j] @ upper
         row = jnp.where(index >= j, row * jnp.where(row[j] > 0, lax.rsqrt(row[j]), np.nan), 0)
         return lax.dynamic_update_index_in_dim(upper, row, j, 0), None
 
     return lax.scan(next_row, jnp.zeros_like(matrix), index)[0]
-
-
-def _images(product: Linear, size: int, dtype: np.dtype) -> AnyArray:
-    """The product with each unit vector, in rows."""
-    axes = jnp.eye(size, dtype=dtype)
-    return jax.vmap(product)(axes) if size <= _AT_ONCE else lax.map(product, axes, batch_size=_AT_ONCE)
-
-
-def batched_product(left: AnyArray, right: AnyArray) -> AnyArray:
-    """`left' right`, for each pair of matrices in two stacks."""
-    if left[0].size * right.shape[2] >= _LIBRARY_FROM:
-        return left.mT @ right
-    return (left[:, :, :, None] * right[:, :, None]).sum(1)

@@ -9,55 +9,60 @@ import abc
 from collections.abc import Callable, Hashable
 from typing import Protocol, Self
 
-from optcompile.base.arrays import AnyArray
+import jax
+from jax import Array, lax
 
-Linear = Callable[[AnyArray], AnyArray]  # of one vector; it is called under `vmap`
+Linear = Callable[[Array], Array]  # of one vector; it is called under `vmap`
 
 
 class Matrix(Protocol):
     """A pytree, so that a loop can carry it."""
 
-    def dot(self, vector: AnyArray) -> AnyArray:
+    @property
+    def entries(self) -> Array:
+        """All of a dense matrix, or those in the pattern of a sparse one."""
+
+    def dot(self, vector: Array) -> Array:
         """The matrix times a vector."""
 
-    def tdot(self, vector: AnyArray) -> AnyArray:
+    def tdot(self, vector: Array) -> Array:
         """Its transpose times a vector."""
 
-    def scaled(self, rows: AnyArray | None = None, columns: AnyArray | None = None) -> Self:
+    def scaled(self, rows: Array | None = None, columns: Array | None = None) -> Self:
         """With each row and column times a factor. A zero clears even an entry that is not finite."""
 
-    def map(self, function: Callable[[AnyArray], AnyArray]) -> Self:
+    def map(self, function: Callable[[Array], Array]) -> Self:
         """With a function that keeps zero at zero, such as `abs`, applied to each entry."""
 
-    def row_maxima(self) -> AnyArray:
+    def row_maxima(self) -> Array:
         """The largest magnitude in each row."""
 
-    def diagonal(self) -> AnyArray:
-        """Of a Hessian."""
+    def diagonal(self) -> Array:
+        """The diagonal of a square matrix."""
 
 
 class Factor(Protocol):
     """A pytree, so that a loop can carry it."""
 
     @property
-    def margin(self) -> AnyArray:
+    def margin(self) -> Array:
         """The least squared pivot over its diagonal entry: at most one, and NaN unless positive definite."""
 
-    def solve(self, vector: AnyArray) -> AnyArray:
+    def solve(self, vector: Array) -> Array:
         """The inverse times a vector."""
 
-    def inverse_diagonal(self) -> AnyArray:
+    def inverse_diagonal(self) -> Array:
         """The diagonal of the inverse."""
 
 
 class Structure(abc.ABC):
-    """Of a Jacobian, and of any Hessian beside it.
+    """Where the entries of a Jacobian lie, and those of any Hessian beside it.
 
     Attributes:
         shape: The Jacobian's.
         sparse: Whether entries are left out.
-        key: Equal only for structures that trace to the same.
-        numbers: About how many are alive at once, to assemble and factorise.
+        key: Equal only for structures whose traces are the same.
+        numbers: About how many numbers are in memory at once, to assemble and factorise.
     """
 
     shape: tuple[int, int]
@@ -66,18 +71,25 @@ class Structure(abc.ABC):
     numbers: int
 
     @abc.abstractmethod
-    def jacobian(self, forward: Linear, backward: Linear, like: AnyArray) -> tuple[Matrix, AnyArray]:
-        """From products with it and with its transpose; and whether an entry lies outside the pattern.
+    def jacobian(self, forward: Linear, backward: Linear, like: Array) -> tuple[Matrix, Array]:
+        """The Jacobian, from products with it and its transpose; and whether the pattern missed an entry.
 
-        `like` is any vector that `forward` takes. An entry that is not finite shows no miss.
+        `like` is any vector that `forward` takes. An entry that is not finite never counts as missed.
         """
 
     @abc.abstractmethod
-    def hessian(self, product: Linear, like: AnyArray) -> tuple[Matrix, AnyArray]:
+    def hessian(self, product: Linear, like: Array) -> tuple[Matrix, Array]:
         """The same for the symmetric matrix."""
 
     @abc.abstractmethod
     def factorize(
-        self, jacobian: Matrix, weights: AnyArray, diagonal: AnyArray, hessian: Matrix | None = None
+        self, jacobian: Matrix, weights: Array, diagonal: Array, hessian: Matrix | None = None
     ) -> Factor:
-        """Of `hessian + diag(diagonal) + J' diag(weights) J`, for weights that are not negative."""
+        """Factorise `hessian + diag(diagonal) + J' diag(weights) J`, for weights that are not negative."""
+
+
+def apply_to_rows(product: Linear, directions: Array, batch_size: int) -> Array:
+    """The product with each direction. Many are taken in batches, since each holds its own temporaries."""
+    if len(directions) <= batch_size:
+        return jax.vmap(product)(directions)
+    return lax.map(product, directions, batch_size=batch_size)

@@ -1,208 +1,346 @@
-"""Reduce a linear least-squares problem to the R factor of its matrix, and solve with that.
+"""The R factor of a Jacobian, and what it gives: a least-squares step, and the singular values.
 
-The normal equations take one pass over the matrix but square its condition number, so they serve only
-while their pivots show it to be small. Otherwise the columns are orthogonalised with the residuals beside
-them, which is backward stable (Björck, 1967). For few unknowns it is all plain array operations, since a
-call to LAPACK would keep the loop out of one kernel.
+With `J = Q R D`, where `Q` is orthonormal, `R` upper triangular and `D` holds the norms of the columns,
+
+    |J s + r|^2 = |R D s + Q'r|^2 + constant.
+
+The Cholesky factor of `J'J` is `R D`. It takes one pass over `J` but squares the condition number, so it
+serves only while its pivots show that to be small. Otherwise the columns are orthogonalised with the
+residuals beside them, which is backward stable (Björck, 1967). For few unknowns it is all plain array
+operations, since a call to LAPACK would keep the solver's loop out of one kernel.
 """
 
 import functools
 import operator
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from optcompile.base.arrays import AnyArray
+from optcompile.base.arrays import FALSE, TRUE, AnyArray, int32
 from optcompile.base.hints import computed_once, traced_once, when
 from optcompile.base.trees import anywhere
-from optcompile.linalg import unrolled
-from optcompile.linalg.products import FEW, gram_of
+from optcompile.linalg.products import (
+    FEW,
+    SMALL,
+    ScalarMatrix,
+    from_scalars,
+    gram_of,
+    prefers_scalars,
+    scalar_dot,
+    to_scalars,
+)
 
-_UNROLLED = 6  # unknowns up to which the elimination is written out
+_MOST_UNROLLED = 6  # unknowns, up to which the elimination has no loop
 _WELL_CONDITIONED = 1 / 3  # a squared pivot of unit columns must exceed the precision to this power
-_INDISTINCT = 2 / 3
-_DEPENDENT = 32  # roundings; a unit column that is this near to the span of the others lies in it
+_INDISTINCT = 2 / 3  # a unit column within this power of the precision of the others' span is `dependent`
+_RANK_TOLERANCE = 32  # roundings; a unit column this near to the span of those before gets a row of zeros
+_MOST_FOR_JACOBI = 6  # columns; beyond this LAPACK's singular values are the faster on a batch
+_MOST_SWEEPS = 30  # as in LAPACK's `dgesvj`; about five are needed
 
 
 class RFactor(NamedTuple):
     """`|J s + r|^2 = |factor @ (norms * s) + qtr|^2 + constant`."""
 
-    factor: AnyArray  # upper triangular, with unit columns; a dependent column has a row of zeros
-    qtr: AnyArray  # Q'r
-    norms: AnyArray  # of the columns of J
-    newton: AnyArray  # `norms * s` at a minimum
+    factor: Array  # upper triangular, with unit columns; a dependent column has a row of zeros
+    qtr: Array  # Q'r
+    norms: Array  # of the columns of J
+    newton: Array  # `norms * s` at a minimum
     regular: AnyArray  # whether that is the only one, leaving aside columns of zeros
 
 
-def triangularize(
-    columns: AnyArray, residuals: AnyArray, gradient: AnyArray, wanted: AnyArray | None = None
-) -> RFactor:
+def triangularize(columns: Array, residuals: Array, gradient: Array, wanted: Array | None = None) -> RFactor:
     """The R factor for the `wanted` rows of `columns`, given `gradient = columns @ residuals`."""
 
-    def carefully(_: RFactor) -> RFactor:
-        return _orthogonalize(
-            columns if wanted is None else jnp.where(wanted[:, None], columns, 0), residuals
-        )
+    def by_qr(_: RFactor) -> RFactor:
+        chosen = columns if wanted is None else jnp.where(wanted[:, None], columns, 0)
+        return _orthogonalize(chosen, residuals)
 
-    model, doubtful = by_normal_equations(gram_of(columns), gradient, wanted)
-    return when(doubtful, carefully, model)
-
-
-def by_normal_equations(
-    gram: AnyArray, gradient: AnyArray, wanted: AnyArray | None = None
-) -> tuple[RFactor, AnyArray]:
-    """The same from the Gram matrix alone, and whether the matrix is too ill-conditioned for that."""
-    if wanted is not None:
-        gram = jnp.where(wanted & wanted[:, None], gram, np.eye(len(gram), dtype=gram.dtype))
-        gradient = jnp.where(wanted, gradient, 0)
-    model, doubtful = (_in_scalars if unrolled.suits(len(gram)) else _in_arrays)(gram, gradient)
-    if wanted is not None:
-        model = model._replace(
-            factor=jnp.where(wanted, model.factor, 0), norms=jnp.where(wanted, model.norms, 0)
-        )
-    return model, doubtful
+    model, ill_conditioned = by_normal_equations(gram_of(columns), gradient, wanted)
+    return when(ill_conditioned, by_qr, model)
 
 
-@traced_once
-def _in_arrays(gram: AnyArray, gradient: AnyArray) -> tuple[RFactor, AnyArray]:
-    squares, norms = diagonal_of(gram), lax.sqrt(diagonal_of(gram))
-    factor, qtr, step, pivots = (_eliminate if len(gram) <= FEW else _cholesky)(gram, gradient)
-    return RFactor(factor / norms, qtr, norms, step * norms, np.True_), anywhere(_doubtful(pivots, squares))
-
-
-def _in_scalars(gram: AnyArray, gradient: AnyArray) -> tuple[RFactor, AnyArray]:
-    rows, zero = unrolled.entries(gram), gram.dtype.type(0)
-    lower, pivots, reciprocals = unrolled.cholesky(rows)
-    qtr = unrolled.forward(lower, reciprocals, jnp.unstack(gradient))
-    squares = [row[i] for i, row in enumerate(rows)]
-    norms = list(map(lax.sqrt, squares))
-    columns = [
-        [x * (1 / norm) for x in (*row, pivot * reciprocal)] + [zero] * (len(rows) - len(row) - 1)
-        for row, pivot, reciprocal, norm in zip(lower, pivots, reciprocals, norms, strict=True)
-    ]
-    newton = [-x * norm for x, norm in zip(unrolled.backward(lower, reciprocals, qtr), norms, strict=True)]
-    factor = unrolled.assembled(unrolled.transposed(columns))
-    model = RFactor(factor, jnp.stack(qtr), jnp.stack(norms), jnp.stack(newton), np.True_)
-    return model, functools.reduce(operator.or_, map(_doubtful, pivots, squares))
-
-
-def _doubtful(pivots: AnyArray, squares: AnyArray) -> AnyArray:
-    info = np.finfo(squares.dtype)
-    return ~((pivots > info.eps**_WELL_CONDITIONED * squares) & (squares > info.tiny / info.eps))
-
-
-def dependent(model: RFactor) -> AnyArray:
-    """The columns that lie in the span of the others, to within the precision to the power `_INDISTINCT`."""
-    eps, same = np.finfo(model.factor.dtype).eps, np.eye(len(model.qtr), dtype=bool)
-    regular = jnp.where(same & (model.factor == 0), jnp.where(model.norms > 0, eps, 1), model.factor)
-    inverse = jax.vmap(lambda axis: solve(regular, axis))(same.astype(regular.dtype))
+def dependent(model: RFactor) -> Array:
+    """Which columns lie in the span of the others: those with large entries in a huge column of `inv(R)`."""
+    eps = np.finfo(model.factor.dtype).eps
+    identity = np.eye(len(model.qtr), dtype=bool)
+    invertible = jnp.where(identity & (model.factor == 0), jnp.where(model.norms > 0, eps, 1), model.factor)
+    inverse = jax.vmap(lambda row: solve(invertible, row))(identity.astype(invertible.dtype))
     # Rounding in a dependent column's coefficients must not implicate the others.
     peak = jnp.abs(inverse).max(1, keepdims=True)
     return ((peak > eps**-_INDISTINCT) & (jnp.abs(inverse) > eps ** (1 / 3) * peak)).any(0)
 
 
-def solve(factor: AnyArray, vector: AnyArray, transposed: bool = False) -> AnyArray:
-    """Solve with an upper triangular matrix or its transpose. The unknown of an empty row is zero."""
-    if len(vector) <= FEW:
-        return substituted(factor, vector, transposed)
-    empty = diagonal_of(factor) == 0
-    return solve_triangular(factor + jnp.diag(empty), jnp.where(empty, 0, vector), trans=int(transposed))
-
-
-def substituted(factor: AnyArray, vector: AnyArray, transposed: bool = False) -> AnyArray:
-    """The same without a library."""
-    if unrolled.suits(len(vector)):
-        lower = unrolled.transposed(unrolled.entries(factor))
-        reciprocals = [inverse_or_zero(row[i]) for i, row in enumerate(lower)]
-        return jnp.stack(
-            (unrolled.forward if transposed else unrolled.backward)(lower, reciprocals, jnp.unstack(vector))
-        )
-    pivots, index = diagonal_of(factor), np.arange(len(vector), dtype=np.uint32)
-
-    def substitute(rest: AnyArray, j: AnyArray) -> tuple[AnyArray, None]:
-        known = rest[j] * inverse_or_zero(pivots[j])
-        return jnp.where(index == j, known, rest - known * (factor[j] if transposed else factor[:, j])), None
-
-    return lax.scan(substitute, vector, index, reverse=not transposed)[0]
-
-
-def inverse_or_zero(x: AnyArray) -> AnyArray:
+def inverse_or_zero(x: Array) -> Array:
     """`1 / x`, or zero for zero."""
     return jnp.where(x == 0, 0, 1 / x)
 
 
-def diagonal_of(matrix: AnyArray) -> AnyArray:
-    """As a slice, where `jnp.diagonal` gathers."""
+def diagonal_of(matrix: Array) -> Array:
+    """The diagonal as a strided slice, where `jnp.diagonal` would gather."""
     size = matrix.shape[1]
     return lax.slice(matrix.reshape(-1), (0,), (size * size,), (size + 1,))
 
 
-def _eliminate(gram: AnyArray, gradient: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray]:
-    """Cholesky's factor `R`, `inv(R') gradient`, the step and the squared pivots, in one sweep."""
-    size = len(gram)
-    j, row, column = np.ogrid[:size, : size + 2, :size]
-    # Gauss-Jordan on the transpose. One copy of the gradient is only eliminated forwards, to give `Q'r`.
-    changed = (row > j) & np.where(row == size, column > j, column != j)
-
-    def sweep(matrix: AnyArray, pivot: tuple[Any, AnyArray]) -> tuple[AnyArray, None]:
-        j, changed = pivot
-        pick = lax.index_in_dim if isinstance(j, int) else lax.dynamic_index_in_dim
-        row, column = pick(matrix, j, 0), pick(matrix, j, 1)
-        eliminated = matrix - column * (row * (1 / pick(row, j, 1)))
-        return jnp.where(changed, eliminated, matrix), None
-
-    matrix = jnp.concatenate([gram, gradient[None], gradient[None]])
-    if size <= _UNROLLED:
-        for pivot in enumerate(changed):
-            matrix = computed_once(sweep(matrix, pivot)[0])
-    else:
-        matrix = lax.scan(sweep, matrix, (np.arange(size, dtype=np.uint32), changed))[0]
-    pivots = diagonal_of(matrix)
-    scaling = 1 / lax.sqrt(pivots)
-    factor = jnp.where(np.tri(size, dtype=bool).T, matrix[:size] * scaling[:, None], 0)
-    return factor, matrix[size] * scaling, -matrix[size + 1] / pivots, pivots
+def unsigned_range(size: int) -> Array:
+    """Indices for a loop. JAX would add operations to wrap signed ones."""
+    return cast(Array, np.arange(size, dtype=np.uint32))
 
 
-def _cholesky(gram: AnyArray, gradient: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray]:
+# Triangular systems
+
+
+def solve(factor: Array, vector: Array, transposed: bool = False) -> Array:
+    """Solve with an upper triangular matrix or its transpose. The unknown of an empty row is zero."""
+    if len(vector) <= FEW:
+        return substitute(factor, vector, transposed)
+    empty = diagonal_of(factor) == 0
+    return solve_triangular(factor + jnp.diag(empty), jnp.where(empty, 0, vector), trans=int(transposed))
+
+
+def substitute(factor: Array, vector: Array, transposed: bool = False) -> Array:
+    """`solve` without a library."""
+    if prefers_scalars(len(vector)):
+        lower = to_scalars(factor, transposed=True)
+        reciprocals = [inverse_or_zero(row[i]) for i, row in enumerate(lower)]
+        substitution = _forward_substitution if transposed else _back_substitution
+        return jnp.stack(substitution(lower, reciprocals, jnp.unstack(vector)))
+    pivots = diagonal_of(factor)
+    index = unsigned_range(len(vector))
+
+    def next_unknown(rest: Array, j: Array) -> tuple[Array, None]:
+        known = rest[j] * inverse_or_zero(pivots[j])
+        return jnp.where(index == j, known, rest - known * (factor[j] if transposed else factor[:, j])), None
+
+    return lax.scan(next_unknown, vector, index, reverse=not transposed)[0]
+
+
+def _forward_substitution(lower: ScalarMatrix, reciprocals: list[Array], b: Sequence[Array]) -> list[Array]:
+    """Solve `L x = b`, given the entries of `L` left of its diagonal and the reciprocals of those on it."""
+    x: list[Array] = []
+    for row, reciprocal, entry in zip(lower, reciprocals, b, strict=True):
+        x.append((entry - scalar_dot(row, x)) * reciprocal)
+    return x
+
+
+def _back_substitution(lower: ScalarMatrix, reciprocals: list[Array], b: Sequence[Array]) -> list[Array]:
+    """Solve `L' x = b` likewise."""
+    x: list[Array] = []
+    for i in reversed(range(len(b))):
+        column = [row[i] for row in lower[i + 1 :]]
+        x.insert(0, (b[i] - scalar_dot(column, x)) * reciprocals[i])
+    return x
+
+
+# The normal equations
+
+
+def by_normal_equations(gram: Array, gradient: Array, wanted: Array | None = None) -> tuple[RFactor, Array]:
+    """The R factor from `J'J` and `J'r` alone, and whether `J` is too ill-conditioned for that."""
+    if wanted is not None:
+        gram = jnp.where(wanted & wanted[:, None], gram, np.eye(len(gram), dtype=gram.dtype))
+        gradient = jnp.where(wanted, gradient, 0)
+    cholesky = _cholesky_in_scalars if prefers_scalars(len(gram)) else _cholesky_in_arrays
+    model, ill_conditioned = cholesky(gram, gradient)
+    if wanted is not None:
+        factor = jnp.where(wanted, model.factor, 0)
+        model = model._replace(factor=factor, norms=jnp.where(wanted, model.norms, 0))
+    return model, ill_conditioned
+
+
+def _is_too_small(pivot: Array, squared_norm: Array) -> Array:
+    """Whether a squared pivot has lost too many digits, to cancellation or to underflow."""
+    info = np.finfo(squared_norm.dtype)
+    return ~((pivot > info.eps**_WELL_CONDITIONED * squared_norm) & (squared_norm > info.tiny / info.eps))
+
+
+@traced_once
+def _cholesky_in_arrays(gram: Array, gradient: Array) -> tuple[RFactor, Array]:
+    squared_norms = diagonal_of(gram)
+    norms = lax.sqrt(squared_norms)
+    factorize = _gauss_jordan if len(gram) <= FEW else _library_cholesky
+    upper, qtr, step, pivots = factorize(gram, gradient)
+    model = RFactor(factor=upper / norms, qtr=qtr, norms=norms, newton=step * norms, regular=TRUE)
+    return model, anywhere(_is_too_small(pivots, squared_norms))
+
+
+def _library_cholesky(gram: Array, gradient: Array) -> tuple[Array, Array, Array, Array]:
+    """The upper Cholesky factor, `Q'r`, the step and the squared pivots."""
     lower = lax.linalg.cholesky(gram, symmetrize_input=False)
     qtr = solve_triangular(lower, gradient, lower=True)
     return lower.T, qtr, -solve_triangular(lower, qtr, lower=True, trans=1), diagonal_of(lower) ** 2
 
 
-def _orthogonalize(columns: AnyArray, residuals: AnyArray) -> RFactor:
+def _gauss_jordan(gram: Array, gradient: Array) -> tuple[Array, Array, Array, Array]:
+    """The same from one elimination, with no substitutions after it.
+
+    `M` is `J'J` with two copies of `J'r` as further rows. Pivot `j` updates the rows `i > j` by
+
+        M[i, k] -= M[i, j] M[j, k] / M[j, j],  for k != j.
+
+    The last row then gives the step. The one before it is updated only for `k > j`, and gives `Q'r`.
+    """
+    size = len(gram)
+    j, i, k = np.ogrid[:size, : size + 2, :size]
+    updated = (i > j) & np.where(i == size, k > j, k != j)
+
+    def eliminate(matrix: Array, pivot: tuple[Any, Any]) -> tuple[Array, None]:
+        j, updated = pivot
+        pick: Any = lax.index_in_dim if isinstance(j, int) else lax.dynamic_index_in_dim
+        row = pick(matrix, j, 0)
+        column = pick(matrix, j, 1)
+        return jnp.where(updated, matrix - column * (row * (1 / pick(row, j, 1))), matrix), None
+
+    matrix = jnp.concatenate([gram, gradient[None], gradient[None]])
+    if size <= _MOST_UNROLLED:
+        for pivot in enumerate(updated):
+            matrix = computed_once(eliminate(matrix, pivot)[0])
+    else:
+        matrix = lax.scan(eliminate, matrix, (unsigned_range(size), updated))[0]
+    pivots = diagonal_of(matrix)
+    scaling = 1 / lax.sqrt(pivots)
+    upper = jnp.where(np.tri(size, dtype=bool).T, matrix[:size] * scaling[:, None], 0)
+    return upper, matrix[size] * scaling, -matrix[size + 1] / pivots, pivots
+
+
+def _cholesky_in_scalars(gram: Array, gradient: Array) -> tuple[RFactor, Array]:
+    """By bordering: each row of `L` solves a triangular system with the rows above it."""
+    rows = to_scalars(gram)
+    lower: ScalarMatrix = []  # without its diagonal
+    pivots: list[Array] = []  # the squares of that diagonal
+    reciprocals: list[Array] = []
+    for i, row in enumerate(rows):
+        lower.append(_forward_substitution(lower, reciprocals, row[:i]))
+        pivots.append(row[i] - scalar_dot(lower[i], lower[i]))
+        reciprocals.append(lax.rsqrt(pivots[i]))
+    qtr = _forward_substitution(lower, reciprocals, jnp.unstack(gradient))
+
+    squared_norms = [row[i] for i, row in enumerate(rows)]
+    norms = list(map(lax.sqrt, squared_norms))
+    columns = []
+    for i, norm in enumerate(norms):
+        unit = [x * (1 / norm) for x in (*lower[i], pivots[i] * reciprocals[i])]
+        columns.append(unit + [gram.dtype.type(0)] * (len(rows) - len(unit)))
+    newton = [-x * norm for x, norm in zip(_back_substitution(lower, reciprocals, qtr), norms, strict=True)]
+    model = RFactor(
+        factor=from_scalars(list(zip(*columns, strict=True))),
+        qtr=jnp.stack(qtr),
+        norms=jnp.stack(norms),
+        newton=jnp.stack(newton),
+        regular=TRUE,
+    )
+    return model, functools.reduce(operator.or_, map(_is_too_small, pivots, squared_norms))
+
+
+# Orthogonalisation
+
+
+def _orthogonalize(columns: Array, residuals: Array) -> RFactor:
     maxima = jnp.abs(columns).max(1)
     columns = columns * inverse_or_zero(maxima)[:, None]  # so that no square overflows or underflows
     lengths = lax.sqrt((columns * columns).sum(1))
-    orthogonal = gram_schmidt if len(columns) <= FEW else _householder
-    factor, qtr = orthogonal(columns * inverse_or_zero(lengths)[:, None], residuals)
+    qr = _gram_schmidt if len(columns) <= FEW else _householder
+    factor, qtr = qr(columns * inverse_or_zero(lengths)[:, None], residuals)
     regular = ~anywhere((diagonal_of(factor) == 0) & (maxima != 0))
-    return RFactor(factor, qtr, maxima * lengths, -solve(factor, qtr), regular)
+    return RFactor(factor, qtr, norms=maxima * lengths, newton=-solve(factor, qtr), regular=regular)
 
 
-def _householder(columns: AnyArray, residuals: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """LAPACK's method is the faster, but gives a dependent column a row that is not empty."""
-    size, upper = len(columns), jnp.linalg.qr(jnp.vstack([columns, residuals]).T, mode="r")
-    square = jnp.pad(upper[:size], ((0, max(0, size - len(upper))), (0, 0)))
-    factor, qtr = square[:, :-1], square[:, -1]
-    dependent = jnp.any(jnp.abs(diagonal_of(factor)) <= _DEPENDENT * np.finfo(columns.dtype).eps)
-    return when(dependent, lambda _: gram_schmidt(upper[:, :-1].T, upper[:, -1]), (factor, qtr))
+def _gram_schmidt(columns: Array, residuals: Array) -> tuple[Array, Array]:
+    """`R` and `Q'r` for unit columns, by the modified Gram-Schmidt process (Golub and Van Loan, 5.2).
 
+    Step `j` sets `q = a_j / |a_j|`, and for each later column, and `r`, `R[j, k] = q'a_k; a_k -= R[j, k] q`.
+    """
+    index = unsigned_range(len(columns))
+    tolerance = _RANK_TOLERANCE * np.finfo(columns.dtype).eps
 
-def gram_schmidt(columns: AnyArray, residuals: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """The modified Gram-Schmidt process, on unit columns."""
-    index, least = np.arange(len(columns), dtype=np.uint32), _DEPENDENT * np.finfo(columns.dtype).eps
-
-    def project(
-        rest: tuple[AnyArray, AnyArray], j: AnyArray
-    ) -> tuple[tuple[AnyArray, AnyArray], tuple[AnyArray, AnyArray]]:
+    def project(rest: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         columns, residuals = rest
         length = lax.sqrt((columns[j] * columns[j]).sum())
-        axis = columns[j] * jnp.where(length > least, 1 / length, 0)
-        row, part = jnp.where(index >= j, (columns * axis).sum(1), 0), (residuals * axis).sum()
-        return (columns - row[:, None] * axis, residuals - part * axis), (row, part)
+        q = columns[j] * jnp.where(length > tolerance, 1 / length, 0)
+        row = jnp.where(index >= j, (columns * q).sum(1), 0)
+        qtr = (residuals * q).sum()
+        return (columns - row[:, None] * q, residuals - qtr * q), (row, qtr)
 
     return lax.scan(project, (columns, residuals), index)[1]
+
+
+def _householder(columns: Array, residuals: Array) -> tuple[Array, Array]:
+    """The same by LAPACK. That leaves a dependent column's row filled, so then Gram-Schmidt follows it."""
+    size = len(columns)
+    upper = jnp.linalg.qr(jnp.vstack([columns, residuals]).T, mode="r")
+    augmented = jnp.pad(upper[:size], ((0, max(0, size - len(upper))), (0, 0)))
+    factor = augmented[:, :-1]
+    qtr = augmented[:, -1]
+    deficient = jnp.any(jnp.abs(diagonal_of(factor)) <= _RANK_TOLERANCE * np.finfo(columns.dtype).eps)
+    return when(deficient, lambda _: _gram_schmidt(upper[:, :-1].T, upper[:, -1]), (factor, qtr))
+
+
+# Singular values
+
+
+def singular_pairs(columns: AnyArray, xp: ModuleType = jnp) -> tuple[AnyArray, AnyArray]:
+    """The singular values, in any order, and a row for the right singular vector of each.
+
+    The `columns` have length one or zero. In JAX a small matrix does without LAPACK, since finding that would
+    take a new process longer than loading its programs does. NumPy has its own LAPACK loaded already.
+    """
+    if xp is jnp and len(columns) <= _MOST_FOR_JACOBI and columns.size <= SMALL:
+        return _jacobi_svd(columns)
+    return _library_svd(columns, xp)
+
+
+def _library_svd(columns: AnyArray, xp: ModuleType = jnp) -> tuple[AnyArray, AnyArray]:
+    upper = xp.linalg.qr(columns.T, mode="r")
+    if len(upper) < len(columns):
+        upper = xp.pad(upper, ((0, len(columns) - len(upper)), (0, 0)))
+    _, values, vectors = xp.linalg.svd(upper)
+    return values, vectors
+
+
+class _Sweep(NamedTuple):
+    rows: Array  # each is a column of `R V`, followed by that column of `V`
+    rotated: Array  # whether the last sweep changed any
+    sweeps: Array
+
+
+@jax.custom_jvp
+def _jacobi_svd(columns: Array) -> tuple[Array, Array]:
+    """One-sided Jacobi rotations of `R` (Hestenes, 1958; Demmel and Veselić, 1992).
+
+    Two columns `a` and `b` are made orthogonal by a rotation with `cot(2 theta) = (b'b - a'a) / (2 a'b)`.
+    Once all are, their norms are the singular values, and the product of the rotations is `V`.
+    """
+    size = len(columns)
+    eps = np.finfo(columns.dtype).eps
+    rows = jnp.hstack([_gram_schmidt(columns, columns[0])[0].T, np.eye(size, dtype=columns.dtype)])
+    # The round-robin ordering: the upper half of the rows meets the lower, and all but the first move on.
+    half = (size + 1) // 2
+    cycle = np.r_[1:half, 2 * half - 1 : half - 1 : -1]
+    permutation = np.arange(2 * half)
+    permutation[cycle] = np.roll(cycle, 1)
+
+    def rotate(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        rows, rotated = carry
+        a, b = jnp.split(rows, 2)
+        aa, bb, ab = ((x * y)[:, :size].sum(1, keepdims=True) for x, y in ((a, a), (b, b), (a, b)))
+        coupled = (jnp.abs(ab) > size**0.5 * eps * jnp.sqrt(aa * bb)) & (jnp.minimum(aa, bb) > eps**2)
+        cot = (bb - aa) / (2 * ab)
+        tan = jnp.where(coupled, jnp.copysign(1, cot) / (jnp.abs(cot) + jnp.sqrt(1 + cot**2)), 0)
+        cos = 1 / jnp.sqrt(1 + tan**2)
+        return jnp.vstack([cos * (a - tan * b), cos * (b + tan * a)])[permutation], rotated | coupled.any()
+
+    def sweep(state: _Sweep) -> _Sweep:
+        rows, rotated = lax.fori_loop(0, len(cycle), rotate, (state.rows, FALSE))
+        return _Sweep(rows=rows, rotated=rotated, sweeps=state.sweeps + int32(1))
+
+    start = _Sweep(rows=jnp.pad(rows, ((0, size % 2), (0, 0))), rotated=TRUE, sweeps=int32(0))
+    rows = lax.while_loop(lambda x: x.rotated & (x.sweeps < _MOST_SWEEPS), sweep, start).rows[:size]
+    return jnp.sqrt((rows[:, :size] ** 2).sum(1)), rows[:, size:]
+
+
+_jacobi_svd.defjvp(lambda primals, tangents: jax.jvp(_library_svd, primals, tangents))

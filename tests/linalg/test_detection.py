@@ -6,8 +6,7 @@ import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optcompile.linalg.colouring import colour_columns
-from optcompile.linalg.detection import PROBES, detect
+from optcompile.linalg.sparse_matrix import PROBES, colour_columns, detect
 from tests.linalg.patterns import FAMILIES, hessian, jacobian, pattern, seeds
 
 families = st.sampled_from(sorted(FAMILIES))

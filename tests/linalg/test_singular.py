@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optcompile.linalg.singular import singular_pairs
+from optcompile.linalg.triangular import singular_pairs
 
 PAIRS = {"JAX": jax.jit(singular_pairs), "NumPy": functools.partial(singular_pairs, xp=np)}
 
