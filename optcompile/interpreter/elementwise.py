@@ -1,4 +1,4 @@
-"""Rules for the primitives that act on each element by itself.
+"""Rules for the primitives that act on each element by itself, and for random numbers.
 
 Python's operators stand wherever they can, since on a scalar they are ten times faster than a ufunc.
 """
@@ -6,11 +6,14 @@ Python's operators stand wherever they can, since on a scalar they are ten times
 import functools
 import math
 import operator
+from collections.abc import Sequence
 
+import jax
 import numpy as np
 import scipy.special
 
 from optcompile.interpreter.values import (
+    KEY_TYPE,
     NoRuleError,
     Operation,
     Rule,
@@ -19,11 +22,17 @@ from optcompile.interpreter.values import (
     complex_from,
     flushed,
     in_total_order,
+    join_words,
+    key_from_words,
     limits,
     plain,
+    split_words,
+    words_of_key,
 )
 
 _LOG_2 = math.log(2)
+_THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_THREEFRY_PARITY = np.uint32(0x1BD11BDA)
 
 
 def _multiply(types: Types, out_dtype: np.dtype | None = None) -> Operation:
@@ -91,7 +100,7 @@ def _select(types: Types) -> Operation:
 
 
 def _sign(x: Value) -> Value:
-    """A zero keeps its own."""
+    """A zero keeps its sign."""
     return np.copysign(np.sign(x), x) if x.dtype.kind == "f" else np.sign(x)
 
 
@@ -174,6 +183,58 @@ def _special(function: Operation) -> Rule:
     return rule
 
 
+def _threefry(key: Value, counter: Value) -> Value:
+    """JAX's default generator, the cipher Threefry-2x32 (Salmon, Moraes, Dror and Shaw, 2011).
+
+    It has twenty rounds, with the key added again after every four. Both splitting a key and drawing from it
+    encrypt the counters 0, 1, 2...
+    """
+    first, second = split_words(key)
+    schedule = first, second, first ^ second ^ _THREEFRY_PARITY
+    x, y = split_words(counter)
+    x = x + first
+    y = y + second
+    for turn in range(1, 6):
+        for rotation in _THREEFRY_ROTATIONS[(turn - 1) % 2]:
+            x = x + y
+            y = (y << rotation | y >> (32 - rotation)) ^ x
+        x = x + schedule[turn % 3]
+        y = y + schedule[(turn + 1) % 3] + turn
+    return join_words(x, y)
+
+
+def _random_split(types: Types, shape: Sequence[int]) -> Operation:
+    if not jax.config.jax_threefry_partitionable:  # type: ignore[attr-defined]
+        raise NoRuleError("random numbers without jax_threefry_partitionable")
+
+    def split(keys: Value) -> Value:
+        counters = np.arange(math.prod(shape), dtype=KEY_TYPE).reshape(shape)
+        return _threefry(keys.reshape(*keys.shape, *[1] * len(shape)) if shape else keys, counters[()])
+
+    return split
+
+
+def _random_bits(
+    types: Types, bit_width: int, shape: Sequence[int], num_streams: int | None = None
+) -> Operation:
+    """Where JAX has `num_streams`, the result is a list with an array for each stream."""
+    if num_streams not in (None, 1):
+        raise NoRuleError("random_bits with several streams")
+    draw = _random_split(types, shape)
+
+    def bits(keys: Value) -> Value:
+        wide = draw(keys)
+        return wide if bit_width == 64 else np.bitwise_xor(*split_words(wide)).astype(types.result.dtype)
+
+    return bits if num_streams is None else lambda keys: [bits(keys)]
+
+
+def _random_seed(types: Types, impl: object) -> Operation:
+    """A narrow seed is not extended by its sign."""
+    unsigned = np.uint64 if types.operands[0].dtype.itemsize == 8 else np.uint32
+    return lambda seed: seed.astype(unsigned).astype(KEY_TYPE)
+
+
 _PLAIN: dict[str, Operation] = {
     "add": operator.add,
     "add_any": operator.add,
@@ -238,6 +299,8 @@ _PLAIN: dict[str, Operation] = {
     "asinh": np.arcsinh,
     "acosh": np.arccosh,
     "atanh": np.arctanh,
+    "random_unwrap": words_of_key,
+    "random_fold_in": lambda key, data: _threefry(key, data.astype(np.uint32).astype(KEY_TYPE)),
 }
 
 _SPECIAL: dict[str, Operation] = {
@@ -273,4 +336,8 @@ RULES: dict[str, Rule] = {
     "convert_element_type": _convert,
     "reduce_precision": _reduce_precision,
     "polynomial": _polynomial,
+    "random_seed": _random_seed,
+    "random_wrap": lambda types, impl: key_from_words,
+    "random_split": _random_split,
+    "random_bits": _random_bits,
 }

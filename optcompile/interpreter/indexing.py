@@ -6,23 +6,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from jax.lax import GatherScatterMode
+from jax.lax import GatherDimensionNumbers, GatherScatterMode, ScatterDimensionNumbers
 
 from optcompile.interpreter.values import NoRuleError, Operation, Rule, Types, Value, flushed
 
 Axes = Sequence[int]
 
 
-def _zeros(types: Types, **_: Any) -> Operation:
+def _zeros(types: Types, **_: object) -> Operation:
     return lambda: np.zeros(types.result.shape, types.result.dtype)[()]
 
 
 def _iota(types: Types, dtype: np.dtype, shape: Axes, dimension: int) -> Operation:
-    along = _placed([shape[dimension]], [dimension], len(shape))
+    along = _shape_with([shape[dimension]], [dimension], len(shape))
     return lambda: np.broadcast_to(np.arange(shape[dimension]).astype(dtype).reshape(along), shape)
 
 
-def _placed(sizes: Axes, axes: Axes, rank: int) -> tuple[int, ...]:
+def _shape_with(sizes: Axes, axes: Axes, rank: int) -> tuple[int, ...]:
     """A shape with these sizes on these axes, and one on the others."""
     given = dict(zip(axes, sizes, strict=True))
     return tuple(given.get(axis, 1) for axis in range(rank))
@@ -31,7 +31,7 @@ def _placed(sizes: Axes, axes: Axes, rank: int) -> tuple[int, ...]:
 def _broadcast(types: Types, shape: Axes, broadcast_dimensions: Axes) -> Operation:
     """It fills a new array, which for a small one is five times faster than `np.broadcast_to`."""
     (operand,) = types.operands
-    aligned = _placed(operand.shape, broadcast_dimensions, len(shape))
+    aligned = _shape_with(operand.shape, broadcast_dimensions, len(shape))
     order = sorted(range(operand.ndim), key=broadcast_dimensions.__getitem__)
     dtype = operand.dtype
 
@@ -64,7 +64,7 @@ def _slice(types: Types, start_indices: Axes, limit_indices: Axes, strides: Axes
 
 
 def _window(starts: Sequence[Value], sizes: Axes, shape: Axes) -> tuple[slice, ...]:
-    """Moved as little as is needed to lie within the array."""
+    """The slices of a window, moved as little as is needed to lie within the array."""
     window = []
     for start, size, length in zip(starts, sizes, shape, strict=True):
         first = min(max(int(start), 0), length - size)
@@ -82,9 +82,11 @@ def _dynamic_update_slice(x: Value, update: Value, *starts: Value) -> Value:
     return result[()]
 
 
-def padded(x: Value, fill: Value, padding: Sequence[tuple[int, int, int]]) -> Value:
+def padded(x: Value, fill: Value | int, padding: Sequence[tuple[int, int, int]]) -> Value:
     """With so many elements before, after and between those of each axis. A negative number cuts."""
-    shape, inside, kept = [], [], []
+    shape = []
+    inside = []  # where `x` goes
+    kept = []  # what is left after cutting
     for length, (before, after, between) in zip(x.shape, padding, strict=True):
         first = max(before, 0)
         end = first + max(length + (length - 1) * between, 0)
@@ -125,11 +127,11 @@ def _positions(
     """
     rank = len(windows_shape)
     index_axes = [axis for axis in range(rank) if axis not in window_axes]
-    index_shape = _placed([windows_shape[axis] for axis in index_axes], index_axes, rank)
+    index_shape = _shape_with([windows_shape[axis] for axis in index_axes], index_axes, rank)
     spanned = [axis for axis in range(len(shape)) if axis not in (*dropped_axes, *batch_axes)]
 
     def counting_along(axis: int) -> Value:
-        return np.arange(windows_shape[axis]).reshape(_placed([windows_shape[axis]], [axis], rank))
+        return np.arange(windows_shape[axis]).reshape(_shape_with([windows_shape[axis]], [axis], rank))
 
     offsets = [np.zeros([1] * rank, np.intp)] * len(shape)
     last_starts = [length - 1 for length in shape]
@@ -140,7 +142,8 @@ def _positions(
         offsets[axis] = counting_along(index_axes[along])
 
     def positions(indices: Value) -> tuple[tuple[Value, ...], Value]:
-        places, inside = list(offsets), np.True_
+        places = list(offsets)
+        inside: Any = np.True_
         indices = np.minimum(indices, np.iinfo(np.intp).max) if indices.dtype == np.uint64 else indices
         for component, axis in enumerate(indexed_axes):
             start = indices[..., component].astype(np.intp).reshape(index_shape)
@@ -152,8 +155,14 @@ def _positions(
     return positions
 
 
-def _gather(types: Types, dimension_numbers: Any, slice_sizes: Axes, mode: Any, fill_value: Any) -> Operation:
-    shape, dtype = types.result.shape, types.result.dtype
+def _gather(
+    types: Types,
+    dimension_numbers: GatherDimensionNumbers,
+    slice_sizes: Axes,
+    mode: GatherScatterMode,
+    fill_value: object,
+) -> Operation:
+    shape = types.result.shape
     positions = _positions(
         types.operands[0].shape,
         shape,
@@ -168,19 +177,19 @@ def _gather(types: Types, dimension_numbers: Any, slice_sizes: Axes, mode: Any, 
         places, inside = positions(indices)
         result = x[places]
         if mode == GatherScatterMode.FILL_OR_DROP and not inside.all():
-            result = np.where(inside, result, np.asarray(fill_value, dtype))[()]
+            result = np.where(inside, result, np.asarray(fill_value, x.dtype))[()]
         return result if result.shape == shape else np.broadcast_to(result, shape)
 
     return gather
 
 
 def _scatter(
-    update_at: Callable[[Value, Any, Value], None],
+    update_at: Callable[..., None],
     types: Types,
-    dimension_numbers: Any,
-    mode: Any,
-    update_jaxpr: Any,
-    update_consts: Any,
+    dimension_numbers: ScatterDimensionNumbers,
+    mode: GatherScatterMode,
+    update_jaxpr: object,
+    update_consts: object,
 ) -> Operation:
     if update_at is operator.setitem and update_jaxpr is not None:
         raise NoRuleError(".at[].apply")
@@ -200,7 +209,8 @@ def _scatter(
         flat = np.broadcast_to(np.ravel_multi_index(places, x.shape) if x.shape else 0, updates.shape)
         if mode != GatherScatterMode.CLIP and not inside.all():
             kept = np.broadcast_to(inside, updates.shape)
-            flat, updates = flat[kept], updates[kept]
+            flat = flat[kept]
+            updates = updates[kept]
         result = x.flatten()
         update_at(result, flat.ravel(), updates.ravel())
         return result.reshape(x.shape)[()]

@@ -7,18 +7,23 @@ from typing import Any
 
 import numpy as np
 import scipy.linalg
+from jax.lax import DotDimensionNumbers
+from numpy.typing import ArrayLike
 
-from optcompile.interpreter.values import NoRuleError, Operation, Rule, Types, Value
+from optcompile.interpreter.values import NoRuleError, Operation, Rule, Types, Value, ValueType
 
 
-def _dot(types: Types, dimension_numbers: Any, precision: Any, preferred_element_type: Any) -> Operation:
+def _dot(
+    types: Types, dimension_numbers: DotDimensionNumbers, precision: object, preferred_element_type: object
+) -> Operation:
     if not isinstance(precision, tuple | None):
         raise NoRuleError(f"a product with precision={precision}")
     (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
     left, right = types.operands
-    shape, dtype = types.result.shape, types.result.dtype
+    shape = types.result.shape
+    dtype = types.result.dtype
 
-    def as_matrices(like: Any, *groups: Sequence[int]) -> Operation:
+    def as_matrices(like: ValueType, *groups: Sequence[int]) -> Operation:
         """With each group of axes joined into one."""
         order = [axis for group in groups for axis in group]
         sizes = [math.prod(like.shape[axis] for axis in group) for group in groups]
@@ -70,7 +75,7 @@ def _cholesky(types: Types) -> Operation:
 def _lu(types: Types) -> Operation:
     getrf = scipy.linalg.get_lapack_funcs("getrf", dtype=types.result.dtype)
 
-    def factorise(matrix: Value) -> list[Value]:
+    def factorise(matrix: Value) -> list[ArrayLike]:
         factors, pivots, _ = getrf(matrix)
         return [factors, pivots, _permutation(pivots, len(matrix))]
 
@@ -113,7 +118,7 @@ def _tridiagonal_solve(types: Types, perturb_singular: bool = False) -> Operatio
     return _single(_for_each_matrix(solve, types, core_rank=1))
 
 
-def _qr(types: Types, pivoting: bool, full_matrices: bool, use_magma: Any) -> Operation:
+def _qr(types: Types, pivoting: bool, full_matrices: bool, use_magma: object) -> Operation:
     mode = "full" if full_matrices else "economic"
     factorise = functools.partial(scipy.linalg.qr, mode=mode, pivoting=pivoting, check_finite=False)
     return _for_each_matrix(factorise, types)
@@ -125,7 +130,7 @@ def _householder_product(types: Types) -> Operation:
 
 
 def _eigh(
-    types: Types, lower: bool, sort_eigenvalues: bool, subset_by_index: Any, algorithm: Any
+    types: Types, lower: bool, sort_eigenvalues: bool, subset_by_index: object, algorithm: object
 ) -> Operation:
     if subset_by_index is not None:
         raise NoRuleError("eigh with subset_by_index")
@@ -142,7 +147,7 @@ def _eig(
     types: Types,
     compute_left_eigenvectors: bool,
     compute_right_eigenvectors: bool,
-    implementation: Any,
+    implementation: object,
     enable_eigvec_derivs: bool = False,
 ) -> Operation:
     def decompose(matrix: Value) -> Sequence[Value]:
@@ -155,7 +160,7 @@ def _eig(
 
 
 def _svd(
-    types: Types, full_matrices: bool, compute_uv: bool, subset_by_index: Any, algorithm: Any
+    types: Types, full_matrices: bool, compute_uv: bool, subset_by_index: object, algorithm: object
 ) -> Operation:
     if subset_by_index is not None:
         raise NoRuleError("svd with subset_by_index")

@@ -9,30 +9,31 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from optcompile.base.arrays import AnyArray, is_inexact
-from optcompile.interpreter.flattening import Node
-from optcompile.interpreter.program import Program
+from optcompile.interpreter.program import Node, Program
 from optcompile.interpreter.values import Operation, Value, complex_from
 
 # A payload is the origin's number, and above it two bits that say whether the NaN stands for an infinity.
 # That fills the 22 bits that `float32` has, which are the highest of those of `float64`.
 _NUMBER = (1 << 20) - 1
-_PLUS_INFINITY, _MINUS_INFINITY = 1 << 20, 1 << 21
+_PLUS_INFINITY = 1 << 20
+_MINUS_INFINITY = 1 << 21
 
 _CONTROL_FLOW = ("cond", "scan", "while")
 
 
 class Origin(NamedTuple):
-    """Either an argument that held it, or the equation that made it."""
+    """Either the argument that held a NaN or an infinity, or the equation that made it."""
 
     argument: int | None
     node: Node | None
     infinite: bool
 
 
-def find_origin(closed: Any, arguments: Sequence[AnyArray], limit: float) -> Origin | None:
-    """The earliest that reaches the results, or None if they are finite. It raises what `Program` does."""
+def find_origin(closed: ClosedJaxpr, arguments: Sequence[AnyArray], limit: float) -> Origin | None:
+    """The earliest origin that reaches the results, or None if they are finite. Raises as `Program` does."""
     tracker = _Tracker()
     program = Program(closed, tracker.watched)
     marked = [
@@ -49,10 +50,14 @@ class _Tracker:
 
     def __init__(self) -> None:
         self.origins: list[Origin] = []
-        self._numbers: dict[Any, int] = {}
+        self._numbers: dict[tuple[int | None, int, bool], int] = {}
 
     def watched(self, operation: Operation, node: Node) -> Operation:
-        """It computes with the true operands. If they hold infinities, it also moves their stand-ins."""
+        """The operation, with the origins marked in its results.
+
+        It runs on the true operands. If those hold infinities, it runs again on the NaNs that stand for them,
+        which shows where each one goes.
+        """
         primitive = node.equation.primitive
         if primitive.name in _CONTROL_FLOW:  # their own steps are watched
             return operation
@@ -63,27 +68,27 @@ class _Tracker:
 
         def marking(*operands: Any) -> Any:
             true_operands = [self._restored(x) if is_inexact(x) else x for x in operands]
-            results = moved = results_of(true_operands)
+            results = of_stand_ins = results_of(true_operands)
             if not all(np.isfinite(x).all() for x in filter(is_inexact, results)):
-                stand_ins = any(x is not y for x, y in zip(operands, true_operands, strict=True))
-                if stand_ins and primitive.name != "pure_callback":
-                    moved = results_of(operands)
+                has_stand_ins = any(x is not y for x, y in zip(operands, true_operands, strict=True))
+                if has_stand_ins and primitive.name != "pure_callback":
+                    of_stand_ins = results_of(operands)
                 results = [
                     self.marked(x, self._inherited(x, y, operands), node=node) if is_inexact(x) else x
-                    for x, y in zip(results, moved, strict=True)
+                    for x, y in zip(results, of_stand_ins, strict=True)
                 ]
             return results if primitive.multiple_results else results[0]
 
         return marking
 
     def numbers(self, x: Value) -> Value:
-        """For each element, that of its origin; or zero."""
+        """For each element, the number of its origin, or zero."""
         if x.dtype.kind == "c":
             return np.maximum(self.numbers(x.real), self.numbers(x.imag))
         return self._payloads(x) & _NUMBER
 
     def marked(
-        self, x: Value, numbers: Value, argument: int | None = None, node: Node | None = None
+        self, x: Value, numbers: Value | int, argument: int | None = None, node: Node | None = None
     ) -> Value:
         """With these numbers on what is not finite. Where they are zero, the origin is here."""
         if x.dtype.kind == "c":
@@ -97,10 +102,10 @@ class _Tracker:
         nans = x.dtype.type(np.nan).view(integer) | payloads.astype(integer) << _shift(x)
         return np.where(np.isfinite(x), x, nans.view(x.dtype))[()]
 
-    def _inherited(self, result: Value, moved: Value, operands: Sequence[Any]) -> Value:
+    def _inherited(self, result: Value, of_stand_ins: Value, operands: Sequence[Any]) -> Value:
         """A NaN's own number, or else a stand-in's, or else an operand's: some functions drop a payload."""
         numbers = self.numbers(result)
-        for source in filter(is_inexact, (moved, *operands)):
+        for source in filter(is_inexact, (of_stand_ins, *operands)):
             missing = (numbers == 0) & ~np.isfinite(result)
             if not missing.any():
                 break
@@ -137,4 +142,5 @@ class _Tracker:
 
 
 def _shift(x: Value) -> int:
+    """The lowest bit of the payload."""
     return np.finfo(x.dtype).nmant - np.finfo(np.float32).nmant

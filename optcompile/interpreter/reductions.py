@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from jax.lax import FftType
+from jax.extend.core import ClosedJaxpr
+from jax.lax import ConvDimensionNumbers, FftType
 from numpy.lib.stride_tricks import sliding_window_view
 
 from optcompile.interpreter.indexing import Axes, padded
@@ -33,10 +33,11 @@ def _reduction(ufunc: np.ufunc, types: Types, axes: Axes) -> Operation:
     return functools.partial(ufunc.reduce, axis=tuple(axes), dtype=dtype, initial=_identity(ufunc, dtype))
 
 
-def _joint_reduction(types: Types, computation: Any, jaxpr: Any, dimensions: Axes) -> Operation:
+def _joint_reduction(types: Types, computation: object, jaxpr: ClosedJaxpr, dimensions: Axes) -> Operation:
     """`lax.reduce`, if it combines each operand with itself alone, by one of `_COMBINERS`."""
     count = len(types.operands) // 2
-    arguments, equations = jaxpr.jaxpr.invars, jaxpr.jaxpr.eqns
+    arguments = jaxpr.jaxpr.invars
+    equations = jaxpr.jaxpr.eqns
     expected = [([arguments[i], arguments[count + i]], [x]) for i, x in enumerate(jaxpr.jaxpr.outvars)]
     names = [x.primitive.name for x in equations]
     if [(list(x.invars), list(x.outvars)) for x in equations] != expected or set(names) - _COMBINERS.keys():
@@ -51,7 +52,7 @@ def _joint_reduction(types: Types, computation: Any, jaxpr: Any, dimensions: Axe
     return reduce
 
 
-def _extreme_place(find: Operation, types: Types, axes: Axes, index_dtype: np.dtype) -> Operation:
+def _index_reduction(find: Operation, types: Types, axes: Axes, index_dtype: np.dtype) -> Operation:
     return lambda x: find(x, axes[0]).astype(index_dtype)
 
 
@@ -79,7 +80,7 @@ def _top_k(types: Types, k: int, axis: int, is_stable: bool = True) -> Operation
 
 def _windows(
     x: Value,
-    fill: Value,
+    fill: Value | int,
     sizes: Axes,
     strides: Axes,
     padding: Sequence[tuple[int, int]],
@@ -104,11 +105,10 @@ def _window_reduction(
     base_dilation: Axes,
     window_dilation: Axes,
 ) -> Operation:
-    dtype, rank = types.result.dtype, types.result.ndim
+    dtype = types.result.dtype
+    window_axes = tuple(range(types.result.ndim, 2 * types.result.ndim))
     layout = window_dimensions, window_strides, padding, base_dilation, window_dilation
-    return lambda x: ufunc.reduce(
-        _windows(x, _identity(ufunc, dtype), *layout), tuple(range(rank, 2 * rank)), dtype
-    )
+    return lambda x: ufunc.reduce(_windows(x, _identity(ufunc, dtype), *layout), window_axes, dtype)
 
 
 def _convolution(
@@ -117,17 +117,20 @@ def _convolution(
     padding: Sequence[tuple[int, int]],
     lhs_dilation: Axes,
     rhs_dilation: Axes,
-    dimension_numbers: Any,
+    dimension_numbers: ConvDimensionNumbers,
     feature_group_count: int,
     batch_group_count: int,
-    precision: Any,
-    preferred_element_type: Any,
+    precision: object,
+    preferred_element_type: object,
 ) -> Operation:
     """Each group of the kernel's outputs reads its own group of the signal's features, or of its batch."""
-    dtype, rank = types.result.dtype, len(window_strides)
+    dtype = types.result.dtype
+    rank = len(window_strides)
     groups = feature_group_count * batch_group_count
-    group, batch, feature, output = range(4)  # labels for `einsum`, as are these:
-    positions, offsets = range(4, 4 + rank), range(4 + rank, 4 + 2 * rank)
+    # Labels of axes, for `einsum`
+    group, batch, feature, output = range(4)
+    positions = range(4, 4 + rank)
+    offsets = range(4 + rank, 4 + 2 * rank)
 
     def convolve(signal: Value, kernel: Value) -> Value:
         signal = signal.astype(dtype, copy=False).transpose(dimension_numbers.lhs_spec)
@@ -153,7 +156,8 @@ def _fft(types: Types, fft_type: FftType, fft_lengths: Axes) -> Operation:
         FftType.RFFT: np.fft.rfftn,
         FftType.IRFFT: np.fft.irfftn,
     }
-    transform, axes = transforms[fft_type], range(-len(fft_lengths), 0)
+    transform = transforms[fft_type]
+    axes = range(-len(fft_lengths), 0)
     return lambda x: transform(x, fft_lengths, axes).astype(types.result.dtype, copy=False)
 
 
@@ -166,8 +170,8 @@ RULES: dict[str, Rule] = {
     "reduce_or": functools.partial(_reduction, np.bitwise_or),
     "reduce_xor": functools.partial(_reduction, np.bitwise_xor),
     "reduce": _joint_reduction,
-    "argmax": functools.partial(_extreme_place, np.argmax),
-    "argmin": functools.partial(_extreme_place, np.argmin),
+    "argmax": functools.partial(_index_reduction, np.argmax),
+    "argmin": functools.partial(_index_reduction, np.argmin),
     "cumsum": functools.partial(_cumulative, np.add),
     "cumprod": functools.partial(_cumulative, np.multiply),
     "cummax": functools.partial(_cumulative, np.maximum),

@@ -12,8 +12,8 @@ from hypothesis.extra.numpy import from_dtype
 from jax import lax, random
 from jax.extend import core
 
-from optcompile.interpreter import NoRuleError, Program, control, program
-from optcompile.interpreter.blocks import like_of
+from optcompile.interpreter import NoRuleError, Program, program
+from optcompile.interpreter.values import type_of
 from tests.interpreter import cases
 
 pytestmark = pytest.mark.filterwarnings("ignore:Casting complex values")
@@ -56,7 +56,7 @@ class Traced:
     def _checking_types(self, operation, node):
         """A wrong type within a program need not show in its results."""
         primitive = node.equation.primitive
-        likes = [like_of(x.aval) for x in node.equation.outvars]
+        likes = [type_of(x.aval) for x in node.equation.outvars]
         self.primitives.add(primitive.name)
 
         def checked(*operands):
@@ -248,7 +248,7 @@ def test_every_rule_has_a_case():
     reached = set().union(*(traced.primitives for traced in traces))
     absent = {name for name in cases.NEWER if not hasattr(lax, name)}
     absent |= {"empty2"} if jax.__version_info__ < (0, 10, 2) else set()  # which `scan` did not yet use
-    assert {*program.RULES, *control.RULES} - reached - absent == set()
+    assert {*program.RULES, *program.CONTROL_RULES} - reached - absent == set()
 
 
 def foreign_sine(x):
