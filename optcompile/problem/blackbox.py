@@ -11,16 +11,28 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
+from jax.tree_util import PyTreeDef
 
 from optcompile.base import checks
-from optcompile.base.arrays import AnyArray, Leaves, is_inexact, real_dtype, spec
+from optcompile.base.arrays import (
+    AnyArray,
+    Leaves,
+    PyTree,
+    flatten_real,
+    is_inexact,
+    real_dtype,
+    spec,
+    unflatten_real,
+)
 from optcompile.base.context import is_tracer
 from optcompile.problem.conversion import numeric_shape, read_array
 from optcompile.problem.fingerprint import equations, freeze
-from optcompile.problem.operands import is_operand
-from optcompile.problem.template import Template
-from optcompile.problem.tracing import Function
+from optcompile.problem.finite_differences import Region, Samples, jacobian_rows, largest_entry
+from optcompile.problem.operands import Template, is_operand
+from optcompile.problem.tracing import Domain, Evaluation, Function
 
 _TRUSTED = 2 / 3  # the share of its type's digits that a result is taken to have, unless the user says
 
@@ -44,12 +56,15 @@ class BlackBox:
 
     def __init__(self, function: Callable[..., Any], accuracy: float | None) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.function, self.accuracy = function, accuracy
+        self.function = function
+        self.accuracy = accuracy
         self.error: BaseException | None = None
         self.lock = threading.RLock()  # a simulator is seldom safe in two threads at once
         self.turn = threading.RLock()
         self.taken: frozenset[BlackBox] = frozenset()
-        self._results: dict[Hashable, tuple[Any, Leaves]] = {}  # their structure and types, by the arguments'
+        self._results: dict[
+            Hashable, tuple[PyTreeDef, Leaves]
+        ] = {}  # their structure and types, by the arguments'
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BlackBox, (self.function, self.accuracy)
@@ -63,17 +78,19 @@ class BlackBox:
             tree, results = self.evaluate(template, arrays)
             self._results[_signature(template, arrays)] = tree, list(map(spec, results))
             return tree.unflatten(x[()] for x in results)
-        if (known := self._results.get(_signature(template, arrays))) is None:
+        known = self._results.get(_signature(template, arrays))
+        if known is None:
             raise UnknownShapeError(
                 f"{self!r} learns the shape of its result from a call, but here it gets only traced values. "
                 "Call it once yourself, outside any JAX transformation, with arrays of the same shapes."
             )
-        likes = tuple(x.update(dtype=jax.dtypes.canonicalize_dtype(x.dtype)) for x in known[1])
+        tree, results = known
+        likes = tuple(x.update(dtype=jax.dtypes.canonicalize_dtype(x.dtype)) for x in results)
         given = [jnp.asarray(x) for x in arrays if is_tracer(x) or type(x) not in (int, float)]
-        call = Call(self, _with_numbers(template, arrays), tuple(map(spec, given)), known[0], likes)
-        return known[0].unflatten(_called_back(call, given))
+        call = Call(self, _with_numbers(template, arrays), tuple(map(spec, given)), tree, likes)
+        return tree.unflatten(_called_back(call, given))
 
-    def evaluate(self, template: Template, arrays: Leaves) -> tuple[Any, Leaves]:
+    def evaluate(self, template: Template, arrays: Leaves) -> tuple[PyTreeDef, Leaves]:
         """The function gets copies, which it may overwrite, and a NumPy scalar for each single number."""
         args, kwargs = template.fill(x if type(x) in (int, float) else np.array(x)[()] for x in arrays)
         with self.lock:
@@ -81,7 +98,7 @@ class BlackBox:
         leaves, tree = jax.tree.flatten(result, lambda x: x is None or numeric_shape(x) is not None)
         if any(x is None for x in leaves):
             raise TypeError(f"{self!r} returned None; return numbers, or NaN where it has no result.")
-        results = (np.asarray(read_array(x, f"The result of {self!r}")) for x in leaves)
+        results = [np.asarray(read_array(x, f"The result of {self!r}")) for x in leaves]
         return tree, [x if is_inexact(x) else x.astype(float) for x in results]  # `return 0` may come first
 
 
@@ -115,9 +132,9 @@ class Call:
 
     box: BlackBox
     template: Template
-    given: tuple[Any, ...]  # the shapes and types of the arguments
-    tree: Any  # this and the next: of the result
-    likes: tuple[Any, ...]
+    given: tuple[jax.ShapeDtypeStruct, ...]  # the shapes and types of the arguments
+    tree: PyTreeDef  # this and the next: of the result
+    likes: tuple[jax.ShapeDtypeStruct, ...]
 
     @functools.cached_property
     def _key(self) -> Hashable:
@@ -137,7 +154,8 @@ class Call:
         return coarsest**_TRUSTED if self.box.accuracy is None else max(self.box.accuracy, coarsest)
 
     def __call__(self, *words: AnyArray) -> Leaves:
-        box, results = self.box, [np.full(x.shape, np.nan, x.dtype) for x in self.likes]
+        box = self.box
+        results = [np.full(x.shape, np.nan, x.dtype) for x in self.likes]
         with box.lock:
             token = _lent.set(box.taken)
             try:
@@ -153,18 +171,14 @@ class Call:
     def _results(self, words: tuple[AnyArray, ...]) -> Leaves:
         arrays = [_from_words(np.asarray(x), like) for x, like in zip(words, self.given, strict=True)]
         tree, results = self.box.evaluate(self.template, arrays)
-        if tree == self.tree and all(
-            x.shape == like.shape or (x.ndim == 0 and np.isnan(x))
-            for x, like in zip(results, self.likes, strict=True)
-        ):
-            pairs = zip(results, self.likes, strict=True)
-            return [
-                np.broadcast_to(x, like.shape).astype(like.dtype, casting="same_kind") for x, like in pairs
-            ]
-        raise ValueError(
-            f"{self.box!r} returned the shapes {[x.shape for x in results]}, but at first "
-            f"{[x.shape for x in self.likes]}. Pad its result with NaN where it ends early."
-        )
+        pairs = list(zip(results, self.likes, strict=False))
+        fitting = all(x.shape == like.shape or (x.ndim == 0 and np.isnan(x)) for x, like in pairs)
+        if tree != self.tree or not fitting:
+            raise ValueError(
+                f"{self.box!r} returned the shapes {[x.shape for x in results]}, but at first "
+                f"{[x.shape for x in self.likes]}. Pad its result with NaN where it ends early."
+            )
+        return [np.broadcast_to(x, like.shape).astype(like.dtype, casting="same_kind") for x, like in pairs]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -183,10 +197,9 @@ def _refuse_derivative(call: Call, *_: Any) -> Any:
 def calls_in(function: Function) -> list[Call]:
     if "pure_callback" not in function.primitives:
         return []
-    callbacks = (
-        x.params["callback"] for x in equations(function.closed) if x.primitive.name == "pure_callback"
-    )
-    return [call for x in callbacks if isinstance(call := getattr(x, "callback_func", None), Call)]
+    steps = (x for x in equations(function.closed) if x.primitive.name == "pure_callback")
+    callbacks = (getattr(x.params["callback"], "callback_func", None) for x in steps)
+    return [x for x in callbacks if isinstance(x, Call)]
 
 
 @contextlib.contextmanager
@@ -229,7 +242,7 @@ def _as_words(x: AnyArray) -> AnyArray:
     return jnp.concatenate([lax.bitcast_convert_type(part, np.uint32) for part in parts], axis=-1)
 
 
-def _from_words(words: AnyArray, like: Any) -> AnyArray:
+def _from_words(words: AnyArray, like: jax.ShapeDtypeStruct) -> AnyArray:
     if like.dtype.itemsize < 8 or like.dtype == np.complex64:
         return words
     if isinstance(words, np.ndarray):
@@ -239,3 +252,74 @@ def _from_words(words: AnyArray, like: Any) -> AnyArray:
     return lax.complex(
         *(lax.bitcast_convert_type(x, real_dtype(like.dtype)) for x in jnp.split(words, 2, -1))
     )
+
+
+# The derivative of a function that holds a black box
+
+
+def differenced(
+    root: Function, eps: float, real: np.dtype, consts: Leaves, u: Leaves, domain: Domain, *rest: PyTree
+) -> PyTree:
+    """`root(consts, u, *rest)`, with a derivative by finite differences within the bounds.
+
+    Its results have the relative error `eps`. Residuals take forward differences where they can, since
+    Gauss-Newton steps hardly feel their bias. One Jacobian serves both modes of differentiation and any
+    number of directions.
+    """
+    residuals = isinstance(root.output, Evaluation) and root.output.residual is not None
+    likes = root.args[0]
+
+    def evaluate(x: Array, consts: Leaves, rest: PyTree) -> PyTree:
+        return root(consts, unflatten_real(x, likes), *rest)
+
+    @jax.custom_jvp
+    def function(x: Array, consts: Leaves, rest: PyTree, domain: Domain) -> PyTree:
+        return evaluate(x, consts, rest)
+
+    def rule(primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
+        x, consts, rest, domain = primals
+        direction, *others, _ = tangents
+        if not all(isinstance(t, SymbolicZero) for t in jax.tree.leaves(others)):
+            raise TypeError("A blackbox is differenced only by the unknowns, so it has no derivative by p.")
+        out = evaluate(x, consts, rest)
+        here = flatten_real(_varying(out), real)
+
+        def results(x: Array) -> Array:
+            vector = flatten_real(_varying(evaluate(x, consts, rest)), real)
+            if isinstance(out, Evaluation):
+                checkpoint_name(vector[0], "optcompile.value")  # counted among `fevals`
+            return vector
+
+        region = Region(domain.low[0], domain.high[0], domain.sizes)
+        norm = _largest_residual if residuals else jnp.abs  # each constraint has units of its own
+        samples = Samples(results, x, here, region, eps, norm, purpose="forward" if residuals else "slope")
+        # Where the function is NaN, a solver turns back without a derivative.
+        slopes = jacobian_rows(samples, jnp.isfinite(here).any())
+        direction = jnp.zeros_like(x) if isinstance(direction, SymbolicZero) else direction
+        return out, _tangent(out, unflatten_real(direction @ slopes, _varying(out)))
+
+    function.defjvp(rule, symbolic_zeros=True)
+    x, low, high = (flatten_real(leaves, real) for leaves in (u, domain.low, domain.high))
+    # Even NaN becomes a point within the bounds.
+    inside = jnp.where(
+        x >= low, jnp.where(x <= high, x, high), jnp.where(x < low, low, jnp.clip(0, low, high))
+    )
+    return function(inside, consts, rest, domain._replace(low=[low], high=[high]))
+
+
+def _varying(out: PyTree) -> Leaves:
+    return jax.tree.leaves((out.value, out.residual) if isinstance(out, Evaluation) else out)
+
+
+def _tangent(out: PyTree, leaves: Leaves) -> PyTree:
+    """Zero for the state and `aux`."""
+    if not isinstance(out, Evaluation):
+        return jax.tree.unflatten(jax.tree.structure(out), leaves)
+    value, residual = jax.tree.unflatten(jax.tree.structure((out.value, out.residual)), leaves)
+    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype if is_inexact(x) else jax.dtypes.float0), out)
+    return zeros._replace(value=value, residual=residual)
+
+
+def _largest_residual(results: Array) -> Array:
+    """The residuals follow the value."""
+    return largest_entry(results[1:])

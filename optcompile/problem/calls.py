@@ -4,28 +4,23 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, flatten_real, is_inexact, unflatten_real
-from optcompile.base.context import precision, x64_enabled
 from optcompile.base.ordering import check_order, map_in_order
-from optcompile.problem import jacobian
-from optcompile.problem.afresh import eagerly
 from optcompile.problem.blackbox import UnknownShapeError, calls_in
-from optcompile.problem.broadcasting import crossed_column
-from optcompile.problem.conversion import numeric_shape
-from optcompile.problem.inputs import as_array, as_arrays
-from optcompile.problem.jaxprs import parts_of
-from optcompile.problem.operands import Roots, is_operand, narrowing_loss
-from optcompile.problem.restacking import restacked
-from optcompile.problem.template import Raveling, Template
-from optcompile.problem.ties import Ties
-from optcompile.problem.tracing import Evaluation, Function, call_user
+from optcompile.problem.conversion import as_array, as_arrays, numeric_shape
+from optcompile.problem.jaxprs import restacked
+from optcompile.problem.operands import Template, is_operand
+from optcompile.problem.tracing import Evaluation, Function, Roots, call_user, eagerly
+from optcompile.problem.unknowns import Raveling, Ties
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +42,7 @@ class Caller:
     ties: Ties | None = None
     start: Callable[[], tuple[Leaves, ...]] | None = None
     anew: bool = False
-    types: Sequence[Any] = ()
+    types: Sequence[np.dtype] = ()
 
     def traced(self, u: Leaves, p: Leaves, state: Leaves) -> Roots:
         """The traces for arguments of these shapes and types."""
@@ -63,34 +58,10 @@ class Caller:
             roots["tied"] = Function(lambda u, *_: ties.values(u, self.real), args)
         if "hessp" in self.given:
             roots["hessp"] = Function(self._hessp, (*args, u))
-        for root in roots.values() if self.unknowns.joined else ():
-            root.rewrite(restacked)
+        if self.unknowns.joined:
+            for root in roots.values():
+                root.rewrite(restacked)
         return roots
-
-    def check(self, roots: Roots) -> None:
-        """Refuse traces whose shapes or constants are unlikely to be what the user meant."""
-        if n := crossed_column(roots["f"]):
-            raise ValueError(
-                f"In {self.name}, a column of shape ({n}, 1) meets a vector of shape ({n},), which pairs "
-                f"each element with each: {n * n:,} terms. Flatten the column with `.ravel()`; or, if that "
-                f"is meant, make it with `[:, None]` within {self.name}."
-            )
-        for name, root in ((self.name, roots["f"]), ("cons", roots.get("cons"))):
-            if root and not x64_enabled() and _constants(root):
-                self._check_closure(name, root)
-
-    def _check_closure(self, name: str, root: Function) -> None:
-        """JAX narrows closed-over arrays in silence. A trace in 64 bits shows them as they were."""
-
-        def call(*args: Leaves) -> None:
-            self._call(name, *args)
-
-        wide = []
-        with precision(True), contextlib.suppress(Exception):  # it may need 32 bits
-            wide = _constants(Function(call, root.args))
-        for array in wide:
-            if array.itemsize == 8 and (loss := narrowing_loss(array, np.dtype(np.float32))):
-                raise ValueError(f"An array of shape {array.shape} that {name} closes over {loss}")
 
     def _traced(self, fn: Callable[..., PyTree], args: tuple[Leaves, ...]) -> Function:
         with contextlib.suppress(UnknownShapeError):
@@ -107,23 +78,25 @@ class Caller:
         """As the user's functions take them."""
         return self.unknowns.fill(self.ties(u) if self.ties else u), self.p.fill(map(cast, p, self.types))
 
-    def _call(self, name: str, u: Leaves, p: Leaves, state: Leaves) -> Any:
-        fn, (first, data) = self.given[name], self._arguments(u, p)
+    def call(self, name: str, u: Leaves, p: Leaves, state: Leaves) -> Any:
+        """Call the function of this name, with as many of the arguments as it takes."""
+        fn = self.given[name]
+        unknowns, data = self._arguments(u, p)
         last = () if self.state is None else (self.state.fill(state),)
         forms = [last, ()] if last and name != self.name else [last]  # only the objective must take the state
+        needs_no_data = self.given["p"] is None or (name == "cons" and not _accepts(fn, 2))
         for rest in forms:
-            needs_no_data = self.given["p"] is None or (name == "cons" and not _accepts(fn, 2))
             if needs_no_data and _accepts(fn, 1 + len(rest)):
-                return call_user(name, fn, first, *rest)
+                return call_user(name, fn, unknowns, *rest)
             if _accepts(fn, 2 + len(rest), unknown=rest is forms[-1]):
-                return call_user(name, fn, first, data, *rest)
-        raise TypeError(
-            f"{name} must take ({'u, p, state' if forms[-1] else 'u, p'}); put further data in p."
-        )
+                return call_user(name, fn, unknowns, data, *rest)
+        wanted = "u, p, state" if forms[-1] else "u, p"
+        raise TypeError(f"{name} must take ({wanted}); put further data in p.")
 
     def _evaluate(self, u: Leaves, p: Leaves, state: Leaves) -> Evaluation:
         """What the objective or the residual returned, as `value`, with the new state and `aux` split off."""
-        result, has_aux = self._call(self.name, u, p, state), self.given["has_aux"]
+        result = self.call(self.name, u, p, state)
+        has_aux = self.given["has_aux"]
         items = ["value"] + ["new_state"] * (self.state is not None) + ["aux"] * has_aux
         if len(items) == 1:
             return Evaluation(result, state)
@@ -154,24 +127,26 @@ class Caller:
         return out._replace(value=None, residual=residual)
 
     def _grad(self, u: Leaves, *rest: Leaves) -> Leaves:
-        result, likes = self._call("grad", u, *rest), self.unknowns.likes
+        result = self.call("grad", u, *rest)
         check_order("grad", result, self.unknowns.tree, "return a dict shaped like u0")
         leaves = jax.tree.leaves(result, is_leaf=lambda node: numeric_shape(node) is not None)
         leaves = [jnp.asarray(x) for x in leaves if is_operand(x) or isinstance(x, list | tuple)]
-        if (found := [x.shape for x in leaves]) != (wanted := [x.shape for x in likes]):
+        found = [x.shape for x in leaves]
+        wanted = [x.shape for x in self.unknowns.likes]
+        if found != wanted:
             raise ValueError(f"grad must return arrays shaped like u0, {wanted}, but returned {found}.")
-        grad = self.unknowns.join(cast(g, x.dtype) for g, x in zip(leaves, likes, strict=True))
+        grad = self.unknowns.join(cast(g, x.dtype) for g, x in zip(leaves, self.unknowns.likes, strict=True))
         if self.ties is None:
             return grad
         return unflatten_real(self.ties.pulled_back(u, flatten_real(grad, self.real)[:, None])[:, 0], u)
 
-    def _jac(self, residual: PyTree, u: Leaves, *rest: Leaves) -> AnyArray:
-        given = self._call("jac", u, *rest)
-        columns = jacobian.read_columns(given, residual, self.unknowns.tree, self.real)
+    def _jac(self, residual: PyTree, u: Leaves, *rest: Leaves) -> Array:
+        given = self.call("jac", u, *rest)
+        columns = _jacobian_columns(given, residual, self.unknowns.tree, self.real)
         return self.ties.pulled_back(u, columns) if self.ties else columns
 
     def _cons(self, *args: Leaves) -> PyTree:
-        result = as_arrays(self._call("cons", *args))
+        result = as_arrays(self.call("cons", *args))
         leaves = jax.tree.leaves(result)
         if not sum(x.size for x in leaves) or any(x.dtype.kind in "bc" for x in leaves):
             raise TypeError(
@@ -190,10 +165,6 @@ def first_batch(array: AnyArray, like: AnyArray) -> AnyArray:
     return array if array.shape == like.shape else array[: like.shape[0]]
 
 
-def _constants(function: Function) -> list[np.ndarray]:
-    return [x for x in parts_of(function.closed) if isinstance(x, np.ndarray) and x.size > 1]
-
-
 def _accepts(fn: Callable[..., Any], count: int, unknown: bool = False) -> bool:
     try:
         inspect.signature(fn).bind(*[None] * count)
@@ -204,7 +175,7 @@ def _accepts(fn: Callable[..., Any], count: int, unknown: bool = False) -> bool:
     return True
 
 
-def _cast_state(new: Any, dtype: Any) -> AnyArray:
+def _cast_state(new: Any, dtype: Any) -> Array:
     new = new if isinstance(new, jax.Array) else jnp.asarray(new)
     if new.dtype != dtype and jnp.issubdtype(new.dtype, jnp.inexact) != jnp.issubdtype(dtype, jnp.inexact):
         raise TypeError(
@@ -213,7 +184,7 @@ def _cast_state(new: Any, dtype: Any) -> AnyArray:
     return cast(new, dtype)
 
 
-def _scalar(result: Any) -> AnyArray:
+def _scalar(result: Any) -> Array:
     if not is_operand(result):
         raise TypeError(
             f"f must return a scalar, but returned {type(result).__name__}. For extra outputs pass "
@@ -228,3 +199,37 @@ def _scalar(result: Any) -> AnyArray:
     if value.dtype.kind in "bc":
         raise TypeError(f"f must return a real number, not {value.dtype}; use `jnp.abs` or `jnp.real`.")
     return value.reshape(()) if value.ndim else value
+
+
+def _jacobian_columns(given: PyTree, residual: PyTree, unknowns: PyTree, real: np.dtype) -> Array:
+    """What `jac` returned, with a row for each real unknown and an entry for each real residual."""
+    keyed = map_in_order(lambda _: unknowns, residual)
+    check_order("jac", given, keyed, "return dicts of blocks, as `jax.jacobian` does")
+    blocks, residuals, u = map(jax.tree.leaves, (as_arrays(given), residual, unknowns))
+    whole = sum(r.size for r in residuals), sum(x.size for x in u)
+    found = [x.shape for x in blocks]
+    wanted = [r.shape + x.shape for r in residuals for x in u]
+    if found == wanted:
+        supply = iter(blocks)
+        matrix = jnp.block([[next(supply).reshape(r.size, x.size) for x in u] for r in residuals])
+    elif len(blocks) == 1 and (found[0] == whole or (1 in whole and found[0] == (max(whole),))):
+        matrix = blocks[0].reshape(whole)
+    else:
+        other = "" if wanted == [whole] else f", or blocks of shapes {wanted} as `jax.jacobian` gives them"
+        raise ValueError(
+            f"jac must return a matrix with a row for each residual and a column for each unknown, of shape "
+            f"{whole}{other}, but returned {found[0] if len(found) == 1 else found}."
+        )
+
+    def split(matrix: Array, leaves: Leaves) -> Iterator[tuple[Array, bool]]:
+        """For each leaf, its columns of the matrix and whether it is complex."""
+        for leaf, end in zip(leaves, itertools.accumulate(x.size for x in leaves), strict=True):
+            yield matrix[:, end - leaf.size : end], leaf.dtype.kind == "c"
+
+    columns = []
+    for block, is_complex in split(matrix, u):  # by a complex unknown, the function is holomorphic
+        columns += [block.T, 1j * block.T] if is_complex else [block.T]
+    parts = []
+    for block, is_complex in split(jnp.concatenate(columns), residuals):
+        parts += [block.real, block.imag] if is_complex else [block.real]
+    return cast(jnp.concatenate(parts, axis=1), real)

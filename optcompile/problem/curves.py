@@ -11,19 +11,27 @@ import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base import checks
-from optcompile.base.arrays import AnyArray, Leaves, PyTree, is_inexact, namespace
+from optcompile.base.arrays import AnyArray, PyTree, is_inexact, namespace
 from optcompile.base.ordering import map_in_order
 from optcompile.base.units import check_units, units_in
-from optcompile.problem.conversion import column_names, is_masked, numeric_shape
-from optcompile.problem.counts import CountTraces
-from optcompile.problem.derivatives import Traces
-from optcompile.problem.inputs import as_array, read_data
-from optcompile.problem.labels import Axis, axes_in, axes_of, check_labels, read_aligned
-from optcompile.problem.least_squares import LeastSquaresProblem
-from optcompile.problem.model import Model
+from optcompile.problem.construction import Statement
+from optcompile.problem.conversion import (
+    Axis,
+    as_array,
+    axes_in,
+    axes_of,
+    check_labels,
+    column_names,
+    is_labelled,
+    is_masked,
+    numeric_shape,
+    read_aligned,
+    read_data,
+)
+from optcompile.problem.losses import CountTraces, LeastSquaresTraces
 from optcompile.problem.operands import is_operand
-from optcompile.problem.stand_ins import is_labelled
-from optcompile.problem.tracing import Function, call_user
+from optcompile.problem.problem import LeastSquaresProblem
+from optcompile.problem.tracing import call_user
 
 _NOT_FOR_CURVES = ("p", "residual", "jac", "grad", "state", "has_aux")
 _BY_POINT = ("x", "y", "sigma", "mask")
@@ -48,7 +56,8 @@ class _Residual:
         curve = call_user("model", self.model, u, p.x)
         if not (is_operand(curve) or numeric_shape(curve)):
             raise TypeError(f"model must return one array, shaped like y, not {curve!r:.60}.")
-        if (curve := as_array(curve)).shape not in ((), p.y.shape):
+        curve = as_array(curve)
+        if curve.shape not in ((), p.y.shape):
             raise ValueError(
                 f"model(u, x) has shape {curve.shape}, but y has shape {p.y.shape}. They must be equal: "
                 "flatten a column with `.ravel()`, or give many curves to solve_batch as y."
@@ -104,7 +113,8 @@ class CurveFitProblem(LeastSquaresProblem):
         _refuse_others(options)
         data = {"x": x, "y": y, "sigma": sigma}
         self._remember(data | options)
-        residual, p = _residual(model, noise), _checked(Observations(**_read(data)), noise)
+        residual = _residual(model, noise)
+        p = _checked(Observations(**_read(data)), noise)
         self._present = _present(p, p)
         super().__init__(residual, u0, _with_labels(p, x), **options)
 
@@ -137,9 +147,8 @@ class CurveFitProblem(LeastSquaresProblem):
         checks.check_names(changes, (*self._given, "model", "noise", *Observations._fields), "argument")
         new._remember(changes)
         if changes.keys() & {"model", "noise"}:
-            changes["residual"] = _residual(
-                changes.pop("model", self.model), changes.pop("noise", self.noise)
-            )
+            model = changes.pop("model", self.model)
+            changes["residual"] = _residual(model, changes.pop("noise", self.noise))
         data = _read({name: changes.pop(name) for name in Observations._fields if name in changes})
         if "y" in data and "sigma" not in data and data["y"].shape != self.y.shape:
             data["sigma"] = _as_one_number(self.sigma)
@@ -165,19 +174,13 @@ class CurveFitProblem(LeastSquaresProblem):
         if self.noise == "poisson" and self.loss != "linear":
             raise ValueError(f"loss={self.loss!r} is for Gaussian noise; leave it out with noise='poisson'.")
 
-    @property
-    def _masked(self) -> bool:
-        return True  # so that data with gaps compile nothing new
-
-    def _read_loss(self, model: Model) -> tuple[AnyArray, Leaves]:
-        scale, masks = super()._read_loss(model)
-        mask = masks[0] if masks else np.ones(self.y.shape, bool)
-        return scale, [mask if self._present is None else self._present & mask]
-
-    def _traces(self, roots: dict[str, Function], real: np.dtype) -> Traces:
-        if self.noise == "poisson":
-            return CountTraces(roots, real, self.autodiff, self.loss, True)
-        return super()._traces(roots, real)
+    def _statement(self, x64: bool) -> Statement:
+        statement = super()._statement(x64)
+        return statement._replace(
+            traces_type=CountTraces if self.noise == "poisson" else LeastSquaresTraces,
+            masked=True,  # so that data with gaps compile nothing new
+            present=self._present,
+        )
 
 
 class _InBatch(CurveFitProblem):
@@ -192,7 +195,8 @@ def stacked_curves(
     """For the arguments `given` to a batch: one fit's problem, the `p` of all, and their points with data."""
     if "sigma" in given and problem.sigma is None:
         problem = problem.remake(sigma=1.0)
-    one, shape = problem.p, problem.y.shape
+    one = problem.p
+    shape = problem.y.shape
     p = one._replace(**_read({name: given[name] for name in Observations._fields if name in given}))
     if p.y.shape[p.y.ndim - len(shape) :] != shape:
         raise ValueError(
@@ -200,7 +204,8 @@ def stacked_curves(
             "first, as with `np.moveaxis(cube, 0, -1)`."
         )
     fits = p.y.shape[: p.y.ndim - len(shape)]
-    if (sigma := p.sigma) is not None and sigma.shape not in (shape, p.y.shape):
+    sigma = p.sigma
+    if sigma is not None and sigma.shape not in (shape, p.y.shape):
         sigma = sigma.reshape(fits + (1,) * len(shape)) if fits and sigma.shape == fits else sigma
         wanted = shape if not sigma.ndim else sigma.shape[: sigma.ndim - len(shape)] + shape
         p = p._replace(sigma=_broadcast(sigma, wanted, p.y.shape))
@@ -212,10 +217,11 @@ def stacked_curves(
 
 
 def _refuse_others(options: Mapping[str, Any]) -> None:
-    if name := next((x for x in _NOT_FOR_CURVES if x in options), None):
-        raise TypeError(
-            f"A CurveFitProblem takes no {name}; give x, y and sigma, or use LeastSquaresProblem."
-        )
+    for name in _NOT_FOR_CURVES:
+        if name in options:
+            raise TypeError(
+                f"A CurveFitProblem takes no {name}; give x, y and sigma, or use LeastSquaresProblem."
+            )
 
 
 def _residual(model: Any, noise: Any) -> _Residual:
@@ -238,11 +244,7 @@ def _read(given: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError("x and y have their dimensions in different orders; pass `x.transpose(*y.dims)`.")
     data = {}
     for name, value in given.items():
-        if (
-            name == "x"
-            and numeric_shape(value) is None
-            and (column_names(value) or not hasattr(value, "shape"))
-        ):
+        if name == "x" and not _is_one_array(value):
             data[name] = read_data(map_in_order(_filled, value), name)
         elif name == "sigma" and value is None:
             data[name] = None
@@ -250,6 +252,10 @@ def _read(given: Mapping[str, Any]) -> dict[str, Any]:
             axes = axes_of(given.get("y")) if name == "sigma" else ()  # an image may have them transposed
             data[name] = read_aligned(_filled(value), name, axes, target="y")
     return data
+
+
+def _is_one_array(x: PyTree) -> bool:
+    return numeric_shape(x) is not None or (hasattr(x, "shape") and not column_names(x))
 
 
 def _with_labels(p: Observations, x: PyTree) -> Observations:
@@ -285,9 +291,13 @@ def _checked(p: Observations, noise: str) -> Observations:
 
 def _check_values(p: Observations, noise: str) -> None:
     def refuse(name: str, test: Callable[[np.ndarray], np.ndarray], remedy: str) -> None:
-        if namespace(array := getattr(p, name), p.y) is np and (wrong := test(np.asarray(array))).any():
-            if name == "sigma" and not (wrong := wrong & ~np.isnan(np.asarray(p.y))).any():
-                return
+        array = getattr(p, name)
+        if namespace(array, p.y) is not np:
+            return
+        wrong = test(np.asarray(array))
+        if name == "sigma" and wrong.any():  # it does not count where y is missing
+            wrong = wrong & ~np.isnan(np.asarray(p.y))
+        if wrong.any():
             index = np.unravel_index(np.argmax(wrong), wrong.shape)
             value = np.broadcast_to(array, wrong.shape)[index]
             raise ValueError(f"{name}{list(map(int, index))} is {value}, but {remedy}.")
@@ -308,22 +318,24 @@ def _check_values(p: Observations, noise: str) -> None:
 
 def _present(p: Observations, one: Observations) -> AnyArray | None:
     """The points that have all their data, or None if all do. `one` has the shapes of a single fit."""
-    shape, gaps = one.y.shape, []
+    gaps = []
     for array, like in zip(jax.tree.leaves(p), jax.tree.leaves(one), strict=False):
         if not is_inexact(array):
             continue
         xp = namespace(array)
         missing = ~xp.isfinite(array) if array is p.sigma else xp.isnan(array)
-        if (xp is not np or missing.any()) and (
-            found := _by_point(missing, np.shape(like), shape)
-        ) is not None:
+        if xp is np and not missing.any():
+            continue
+        found = _by_point(missing, np.shape(like), one.y.shape)
+        if found is not None:
             gaps.append(found)
     return ~functools.reduce(lambda a, b: a | b, gaps) if gaps else None
 
 
 def _by_point(flags: AnyArray, own: tuple[int, ...], shape: tuple[int, ...]) -> AnyArray | None:
     """Flags of an array that has the shape `own` in one fit, for each point; None if it is not by point."""
-    fits, extra = flags.shape[: flags.ndim - len(own)], len(own) - len(shape)
+    fits = flags.shape[: flags.ndim - len(own)]
+    extra = len(own) - len(shape)
     if extra > 0 and own[extra:] == shape:  # a row for each variable
         return flags.any(tuple(range(len(fits), len(fits) + extra)))
     if extra > 0:  # a column for each

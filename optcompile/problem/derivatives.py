@@ -15,7 +15,7 @@ All take `(u, data, state)`, and are in terms of minimising:
 | `residual_pushforward` | a direction's leaves | for least squares: as `pushforward`, for the residuals |
 | `residual_pullback` | a weight for each real residual | for least squares: as `pullback` |
 | `tie_pullback` | a weight for each real tied unknown | as `pullback`, for the values of those |
-| `jacobian` | | for least squares: `Evaluation`, and the columns of `problem.jacobian` |
+| `jacobian` | | for least squares: `Evaluation`, and the columns of `problem.losses` |
 """
 
 import contextlib
@@ -26,24 +26,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from optcompile.base.arrays import (
-    AnyArray,
-    Leaves,
-    PyTree,
-    cast,
-    flatten_real,
-    is_inexact,
-    real_size,
-    unflatten_real,
-)
+from optcompile.base.arrays import Leaves, PyTree, cast, flatten_real, is_inexact, real_size, unflatten_real
 from optcompile.base.hints import kept_in_loop
 from optcompile.base.primitives import CUSTOM_RULES
-from optcompile.problem.blackbox import calls_in
-from optcompile.problem.differencing import differenced
+from optcompile.problem.blackbox import calls_in, differenced
 from optcompile.problem.finite_differences import Region, Samples, hessian_product, jacobian_product
-from optcompile.problem.tracing import Data, Domain, Evaluation, Function
+from optcompile.problem.tracing import Box, Data, Domain, Evaluation, Function, Roots
+
+Bound = Callable[..., Any]  # a `Function` with its constants, and perhaps some arguments, put in
+WithAux = Callable[[Leaves], tuple[Array, PyTree]]  # of the unknowns; only its first result is differentiated
+
+# The vector whose Jacobian each belongs to.
+_PULLBACKS = {"pullback": "constraints", "residual_pullback": "residuals", "tie_pullback": "tied"}
 
 
 class NotDifferentiableError(TypeError):
@@ -51,7 +48,7 @@ class NotDifferentiableError(TypeError):
 
 
 class Traces:
-    """A problem's functions by name. Each is traced by the method of that name, when first asked for.
+    """A problem's functions by name. Each is traced when it is first asked for.
 
     Attributes:
         roots: The traces of the user's own functions, which take the arrays of `p` as their data.
@@ -60,32 +57,45 @@ class Traces:
         modes: Of differentiation, in order of preference.
     """
 
-    loss: str | None = None
     seeks_root = False  # whether only a zero of the residuals is a solution
     likelihood = False  # whether the residuals only stand for one, so that errors are from the Hessian
-    masked = False  # whether the data may hold NaN where a mask discards the result
 
-    def __init__(self, roots: dict[str, Function], real: np.dtype, sense: str, autodiff: str) -> None:
-        self.roots, self.real, self.sense = roots, real, sense
-        (u, p, state), self.output = roots["f"].args, roots["f"].output
+    def __init__(
+        self, roots: Roots, real: np.dtype, sense: str, autodiff: str, loss: str | None, masked: bool
+    ) -> None:
+        self.roots = roots
+        self.real = real
+        self.sense = sense
+        self.loss = loss
+        self.masked = masked  # whether the data may hold NaN where a mask discards the result
+        self.output = roots["f"].output
         self.calls = {name: calls for name, root in roots.items() if (calls := calls_in(root))}
+        u, p, state = roots["f"].args
         sizes = jax.ShapeDtypeStruct((sum(map(real_size, u)),), real)
         self.args = u, self._data(p)._replace(domain=Domain(sizes, u, u) if self.calls else None), state
         results = [*u, *jax.tree.leaves((self.output.value, self.output.residual))]
-        self.eps = max(float(jnp.finfo(x.dtype).eps) for x in results if jnp.issubdtype(x.dtype, jnp.inexact))
-        self.eps = max([self.eps, *(call.eps for calls in self.calls.values() for call in calls)])
+        rounding = [float(jnp.finfo(x.dtype).eps) for x in results if jnp.issubdtype(x.dtype, jnp.inexact)]
+        self.eps = max(rounding + [call.eps for calls in self.calls.values() for call in calls])
         self.modes = self._modes() if autodiff == "auto" else (autodiff,)
         self.ruled = any(root.primitives & CUSTOM_RULES for root in roots.values())
         self.derived: dict[str, Function] = {}
-        for name in ("gradient", "jacobian")[: 1 + bool(self.loss)] if self.ruled else ():
+        if self.ruled:
             # A rule reads its data when it is differentiated, so do that now. A solver reports any failure.
-            with contextlib.suppress(Exception):
-                self[name]
+            for name in ("gradient", "jacobian") if loss else ("gradient",):
+                with contextlib.suppress(Exception):
+                    self[name]
 
     def __getitem__(self, name: str) -> Function:
         if name not in self.derived:  # threads must agree on one, since its constants are known by identity
-            self.derived.setdefault(name, getattr(self, f"_{name}")())
+            self.derived.setdefault(name, self._derive(name))
         return self.derived[name]
+
+    def _derive(self, name: str) -> Function:
+        if name in _PULLBACKS:
+            return self._pullback_of(_PULLBACKS[name])
+        if name.endswith("pushforward"):
+            return self._pushforward_of(name.replace("pushforward", "pullback"))
+        return getattr(self, f"_{name}")()
 
     @property
     def recipe(self) -> Hashable:
@@ -100,11 +110,11 @@ class Traces:
     def _modes(self) -> tuple[str, ...]:
         return "reverse", "forward"
 
-    def _from_root(self, name: str, finish: Callable[[Any], PyTree], *extra: PyTree) -> Function:
-        def call(root: Callable[..., Any], u: Leaves, data: Data, *rest: PyTree) -> PyTree:
+    def _from_root(self, name: str, finish: Callable[[Any], PyTree]) -> Function:
+        def call(root: Bound, u: Leaves, data: Data, *rest: PyTree) -> PyTree:
             return finish(self._call(name, root, u, data, *rest))
 
-        return Function(call, (*self.args, *extra), [self.roots[name]])
+        return Function(call, self.args, [self.roots[name]])
 
     def _call(self, name: str, root: Any, u: Leaves, data: Data, *rest: PyTree) -> PyTree:
         """A root, as a `Function` binds it to its constants."""
@@ -113,52 +123,36 @@ class Traces:
         assert data.domain is not None
         return differenced(root.func, self.eps, self.real, *root.args, u, data.domain, data.p, *rest)
 
-    def _samples(
-        self, function: Callable[[Leaves], PyTree], u: Leaves, data: Data, box: tuple[Leaves, Leaves]
-    ) -> Samples:
+    def _samples(self, function: Callable[[Leaves], PyTree], u: Leaves, data: Data, box: Box) -> Samples:
         """A function of the unknowns' leaves, ready to be differenced."""
         x, low, high = (flatten_real(leaves, self.real) for leaves in (u, *box))
         least_sizes = 0.0 if data.domain is None else data.domain.sizes
         region = Region(jnp.minimum(low, x), jnp.maximum(high, x), least_sizes)
 
-        def flat(x: AnyArray) -> AnyArray:
+        def flat(x: Array) -> Array:
             return function(unflatten_real(x, u))
 
         return Samples(flat, x, flat(x), region, self.eps)
 
-    def _hvp_from_values(
-        self,
-        value: Callable[[Leaves], AnyArray],
-        u: Leaves,
-        data: Data,
-        v: Leaves,
-        box: tuple[Leaves, Leaves],
-    ) -> Leaves:
+    def _hvp_from_values(self, value: Bound, u: Leaves, data: Data, v: Leaves, box: Box) -> Leaves:
         """For a black box. Its gradients are differences already, whose steps vary from point to point."""
-        return unflatten_real(
-            hessian_product(self._samples(value, u, data, box), flatten_real(v, self.real)), u
-        )
+        samples = self._samples(value, u, data, box)
+        return unflatten_real(hessian_product(samples, flatten_real(v, self.real)), u)
 
     def _hvp_from_gradients(
-        self,
-        gradient: Callable[[Leaves], Leaves],
-        u: Leaves,
-        data: Data,
-        v: Leaves,
-        box: tuple[Leaves, Leaves],
-        stretch: AnyArray = 1.0,
+        self, gradient: Bound, u: Leaves, data: Data, v: Leaves, box: Box, stretch: Array | float = 1.0
     ) -> Leaves:
         """For a gradient that has no derivative of its own."""
         samples = self._samples(lambda u: flatten_real(gradient(u), self.real), u, data, box)
         direction = jnp.where(samples.region.low < samples.region.high, flatten_real(v, self.real), 0)
 
-        def along(vector: AnyArray) -> AnyArray:
+        def along(vector: Array) -> Array:
             """The entries of a gradient differ in their units, but the terms of this sum do not."""
             return jnp.abs(jnp.where(direction != 0, vector * direction, 0).sum())
 
         return unflatten_real(jacobian_product(samples._replace(norm=along), direction, stretch), u)
 
-    def _signed(self, x: AnyArray) -> AnyArray:
+    def _signed(self, x: Array) -> Array:
         return -x if self.sense == "max" else x
 
     def _value(self) -> Function:
@@ -172,49 +166,51 @@ class Traces:
             bases = [self["value"], self._from_root("grad", lambda grad: list(map(self._signed, grad)))]
             return Function(lambda value, grad, *args: (value(*args), grad(*args)), self.args, bases)
 
-        def gradient(way: Callable[..., Any], value: Callable[..., Evaluation], u: Leaves, *rest: Any) -> Any:
-            return way(lambda u: ((out := value(u, *rest)).value, out), u)[::-1]
+        def gradient(mode: str, value: Bound, u: Leaves, *rest: PyTree) -> tuple[Evaluation, Leaves]:
+            def objective(u: Leaves) -> tuple[Array, Evaluation]:
+                out = value(u, *rest)
+                return out.value, out
 
-        return self.differentiate(
-            "value", [functools.partial(gradient, way) for way in self._gradient_ways()]
-        )
+            grad, out = self._gradient_of(objective, u, mode)
+            return out, grad
 
-    def _pullback(self) -> Function:
-        return self.pullback_of("constraints")
+        return self.differentiate("value", [functools.partial(gradient, mode) for mode in self.modes])
+
+    def _gradient_of(self, fn: WithAux, u: Leaves, mode: str) -> tuple[Leaves, PyTree]:
+        """The uphill gradient of `fn`'s first result, and its second result."""
+        if mode == "forward":
+            grad, aux = self.forward_jacobian(fn, u)
+            return unflatten_real(grad, u), aux
+        value, pull, aux = self.vjp(fn, u)
+        return pull(jnp.ones_like(value)), aux
 
     def _tied(self) -> Function:
         return self._from_root("tied", lambda values: values)
 
-    def _tie_pullback(self) -> Function:
-        return self.pullback_of("tied")
-
-    def pullback_of(self, base: str) -> Function:
+    def _pullback_of(self, base: str) -> Function:
         """Products with the transposed Jacobian of the vector `base`."""
 
-        def pullback(way: Callable[..., Any], cons: Callable[..., AnyArray], u: Leaves, *rest: Any) -> Leaves:
-            data, state, multipliers = rest
-            return way(lambda u: (jnp.sum(multipliers * cons(u, data, state)), None), u)[0]
+        def pullback(mode: str, fn: Bound, u: Leaves, data: Data, state: Leaves, weights: Array) -> Leaves:
+            return self._gradient_of(lambda u: (jnp.sum(weights * fn(u, data, state)), None), u, mode)[0]
 
-        ways = [functools.partial(pullback, way) for way in self._gradient_ways()]
+        ways = [functools.partial(pullback, mode) for mode in self.modes]
         return self.differentiate(base, ways, self[base].output)
 
-    def _pushforward(self) -> Function:
-        return self.pushforward_of("constraints", "pullback")
+    def _pushforward_of(self, pullback: str) -> Function:
+        """Products with the Jacobian of which this is the pullback: by forward mode, or by transposing it."""
+        base = _PULLBACKS[pullback]
 
-    def pushforward_of(self, base: str, pullback: str) -> Function:
-        """Products with the Jacobian of the vector `base`: by forward mode, or by transposing `pullback`."""
-
-        def forward(fn: Callable[..., AnyArray], u: Leaves, data: Data, state: Leaves, v: Leaves) -> AnyArray:
+        def forward(fn: Bound, u: Leaves, data: Data, state: Leaves, v: Leaves) -> Array:
             return jax.jvp(lambda u: fn(u, data, state), (u,), (v,))[1]
 
-        def along(weights: AnyArray, pull: Callable[..., Leaves], *args: Any) -> AnyArray:
+        def along(weights: Array, pull: Bound, *args: PyTree) -> Array:
             *at, v = args
             return flatten_real(pull(*at, weights), self.real) @ flatten_real(v, self.real)
 
-        def transposed(*args: Any) -> AnyArray:
+        def transposed(*args: Any) -> Array:
             return jax.grad(along)(jnp.zeros(self[base].output.shape, self.real), *args)
 
-        def by_rows(*args: Any) -> AnyArray:  # for a pullback that JAX cannot transpose, such as a callback
+        def by_rows(*args: Any) -> Array:  # for a pullback that JAX cannot transpose, such as a callback
             rows = jnp.arange(self[base].output.size)
             return jax.lax.map(lambda row: along((rows == row).astype(self.real), *args), rows)
 
@@ -224,60 +220,51 @@ class Traces:
             return self.differentiate(pullback, [transposed, by_rows], self.args[0])
 
     def _constraint_hvp(self) -> Function:
-        def exact(pull: Callable[..., Any], u: Leaves, data: Data, state: Leaves, *rest: Any) -> Leaves:
-            v, _, multipliers = rest
-            return jax.jvp(lambda u: pull(u, data, state, multipliers), (u,), (v,))[1]
+        def exact(pull: Bound, u: Leaves, data: Data, state: Leaves, v: Leaves, _: Box, w: Array) -> Leaves:
+            return jax.jvp(lambda u: pull(u, data, state, w), (u,), (v,))[1]
 
-        def by_differences(
-            pull: Callable[..., Any], u: Leaves, data: Data, state: Leaves, *rest: Any
+        def by_gradients(
+            pull: Bound, u: Leaves, data: Data, state: Leaves, v: Leaves, box: Box, w: Array
         ) -> Leaves:
-            v, box, multipliers = rest
-            return self._hvp_from_gradients(lambda u: pull(u, data, state, multipliers), u, data, v, box)
+            return self._hvp_from_gradients(lambda u: pull(u, data, state, w), u, data, v, box)
 
         def by_values(
-            cons: Callable[..., AnyArray], u: Leaves, data: Data, state: Leaves, *rest: Any
+            cons: Bound, u: Leaves, data: Data, state: Leaves, v: Leaves, box: Box, w: Array
         ) -> Leaves:
-            v, box, multipliers = rest
-            return self._hvp_from_values(
-                lambda u: jnp.sum(multipliers * cons(u, data, state)), u, data, v, box
-            )
+            return self._hvp_from_values(lambda u: jnp.sum(w * cons(u, data, state)), u, data, v, box)
 
         u = self.args[0]
         extra = u, (u, u), self["constraints"].output
         if "cons" in self.calls:
             return self.differentiate("constraints", [by_values], *extra)
-        return self.differentiate("pullback", [exact, by_differences], *extra)
+        return self.differentiate("pullback", [exact, by_gradients], *extra)
 
     def _hvp(self) -> Function:
-        def hvp(stretched: Callable[..., Any], *args: Any) -> Leaves:
+        def hvp(stretched: Bound, *args: Any) -> Leaves:
             return stretched(*args, self.real.type(1))[0]
 
         u = self.args[0]
         return Function(hvp, (*self.args, u, (u, u)), [self["stretched_hvp"]])
 
     def _stretched_hvp(self) -> Function:
-        def given(hessp: Callable[..., Any], u: Leaves, data: Data, state: Leaves, v: Leaves, *_: Any) -> Any:
+        def given(hessp: Bound, u: Leaves, data: Data, state: Leaves, v: Leaves, *_: PyTree) -> PyTree:
             return hessp(u, data.p, state, v), None
 
-        def exact(
-            gradient: Callable[..., Any], u: Leaves, data: Data, state: Leaves, v: Leaves, *_: Any
-        ) -> Any:
-            return jax.jvp(lambda u: gradient(u, data, state)[1], (u,), (v,))[1], None
+        def exact(grad: Bound, u: Leaves, data: Data, state: Leaves, v: Leaves, *_: PyTree) -> PyTree:
+            return jax.jvp(lambda u: grad(u, data, state)[1], (u,), (v,))[1], None
 
-        def by_differences(
-            gradient: Callable[..., Any], u: Leaves, data: Data, state: Leaves, *rest: Any
-        ) -> Any:
-            v, box, stretch = rest
-            product = self._hvp_from_gradients(
-                lambda u: gradient(u, data, state)[1], u, data, v, box, stretch
-            )
+        def by_gradients(
+            grad: Bound, u: Leaves, data: Data, state: Leaves, v: Leaves, box: Box, stretch: Array
+        ) -> PyTree:
+            product = self._hvp_from_gradients(lambda u: grad(u, data, state)[1], u, data, v, box, stretch)
             return product, stretch
 
-        def by_values(value: Callable[..., Any], u: Leaves, data: Data, state: Leaves, *rest: Any) -> Any:
-            def counted(u: Leaves) -> AnyArray:
-                return checkpoint_name(value(u, data, state).value, "optcompile.value")
+        def by_values(
+            fn: Bound, u: Leaves, data: Data, state: Leaves, v: Leaves, box: Box, _: Array
+        ) -> PyTree:
+            def counted(u: Leaves) -> Array:
+                return checkpoint_name(fn(u, data, state).value, "optcompile.value")
 
-            v, box, _ = rest
             return self._hvp_from_values(counted, u, data, v, box), None
 
         u = self.args[0]
@@ -286,13 +273,14 @@ class Traces:
             return Function(given, (*self.args, *extra), [self.roots["hessp"]])
         if "f" in self.calls and not {"grad", "jac"} & set(self.roots):
             return self.differentiate("value", [by_values], *extra)
-        return self.differentiate("gradient", [exact, by_differences], *extra)
+        return self.differentiate("gradient", [exact, by_gradients], *extra)
 
     def differentiate(
         self, base: str, ways: Sequence[Callable[..., PyTree]], *extra: PyTree, instead: str = "grad"
     ) -> Function:
         """Trace the first of `ways` that the function `base` supports. Failing all, suggest `instead`."""
-        failures, bases = list[Exception](), [self[base]]
+        bases = [self[base]]
+        failures: list[Exception] = []
         for way in ways:
             try:
                 function = Function(way, (*self.args, *extra), bases)
@@ -309,37 +297,20 @@ class Traces:
             "derivative."
         ) from failures[0]
 
-    def forward_jacobian(
-        self, fn: Callable[[Leaves], tuple[AnyArray, PyTree]], u: Leaves, tall: bool = False
-    ) -> tuple[AnyArray, PyTree]:
+    def forward_jacobian(self, fn: WithAux, u: Leaves, tall: bool = False) -> tuple[Array, PyTree]:
         """The derivatives of `fn`'s first result, one row for each real unknown, and its second result."""
         vector = flatten_real(u, self.real)
 
-        def row(direction: AnyArray) -> tuple[AnyArray, PyTree]:
+        def row(direction: Array) -> tuple[Array, PyTree]:
             return jax.jvp(fn, (u,), (unflatten_real(direction, u),), has_aux=True)[1:]
 
         axes = jnp.eye(vector.size, dtype=self.real)
         return jax.vmap(row, out_axes=(0, None))(kept_in_loop(axes, vector) if tall else axes)
 
-    def vjp(
-        self, fn: Callable[[Leaves], tuple[AnyArray, PyTree]], u: Leaves
-    ) -> tuple[AnyArray, Callable[[AnyArray], Leaves], PyTree]:
+    def vjp(self, fn: WithAux, u: Leaves) -> tuple[Array, Callable[[Array], Leaves], PyTree]:
         """`fn`'s first result, the map from weights on it to their uphill gradient, and its second."""
         result, pull, rest = jax.vjp(fn, u, has_aux=True)
         if self.masked:
             # A masked residual sends zero backwards, but zero times the NaN that its data left is NaN.
             pull = jax.tree.map(lambda x: jnp.where(x != x, 1, x) if is_inexact(x) else x, pull)
         return result, lambda w: [g.conj() if g.dtype.kind == "c" else g for g in pull(w)[0]], rest
-
-    def _gradient_ways(self) -> list[Callable[..., PyTree]]:
-        """For each mode, `(fn, u)` to the uphill gradient of `fn`'s first result, and its second."""
-
-        def reverse(fn: Callable[..., Any], u: Leaves) -> tuple[Leaves, PyTree]:
-            value, pull, rest = self.vjp(fn, u)
-            return pull(jnp.ones_like(value)), rest
-
-        def forward(fn: Callable[..., Any], u: Leaves) -> tuple[Leaves, PyTree]:
-            grad, rest = self.forward_jacobian(fn, u)
-            return unflatten_real(grad, u), rest
-
-        return [{"forward": forward, "reverse": reverse}[mode] for mode in self.modes]

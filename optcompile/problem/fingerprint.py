@@ -1,8 +1,10 @@
-"""A key that is equal for two jaxprs only if they compute the same thing."""
+"""A key that is equal for two jaxprs only if they compute the same thing, and its digest."""
 
+import enum
 import functools
 import hashlib
-from collections.abc import Hashable, Iterator, Mapping
+import types
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,6 +15,7 @@ from optcompile.base.arrays import is_array, is_key
 from optcompile.base.primitives import CUSTOM_RULES
 
 _IDLE_PARAMETERS = {"jit": "name", "reduce": "computation"}  # their jaxprs say all that is computed
+_PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")  # their precision is a setting
 _JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
 
 
@@ -33,7 +36,8 @@ class Key:
     """A large key that is hashed once, and compared once with each equal one."""
 
     def __init__(self, parts: Hashable) -> None:
-        self.parts, self._hash = parts, hash(parts)
+        self.parts = parts
+        self._hash = hash(parts)
 
     def __hash__(self) -> int:
         return self._hash
@@ -72,16 +76,23 @@ def fingerprint(closed: Any) -> Hashable:
             params = {"call_jaxpr": params["call_jaxpr"]}
         elif equation.primitive.name in _IDLE_PARAMETERS:
             params = {**params, _IDLE_PARAMETERS[equation.primitive.name]: None}
-        inputs = use(equation.invars)
-        return equation.primitive, inputs, freeze(params), _settings(equation.ctx), define(equation.outvars)
+        precision = None
+        if equation.primitive.name in _PRODUCTS:
+            precision = params["precision"]
+            params = {**params, "precision": None}
+        settings = _settings(equation.ctx, precision)
+        return equation.primitive, use(equation.invars), freeze(params), settings, define(equation.outvars)
 
     return define(jaxpr.constvars), define(jaxpr.invars), tuple(map(describe, jaxpr.eqns)), use(jaxpr.outvars)
 
 
-@functools.lru_cache(64)
-def _settings(context: Any) -> str:
+class _Settings(str):
     """Those of JAX under which an equation was traced and will be lowered, such as its random numbers'."""
-    return repr(context)
+
+
+@functools.lru_cache(64)
+def _settings(context: Hashable, precision: Hashable) -> _Settings:
+    return _Settings(f"{context!r} {precision!r}")
 
 
 def freeze(value: Any) -> Any:
@@ -105,3 +116,54 @@ def freeze(value: Any) -> Any:
     except TypeError:
         return Identity(value)
     return type(value), value
+
+
+# Digests, which outlast the process
+
+
+# The packages whose code can end up in a program without being traced for its key.
+PACKAGES = ("jax", "jaxlib", "numpy", "scipy", "optax", "jaxopt")
+_KNOWN_MODULES = {"builtins", "abc", "ml_dtypes", "optcompile", *PACKAGES}
+
+# The printed forms of these say all that there is to them.
+_PLAIN = (str, bytes, int, float, enum.Enum, np.dtype, type(None), jax.core.ShapedArray, jax.lax.DotAlgorithm)
+
+
+def partial_digest(key: Hashable, with_settings: bool = True) -> str:
+    """Equal for the same computation in any process with the same software.
+
+    What has no lasting name, such as a callback, counts only by its kind. JAX's settings, such as the
+    precision of products, count only `with_settings`.
+    """
+
+    def kind(part: Any) -> str:
+        return part.name if isinstance(part, core.Primitive) else type(part).__name__
+
+    return hashlib.sha256(spell(key, kind, with_settings).encode()).hexdigest()
+
+
+def spell(key: Hashable, name_of: Callable[[Any], str], with_settings: bool = True) -> str:
+    """A key as text. `name_of` spells whatever is not plain."""
+
+    def text(part: Any) -> str:
+        if isinstance(part, Key):
+            return text(part.parts)
+        if isinstance(part, tuple):
+            return f"({','.join(map(text, part))})"
+        if isinstance(part, frozenset):
+            return str(sorted(map(text, part)))
+        if isinstance(part, _Settings):
+            return part if with_settings else ""
+        if isinstance(part, type | types.FunctionType) and is_known(part) and "<" not in part.__qualname__:
+            return f"{part.__module__}.{part.__qualname__}"
+        if is_known(type(part)) and isinstance(part, _PLAIN):
+            return repr(part)
+        if is_known(type(part)) and hasattr(part, "in_avals_flat"):  # the operation of a `call_hi_primitive`
+            return text(freeze((part.params, part.in_avals_flat)))
+        return name_of(part)
+
+    return text(key)
+
+
+def is_known(code: type | types.FunctionType) -> bool:
+    return str(code.__module__).split(".")[0] in _KNOWN_MODULES

@@ -1,20 +1,26 @@
-"""The functions of a least-squares problem, derived from its residuals and its loss."""
+"""The functions of a least-squares problem, derived from its residuals and its loss.
 
+The Jacobian is held as `columns`: one row for each real unknown, one entry for each real residual, both in
+the order of `flatten_real`. The entries of masked residuals are zero.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from optcompile.base.arrays import AnyArray, Leaves, cast, flatten_real, real_mask, real_size, unflatten_real
+from optcompile.base.arrays import Leaves, PyTree, cast, flatten_real, real_mask, real_size, unflatten_real
+from optcompile.base.reductions import is_tall
 from optcompile.base.trees import anywhere
-from optcompile.problem import jacobian
-from optcompile.problem.derivatives import Traces
+from optcompile.problem.derivatives import Bound, Traces
 from optcompile.problem.tracing import Data, Evaluation, Function
 
 # rho(z) for z = (residual / loss_scale)^2, as in SciPy's `least_squares`.
-LOSSES: dict[str, Callable[[AnyArray], AnyArray]] = {
+LOSSES: dict[str, Callable[[Array], Array]] = {
     "linear": lambda z: z,
     "soft_l1": lambda z: 2 * z / (jnp.sqrt(1 + z) + 1),
     "huber": lambda z: jnp.where(z <= 1, z, 2 * jnp.sqrt(jnp.where(z <= 1, 1, z)) - 1),
@@ -26,17 +32,14 @@ LOSSES: dict[str, Callable[[AnyArray], AnyArray]] = {
 # masks its result whatever it is, and is affordable up to about this many unknowns.
 _FORWARD_WITH_MASK = 100
 
+_REVERSE_COST = 3  # of a reverse pass, in forward ones
+_BLOCK = 1 << 22  # entries in the directions that are differentiated at once; more are taken in turn
+
 
 class LeastSquaresTraces(Traces):
     """Half the sum of the loss over the residuals, in which those that are masked are zero."""
 
     loss: str
-
-    def __init__(
-        self, roots: dict[str, Function], real: np.dtype, autodiff: str, loss: str, masked: bool
-    ) -> None:
-        self.loss, self.masked = loss, masked
-        super().__init__(roots, real, "min", autodiff)
 
     def _data(self, p: Leaves) -> Data:
         masks = [jax.ShapeDtypeStruct(x.shape, bool) for x in jax.tree.leaves(self.output.residual)]
@@ -56,7 +59,7 @@ class LeastSquaresTraces(Traces):
         return leaves, [data.scale**2 * LOSSES[self.loss](_square(x / data.scale)) for x in leaves]
 
     def _value(self) -> Function:
-        def value(residual: Callable[..., Evaluation], u: Leaves, data: Data, state: Leaves) -> Evaluation:
+        def value(residual: Bound, u: Leaves, data: Data, state: Leaves) -> Evaluation:
             out = self._call("f", residual, u, data, state)
             leaves, treedef = jax.tree.flatten(out.residual)
             leaves, losses = self._terms(leaves, data)
@@ -70,33 +73,26 @@ class LeastSquaresTraces(Traces):
         return Function(value, self.args, [self.roots["f"]])
 
     def _residuals(self) -> Function:
-        def residuals(value: Callable[..., Evaluation], *args: Any) -> AnyArray:
+        def residuals(value: Bound, *args: Any) -> Array:
             return flatten_real(jax.tree.leaves(value(*args).residual), self.real)
 
         return Function(residuals, self.args, [self["value"]])
 
-    def _residual_pullback(self) -> Function:
-        return self.pullback_of("residuals")
-
-    def _residual_pushforward(self) -> Function:
-        return self.pushforward_of("residuals", "residual_pullback")
-
     def _jacobian(self) -> Function:
-        def given(
-            value: Callable[..., Any], jac: Callable[..., AnyArray], u: Leaves, data: Data, state: Leaves
-        ) -> Any:
-            out, columns = value(u, data, state), jac(u, data.p, state)
+        def given(value: Bound, jac: Bound, u: Leaves, data: Data, state: Leaves) -> Any:
+            out = value(u, data, state)
+            columns = jac(u, data.p, state)
             if data.masks:
                 columns = jnp.where(real_mask(data.masks, jax.tree.leaves(out.residual)), columns, 0)
             return out, columns
 
         if "jac" in self.roots:
             return Function(given, self.args, [self["value"], self.roots["jac"]])
-        return jacobian.automatic(self)
+        return _automatic_jacobian(self)
 
     def _gradient(self) -> Function:
         def from_columns(
-            differentiated: Callable[..., Any], u: Leaves, data: Data, state: Leaves
+            differentiated: Bound, u: Leaves, data: Data, state: Leaves
         ) -> tuple[Evaluation, Leaves]:
             out, columns = differentiated(u, data, state)
             columns, residuals = weighted(self.loss, jax.tree.leaves(out.residual), data.scale, columns, 1)
@@ -111,9 +107,37 @@ class RootTraces(LeastSquaresTraces):
     seeks_root = True
 
 
+def _automatic_jacobian(traces: Traces) -> Function:
+    """The function `jacobian`, in the cheaper of the modes that the residuals support."""
+    rows = sum(map(real_size, jax.tree.leaves(traces.output.residual)))
+    size = sum(map(real_size, traces.args[0]))
+
+    def jacobian(mode: str, value: Bound, u: Leaves, *rest: PyTree) -> tuple[Evaluation, Array]:
+        def residuals(u: Leaves) -> tuple[Array, Evaluation]:
+            out = value(u, *rest)
+            return flatten_real(jax.tree.leaves(out.residual), traces.real), out
+
+        if mode == "forward":
+            columns, out = traces.forward_jacobian(residuals, u, tall=is_tall(size, rows))
+            return out, columns
+        _, pull, out = traces.vjp(residuals, u)
+
+        def gradient(index: Array) -> Array:
+            return flatten_real(pull(jax.nn.one_hot(index, rows, dtype=traces.real)), traces.real)
+
+        block = max(1, _BLOCK // rows)
+        if rows <= block:
+            return out, jax.vmap(gradient)(jnp.arange(rows)).T
+        return out, jax.lax.map(gradient, jnp.arange(rows), batch_size=block).T
+
+    wide = _REVERSE_COST * rows < size and not (traces.masked and traces.modes[0] == "forward")
+    modes = [x for x in (("reverse", "forward") if wide else ("forward", "reverse")) if x in traces.modes]
+    return traces.differentiate("value", [functools.partial(jacobian, x) for x in modes], instead="jac")
+
+
 def weighted(
-    loss: Any, leaves: Leaves, scale: AnyArray, columns: AnyArray, floor: AnyArray
-) -> tuple[AnyArray, AnyArray]:
+    loss: Any, leaves: Leaves, scale: Array | None, columns: Array, floor: Array | float
+) -> tuple[Array, Array]:
     """Columns `J` and residuals `r` such that `J'r` is the gradient, and `J'J` the Gauss-Newton Hessian.
 
     With a `floor` of one this is reweighted least squares, which is safe far from the fit. Towards zero it is
@@ -127,22 +151,70 @@ def weighted(
     return columns * weight, residuals * slope / jnp.where(weight > 0, weight, 1)
 
 
-def _square(x: AnyArray) -> AnyArray:
+def _square(x: Array) -> Array:
     return x.real**2 + x.imag**2 if x.dtype.kind == "c" else x**2
 
 
-def loss_weights(loss: str, residuals: Leaves, scale: AnyArray) -> tuple[AnyArray, AnyArray]:
+def loss_weights(loss: str, residuals: Leaves, scale: Array | None) -> tuple[Array, Array]:
     """For each real residual, the loss's slope over that residual, and its curvature: 1 if linear."""
+    assert scale is not None
 
-    def slope(z: AnyArray) -> AnyArray:
+    def slope(z: Array) -> Array:
         return jax.jvp(LOSSES[loss], (z,), (jnp.ones_like(z),))[1]
 
-    slopes, curvatures = [], []
+    slopes = []
+    curvatures = []
     for residual in residuals:
         z = cast(_square(residual / scale), scale.dtype)
-        first, bend = jax.jvp(slope, (z,), (z,))
-        # All of the bend is along a complex residual, so its two parts have half each on average.
+        first, second = jax.jvp(slope, (z,), (z,))  # rho'(z) and z rho''(z)
+        # All of the second term is along a complex residual, so its two parts have half each on average.
         parts = 2 if residual.dtype.kind == "c" else 1
         slopes += [first] * parts
-        curvatures += [first + 2 / parts * bend] * parts
+        curvatures += [first + 2 / parts * second] * parts
     return flatten_real(slopes, scale.dtype), flatten_real(curvatures, scale.dtype)
+
+
+# Counts
+
+
+# The root for an empty bin, `sqrt(2 m)`, has no finite slope at zero, where Gauss-Newton steps would come to
+# rest. So its residual, though not the objective, is that of a mean which is higher by this.
+_OFFSET = 1e-4
+_SERIES_BELOW = 0.05  # relative excess of the mean, below which the logarithm would cancel
+_TERMS = 12  # which then reach the precision of float64
+
+
+class CountTraces(LeastSquaresTraces):
+    """The Poisson likelihood of counts, as least squares in the residuals of the deviance.
+
+    For a mean `m` and a count `y`, the deviance is `2 (m - y + y log(y / m))`: twice the negative
+    log-likelihood, less that of a perfect model (Baker and Cousins, 1984). A residual is its signed square
+    root. The user's function gives the means, and the counts are the last array of `p`.
+    """
+
+    likelihood = True
+
+    def _terms(self, leaves: Leaves, data: Data) -> tuple[Leaves, Leaves]:
+        (mean,) = leaves
+        (counted,) = data.masks
+        counts = jnp.where(counted, cast(data.p[-1], mean.dtype), 1)
+        mean = jnp.where(counted, mean, 1)
+        mean = jnp.where(mean < 0, np.nan, mean)
+        empty = counts == 0
+        residual = _signed_root(jnp.where(empty, 1, mean), jnp.where(empty, 1, counts))
+        square = jnp.where(empty, 2 * mean, residual**2)
+        return [jnp.where(empty, jnp.sqrt(2 * (mean + _OFFSET)), residual)], [square]
+
+
+def _signed_root(mean: Array, counts: Array) -> Array:
+    """It is smooth where the two are equal."""
+    excess = (mean - counts) / counts
+    near = jnp.abs(excess) < _SERIES_BELOW
+    small = jnp.where(near, excess, 0)
+    large = jnp.where(near, 1, excess)
+    ratio = jnp.where(near, 2, mean / counts)
+    series: Array | float = 0.0
+    for power in reversed(range(_TERMS)):
+        series = 2 / (power + 2) - small * series
+    root = jnp.sqrt(counts * jnp.where(near, series, 2 * (large - jnp.log(ratio))))
+    return root * jnp.where(near, small, jnp.sign(large))

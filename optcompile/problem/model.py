@@ -7,36 +7,37 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
+import scipy.sparse
 
 from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, is_array, leaf_names, real_size
 from optcompile.base.context import is_tracer, precision, target, tracing
 from optcompile.problem.blackbox import BlackBox
-from optcompile.problem.data import Feed
 from optcompile.problem.derivatives import Traces
 from optcompile.problem.fingerprint import Key
-from optcompile.problem.operands import holds, is_integer, is_narrowed, narrowing_loss
-from optcompile.problem.sparsity import KKT, MATRICES, RESIDUAL_MATRIX, Sparsity
-from optcompile.problem.template import Raveling, Template
-from optcompile.problem.ties import Ties
-from optcompile.problem.tracing import Data, Function
+from optcompile.problem.minibatches import Feed
+from optcompile.problem.operands import Template, holds, is_integer, is_narrowed, narrowing_loss
+from optcompile.problem.tracing import Box, Data, Function
+from optcompile.problem.unknowns import Raveling, Ties
 
 WHOLE = "whole."  # before a function's name: that function on all of the minibatch data at once
+
+# A solver that lists one of these among its needs gets that matrix through a `linalg.structure.Structure`.
+KKT = "kkt"  # the constraints' Jacobian, with the Lagrangian's Hessian
+RESIDUAL_MATRIX = "residual_matrix"  # the residuals' Jacobian
+MATRICES = (KKT, RESIDUAL_MATRIX)
 
 _INEXACT = "has integers that {} cannot hold. Subtract an offset, or convert them to float64."
 
 _OF_CONSTRAINTS = ("constraints", "pullback", "pushforward", "constraint_hvp")
-# The functions from which each matrix is assembled, when it is dense and when it is sparse.
-_ASSEMBLED_FROM: dict[str, list[tuple[str, ...]]] = {
-    KKT: [("gradient", "hvp", *_OF_CONSTRAINTS)] * 2,
-    RESIDUAL_MATRIX: [("jacobian",), ("value", "residual_pushforward", "residual_pullback")],
-}
+_KKT_PARTS = ("gradient", "hvp", *_OF_CONSTRAINTS)
+_SPARSE_JACOBIAN_PARTS = ("value", "residual_pushforward", "residual_pullback")
 
 
 class Inputs(NamedTuple):
     """The arrays of a problem: all that can change without compiling."""
 
     u0: Leaves
-    box: tuple[Leaves, Leaves] | None
+    box: Box | None
     fixed: Leaves | None
     data: Data
     seeds: Leaves  # one for each feed
@@ -54,6 +55,48 @@ class Inputs(NamedTuple):
         for place, array in zip(places, arrays, strict=True):
             leaves[place] = cast(array, leaves[place].dtype)
         return jax.tree.unflatten(tree, leaves)
+
+
+class Sparsity:
+    """Shared by the remakes of a problem. Its patterns only grow, since a solve checks them as it goes.
+
+    Attributes:
+        given: The argument `sparsity`: None, `"auto"` or a boolean `csr_array`.
+        structures: For each of `MATRICES` that has been examined, its structure; or None for the solver's
+            dense form. A pattern that filled up during a solve has a dense structure instead.
+        version: How many times that has changed.
+    """
+
+    def __init__(self, given: Any = None) -> None:
+        self.given = given
+        self.version = 0
+        self.structures: dict[str, Any] = {}
+
+    def learn(self, name: str, structure: Any) -> None:
+        self.structures = self.structures | {name: structure}
+        self.version += 1
+
+    def sparse(self, name: str) -> Any:
+        """The structure of this matrix if it is known to be sparse, or else None."""
+        structure = self.structures.get(name)
+        return structure if structure is not None and structure.sparse else None
+
+    def pattern(self, shape: tuple[int, int]) -> Any:
+        """The user's, if it is for a Jacobian of this shape."""
+        return self.given if getattr(self.given, "shape", None) == shape else None
+
+
+def read_sparsity(given: Any) -> Any:
+    """A copy of the argument `sparsity`, in the form that `Sparsity` keeps."""
+    if given is None or (isinstance(given, str) and given == "auto"):
+        return given
+    matrix = given if scipy.sparse.issparse(given) else np.asarray(given)
+    if matrix.ndim != 2 or matrix.dtype.kind not in "biuf":
+        raise ValueError(
+            f"sparsity must be 'auto', or a SciPy sparse or boolean matrix that marks the entries of the "
+            f"Jacobian, not {given!r:.60}."
+        )
+    return scipy.sparse.csr_array(matrix != 0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,7 +124,7 @@ class Model:
     whole: Traces | Exception
     x64: bool
     sense: str
-    types: tuple[Any, ...]
+    types: tuple[np.dtype, ...]
     constrained: bool
     sparsity: Sparsity
     ties: Ties | None = None
@@ -172,7 +215,8 @@ class Model:
             loss = narrowing_loss(array, self._operand_types[place], stacked)
             if not loss and place in self._converted and is_integer(array.dtype):
                 loss = None if holds(self.types[place], array) else _INEXACT.format(self.types[place])
-            if loss and (name := self._name_if_read(place)):
+            name = loss and self._name_if_read(place)
+            if name:
                 raise ValueError(f"{name} {loss}")
 
     def holds(self, p: Leaves) -> bool:
@@ -185,7 +229,7 @@ class Model:
         return converted or is_narrowed(array, self._operand_types[place])
 
     @functools.cached_property
-    def _operand_types(self) -> list[Any]:
+    def _operand_types(self) -> list[np.dtype]:
         """In which the program takes the arrays of `p`, and then those of the state."""
         _, data, state = self.traces.args
         return [x.dtype for x in (*data.p, *state)]
@@ -252,10 +296,11 @@ class Instance:
         """Equal for instances that differ only in values, as far as these functions can tell."""
         return self.model.functions(names).signature, self.layout
 
-    def with_values(self, u0: Leaves, p: Leaves) -> "Instance":
+    def with_values(self, u0: Leaves, p: Leaves, multipliers: AnyArray | None) -> "Instance":
         """With NumPy arrays in the place of others like them. Nothing else is worked out again."""
-        new, (_, box, fixed, data, *rest) = object.__new__(Instance), self.inputs
-        inputs = Inputs(u0, box, fixed, Data(p, *data[1:]), *rest)  # type: ignore[arg-type]
+        _, box, fixed, data, seeds, state, constraint_bounds, _ = self.inputs
+        inputs = Inputs(u0, box, fixed, Data(p, *data[1:]), seeds, state, constraint_bounds, multipliers)
+        new = object.__new__(Instance)
         new.__dict__.update(self.__dict__, inputs=inputs, arrays=jax.tree_util.tree_leaves(inputs))
         return new
 
@@ -297,31 +342,29 @@ class Functions:
     """
 
     def __init__(self, model: Model, names: Collection[str]) -> None:
-        self.version, known_structures = model.sparsity.version, model.sparsity.structures
-        matrices = {x: x.removeprefix(WHOLE) for x in sorted(names) if x.removeprefix(WHOLE) in MATRICES}
-        self.structures = {x: known_structures.get(kind) for x, kind in matrices.items()}
+        self.version = model.sparsity.version
+        matrices = [name for name in sorted(names) if name.removeprefix(WHOLE) in MATRICES]
+        self.structures = {name: model.sparsity.structures.get(name.removeprefix(WHOLE)) for name in matrices}
         self.sparse = any(self.structures.values())
-        names = {*names} - matrices.keys()
-        for name, kind in matrices.items():
-            parts = _ASSEMBLED_FROM[kind][self.structures[name] is not None]
-            names |= {name.removesuffix(kind) + part for part in parts}
-        names |= {WHOLE * name.startswith(WHOLE) + "value" for name in names}  # for `core/audit.py`
-        wanted = sorted(x for x in names if model.constrained or x.removeprefix(WHOLE) not in _OF_CONSTRAINTS)
+        self._x64 = model.x64
         self._traces = {
-            name: (model.on_whole_data() if name.startswith(WHOLE) else model).traces for name in wanted
+            name: (model.on_whole_data() if name.startswith(WHOLE) else model).traces
+            for name in _needed(names, self.structures, model.constrained)
         }
-        self._x64, distinct = model.x64, list(dict.fromkeys(self._traces.values()))
-        known = [root for traces in distinct for root in traces.roots.values()]
-        known += self._traced().values() if any(traces.ruled for traces in distinct) else []
-        unique = {id(x): x for function in known for x in function.consts}
+
+        distinct = list(dict.fromkeys(self._traces.values()))
+        keyed = [root for traces in distinct for root in traces.roots.values()]
+        if any(traces.ruled for traces in distinct):
+            keyed += self._traced().values()
+        unique = {id(x): x for function in keyed for x in function.consts}
         places = {identity: place for place, identity in enumerate(unique)}
         self.consts: Leaves = list(unique.values())
-        self.primitives = frozenset().union(*(function.primitives for function in known))
+        self.primitives = frozenset().union(*(function.primitives for function in keyed))
         key = (
-            (tuple(wanted), model.feeds, model.sense, model.changing, model.constrained, model.x64),
+            (tuple(self._traces), model.feeds, model.sense, model.changing, model.constrained, model.x64),
             tuple(traces.recipe for traces in distinct),
             tuple((name, structure and structure.key) for name, structure in self.structures.items()),
-            tuple((function.key, *(places[id(x)] for x in function.consts)) for function in known),
+            tuple((function.key, *(places[id(x)] for x in function.consts)) for function in keyed),
         )
         self.key = Key(key)
         structure = str(model.unknowns.template.treedef), model.unknowns.template.orders, model.unknowns.likes
@@ -329,15 +372,30 @@ class Functions:
 
     def bound(self, consts: Leaves) -> dict[str, Callable[..., Any]]:
         """The functions, with these arrays in the place of `self.consts`. A matrix's gives its structure."""
-        given, known = dict(zip(map(id, self.consts), consts, strict=True)), target().platform is not None
-        return {
-            name: functools.partial(
-                function.jitted if known else function.portable,
-                [given.get(id(x), x) for x in function.consts],
-            )
-            for name, function in self._traced().items()
-        } | {name: lambda structure=structure: structure for name, structure in self.structures.items()}
+        given = dict(zip(map(id, self.consts), consts, strict=True))
+        functions: dict[str, Callable[..., Any]] = {}
+        for name, function in self._traced().items():
+            call = function.portable if target().platform is None else function.jitted
+            functions[name] = functools.partial(call, [given.get(id(x), x) for x in function.consts])
+        for name, structure in self.structures.items():
+            functions[name] = lambda structure=structure: structure
+        return functions
 
     def _traced(self) -> dict[str, Function]:
         with precision(self._x64), tracing():
             return {name: traces[name.removeprefix(WHOLE)] for name, traces in self._traces.items()}
+
+
+def _needed(names: Collection[str], structures: Mapping[str, Any], constrained: bool) -> list[str]:
+    """The names, with each matrix replaced by the functions from which it is assembled."""
+    needed = set()
+    for name in names:
+        prefix = WHOLE if name.startswith(WHOLE) else ""
+        parts: tuple[str, ...] = (name.removeprefix(WHOLE),)
+        if name == prefix + KKT:
+            parts = _KKT_PARTS
+        elif name == prefix + RESIDUAL_MATRIX:
+            parts = ("jacobian",) if structures[name] is None else _SPARSE_JACOBIAN_PARTS
+        parts += ("value",)  # which the test for a plateau takes, after any solver
+        needed |= {prefix + part for part in parts if constrained or part not in _OF_CONSTRAINTS}
+    return sorted(needed)

@@ -15,13 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optcompile.problem.conversion import column_names
+from optcompile.problem.conversion import column_names, is_labelled
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
-_METHODS = (
-    "__getitem__", "__neg__", "__abs__", "__lt__", "__le__", "__gt__", "__ge__", "__eq__", "__ne__", "argmax",
-    "argmin", "clip", "cumprod", "cumsum", "dot", "max", "mean", "min", "prod", "round", "std", "sum", "var",
-)  # fmt: skip
+_SPECIAL = ("getitem", "neg", "abs", "lt", "le", "gt", "ge", "eq", "ne")
+_REDUCTIONS = ("argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var")
+_METHODS = (*(f"__{name}__" for name in _SPECIAL), *_REDUCTIONS, "clip", "cumprod", "cumsum", "dot", "round")
 _ALIKE = 1e-4  # relative; two libraries' sums of `float32` differ by less
 
 # What a labelled array has done otherwise than a bare one would. An exception might be caught by the user.
@@ -102,14 +101,9 @@ def stand_in(own: Any) -> Any:
     if isinstance(own, jax.Array) or not getattr(own, "ndim", 0):
         return own[()] if type(own) is np.ndarray else own
     array = np.asarray(own).view(StandIn)
-    array.flags.writeable, array.own = False, own
+    array.flags.writeable = False
+    array.own = own
     return array
-
-
-def is_labelled(given: Any) -> bool:
-    """Whether this is a table, or an array with arithmetic of its own."""
-    plain = type(given) in (np.ndarray, np.memmap) and not given.dtype.names
-    return hasattr(given, "shape") and not (plain or isinstance(given, jax.Array | np.generic))
 
 
 def standing_for(given: Any, read: Any) -> Any:

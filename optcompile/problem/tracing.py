@@ -3,25 +3,37 @@
 import contextlib
 import copy
 import functools
+import itertools
 import os
+import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from jax import Array
+from jax._src import config  # JAX does not promise to keep these two
+from jax._src.interpreters import partial_eval
 
 from optcompile.base.arrays import AnyArray, Leaves, PyTree, spec
 from optcompile.base.context import is_tracer
-from optcompile.base.ordering import flatten_with_orders, in_order
+from optcompile.base.ordering import Orders, flatten_with_orders, in_order
 from optcompile.interpreter import NoRuleError, Program, WorkLimitError
-from optcompile.problem.afresh import watching
 from optcompile.problem.fingerprint import Key, equations, fingerprint
-from optcompile.problem.jaxprs import arguments_read, closed_jaxpr, detached, exact_except_on_cpu, rewritten
-from optcompile.problem.special import on_floats
+from optcompile.problem.jaxprs import (
+    arguments_read,
+    closed_jaxpr,
+    detached,
+    exact_except_on_cpu,
+    on_floats,
+    rewritten,
+)
 
 T = TypeVar("T")
+Box = tuple[Leaves, Leaves]  # lower and upper bounds
 
 _MOST_WORK = 200_000  # operations in one evaluation, beyond which compiling them is quicker
 
@@ -63,18 +75,19 @@ class Function:
 
     def __init__(self, fn: Callable[..., PyTree], args: PyTree, bases: Sequence["Function"] = ()) -> None:
         """Trace `fn(*bases, *args)` for `args` of these types. The bases' constants join its own."""
-        shared, self.args, outputs = [base.consts for base in bases], args, list[Any]()
+        self.args = args
+        shared = [base.consts for base in bases]
         leaves, tree = jax.tree.flatten((shared, args))
+        orders: Orders = ()
 
-        def flat(*leaves: AnyArray) -> Leaves:
+        def flat(*leaves: Array) -> Leaves:
+            nonlocal orders
             consts, args = jax.tree.unflatten(tree, leaves)
             bound = (functools.partial(base, own) for base, own in zip(bases, consts, strict=True))
-            results, *structure = flatten_with_orders(fn(*bound, *args))
-            outputs.extend(structure)
+            results, self._output_tree, orders = flatten_with_orders(fn(*bound, *args))
             return results
 
         self.closed = rewritten(closed_jaxpr(flat, leaves), lambda node: on_floats(detached(node)))
-        self._output_tree, orders = outputs
         self.output = in_order(self._output_tree.unflatten(map(spec, self.closed.out_avals)), orders)
         pairs = zip(self.closed.consts, self.closed.jaxpr.constvars, strict=True)
         own = [x if isinstance(x, jax.Array) else np.asarray(x, variable.aval.dtype) for x, variable in pairs]
@@ -83,9 +96,8 @@ class Function:
 
     def __call__(self, consts: list[AnyArray], *args: PyTree) -> PyTree:
         operands = [*consts[self._own :], *jax.tree.leaves(args)]
-        return jax.tree.unflatten(
-            self._output_tree, jax.core.eval_jaxpr(self.closed.jaxpr, consts[: self._own], *operands)
-        )
+        results = jax.core.eval_jaxpr(self.closed.jaxpr, consts[: self._own], *operands)
+        return self._output_tree.unflatten(results)
 
     def operands(self, *args: PyTree) -> Leaves:
         """The arguments of `closed`."""
@@ -136,6 +148,9 @@ class Function:
         return frozenset(equation.primitive.name for equation in equations(self.closed))
 
 
+Roots = dict[str, Function]  # the traces of the user's own functions, from which all others are derived
+
+
 def evaluated(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """`fn(*args)`, by `Function.evaluate` if it can be traced."""
     try:
@@ -145,18 +160,18 @@ def evaluated(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
     return function.evaluate(*args)
 
 
+# Calls of the user's code
+
+
+_NOT_STATIC = "Numbers in `p` are traced, so a loop count or a size belongs in a closure."
 _CURES: tuple[tuple[type[Exception], str], ...] = (
     (jax.errors.TracerBoolConversionError, "Use `jnp.where` or `jax.lax.cond` in place of a Python `if`."),
     (jax.errors.TracerArrayConversionError, "Use `jax.numpy` (`jnp`) in place of `numpy` (`np`) or `scipy`."),
-    (
-        jax.errors.TracerIntegerConversionError,
-        "Numbers in `p` are traced, so a loop count or a size belongs in a closure.",
-    ),
+    (jax.errors.TracerIntegerConversionError, _NOT_STATIC),
     (jax.errors.NonConcreteBooleanIndexError, "Use `jnp.where(mask, x, 0)` in place of `x[mask]`."),
     (
         jax.errors.ConcretizationTypeError,
-        "Use `jax.numpy` (`jnp`) in place of `math`, `float` and `int`. Numbers in `p` are traced, "
-        "so a loop count or a size belongs in a closure.",
+        f"Use `jax.numpy` (`jnp`) in place of `math`, `float` and `int`. {_NOT_STATIC}",
     ),
 )
 _CURES_BY_TEXT = {  # JAX raises these as plain TypeError, ValueError or IndexError
@@ -165,11 +180,13 @@ _CURES_BY_TEXT = {  # JAX raises these as plain TypeError, ValueError or IndexEr
     "problematic value is of type <class 'numpy.ndarray'>": (
         "JAX takes only numbers in this machine's byte order; put the array itself in `p`, which converts it."
     ),
-    "Shapes must be 1D sequences of concrete values": _CURES[2][1],
-    "Array slice indices must have static": _CURES[2][1],
-    "Slice entries must be static": _CURES[2][1],
+    "Shapes must be 1D sequences of concrete values": _NOT_STATIC,
+    "Array slice indices must have static": _NOT_STATIC,
+    "Slice entries must be static": _NOT_STATIC,
 }
-_OR = "Or, for code that must stay as it is, pass `optcompile.blackbox(f)` in place of the function `f`."
+_OR_BLACKBOX = (
+    "Or, for code that must stay as it is, pass `optcompile.blackbox(f)` in place of the function `f`."
+)
 CLAMPING = (
     "Indices count from zero, and go by position even in a Series. If JAX is meant to clamp this one, write "
     "`x.at[index].get(mode='clip')`."
@@ -197,7 +214,9 @@ def call_user(name: str, fn: Callable[..., Any], *args: Any) -> Any:
         cure = _cure(error)
         if cure is None or isinstance(error, UntraceableError):
             raise
-        raise UntraceableError(f"JAX cannot trace `{name}`{user_line(error)}\n{cure}\n{_OR}") from error
+        raise UntraceableError(
+            f"JAX cannot trace `{name}`{user_line(error)}\n{cure}\n{_OR_BLACKBOX}"
+        ) from error
 
 
 def users_own(frames: Sequence[T], file_of: Callable[[T], str]) -> T | None:
@@ -211,3 +230,84 @@ def user_line(error: BaseException) -> str:
     """The end of a sentence that shows the last line of the user's own code in a traceback."""
     frame = users_own(traceback.extract_tb(error.__traceback__)[1:], lambda frame: frame.filename)
     return f" at {frame.filename}, line {frame.lineno}:\n\n    {frame.line}\n" if frame else "."
+
+
+# Fresh traces
+
+
+_CONTEXT = jax.make_user_context(None)
+_CONTEXTS_KEPT = 64  # each leaves 50 kB or more in a cache of JAX's that has no limit
+_MOST_EVENTS = 200_000  # calls and returns, beyond which watching them costs more than a new context
+_NEUTRAL = frozenset({"numpy", "jaxlib", "ml_dtypes", "opt_einsum", *sys.stdlib_module_names})
+_LIKE_NUMPY = ("namedtuple_", "optcompile.problem.stand_ins")  # also neutral
+
+_serials = itertools.count(1)
+_serial = next(_serials)
+
+
+@contextlib.contextmanager
+def afresh() -> Iterator[None]:
+    """Have JAX trace all of the user's code again.
+
+    It would reuse its first trace of an inner `jit`, a `scan` body or an `odeint` right-hand side, with the
+    globals that it saw then. Its caches go by a context, so problems are traced in one that holds none of the
+    user's code. In a new context JAX must trace its own functions again too, which takes up to 0.1 s for a
+    small model. So a context serves until JAX has called the user's code in it.
+
+    A fixed index that is out of range is an error here, as in NumPy. JAX would clamp it.
+    """
+    with _CONTEXT(_serial), config.check_static_indices(True):
+        yield
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Compute within a trace. That is in the usual context, so that each operation compiles only once."""
+    with _CONTEXT(None), jax.ensure_compile_time_eval():
+        yield
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[None]:
+    """Around a call of the user's code: retire the context if JAX calls any more of that code."""
+    events = itertools.count()
+
+    def watch(frame: FrameType, event: str, _: Any) -> None:
+        if next(events) > _MOST_EVENTS or (event == "call" and _is_called_back(frame)):
+            sys.setprofile(None)
+            _retire()
+
+    profiler = sys.getprofile()
+    if profiler is None and _CONTEXT.value == _serial:
+        sys.setprofile(watch)
+    elif getattr(profiler, "__code__", None) is not watch.__code__:  # nothing can be seen under another
+        _retire()
+    try:
+        yield
+    finally:
+        if sys.getprofile() is watch:
+            sys.setprofile(None)
+
+
+def _retire() -> None:
+    global _serial
+    if _CONTEXT.value == _serial:
+        _serial = next(_serials)
+        if _serial % _CONTEXTS_KEPT == 0:
+            with contextlib.suppress(AttributeError):
+                partial_eval.trace_to_jaxpr.cache_clear()  # type: ignore[attr-defined]
+
+
+def _is_called_back(frame: FrameType) -> bool:
+    """Whether JAX has called this frame, and it belongs to neither JAX nor a library that JAX uses."""
+    if _package(frame) == "jax" or _package(frame) in _NEUTRAL:
+        return False
+    caller = frame.f_back
+    while caller is not None and _package(caller) in _NEUTRAL:
+        caller = caller.f_back
+    return caller is not None and _package(caller) == "jax"
+
+
+def _package(frame: FrameType) -> str:
+    name = frame.f_globals.get("__name__") or ""
+    return "numpy" if name.startswith(_LIKE_NUMPY) else name.partition(".")[0]

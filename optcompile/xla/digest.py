@@ -1,7 +1,6 @@
 """A cache key as a name that means the same in every process, for the keys that have one."""
 
 import contextlib
-import enum
 import functools
 import hashlib
 import importlib.metadata
@@ -9,28 +8,22 @@ import importlib.resources
 import os
 import platform
 import re
-import types
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
 import jax
 import jaxlib
-import numpy as np
 from jax.extend import backend, core
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec, Sharding
 
 from optcompile.base.primitives import is_jax_primitive
-from optcompile.problem.fingerprint import Key, freeze
+from optcompile.problem.fingerprint import PACKAGES, is_known, spell
+from optcompile.problem.fingerprint import partial_digest as partial_digest  # MOVED
 
-# The packages whose code can end up in a program without being traced for its key.
-_PACKAGES = ("jax", "jaxlib", "numpy", "scipy", "optax", "jaxopt")
-_KNOWN_MODULES = {"builtins", "abc", "ml_dtypes", "optcompile", *_PACKAGES}
-
-# The printed forms of these say all that there is to them.
-_PLAIN = (str, bytes, int, float, enum.Enum, np.dtype, type(None), jax.core.ShapedArray, jax.lax.DotAlgorithm)
-# So do these, but they may differ between two processes that run the same. JAX does not export the last few.
+# The printed forms of these say all that there is to them, but may differ between two processes that run the
+# same. JAX does not export the last few.
 _PRINTED = (jax.tree_util.PyTreeDef, Sharding, PartitionSpec, AbstractMesh, jax.Device)
 _PRINTED_BY_NAME = {"UnspecifiedValue", "FTTuple", "FTPyTree", "KeyTy", "PRNGImpl"}
 
@@ -66,21 +59,9 @@ def digest(key: Hashable, devices: Sequence[Any]) -> str | None:
     hardware = [(x.id, x.device_kind, x.client.platform_version) for x in devices]
     setting = _SOURCE, _installation(), hardware, _compiler_flags(), sorted(jax.config.values.items())
     try:
-        return hashlib.sha256(f"{setting}{_spelt(key, _exact_name)}".encode()).hexdigest()
+        return hashlib.sha256(f"{setting}{spell(key, _exact_name)}".encode()).hexdigest()
     except _Transient:
         return None
-
-
-def partial_digest(key: Hashable) -> str:
-    """Equal for the same computation in any process with the same `software_digest`.
-
-    What has no lasting name, such as a callback, counts only by its kind.
-    """
-
-    def kind(part: Any) -> str:
-        return part.name if isinstance(part, core.Primitive) else type(part).__name__
-
-    return hashlib.sha256(_spelt(key, kind).encode()).hexdigest()
 
 
 @functools.cache
@@ -91,29 +72,12 @@ def software_digest() -> str:
     return hashlib.sha256(str(setting).encode()).hexdigest()
 
 
-def _spelt(part: Any, name_of: Callable[[Any], str]) -> str:
-    """`name_of` spells whatever is not plain."""
-    if isinstance(part, Key):
-        return _spelt(part.parts, name_of)
-    if isinstance(part, tuple):
-        return f"({','.join(_spelt(x, name_of) for x in part)})"
-    if isinstance(part, frozenset):
-        return str(sorted(_spelt(x, name_of) for x in part))
-    if isinstance(part, type | types.FunctionType) and _is_known(part) and "<" not in part.__qualname__:
-        return f"{part.__module__}.{part.__qualname__}"
-    if _is_known(type(part)) and isinstance(part, _PLAIN):
-        return repr(part)
-    if _is_known(type(part)) and hasattr(part, "in_avals_flat"):  # the operation of a `call_hi_primitive`
-        return _spelt(freeze((part.params, part.in_avals_flat)), name_of)
-    return name_of(part)
-
-
 def _exact_name(part: Any) -> str:
     if isinstance(part, Mesh):
         return f"{part!r}{[] if part.empty else part.device_ids.tolist()}"
     if isinstance(part, core.Primitive) and is_jax_primitive(part):
         return part.name
-    if _is_known(type(part)) and (isinstance(part, _PRINTED) or type(part).__name__ in _PRINTED_BY_NAME):
+    if is_known(type(part)) and (isinstance(part, _PRINTED) or type(part).__name__ in _PRINTED_BY_NAME):
         return repr(part)
     raise _Transient(part)
 
@@ -124,13 +88,9 @@ def _compiler_flags() -> Hashable:
     return options, os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS")
 
 
-def _is_known(code: Any) -> bool:
-    return str(code.__module__).split(".")[0] in _KNOWN_MODULES
-
-
 @functools.cache
 def _installation() -> str:
-    versions = [[x.version for x in importlib.metadata.distributions(name=name)] for name in _PACKAGES]
+    versions = [[x.version for x in importlib.metadata.distributions(name=name)] for name in PACKAGES]
     return f"{platform.python_version()}{jax.__version__}{jaxlib.__version__}{versions}{_processor()}"
 
 

@@ -137,3 +137,9 @@ def test_the_data_of_a_remake_go_with_it(size):
     del remade
     gc.collect()
     assert alive() is None and len(jax.live_arrays()) <= arrays
+
+
+def test_a_new_setting_of_jax_is_no_change_in_a_function():
+    problem = oc.OptimizationProblem(lambda u, p: u @ u + p.sum(), np.ones(2), np.ones(3))
+    with jax.default_matmul_precision("bfloat16"), jax.threefry_partitionable(False):
+        assert problem.remake(p=np.ones(4)).p.shape == (4,)
