@@ -16,7 +16,7 @@ from typing import ClassVar, NamedTuple
 from jax import Array, lax
 
 from optcompile.base.arrays import FALSE, TRUE, UNLIMITED, PyTree, int32
-from optcompile.base.hints import true_after
+from optcompile.base.hints import computed_once, true_after
 from optcompile.base.trees import each, select, settle
 from optcompile.core.codes import NEEDS_FALLBACK, NEEDS_PATTERN, ReturnCode, first_code
 from optcompile.core.differences import MOST_UNKNOWNS, needs_differences
@@ -201,8 +201,9 @@ class Descent(Method):
         accepted = trial.proposed & acceptance.accepted
         if acceptance.age is not None:
             accepted &= true_after(acceptance.age)
-        point = select(trial.moved | accepted, trial.point, current.point)
-        optimality = lax.select(trial.moved | accepted, trial_optimality, current.optimality)
+        moved = computed_once(trial.moved | accepted)
+        point = select(moved, trial.point, current.point)
+        optimality = lax.select(moved, trial_optimality, current.optimality)
 
         # See whether the iterate has converged, or is worth a test.
         monitor, halted, newton_code = self._monitored(
