@@ -28,6 +28,7 @@ _MOVED = {
     "frontends.differentiating": ["differentiating"],
     "frontends.program": ["program"],
     "frontends.stepping": ["stepping"],
+    "linalg.compressed": ["linalg.sparse_matrix"],
     "model": ["problem"],
     "model.data": ["problem.data"],
     "model.fingerprint": ["problem.fingerprint"],

@@ -217,7 +217,7 @@ class QuasiNewton(Search):
         bracket, length, acceptance = line_search.advance(objective, trial, line, state.bracket)
         model, direction = update_if(
             trial.restart | (trial.proposed & acceptance.accepted),
-            lambda _: self._new_direction(objective, trial, state.model, line.scaling),
+            lambda old: self._new_direction(objective, trial, old[0], line.scaling),
             (state.model, line.direction),
         )
         return (

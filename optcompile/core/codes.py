@@ -1,12 +1,14 @@
 """Why a solve ended."""
 
 import enum
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from optcompile.base.arrays import int32
+from optcompile.base.context import transforming
 
 
 class ReturnCode(enum.IntEnum):
@@ -90,7 +92,9 @@ def first_code(*cases: tuple[Array, Array | int], otherwise: Array | int = Retur
     def as_array(code: Array | int) -> Array:
         return int32(code) if isinstance(code, int) else code
 
+    # On the host, JAX would compile each of these operations.
+    xp: Any = jnp if transforming() else np
     result = as_array(otherwise)
     for condition, code in reversed(cases):
-        result = jnp.where(condition, as_array(code), result)
-    return jnp.asarray(result, np.int32)
+        result = xp.where(condition, as_array(code), result)
+    return xp.asarray(result, np.int32)
