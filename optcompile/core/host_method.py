@@ -1,8 +1,7 @@
 """`HostMethod`: a method whose own loop runs on the host, and what passes to and from it."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,8 +14,7 @@ if TYPE_CHECKING:
 Vector = np.ndarray  # of float64, with the real unknowns in the order of their leaves
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class HostObjective:
+class HostObjective(Protocol):
     """A problem as compiled functions of one NumPy vector, in terms of minimising.
 
     Each function compiles when it is first called, and moves its argument into the bounds.
@@ -25,23 +23,20 @@ class HostObjective:
     start: Vector
     lower: Vector  # infinite without bounds, and equal to `upper` for a fixed unknown
     upper: Vector
+    bounded: bool
     constraint_bounds: tuple[Vector, Vector]  # empty without constraints
     eps: float
-    value: Callable[[Vector], float]
-    value_and_grad: Callable[[Vector], tuple[float, Vector]]
-    hvp: Callable[[Vector, Vector], Vector]
-    hessian: Callable[[Vector], np.ndarray]
-    constraints: Callable[[Vector], Vector]
-    constraint_jacobian: Callable[[Vector], np.ndarray]
-    # Go on from a point and its multipliers with one of our solvers, for a while. Gives its point and code.
-    refine: Callable[["Solver", Vector, Vector | None], tuple[Vector, int]]
 
-    @property
-    def bounded(self) -> bool:
-        return bool(np.isfinite(self.lower).any() or np.isfinite(self.upper).any())
+    def project(self, x: Vector) -> Vector: ...
+    def value(self, x: Vector) -> float: ...
+    def value_and_grad(self, x: Vector) -> tuple[float, Vector]: ...
+    def hvp(self, x: Vector, direction: Vector) -> Vector: ...
+    def hessian(self, x: Vector) -> np.ndarray: ...
+    def constraints(self, x: Vector) -> Vector: ...
+    def constraint_jacobian(self, x: Vector) -> np.ndarray: ...
 
-    def project(self, x: Vector) -> Vector:
-        return np.minimum(np.maximum(x, self.lower), self.upper)
+    def refine(self, solver: "Solver", x: Vector, multipliers: Vector | None) -> tuple[Vector, int]:
+        """Go on from a point with a compiled solver, for a while. Returns its last point and its code."""
 
 
 class KKTResiduals(NamedTuple):
@@ -62,7 +57,7 @@ class Verdict(NamedTuple):
 
 
 class HostMethod(Method):
-    """It has these methods in place of `start` and `advance`.
+    """It has these methods in place of `start` and `advance`, and `host/host_loop.py` calls them.
 
     In each, `largest` is the largest magnitude that each unknown has had.
     """

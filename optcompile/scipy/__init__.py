@@ -3,8 +3,8 @@
 from scipy.optimize import Bounds, LinearConstraint, NonlinearConstraint, OptimizeResult, OptimizeWarning
 
 from optcompile.scipy.curves import curve_fit
-from optcompile.scipy.minimizing import minimize
-from optcompile.scipy.residuals import least_squares
+from optcompile.scipy.fits import least_squares
+from optcompile.scipy.minimization import minimize
 from optcompile.scipy.roots import root
 
 __all__ = [

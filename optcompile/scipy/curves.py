@@ -1,46 +1,55 @@
-"""`curve_fit`."""
+"""`curve_fit`, and its covariance."""
 
 import functools
 import inspect
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from scipy import linalg, optimize
-from scipy.optimize import OptimizeResult, OptimizeWarning
+from scipy.optimize import OptimizeWarning
 
+from optcompile.base.arrays import AnyArray, PyTree
 from optcompile.base.checks import warn
 from optcompile.base.units import check_units, units_in
 from optcompile.core import ReturnCode
 from optcompile.core.printing import on_plateau, undetermined
+from optcompile.core.solution import Solution
 from optcompile.differentiating import derivatives
-from optcompile.fitting.host_errors import covariance, differenced_jacobian
 from optcompile.problem import LeastSquaresProblem
 from optcompile.problem.conversion import is_masked
+from optcompile.problem.inputs import as_array
 from optcompile.problem.labels import axes_in, check_labels
-from optcompile.scipy.counterparts import EPS
-from optcompile.scipy.curve_problems import curve_problem, whitened
-from optcompile.scipy.lifting import (
-    BY_SCIPY,
-    BY_SCIPY_COMPILED,
-    NOT_COMPILED,
-    NOT_DIFFERENTIABLE,
-    Untraced,
-    by_scipy,
-    check_context,
+from optcompile.problem.trace_checks import Arguments
+from optcompile.scipy import calls
+from optcompile.scipy.calls import EPS
+from optcompile.scipy.fits import (
+    UNBOUNDED,
+    Fit,
+    OnHost,
+    compiled_residuals,
+    minpack_factors,
     read_start_and_bounds,
-    trace,
-    vetted,
-    why,
 )
-from optcompile.scipy.residuals import UNBOUNDED, Fit, compiled_residuals
 
 _MINPACK_STATUSES = {1: 4, 3: 2}  # for those of `least_squares`: the gradient's test, and the step's
-_SAME = 0.01  # variances that agree so well confirm each other
+_SAME_VARIANCE = 0.01  # relative; two estimates that agree so well confirm each other
+_NULL_SHARE = 1024 * EPS  # the squared share of an unknown in the null space that rounding can explain
+
+# Steps of a difference
+_SHORTEST = 16 * EPS  # as a share of the unknown's size
+_LEAST_SIZE = 1e-40  # that an unknown is taken to have for this
+_LONGEST = 0.1  # as a share of the unknown's size, or of one
+_RATIO = 100  # of each to the one before
+
+# Relative differences between two estimates of a derivative
+_PLAUSIBLE = 0.1  # beyond it they say nothing, and the derivative counts as zero
+_SETTLED = 1e-3  # below it, a rise shows curvature and not noise
 
 Output = tuple[Any, ...]  # `popt` and `pcov`, and perhaps `infodict`, `mesg` and `ier`
-OnHost = Callable[[np.ndarray], np.ndarray]  # the residuals or their Jacobian
 
 
 def curve_fit(
@@ -72,7 +81,7 @@ def curve_fit(
         >>> popt.round(6)
         array([2., 1.])
     """
-    check_context("curve_fit", kwargs.pop("workers", None))
+    calls.check_context("curve_fit", kwargs.pop("workers", None))
     # A series may be fitted to its own past, so labels that only overlap go by position, as in SciPy.
     check_labels(axes_in((xdata, ydata, sigma)), "xdata, ydata and sigma", overlaps=False)
     if getattr(sigma, "ndim", 1) < 2:  # a covariance matrix has the square of the unit
@@ -80,65 +89,126 @@ def curve_fit(
     xdata, ydata, sigma = _without_missing(xdata, ydata, sigma, nan_policy == "omit" and not check_finite)
     if p0 is not None:
         p0, bounds = read_start_and_bounds(p0, bounds, "p0")
-    common = {"absolute_sigma": absolute_sigma, "method": method, "full_output": True}
-    if isinstance(bounds, optimize.Bounds) and p0 is None:  # SciPy would take its length for the model's
+    elif isinstance(bounds, optimize.Bounds):  # SciPy would take its length for the model's
         bounds = (bounds.lb.squeeze(), bounds.ub.squeeze())
-    call = functools.partial(
-        optimize.curve_fit, xdata=xdata, ydata=ydata, p0=p0, sigma=sigma, check_finite=check_finite,
-        bounds=bounds, jac=jac, nan_policy=nan_policy, **common, **kwargs,
-    )  # fmt: skip
-    x, *start = vetted(lambda stand_in: call(_signed_like(f, stand_in) if p0 is None else stand_in))
-    y, weights = _observations(ydata, sigma)
-    keywords = {"bounds": bounds, **common, **kwargs}
+    keywords = {
+        "bounds": bounds,
+        "absolute_sigma": absolute_sigma,
+        "method": method,
+        "full_output": True,
+        **kwargs,
+    }
 
+    def in_scipy(model: Callable[..., Any]) -> Output:
+        return optimize.curve_fit(
+            model,
+            xdata,
+            ydata,
+            p0,
+            sigma,
+            check_finite=check_finite,
+            jac=jac,
+            nan_policy=nan_policy,
+            **keywords,
+        )
+
+    x, *start = calls.dry_run(
+        lambda stand_in: in_scipy(_signed_like(f, stand_in) if p0 is None else stand_in)
+    )
+    curve = _Curve(f, jac, x, ydata, sigma, by_columns=bool(kwargs.get("col_deriv")))
     fit = Fit(np.array(start if p0 is None else p0, float).ravel(), callable(jac), keywords)
-    functions = [f]
-    if callable(jac):
-        functions.append(lambda *args: jnp.asarray(jac(*args)).T if kwargs.get("col_deriv") else jac(*args))
 
-    def residuals(u: np.ndarray) -> np.ndarray:
-        return whitened(weights, _real(f(x, *u), "f(x, *params)") - y).ravel()
+    def compiled() -> Output:
+        problem = calls.trace(functools.partial(curve.problem, fit), x)
+        if fit.needs_scipy:
+            return _by_scipys_loop(fit, problem, jac)
+        return _by_levenberg_marquardt(fit, problem, jac, full_output)
 
-    def jacobian(u: np.ndarray) -> np.ndarray:
-        if callable(jac):
-            return whitened(weights, np.reshape(functions[1](x, *u), (-1, u.size)), matrix=True)
-        return differenced_jacobian(residuals, fit.low, fit.high, u)
+    def uncompiled() -> Output:
+        jacobian = functools.partial(curve.jacobian, fit)
+        return _confirmed(fit, in_scipy(f), curve.residuals, jacobian, calls.BY_SCIPY)
 
-    try:
-        problem = trace(functools.partial(curve_problem, fit, functions, y, weights), x)
-        output = _fitted(fit, problem, jac, full_output)
-    except NOT_COMPILED as error:
-        reason, output = why(error), None
-    output = output or by_scipy(reason, lambda: _confirmed(fit, call(f), residuals, jacobian, BY_SCIPY))
+    output = calls.compiled_or_scipy(compiled, uncompiled)
     return output if full_output else output[:2]
-
-
-def _fitted(fit: Fit, problem: LeastSquaresProblem, jac: Any, detailed: bool) -> Output:
-    if fit.needs_scipy:
-        return _on_host(fit, problem, jac)
-    solution = fit.solve(problem)
-    if on_plateau(solution):  # SciPy takes other steps, which may miss it
-        solution = fit.solve(problem.remake(u0=_on_host(fit, problem, jac)[0]))
-    code = solution.retcode
-    if code == ReturnCode.InitialFailure and np.isfinite(solution.residual).all():
-        raise Untraced(NOT_DIFFERENTIABLE)
-    unstarted = code == ReturnCode.InitialFailure and fit.minpack  # SciPy would give `p0`
-    if code == ReturnCode.Terminated or unstarted or on_plateau(solution):
-        raise RuntimeError(f"Optimal parameters not found: {solution.message}")
-    if code in (ReturnCode.Success, ReturnCode.Stalled):
-        pcov = covariance(solution.aux, solution.objective, fit.keywords["absolute_sigma"], fit.minpack)
-        output: Output = solution.u, _warn_if_infinite(pcov)
-        output += _details(fit.result(solution), fit.minpack, callable(jac)) if detailed else ()
-    else:  # SciPy's tests are looser, so it may yet give an answer; if not, it raises its own error
-        output = _on_host(fit, problem, jac)
-    if code != ReturnCode.Success or undetermined(solution):
-        warn(f"The fit may not be optimal. {solution.message}", OptimizeWarning)
-    return output
 
 
 def _signed_like(f: Callable[..., Any], stand_in: Any) -> Any:
     stand_in.__signature__ = inspect.signature(f)  # from which SciPy counts the parameters
     return stand_in
+
+
+# The data and the model
+
+
+def _without_missing(xdata: Any, ydata: Any, sigma: Any, omit_nan: bool) -> tuple[Any, Any, Any]:
+    """Leave out masked points, whose masks SciPy would ignore; with `omit_nan`, those with NaN too."""
+    nan_x = np.isnan(np.asarray(xdata, float)) if omit_nan else np.False_
+    nan_y = np.isnan(np.asarray(ydata, float)) if omit_nan else np.False_
+    if not (nan_x.any() or nan_y.any() or any(map(is_masked, (xdata, ydata, sigma)))):
+        return xdata, ydata, sigma
+    x = np.ma.array(xdata)
+    y = np.ma.array(ydata)
+    errors: Any = np.ma.array(1 if sigma is None else sigma)
+    if y.ndim != 1 or x.shape[-1:] != y.shape or errors.shape != y.shape * errors.ndim:
+        raise ValueError(
+            f"Missing points cannot be left out of xdata of shape {x.shape}, ydata of shape {y.shape} and "
+            f"sigma of shape {errors.shape}; give each one entry for each point, along its last axis."
+        )
+    missing = (np.ma.getmaskarray(x) | nan_x).reshape(-1, y.size).any(axis=0)
+    missing |= np.ma.getmaskarray(y) | nan_y
+    missing |= np.ma.getmaskarray(errors.diagonal() if errors.ndim == 2 else errors)
+    kept = ~missing
+    if errors.ndim:
+        sigma = errors.data[kept] if errors.ndim == 1 else errors.data[np.ix_(kept, kept)]
+    return x.data[..., kept], y.data[kept], sigma
+
+
+class _Curve:
+    """The residuals `W (f(x, *u) - y)`, where the weights `W` make the errors independent and of size one."""
+
+    def __init__(
+        self, f: Callable[..., Any], jac: Any, x: Any, ydata: Any, sigma: Any, by_columns: bool
+    ) -> None:
+        self.f = f
+        self.jac = (lambda *args: jnp.asarray(jac(*args)).T) if by_columns else jac
+        self.x = x
+        self.y = _real(ydata, "ydata")
+        sigma = np.asarray(1 if sigma is None else sigma, float)
+        if sigma.size == 1:  # so that all fits share one program
+            sigma = np.full(self.y.size, sigma.item())
+        if sigma.ndim == 1:
+            self.weights = 1 / sigma
+        else:
+            factor = linalg.cholesky(sigma, lower=True)
+            self.weights = linalg.solve_triangular(factor, np.eye(self.y.size), lower=True)
+
+    def problem(self, fit: Fit, traced_x: Arguments, restore: calls.Restore) -> LeastSquaresProblem:
+        def residuals(u: Array, p: PyTree) -> Array:
+            x, y, weights = p
+            return _whitened(weights, as_array(self.f(restore(x), *u)) - y)
+
+        def jacobian(u: Array, p: PyTree) -> Array:
+            x, _, weights = p
+            rows = as_array(self.jac(restore(x), *u))
+            return _whitened(weights, rows if rows.ndim == 2 else rows.reshape(-1, u.size), matrix=True)
+
+        return fit.problem(residuals, jacobian, (traced_x, self.y, self.weights))
+
+    # The same in NumPy, for a model that cannot be traced
+
+    def residuals(self, u: np.ndarray) -> np.ndarray:
+        return _whitened(self.weights, _real(self.f(self.x, *u), "f(x, *params)") - self.y).ravel()
+
+    def jacobian(self, fit: Fit, u: np.ndarray) -> np.ndarray:
+        if fit.has_jac:
+            return _whitened(self.weights, np.reshape(self.jac(self.x, *u), (-1, u.size)), matrix=True)
+        return _differenced_jacobian(self.residuals, fit.low, fit.high, u)
+
+
+def _whitened(weights: AnyArray, rows: AnyArray, matrix: bool = False) -> AnyArray:
+    if weights.ndim == 2:
+        return weights @ rows
+    return (weights[:, None] if matrix else weights) * rows
 
 
 def _real(values: Any, name: str) -> np.ndarray:
@@ -147,86 +217,148 @@ def _real(values: Any, name: str) -> np.ndarray:
     return np.asarray(values, float)
 
 
-def _without_missing(xdata: Any, ydata: Any, sigma: Any, omit_nan: bool) -> tuple[Any, Any, Any]:
-    """Leave out masked points, whose masks SciPy would ignore; with `omit_nan`, those with NaN too."""
-    gaps = [np.isnan(np.asarray(data, float)) if omit_nan else np.False_ for data in (xdata, ydata)]
-    if not (any(map(np.any, gaps)) or any(map(is_masked, (xdata, ydata, sigma)))):
-        return xdata, ydata, sigma
-    arrays: list[Any] = [np.ma.array(data) for data in (xdata, ydata, 1 if sigma is None else sigma)]
-    x, y, errors = arrays
-    if y.ndim != 1 or x.shape[-1:] != y.shape or errors.shape != y.shape * errors.ndim:
-        raise ValueError(
-            f"Missing points cannot be left out of xdata of shape {x.shape}, ydata of shape {y.shape} and "
-            f"sigma of shape {errors.shape}; give each one entry for each point, along its last axis."
-        )
-    hidden = [np.ma.getmaskarray(data) for data in (x, y, errors.diagonal() if errors.ndim == 2 else errors)]
-    kept = ~((hidden[0] | gaps[0]).reshape(-1, y.size).any(axis=0) | hidden[1] | gaps[1] | hidden[2])
-    return (
-        x.data[..., kept],
-        y.data[kept],
-        errors.data[np.ix_(*[kept] * errors.ndim)] if errors.ndim else sigma,
-    )
+# The fit
 
 
-def _observations(ydata: Any, sigma: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The values to fit, and the vector or matrix that makes their errors independent and of size one."""
-    y, sigma = _real(ydata, "ydata"), np.asarray(1 if sigma is None else sigma, float)
-    sigma = np.full(y.size, sigma.item()) if sigma.size == 1 else sigma  # so that all share one program
-    if sigma.ndim == 1:
-        return y, 1 / sigma
-    return y, linalg.solve_triangular(linalg.cholesky(sigma, lower=True), np.eye(y.size), lower=True)
+def _by_levenberg_marquardt(fit: Fit, problem: LeastSquaresProblem, jac: Any, full_output: bool) -> Output:
+    solution = fit.solve(problem)
+    if on_plateau(solution):  # SciPy takes other steps, which may miss it
+        solution = fit.solve(problem.remake(u0=_by_scipys_loop(fit, problem, jac)[0]))
+    calls.require_finite_derivatives(solution)
+    code = solution.retcode
+    unstarted = code == ReturnCode.InitialFailure and fit.minpack  # SciPy would give `p0`
+    if code == ReturnCode.Terminated or unstarted or on_plateau(solution):
+        raise RuntimeError(f"Optimal parameters not found: {solution.message}")
+
+    if code in (ReturnCode.Success, ReturnCode.Stalled):
+        pcov = _covariance(solution.aux, solution.objective, fit.keywords["absolute_sigma"])
+        _warn_if_infinite(pcov)
+        output = (solution.u, pcov, *(_details(fit, solution) if full_output else ()))
+    else:  # SciPy's tests are looser, so it may yet give an answer; if not, it raises its own error
+        output = _by_scipys_loop(fit, problem, jac)
+    if code != ReturnCode.Success or undetermined(solution):
+        warn(f"The fit may not be optimal. {solution.message}", OptimizeWarning)
+    return output
 
 
-def _on_host(fit: Fit, problem: LeastSquaresProblem, jac: Any) -> Output:
-    residuals, jacobian = compiled_residuals(problem), derivatives(problem).jacobian
-    output = _scipys_loop(fit, fit.x0, residuals, jac if fit.differenced else jacobian)
-    return _confirmed(fit, output, residuals, jacobian, BY_SCIPY_COMPILED)
+def _details(fit: Fit, solution: Solution) -> tuple[dict[str, Any], str, int]:
+    """`infodict`, `mesg` and `ier`. MINPACK's method also gives its factorisation of the Jacobian."""
+    result = fit.result(solution)
+    infodict = {"fvec": result.fun, "nfev": result.nfev, "solver": result.solver}
+    if not fit.minpack:
+        return infodict, result.message, result.status
+    infodict |= minpack_factors(result.jac, result.fun)
+    if fit.has_jac:
+        infodict["njev"] = result.njev
+    return infodict, result.message, _MINPACK_STATUSES.get(result.status, 0)
 
 
-def _scipys_loop(fit: Fit, x0: np.ndarray, residuals: OnHost, jac: Any, **defaults: Any) -> Output:
+def _by_scipys_loop(fit: Fit, problem: LeastSquaresProblem, jac: Any) -> Output:
+    residuals = compiled_residuals(problem)
+    jacobian = derivatives(problem).jacobian
+    output = _scipys_fit(fit, fit.x0, residuals, jac if fit.differenced else jacobian)
+    return _confirmed(fit, output, residuals, jacobian, calls.BY_SCIPY_COMPILED)
+
+
+def _scipys_fit(fit: Fit, x0: np.ndarray, residuals: OnHost, jac: Any, **defaults: Any) -> Output:
+    """SciPy's `curve_fit` of the residuals to zero."""
     keywords = defaults | {name: value for name, value in fit.keywords.items() if name != "col_deriv"}
-    slopes = (lambda _, *x: jac(np.array(x))) if callable(jac) else jac
+    keywords["jac"] = (lambda _, *u: jac(np.array(u))) if callable(jac) else jac
     zeros = np.zeros_like(residuals(x0))
-    return optimize.curve_fit(
-        lambda _, *x: residuals(np.array(x)), None, zeros, x0.copy(), jac=slopes, **keywords
-    )
+    return optimize.curve_fit(lambda _, *u: residuals(np.array(u)), None, zeros, x0.copy(), **keywords)
 
 
 def _confirmed(fit: Fit, output: Output, residuals: OnHost, jacobian: OnHost, solver: str) -> Output:
     """SciPy's answer. If its differences or its pseudo-inverse misled it, it goes on with `jacobian`."""
 
-    def covariance_at(x: np.ndarray) -> np.ndarray:
+    def covariance_at(u: np.ndarray) -> np.ndarray:
         loss = {name: fit.keywords[name] for name in ("loss", "f_scale") if name in fit.keywords}
-        there = optimize.least_squares(residuals, x, jacobian, max_nfev=1, **loss)  # which applies the loss
-        return covariance(there.jac, there.cost, fit.keywords["absolute_sigma"], fit.minpack)
+        there = optimize.least_squares(residuals, u, jacobian, max_nfev=1, **loss)  # which applies the loss
+        return _covariance(there.jac, there.cost, fit.keywords["absolute_sigma"])
 
-    popt, pcov, *details = output
+    popt, pcov, infodict, mesg, ier = output
     # Steps of the user's own choosing may be the only ones that suit the model.
-    if not (fit.differenced or np.allclose(covariance_at(popt).diagonal(), pcov.diagonal(), _SAME, 0)):
+    trusted = fit.differenced or np.allclose(
+        covariance_at(popt).diagonal(), pcov.diagonal(), rtol=_SAME_VARIANCE, atol=0
+    )
+    if not trusted:
         # The usual `xtol` is relative to the largest parameter, which may be a large offset.
-        popt, _, *details = _scipys_loop(fit, popt, residuals, jacobian, xtol=4 * EPS)
-        pcov = _warn_if_infinite(covariance_at(popt))
-    details[0]["solver"] = solver
-    return popt, pcov, *details
+        popt, _, infodict, mesg, ier = _scipys_fit(fit, popt, residuals, jacobian, xtol=4 * EPS)
+        pcov = covariance_at(popt)
+        _warn_if_infinite(pcov)
+    return popt, pcov, infodict | {"solver": solver}, mesg, ier
 
 
-def _warn_if_infinite(pcov: np.ndarray) -> np.ndarray:
+# The covariance
+
+
+def _covariance(jacobian: np.ndarray, cost: float, absolute_sigma: bool) -> np.ndarray:
+    """`s^2 pinv(J'J)`, where `s^2 = 2 cost / (rows - size)`, or one with `absolute_sigma`.
+
+    That is right for an unknown that has no share in the null space of `J`. The data do not determine any
+    other, so its row and column are infinite. `uncertainty` has a fuller form of this, which would add a
+    third to the time of a small fit.
+    """
+    rows, size = jacobian.shape
+    if not (absolute_sigma or rows > size) or not np.isfinite(jacobian).all():
+        return np.full((size, size), np.inf)
+    norms = np.sqrt((jacobian * jacobian).sum(0))  # so that the rank does not depend on units
+    norms[norms == 0] = 1
+    _, singular, axes = np.linalg.svd(jacobian / norms, full_matrices=False)
+    regular = singular > EPS * max(rows, size) * singular[0]
+    root = axes[regular].T / singular[regular] / norms[:, None]
+    matrix = root @ root.T * (1 if absolute_sigma else 2 * cost / (rows - size))
+    is_undetermined = (axes[regular] ** 2).sum(0) < 1 - _NULL_SHARE
+    matrix[is_undetermined] = np.inf
+    matrix[:, is_undetermined] = np.inf
+    return matrix
+
+
+def _warn_if_infinite(pcov: np.ndarray) -> None:
     if np.isinf(pcov).any():
         warn("Covariance of the parameters could not be estimated", OptimizeWarning)
-    return pcov
 
 
-def _details(result: OptimizeResult, minpack: bool, with_jac: bool) -> tuple[dict[str, Any], str, int]:
-    """`infodict`, `mesg` and `ier`. MINPACK's method also gives its factorisation of the Jacobian."""
-    details = {"fvec": result.fun, "nfev": result.nfev, "solver": result.solver}
-    if not minpack:
-        return details, result.message, result.status
-    orthogonal, triangle, order = linalg.qr(result.jac, mode="economic", pivoting=True)
-    factor = np.zeros(result.jac.shape)
-    factor[: len(triangle)] = triangle
-    details.update(fjac=factor.T, ipvt=order, qtf=orthogonal.T @ result.fun)
-    return (
-        details | ({"njev": result.njev} if with_jac else {}),
-        result.message,
-        _MINPACK_STATUSES.get(result.status, 0),
-    )
+def _differenced_jacobian(residuals: OnHost, low: np.ndarray, high: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """By one-sided differences within the bounds, with about seven calls for each unknown.
+
+    The step of `scipy.optimize` is in proportion to the unknown, so it is lost in rounding near zero, and
+    leaps over a narrow feature far from it. `scipy.differentiate` must be told each unknown's scale. The rule
+    in `problem/finite_differences.py` has neither fault, but it would have to be traced for each fit.
+    """
+    here = residuals(x)
+    longest = _LONGEST * np.maximum(np.abs(x), 1)
+    ahead = np.minimum(high - x, longest)
+    behind = np.minimum(x - low, longest)
+    backwards = (behind > ahead) | ((behind == ahead) & (x < 0))  # away from zero, as a logarithm may need
+    ends = np.clip(np.where(backwards, x - behind, x + ahead), low, high)
+
+    def quotients(axis: int) -> Iterator[tuple[float, np.ndarray]]:
+        """Ever longer steps, each with its difference quotient."""
+        moved = x.copy()
+        step = _SHORTEST * max(abs(x[axis]), _LEAST_SIZE)
+        while moved[axis] != ends[axis]:
+            moved[axis] = np.clip(ends[axis], x[axis] - step, x[axis] + step)
+            offset = moved[axis] - x[axis]
+            try:
+                yield offset, (residuals(moved) - here) / offset
+            except (ArithmeticError, ValueError):  # it has left the domain of a function in `math`
+                return
+            step *= _RATIO
+
+    def column(axis: int) -> np.ndarray:
+        """Successive quotients are extrapolated to a step of zero (Richardson). The steadiest counts."""
+        slopes = (a + (a - b) * s / (t - s) for (s, a), (t, b) in itertools.pairwise(quotients(axis)))
+        best = np.zeros_like(here)
+        least = _PLAUSIBLE
+        for last, slope in itertools.pairwise(slopes):
+            disagreement = float(np.linalg.norm(slope - last) / np.linalg.norm(slope))
+            if disagreement < least:
+                best = slope
+                least = disagreement
+            elif least < _SETTLED:
+                break
+        return best
+
+    with np.errstate(all="ignore"):
+        return np.column_stack([column(axis) for axis in range(x.size)])

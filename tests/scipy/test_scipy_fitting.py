@@ -239,6 +239,17 @@ def test_with_bounds_an_unused_parameter_has_an_infinite_variance(cast):
     assert np.isinf(pcov[2]).all()
 
 
+@pytest.mark.filterwarnings("ignore:The fit may not be optimal", "ignore:JAX cannot trace")
+@pytest.mark.parametrize("exp", [jnp.exp, np.exp], ids=["traced", "untraced"])
+def test_redundant_parameters_leave_the_others_their_variances(exp):
+    with pytest.warns(OptimizeWarning, match="Covariance"):
+        popt, pcov = curve_fit(lambda x, a, b, k: (a + b) * exp(-k * x), X, Y)
+    expected, covariance, _ = exact_fit(model=lambda x, a, k: a * np.exp(-k * x), start=[2.5, 1])
+    assert_allclose([popt[0] + popt[1], popt[2]], expected, rtol=1e-4)
+    assert pcov[2, 2] == pytest.approx(covariance[1, 1] * 18 / 17, rel=1e-3)  # one degree of freedom less
+    assert np.isinf(pcov[:2]).all() and np.isinf(pcov[:, :2]).all()
+
+
 @pytest.mark.filterwarnings("ignore:Covariance", "ignore:JAX cannot trace")
 @pytest.mark.parametrize(
     ("origin", "unit", "start", "options"),
@@ -299,6 +310,14 @@ def test_an_untraceable_model_runs_in_scipy_with_its_line_shown():
         ours, _ = both(fun=lambda u, x, y: with_numpy(x, *u) - y)
     assert ours.solver == "SciPy"
     assert_solved(ours)
+
+
+def test_a_model_that_computes_with_a_pandas_column_is_told_to_pass_numpy_columns():
+    table = pd.DataFrame({"t": X})
+    with pytest.warns(UserWarning, match=r"(?s)a \* frame.*to_numpy") as caught:
+        popt, _ = curve_fit(lambda frame, a: a * frame["t"], table, Y)
+    assert "jax.numpy" not in str(caught[0].message)
+    assert_allclose(popt, X @ Y / (X @ X), rtol=1e-6)
 
 
 @pytest.mark.parametrize(
