@@ -157,7 +157,8 @@ def _used_derivatives(method: str, jac: Any, hess: Any, hessp: Any) -> tuple[Any
 
 def _compiled(statement: Statement, settings: _Settings) -> OptimizeResult:
     """By our solver if that can honour the whole call, and otherwise by SciPy's loop."""
-    method, _, _, options = settings
+    method = settings.method
+    options = settings.options
     has_counterpart = (
         method in _COUNTERPARTS
         and options.keys() <= _HONOURED
@@ -179,7 +180,8 @@ def _by_counterpart(
     statement: Statement, problem: OptimizationProblem, settings: _Settings
 ) -> OptimizeResult | None:
     """The result, or None where our solver outruns a limit that has a meaning only for SciPy's algorithm."""
-    method, _, _, options = settings
+    method = settings.method
+    options = settings.options
     if statement.constraints:
         solver = default_solver(instance_of(problem), Options(compile=default_mode()))
     else:
@@ -204,11 +206,12 @@ def _by_counterpart(
 
 def _tolerances(settings: _Settings, x0: np.ndarray) -> dict[str, Any]:
     """Our `reltol` and `abstol`, so that the answer is no less accurate than SciPy's."""
-    method, tol, _, options = settings
-    stated = dict(options)
-    if tol is not None:  # it is the default of each of the method's tolerances, but for `xrtol`
-        stated = dict.fromkeys(set(METHODS[method].options.split()) - {"xrtol"}, tol) | options
-    if method == "Nelder-Mead" and options.keys() & {"maxiter", "maxfev"}:
+    stated = dict(settings.options)
+    if settings.tol is not None:  # it is the default of each of the method's tolerances, but for `xrtol`
+        stated = (
+            dict.fromkeys(set(METHODS[settings.method].options.split()) - {"xrtol"}, settings.tol) | stated
+        )
+    if settings.method == "Nelder-Mead" and settings.options.keys() & {"maxiter", "maxfev"}:
         stated.setdefault("xatol", _NELDER_MEAD_XATOL)  # a script's limit will have been chosen for that
     if "xatol" in stated:  # the one absolute tolerance on the step
         stated["xatol"] = stated["xatol"] / max(1, np.abs(x0).max())
@@ -229,9 +232,9 @@ def _solve_within_limits(
     iterates: list[np.ndarray],
 ) -> Solution | None:
     """The solution, or None if it outruns such a limit. `iterates` is extended, unless it is empty."""
-    method, _, callback, options = settings
-    most_evaluations = min(options.get(name, np.inf) for name in _EVALUATION_LIMITS)
-    limit = min(options.get("maxiter", np.inf), most_evaluations)
+    callback = settings.callback
+    most_evaluations = min(settings.options.get(name, np.inf) for name in _EVALUATION_LIMITS)
+    limit = min(settings.options.get("maxiter", np.inf), most_evaluations)
     maxiters = int(limit) if limit < np.inf else None
     observed = callback is not None or bool(iterates)
 
@@ -239,10 +242,10 @@ def _solve_within_limits(
         if iterates:
             iterates.append(info.u.copy())
         state = OptimizeResult(x=info.u, fun=info.objective, nit=info.iteration)
-        return callback is not None and calls.callback_stops(callback, state, method)
+        return callback is not None and calls.callback_stops(callback, state, settings.method)
 
     # No compiled loop can stop at a count of evaluations, and these solvers' iterations are not like SciPy's.
-    unlike_scipy = method == "Nelder-Mead" or problem.cons is not None
+    unlike_scipy = settings.method == "Nelder-Mead" or problem.cons is not None
     if most_evaluations < np.inf or (unlike_scipy and maxiters is not None):
         # SciPy's loop may follow this run, and the callback must see only one.
         solution = solve(problem, solver, maxiters=maxiters, **tolerances)
@@ -258,18 +261,19 @@ def _solve_within_limits(
 
 
 def _by_scipys_loop(problem: OptimizationProblem, settings: _Settings, differenced: bool) -> OptimizeResult:
-    method, tol, callback, options = settings
-    loop = SciPyLoop(method)
+    loop = SciPyLoop(settings.method)
     loop.check_room(problem.u0.size)
     objective = CompiledObjective(instance_of(problem))
     groups = minimize_result.constraint_rows(problem)
-    result = loop.minimize(objective, groups, differenced, tol=tol, callback=callback, options=options)
+    result = loop.minimize(
+        objective, groups, differenced, tol=settings.tol, callback=settings.callback, options=settings.options
+    )
     result.update(x=objective.project(result.x), solver=calls.BY_SCIPY_COMPILED)
-    if result.get("status") == minimize_result.status(method, ReturnCode.Terminated):
+    if result.get("status") == minimize_result.status(settings.method, ReturnCode.Terminated):
         result.success = False  # COBYQA calls a stop by the callback a success
 
     if result.success and not differenced:
-        stated = [tol, *(value for name, value in options.items() if name.endswith("tol"))]
+        stated = [settings.tol, *(value for name, value in settings.options.items() if name.endswith("tol"))]
         reltol = max([_GROSS_ERROR, *(math.sqrt(value) for value in stated if value and value > 0)])
         verdict = loop.checked(objective, loop.claim(result), np.abs(objective.start), reltol)
         if verdict.code != ReturnCode.Success:
