@@ -109,6 +109,7 @@ _FROM_FORMAT_2 = (
     (r"\.memory\.products\.1$", ".memory.changes_dot_gradient"),
     (r"\.model\.gain$", ".model.newton_reduction"),
     (r"\.state\.(stale|missed)$", r".state.model.\1"),
+    (r"\.outer\.trapped$", ".outer.seems_infeasible"),
 )
 
 

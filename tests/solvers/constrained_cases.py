@@ -14,9 +14,13 @@ HS71_MULTIPLIERS = [0.55229366, -0.16146857]
 
 def rescaled_hs71(f, u, cons):
     return {
-        "u0": HS71.u0 * u, "p": (f, u, cons), "lb": HS71.lb * u, "ub": HS71.ub * u,
-        "lcons": HS71.lcons * cons, "ucons": HS71.ucons * cons,
-    }  # fmt: skip
+        "u0": HS71.u0 * u,
+        "p": (f, u, cons),
+        "lb": HS71.lb * u,
+        "ub": HS71.ub * u,
+        "lcons": HS71.lcons * cons,
+        "ucons": HS71.ucons * cons,
+    }
 
 
 SCALABLE = oc.OptimizationProblem(
@@ -32,9 +36,13 @@ def quadratic(u, terms):
 
 # Each function is `a x^2 + b y^2 + c x + d y`, so that one program serves many problems.
 QUADRATICS = oc.OptimizationProblem(
-    lambda u, p: quadratic(u, p[0]), np.zeros(2), np.zeros((3, 4)),
-    cons=lambda u, p: quadratic(u, p[1:]), lcons=np.zeros(2), ucons=np.zeros(2),
-)  # fmt: skip
+    lambda u, p: quadratic(u, p[0]),
+    np.zeros(2),
+    np.zeros((3, 4)),
+    cons=lambda u, p: quadratic(u, p[1:]),
+    lcons=np.zeros(2),
+    ucons=np.zeros(2),
+)
 IDLE = ([0, 0, 0, 0], -np.inf, np.inf)
 
 

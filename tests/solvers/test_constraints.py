@@ -100,9 +100,13 @@ def test_float32_pytrees_fixed_values_and_maximising():
     problem = oc.OptimizationProblem(
         lambda u: (u["side"].prod() * u["height"], u["side"].sum()),
         {"side": np.float32([1, 2]), "height": np.float32(3)},
-        lb=0, fixed="height", sense="max", has_aux=True,
-        cons=lambda u: {"fence": 2 * u["side"].sum(), "each": u["side"]}, ucons={"fence": 16, "each": 10},
-    )  # fmt: skip
+        lb=0,
+        fixed="height",
+        sense="max",
+        has_aux=True,
+        cons=lambda u: {"fence": 2 * u["side"].sum(), "each": u["side"]},
+        ucons={"fence": 16, "each": 10},
+    )
     sol = oc.solve(problem, AL)
     assert sol.success and sol.u["side"].dtype == np.float32 and sol.u["height"] == 3
     assert_allclose(
@@ -153,9 +157,13 @@ def test_multipliers_are_right_from_any_start_and_make_a_warm_one():
 
 
 PROJECTION = oc.OptimizationProblem(
-    lambda u, p: jnp.sum((u - p[1]) ** 2) / 2, np.zeros(6), (np.eye(3, 6), np.zeros(6)),
-    cons=lambda u, p: p[0] @ u, lcons=0.0, ucons=0.0,
-)  # fmt: skip
+    lambda u, p: jnp.sum((u - p[1]) ** 2) / 2,
+    np.zeros(6),
+    (np.eye(3, 6), np.zeros(6)),
+    cons=lambda u, p: p[0] @ u,
+    lcons=0.0,
+    ucons=0.0,
+)
 
 
 @pytest.mark.slow

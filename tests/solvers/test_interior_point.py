@@ -189,9 +189,13 @@ def test_float32_pytrees_fixed_values_and_maximising():
     problem = oc.OptimizationProblem(
         lambda u: (u["side"].prod() * u["height"], u["side"].sum()),
         {"side": np.float32([1, 2]), "height": np.float32(3)},
-        lb=0, fixed="height", sense="max", has_aux=True,
-        cons=lambda u: {"fence": 2 * u["side"].sum(), "each": u["side"]}, ucons={"fence": 16, "each": 10},
-    )  # fmt: skip
+        lb=0,
+        fixed="height",
+        sense="max",
+        has_aux=True,
+        cons=lambda u: {"fence": 2 * u["side"].sum(), "each": u["side"]},
+        ucons={"fence": 16, "each": 10},
+    )
     sol = oc.solve(problem)
     assert sol.success and "InteriorPoint" in str(sol)
     assert sol.u["side"].dtype == np.float32 and sol.u["height"] == 3
@@ -302,9 +306,13 @@ def test_a_hanging_chain_of_many_links():
     start = np.stack([np.linspace(-1, 1, links + 1), np.zeros(links + 1)], axis=1)
     ends, square = np.isin(start[:, :1], [-1, 1]).repeat(2, axis=1), (2 * np.sinh(1) / links) ** 2
     problem = oc.OptimizationProblem(
-        lambda u: u[:, 1].mean(), start, fixed=ends,
-        cons=lambda u: jnp.sum(jnp.diff(u, axis=0) ** 2, axis=1), lcons=square, ucons=square,
-    )  # fmt: skip
+        lambda u: u[:, 1].mean(),
+        start,
+        fixed=ends,
+        cons=lambda u: jnp.sum(jnp.diff(u, axis=0) ** 2, axis=1),
+        lcons=square,
+        ucons=square,
+    )
     sol = oc.solve(problem)
     assert sol.success
     assert_allclose(sol.u[:, 1], np.cosh(sol.u[:, 0]) - np.cosh(1), atol=2e-4)
@@ -318,9 +326,14 @@ def hinged(size=120):
 
     target = np.append(np.full(size - 1, 4.0), 9)
     return oc.OptimizationProblem(
-        lambda u, p: ((u - p) ** 2).sum(), np.zeros(size), target, cons=cons, ucons=3, fixed=None,
+        lambda u, p: ((u - p) ** 2).sum(),
+        np.zeros(size),
+        target,
+        cons=cons,
+        ucons=3,
+        fixed=None,
         lb=np.append(np.full(size - 1, -np.inf), 1),
-    )  # fmt: skip
+    )
 
 
 @pytest.mark.slow

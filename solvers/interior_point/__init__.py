@@ -1,11 +1,16 @@
 """A primal-dual interior-point method with a filter line search.
 
 Wächter and Biegler, "On the implementation of an interior-point filter line-search algorithm for large-scale
-nonlinear programming", Mathematical Programming 106 (2006). It solves
+nonlinear programming", Mathematical Programming 106 (2006). The numbers of equations and sections in this
+package are theirs. For a falling barrier parameter `mu`, the method takes Newton steps on the problem (3)
 
     minimise f(u) - mu * sum(log(distances to the bounds))  subject to  cons(u) = s
 
-for falling `mu`, with `lcons` and `ucons` as the bounds of the slacks `s`.
+with `lcons` and `ucons` as the bounds of the slacks `s`. An equality is a slack whose bounds are equal.
+
+`BarrierMethod.advance` is their algorithm A. So that it is compiled only once, the same iteration also serves
+to estimate the first multipliers (`starting`), to restore feasibility (`restoring`), and to follow a ray of
+negative curvature. An iteration that is neither starting nor restoring is `regular`.
 """
 
 import jax.numpy as jnp
@@ -32,17 +37,14 @@ from optcompile.core.objective import is_finite
 from optcompile.linalg.dense import Dense
 from optcompile.linalg.structure import Structure
 from optcompile.problem.sparsity import KKT
-from optcompile.solvers.parts import interior_start, kkt_test
-from optcompile.solvers.parts.barrier import Box
-from optcompile.solvers.parts.filter_search import Trial
-from optcompile.solvers.parts.interior_state import InteriorState, active_bounds
-from optcompile.solvers.parts.interior_step import Iteration
-from optcompile.solvers.parts.interior_verdict import conclude
+from optcompile.solvers.constraints import MESSAGES, Box, violations
+from optcompile.solvers.interior_point import barrier, line_search, restoration, termination
+from optcompile.solvers.interior_point.state import InteriorState, Iterate, first_unknowns
 
 _MOST_NUMBERS_EACH = 8000  # for each unknown and constraint: a dense Hessian of 1,000 unknowns has as many
 
 _MESSAGES = {
-    ReturnCode.Success: "Converged to a feasible, stationary point.",
+    **MESSAGES,
     ReturnCode.Stalled: (
         "No step helps, yet this is not a feasible, stationary point. A gradient may be wrong, a "
         "function noisy or kinked, or the active constraints degenerate, so that no multipliers exist. "
@@ -52,10 +54,6 @@ _MESSAGES = {
     ReturnCode.InitialFailure: (
         "The objective, its gradient or a constraint is not finite at the start, which is u0 moved just "
         "inside the bounds. Look for NaN or infinity in the data, or start elsewhere."
-    ),
-    ReturnCode.Infeasible: (
-        "The violation is at a local minimum; see `violation`. The constraints may contradict each "
-        "other or the bounds. If they do not, start nearer to a feasible point."
     ),
 }
 
@@ -105,36 +103,51 @@ class BarrierMethod(Method):
         return Traits(needs=frozenset({KKT}), form="vector", messages=_MESSAGES)
 
     def start(self, objective: Objective, tolerances: Tolerances, u: Array) -> SolverState:
-        """The first pass needs the values at the start, to choose the scaling."""
-        box = Box.of(objective)
+        """The rest of step A-1 needs the Jacobian and the Hessian, so it is left to the first pass."""
         given = objective.multipliers if objective.constrained else jnp.zeros(0)
         assert given is not None
         warm = lax.is_finite(given).any()
-        point = objective.evaluate(interior_start.interior(box, objective.coordinates.conform(u), warm))
-        constraints, optimality = objective.constraints(point.u), objective.optimality(point)
-        state = InteriorState.at(box, constraints, jnp.where(warm, -given, 0).astype(objective.dtype))
+        multipliers = jnp.where(warm, -given, 0).astype(objective.dtype)
+        point = objective.evaluate(first_unknowns(objective, objective.coordinates.conform(u), warm))
+        constraints = objective.constraints(point.u)
+        optimality = objective.optimality(point)
         finite = is_finite(point, optimality) & lax.is_finite(inf_norm(constraints))
-        code = first_code((~finite, ReturnCode.InitialFailure))
-        return SolverState(point, optimality, code, state, phase=lax.select(warm | ~finite, IDLE, STARTING))
+        return SolverState(
+            point=point,
+            optimality=optimality,
+            code=first_code((~finite, ReturnCode.InitialFailure)),
+            state=InteriorState.blank(objective, constraints, multipliers),
+            phase=lax.select(warm | ~finite, IDLE, STARTING),
+        )
 
     def advance(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> SolverState:
-        iteration = Iteration(objective, tolerances, current)
-        iteration.linearise()
-        iteration.lower_mu()
-        iteration.factorise()
-        new = conclude(iteration, iteration.search())
+        problem = barrier.linearize(objective, tolerances, current)
+        problem = barrier.lower_mu(problem)  # A-3
+        model = barrier.newton_model(problem)  # A-4
+        search = line_search.search(problem, model)  # A-5
+        step = line_search.take_step(problem, model, search)  # A-6 and A-7
+        findings = termination.examine(problem, model, step)  # A-2
+        restored = restoration.restore(problem, model, step, findings)  # A-9
+        new = termination.conclude(problem, model, step, findings, restored)
+        if not objective.kkt.sparse:
+            return new
         paused = current._replace(code=int32(NEEDS_PATTERN), state=current.state._replace(missed=TRUE))
-        return select(iteration.missed, paused, new) if objective.kkt.sparse else new
+        return select(problem.missed, paused, new)
 
     def result(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> Outcome:
-        state, box = current.state, Box.of(objective)
+        state = current.state
         outcome = Outcome(
-            current.point, current.optimality, flat=objective.mask(state.flat.astype(objective.dtype))
+            point=current.point,
+            optimality=current.optimality,
+            missed=state.missed.astype(np.int8) if objective.kkt.sparse else None,
+            flat=objective.mask(state.flat.astype(objective.dtype)),
         )
-        outcome = outcome._replace(missed=state.missed.astype(np.int8) if objective.kkt.sparse else None)
         if not objective.constrained:
             return outcome
-        violation = inf_norm(kkt_test.violations(box, state.constraints))
-        active = active_bounds(box, Trial(current.point, state.constraints, state.slacks), state)
-        multipliers = kkt_test.active_multipliers(box, active, state.multipliers)
-        return outcome._replace(violation=violation, multipliers=0 - multipliers)
+        box = Box.of(objective)
+        active = termination.active_bounds(box, Iterate.of(current.point, state), state)
+        multipliers = termination.active_multipliers(box, active, state.multipliers)
+        return outcome._replace(
+            violation=inf_norm(violations(objective, state.constraints)),
+            multipliers=0 - multipliers,  # a minus sign alone would give -0.0
+        )
