@@ -24,18 +24,24 @@ from optcompile.problem import (
     bounds,
     instance_of,
 )
-from optcompile.problem.conversion import column_names, is_list_of_numbers, read_columns
+from optcompile.problem.conversion import (
+    Axes,
+    axes_in,
+    axes_of,
+    check_labels,
+    column_names,
+    is_list_of_numbers,
+    read_aligned,
+    read_columns,
+)
 from optcompile.problem.curves import stacked_curves
-from optcompile.problem.labels import Axes, axes_in, axes_of, check_labels, read_aligned
 from optcompile.problem.operands import holds, is_integer, is_operand
 from optcompile.problem.problem import axes_of_unknowns
-from optcompile.problem.template import Raveling
 
 _SCHEDULES = ("auto", "sequential", "vectorized")
-_SOLUTION = "the solution"  # among the names of what varies
 
 Stacks = dict[int, AnyArray]  # arrays with a row for each fit, by their place in a list of leaves
-Named = dict[str, tuple[int, ...]]  # the leading axes of what varies, by the names that errors give it
+Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,8 +59,8 @@ class Batch:
 
     instance: Instance
     stacks: Stacks
-    shape: tuple[int, ...]
-    devices: list[Any] | None = None
+    shape: Shape
+    devices: list[jax.Device] | None = None
     schedule: str = "auto"
     mode: str = dataclasses.field(default_factory=default_mode)
 
@@ -65,12 +71,62 @@ class Batch:
     def placed(self, devices: Any, schedule: str) -> "Batch":
         """With the caller's choice of these."""
         checks.check_choice("schedule", schedule, _SCHEDULES)
-        return dataclasses.replace(
-            self, devices=None if devices is None else _read_devices(devices), schedule=schedule
-        )
+        devices = None if devices is None else _read_devices(devices)
+        return dataclasses.replace(self, devices=devices, schedule=schedule)
 
     def is_vectorized(self, platform: str) -> bool:
         return platform != "cpu" if self.schedule == "auto" else self.schedule == "vectorized"
+
+
+class _FitAxes:
+    """Collects the leading axes of all that varies from fit to fit, which must be the same.
+
+    Args:
+        given: The names of the caller's bounds, mask and curves. Others are the problem's, so for one fit.
+    """
+
+    def __init__(self, given: Collection[str]) -> None:
+        self.by_name: dict[str, Shape] = {}  # by the names that errors give
+        self._given = given
+        self._shared: dict[str, AnyArray] = {}
+
+    def common(self) -> Shape:
+        if not self.by_name:
+            raise ValueError(
+                "Nothing varies from fit to fit. Build the problem for one fit, then give u0, p, lb, ub or "
+                "mask with more leading axes on some leaf; for a single fit use solve."
+            )
+        if len(set(self.by_name.values())) > 1:
+            lengths = {name: shape if len(shape) > 1 else shape[0] for name, shape in self.by_name.items()}
+            raise ValueError(
+                f"The batch axes have different lengths, {lengths}; give each array that varies one row per "
+                "fit."
+            )
+        return next(iter(self.by_name.values()))
+
+    def stack(self, array: AnyArray, shape: Shape, name: str) -> AnyArray:
+        """Read what is shared, or has a row or just one number for each fit: a bound, a mask or `sigma`."""
+        if array.shape == shape:
+            if name.partition("[")[0] in self._given:
+                self._shared.setdefault(name, array)
+            return array
+        if array.ndim == 1 or array.shape in self.by_name.values():
+            ones = array.reshape(array.shape + (1,) * len(shape))
+            array = namespace(array).broadcast_to(ones, array.shape + shape)
+        self.by_name[name] = _leading_axes(array, shape, name)
+        self.common()  # which refuses a mismatch before anything is broadcast against it
+        return array
+
+    def refuse_ambiguous(self) -> None:
+        """Refuse an array with the shape for one fit, if it could also be one number for each fit."""
+        fits = self.common()
+        for name, array in self._shared.items():
+            if array.shape == fits and not _is_uniform(array):
+                raise ValueError(
+                    f"{name} has shape {fits}, so it could be shared by all fits, or be one number for each. "
+                    f"To share it, pass `np.broadcast_to({name}, {fits * 2})`; for one number for each fit, "
+                    f"pass `np.broadcast_to({name}[...{', None' * len(fits)}], {fits * 2})`."
+                )
 
 
 def read_batch(
@@ -82,79 +138,66 @@ def read_batch(
     mask: PyTree = None,
     devices: Any = None,
     schedule: str = "auto",
-    fits: tuple[int, ...] | None = None,
+    fits: Shape | None = None,
     **curves: Any,
 ) -> Batch:
-    """The batch for the arguments of `solve_batch`. Without the solution's `fits`, something has to vary."""
-    named: Named = {} if fits is None else {_SOLUTION: fits}
+    """The batch for the arguments of `solve_batch`. Without the solution's `fits`, something has to vary.
+
+    The problem is remade for one fit, with a placeholder for each array that varies.
+    """
     check_units(units_in((u0, p, lb, ub)), "u0, p and the bounds")
     given = {name: x for name, x in {"lb": lb, "ub": ub, "mask": mask, **curves}.items() if x is not None}
-    stacker = _Stacker(named, given.keys())
+    fit_axes = _FitAxes(given.keys())
+    if fits is not None:
+        fit_axes.by_name["the solution"] = fits
     with_fixed = None if problem.fixed is None else instance_of(problem)
-    present = None
-    if isinstance(problem, CurveFitProblem):
-        if p is not None:
-            raise TypeError("A CurveFitProblem takes no p; give the fits' data as x, y and sigma.")
-        problem, p, present = stacked_curves(problem, given)
-        if "sigma" in given and np.shape(given["sigma"]) == problem.y.shape:
-            stacker(p.sigma, problem.y.shape, "sigma")
-    elif name := next((name for name, x in curves.items() if x is not None), None):
-        raise TypeError(f"{name} is for a CurveFitProblem; give this problem's data as p.")
-    changes: dict[str, Any] = {}
-    starts: Stacks = {}
-    data: Stacks = {}
-    masks: Stacks = {}
-    box = None
+    problem, p, present = _read_curves(problem, p, given, fit_axes)
     if mask is not None and instance_of(problem).model.loss is None:
         raise ValueError("mask needs a LeastSquaresProblem; for another objective, put the weights in p.")
-    if u0 is not None:
-        changes["u0"], starts = _split(u0, problem.u0, "u0", named, axes_of_unknowns(problem))
-    if p is not None:
-        changes["p"], data = _split(p, problem.p, "p", named)
-    if with_fixed:  # a problem would refuse to hold a placeholder outside its bounds
-        changes["fixed"] = None
-    problem = problem.remake(**changes) if changes else problem
-    model, changes = instance_of(problem).model, {}
+
+    problem, starts, data = _read_starts_and_data(problem, u0, p, fit_axes)
+    model = instance_of(problem).model
     model.check_data(data, stacked=True)
-    if isinstance(problem, CurveFitProblem):
-        own = problem.mask if mask is None else mask
-        (mask,) = _read_flags(True if own is None else own, model.traces.output.residual, stacker)
-        mask = mask if present is None else present & mask
-    if mask is not None:
-        changes["mask"], masks = _read_mask(mask, model.traces.output.residual, stacker)
+    changes, masks = _read_mask(problem, mask, present, fit_axes)
+    box: list[Leaves] = []
     if lb is not None or ub is not None:
-        lb, ub = problem.lb if lb is None else lb, problem.ub if ub is None else ub
-        changes["lb"], changes["ub"], box = _read_box(
-            lb, ub, model.unknowns, axes_of_unknowns(problem), stacker
-        )
-        _check_tied_bounds(model, box)
+        changes["lb"], changes["ub"], box = _read_box(problem, lb, ub, fit_axes)
     instance = instance_of(problem.remake(**changes) if changes else problem)
     if with_fixed:
         flags = with_fixed.model.unknowns.split(with_fixed.inputs.fixed or ())
         instance = instance.with_inputs(fixed=model.unknowns.join(flags))
 
-    leaves, places = instance.arrays, instance.inputs.places()
-    fits, unknowns = _fits(named), model.unknowns
-    stacker.check_shared(fits)
-    if starts and unknowns.joined:
-        shared = unknowns.split(instance.inputs.u0)
-        starts = dict(enumerate(unknowns.join(starts.get(place, x) for place, x in enumerate(shared))))
+    fit_axes.refuse_ambiguous()
+    shape = fit_axes.common()
+    if starts and model.unknowns.joined:
+        shared = model.unknowns.split(instance.inputs.u0)
+        starts = dict(enumerate(model.unknowns.join(starts.get(index, x) for index, x in enumerate(shared))))
+    stacks = _by_place(instance, shape, starts, data, masks, box)
+    if with_fixed and fits is None:  # for error bars, the starts need not be given
+        leaves = instance.arrays
+        bounds.check_fixed(
+            model, jax.tree.map(lambda at: stacks.get(at, leaves[at]), instance.inputs.places())
+        )
+    on_device = instance.on_device or any(isinstance(x, jax.Array) for x in starts.values())
+    return Batch(instance.replace(on_device=on_device), stacks, shape).placed(devices, schedule)
+
+
+def _by_place(
+    instance: Instance, shape: Shape, starts: Stacks, data: Stacks, masks: Stacks, box: list[Leaves]
+) -> Stacks:
+    """All stacks by their place among the leaves of the inputs, with the axes of the fits as one."""
+    leaves = instance.arrays
+    places = instance.inputs.places()
     stacks = {places.u0[index]: x for index, x in starts.items()}
     stacks |= {places.data.p[index]: x for index, x in data.items()}
     stacks |= {places.data.masks[index]: x for index, x in masks.items()}
-    for place, x in zip(jax.tree.leaves(places.box), jax.tree.leaves(box), strict=False):
-        if x.ndim > leaves[place].ndim:
-            stacks[place] = x
-    on_device = instance.on_device or any(isinstance(x, jax.Array) for x in starts.values())
-    stacks = dict(
-        zip(stacks, with_leading(list(stacks.values()), len(fits), (math.prod(fits),)), strict=True)
-    )
-    if with_fixed and _SOLUTION not in named:  # for error bars, the starts need not be given
-        bounds.check_fixed(model, jax.tree.map(lambda at: stacks.get(at, leaves[at]), places))
-    return Batch(instance.replace(on_device=on_device), stacks, fits).placed(devices, schedule)
+    limits = zip(jax.tree.leaves(places.box), jax.tree.leaves(box), strict=False)
+    stacks |= {place: x for place, x in limits if x.ndim > leaves[place].ndim}
+    flattened = with_leading(list(stacks.values()), len(shape), (math.prod(shape),))
+    return dict(zip(stacks, flattened, strict=True))
 
 
-def _read_devices(devices: Any) -> list[Any]:
+def _read_devices(devices: Any) -> list[jax.Device]:
     given = devices.devices.flat if isinstance(devices, Mesh) else devices
     found = list(given) if isinstance(given, Iterable) else [given]
     if not found or not all(isinstance(x, jax.Device) for x in found):
@@ -168,21 +211,7 @@ def _read_devices(devices: Any) -> list[Any]:
     return list(dict.fromkeys(found))
 
 
-def _fits(named: Named) -> tuple[int, ...]:
-    if not named:
-        raise ValueError(
-            "Nothing varies from fit to fit. Build the problem for one fit, then give u0, p, lb, ub or mask "
-            "with more leading axes on some leaf; for a single fit use solve."
-        )
-    if len(set(named.values())) > 1:
-        lengths = {name: shape if len(shape) > 1 else shape[0] for name, shape in named.items()}
-        raise ValueError(
-            f"The batch axes have different lengths, {lengths}; give each array that varies one row per fit."
-        )
-    return next(iter(named.values()))
-
-
-def _leading(array: AnyArray, shape: tuple[int, ...], name: str) -> tuple[int, ...]:
+def _leading_axes(array: AnyArray, shape: Shape, name: str) -> Shape:
     """The axes that an array has before those of one fit."""
     extra = max(array.ndim - len(shape), 0)
     if array.shape[extra:] != shape:
@@ -194,15 +223,47 @@ def _leading(array: AnyArray, shape: tuple[int, ...], name: str) -> tuple[int, .
     return array.shape[:extra]
 
 
+def _read_curves(
+    problem: OptimizationProblem, p: PyTree, given: Mapping[str, Any], fit_axes: _FitAxes
+) -> tuple[OptimizationProblem, PyTree, AnyArray | None]:
+    """The problem and `p`. For a curve fit, `p` holds `x`, `y` and `sigma`, and flags say where data are."""
+    if not isinstance(problem, CurveFitProblem):
+        for name in given:
+            if name not in ("lb", "ub", "mask"):
+                raise TypeError(f"{name} is for a CurveFitProblem; give this problem's data as p.")
+        return problem, p, None
+    if p is not None:
+        raise TypeError("A CurveFitProblem takes no p; give the fits' data as x, y and sigma.")
+    problem, p, present = stacked_curves(problem, given)
+    if "sigma" in given and np.shape(given["sigma"]) == problem.y.shape:
+        fit_axes.stack(p.sigma, problem.y.shape, "sigma")
+    return problem, p, present
+
+
+def _read_starts_and_data(
+    problem: OptimizationProblem, u0: PyTree, p: PyTree, fit_axes: _FitAxes
+) -> tuple[OptimizationProblem, Stacks, Stacks]:
+    changes = {}
+    starts: Stacks = {}
+    data: Stacks = {}
+    if u0 is not None:
+        changes["u0"], starts = _split(u0, problem.u0, "u0", fit_axes, axes_of_unknowns(problem))
+    if p is not None:
+        changes["p"], data = _split(p, problem.p, "p", fit_axes)
+    if problem.fixed is not None:  # a problem would refuse to hold a placeholder outside its bounds
+        changes["fixed"] = None
+    return problem.remake(**changes) if changes else problem, starts, data
+
+
 def _split(
-    given: PyTree, own: PyTree, name: str, named: Named, axes: Sequence[Axes] = ()
+    given: PyTree, own: PyTree, name: str, fit_axes: _FitAxes, labels: Sequence[Axes] = ()
 ) -> tuple[PyTree, Stacks]:
     """`u0` or `p` for one fit, and the stacks by their place among its arrays.
 
     A NumPy array is not copied: it may fill most of the memory, and it is read before the call returns.
     """
     tree: Any
-    owns, tree = jax.tree.flatten(own)
+    likes, tree = jax.tree.flatten(own)
     if column_names(given) and isinstance(own, Mapping):
         given = read_columns(given, name)
     try:
@@ -212,23 +273,19 @@ def _split(
             f"{name} must have the structure of the problem's own {name}, {tree}, but is {given!r:.60}. "
             f"Build the problem with one fit's {name}, and give every entry of it here."
         ) from error
-    stacks, place, varying = {}, 0, []
-    counts = is_inexact if name == "u0" else is_operand
-    for index, (node, like, path) in enumerate(zip(nodes, owns, leaf_names(own), strict=True)):
+    stacks = {}
+    stack_labels = []
+    place = 0
+    may_vary = is_inexact if name == "u0" else is_operand
+    for index, (node, like, path) in enumerate(zip(nodes, likes, leaf_names(own), strict=True)):
         label = f"{name}.{path}" if path else name
-        if counts(like) or (name == "p" and isinstance(like, bool) and not isinstance(node, bool)):
-            array = read_aligned(node, label, axes[place] if axes else ())
-            if fits := _leading(array, np.shape(like), label):
-                named[label], stacks[place] = fits, array
-                varying += axes_in(node) if axes_of(node) else []  # a list of rows was checked as it was read
-                untyped = name == "u0" and not (is_inexact(array) and hasattr(node, "__array__"))
-                nodes[index] = zeros_like(
-                    like if untyped else jax.ShapeDtypeStruct(np.shape(like), array.dtype)
-                )
-                if name == "p" and is_integer(array.dtype) and not holds(np.dtype(np.float32), array):
-                    # The fit with the largest integer decides whether the function may see floats.
-                    largest: Any = np.unravel_index(np.argmax(abs(np.asarray(array))), array.shape)
-                    nodes[index] = np.asarray(array)[(*largest[: len(fits)], ...)]
+        if may_vary(like) or (name == "p" and isinstance(like, bool) and not isinstance(node, bool)):
+            array = read_aligned(node, label, labels[place] if labels else ())
+            if fits := _leading_axes(array, np.shape(like), label):
+                fit_axes.by_name[label] = fits
+                stacks[place] = array
+                stack_labels += axes_in(node) if axes_of(node) else []  # rows in a list are already checked
+                nodes[index] = _placeholder(node, array, like, name)
             elif array.ndim:
                 nodes[index] = array
             place += 1
@@ -244,18 +301,28 @@ def _split(
                 f"{label} is a {type(node).__name__}, which is no pytree, so the arrays in it cannot vary "
                 "from fit to fit. Use a dict or a named tuple, or `jax.tree_util.register_dataclass`."
             )
-    check_labels(varying, name)
+    check_labels(stack_labels, name)
     return jax.tree.unflatten(tree, nodes), stacks
+
+
+def _placeholder(node: Any, stack: AnyArray, like: AnyArray, name: str) -> AnyArray:
+    """What stands in the problem for a `node` of `u0` or `p` that was read as this stack."""
+    if name == "p" and is_integer(stack.dtype) and not holds(np.dtype(np.float32), stack):
+        # The fit with the largest integer decides whether the function may see floats.
+        stack = np.asarray(stack)
+        largest = np.unravel_index(np.argmax(abs(stack)), stack.shape)
+        return stack[(*largest[: stack.ndim - np.ndim(like)], ...)]
+    untyped = name == "u0" and not (is_inexact(stack) and hasattr(node, "__array__"))
+    return zeros_like(like if untyped else jax.ShapeDtypeStruct(np.shape(like), stack.dtype))
 
 
 def _hides_stack(node: Any, like: Any, depth: int = 4) -> bool:
     """Whether an object holds an array with one more axis than its counterpart in an object `like` it."""
     if hasattr(node, "shape") or is_list_of_numbers(node):
         return np.ndim(node) > np.ndim(like)
-    parts, others = _parts(node), _parts(like)
-    return depth > 0 and any(
-        _hides_stack(parts[x], others[x], depth - 1) for x in parts.keys() & others.keys()
-    )
+    parts = _parts(node)
+    others = _parts(like)
+    return depth > 0 and any(_hides_stack(parts[x], others[x], depth - 1) for x in parts if x in others)
 
 
 def _parts(node: Any) -> Mapping[Any, Any]:
@@ -266,45 +333,53 @@ def _parts(node: Any) -> Mapping[Any, Any]:
     return getattr(node, "__dict__", {})
 
 
-class _Stacker:
-    """Reads the arguments that may have a row, or just one number, for each fit: bounds, masks and `sigma`.
+def _read_mask(
+    problem: OptimizationProblem, mask: PyTree, present: AnyArray | None, fit_axes: _FitAxes
+) -> tuple[dict[str, PyTree], Stacks]:
+    """The arguments of `remake` for one fit, and the stacks by their place among the mask's leaves."""
+    residual = instance_of(problem).model.traces.output.residual
 
-    Args:
-        named: It adds those that vary.
-        given: The names of the caller's. The others come from the problem, and so are for one fit.
-    """
+    def read(flags: PyTree) -> Leaves:
+        return bounds.read_flags(flags, residual, True, "mask", "the residual", (), fit_axes.stack)
 
-    def __init__(self, named: Named, given: Collection[str]) -> None:
-        self._named = named
-        self._given = given
-        self._shared: dict[str, AnyArray] = {}
-
-    def __call__(self, array: AnyArray, shape: tuple[int, ...], name: str) -> AnyArray:
-        if array.shape == shape:
-            if name.partition("[")[0] in self._given:
-                self._shared.setdefault(name, array)
-            return array
-        if array.ndim == 1 or array.shape in self._named.values():
-            ones = array.reshape(array.shape + (1,) * len(shape))
-            array = namespace(array).broadcast_to(ones, array.shape + shape)
-        self._named[name] = _leading(array, shape, name)
-        _fits(self._named)
-        return array
-
-    def check_shared(self, fits: tuple[int, ...]) -> None:
-        """Refuse an array with the shape for one fit, if it could also be one number for each fit."""
-        for name, array in self._shared.items():
-            if array.shape == fits and not _is_uniform(array):
-                raise ValueError(
-                    f"{name} has shape {fits}, so it could be shared by all fits, or be one number for each. "
-                    f"To share it, pass `np.broadcast_to({name}, {fits * 2})`; for one number for each fit, "
-                    f"pass `np.broadcast_to({name}[...{', None' * len(fits)}], {fits * 2})`."
-                )
+    if isinstance(problem, CurveFitProblem):
+        mask = problem.mask if mask is None else mask
+        (mask,) = read(True if mask is None else mask)
+        mask = mask if present is None else present & mask
+    if mask is None:
+        return {}, {}
+    likes, tree = jax.tree.flatten(residual)
+    flags = read(mask)
+    stacks = {index: x for index, x in enumerate(flags) if x.ndim > likes[index].ndim}
+    shared = [True if index in stacks else x for index, x in enumerate(flags)]
+    return {"mask": jax.tree.unflatten(tree, shared)}, stacks
 
 
-def _is_uniform(array: AnyArray) -> bool:
-    """Whether all of its entries are known to be equal."""
-    return array.size < 2 or (namespace(array) is np and len(np.unique(array)) == 1)
+def _read_box(
+    problem: OptimizationProblem, lb: PyTree, ub: PyTree, fit_axes: _FitAxes
+) -> tuple[PyTree, PyTree, list[Leaves]]:
+    """The widest `lb` and `ub` of any fit, for a solver to check, and the box of each."""
+    model = instance_of(problem).model
+    unknowns = model.unknowns
+    lb = problem.lb if lb is None else lb
+    ub = problem.ub if ub is None else ub
+    lows, highs = bounds.spread_box(lb, ub, unknowns.tree, axes_of_unknowns(problem), fit_axes.stack)
+    pairs = [namespace(*pair).broadcast_arrays(*pair) for pair in zip(lows, highs, strict=True)]
+    lower, upper = map(list, zip(*pairs, strict=True))
+    box = [unknowns.join(side) for side in bounds.checked_limits(lower, upper, unknowns.tree, ("lb", "ub"))]
+    _check_tied_bounds(model, box)
+
+    def widest(limits: Leaves, reduction: str, infinity: float) -> PyTree:
+        def over_fits(x: AnyArray, like: AnyArray) -> AnyArray:
+            x = namespace(x).asarray(x)
+            if x.ndim == like.ndim:
+                return x
+            fits = tuple(range(x.ndim - like.ndim))
+            return getattr(x, reduction)(fits) if x.size else np.full(like.shape, infinity)
+
+        return unknowns.template.only(map(over_fits, limits, unknowns.likes))
+
+    return widest(lows, "min", -np.inf), widest(highs, "max", np.inf), box
 
 
 def _check_tied_bounds(model: Model, box: list[Leaves]) -> None:
@@ -319,34 +394,6 @@ def _check_tied_bounds(model: Model, box: list[Leaves]) -> None:
             )
 
 
-def _read_box(
-    lb: PyTree, ub: PyTree, unknowns: Raveling, axes: Sequence[Axes], stacker: _Stacker
-) -> tuple[PyTree, PyTree, list[Leaves]]:
-    """The widest `lb` and `ub` of any fit, for a solver to check, and the box of each."""
-    lows, highs = bounds.spread_box(lb, ub, unknowns.tree, axes, stacker)
-    pairs = [namespace(*pair).broadcast_arrays(*pair) for pair in zip(lows, highs, strict=True)]
-    lower, upper = map(list, zip(*pairs, strict=True))
-    box = bounds.checked_limits(lower, upper, unknowns.tree, ("lb", "ub"))
-
-    def widest(limits: Leaves, reduction: str, endless: float) -> PyTree:
-        def of(x: AnyArray, like: AnyArray) -> AnyArray:
-            if x.ndim == like.ndim:
-                return x
-            fits = tuple(range(x.ndim - like.ndim))
-            return getattr(x, reduction)(fits) if x.size else np.full(like.shape, endless)
-
-        return unknowns.template.only(map(of, (namespace(x).asarray(x) for x in limits), unknowns.likes))
-
-    return widest(lows, "min", -np.inf), widest(highs, "max", np.inf), list(map(unknowns.join, box))
-
-
-def _read_flags(mask: PyTree, residual: PyTree, stacker: _Stacker) -> Leaves:
-    return bounds.read_flags(mask, residual, True, "mask", "the residual", (), stacker)
-
-
-def _read_mask(mask: PyTree, residual: PyTree, stacker: _Stacker) -> tuple[PyTree, Stacks]:
-    """The mask of one fit, and the stacks by their place among its leaves."""
-    likes, tree = jax.tree.flatten(residual)
-    flags = _read_flags(mask, residual, stacker)
-    stacks = {index: x for index, x in enumerate(flags) if x.ndim > likes[index].ndim}
-    return jax.tree.unflatten(tree, (True if i in stacks else x for i, x in enumerate(flags))), stacks
+def _is_uniform(array: AnyArray) -> bool:
+    """Whether all of its entries are known to be equal."""
+    return array.size < 2 or (namespace(array) is np and len(np.unique(array)) == 1)

@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 
 import optcompile as oc
 from optcompile import ReturnCode
+from optcompile.base.arrays import UNLIMITED
+from optcompile.batch.workers import FitQueue
 
 X = np.linspace(-5, 5, 32)
 SCHEDULES = pytest.mark.parametrize("schedule", ["sequential", "vectorized"])
@@ -124,6 +126,43 @@ def test_endless_fits_hold_up_neither_the_others_nor_maxtime(schedule):
     np.testing.assert_array_equal(sol.u[endless], 2 * at[endless] * (sol.stats.iterations[endless] % 2))
 
 
+@pytest.fixture
+def set_aside(monkeypatch):
+    """On one core, a time limit sets fits aside at iteration 100. This lists the rows of each round."""
+    rounds = []
+
+    def queue(rows, threads):
+        rounds.append(list(rows))
+        return FitQueue(rows, threads)
+
+    def budget(worker):
+        return UNLIMITED if worker.round.time_left is None else 100
+
+    monkeypatch.setattr("optcompile.batching.FitQueue", queue)
+    monkeypatch.setattr("optcompile.batch.devices.usable_cores", lambda: 1)
+    monkeypatch.setattr("optcompile.batch.sequential.SequenceWorker._budget", budget)
+    return rounds
+
+
+@pytest.mark.compiled
+def test_slow_fits_end_in_a_later_round_as_they_would_have_at_once(set_aside, compiles):
+    curvature = np.where(np.arange(200) % 50, 0.5, 0.01)
+    _, expected = bowls(curvature, maxiters=3000)
+    with compiles(0):
+        _, sol = bowls(curvature, maxiters=3000, maxtime=60)
+    assert len(set_aside) == 3 and 0 in set_aside[2] and set(set_aside[2]) <= {0, 50, 100, 150}
+    assert sol.success.all()
+    np.testing.assert_array_equal(sol.u, expected.u)
+    np.testing.assert_array_equal(sol.stats[:3], expected.stats[:3])
+
+
+@pytest.mark.compiled
+def test_an_endless_fit_does_not_hold_up_the_slow_ones(set_aside):
+    curvature = np.array([ENDLESS, 0.01, 0.01, 0.01, *[0.5] * 100])
+    bowls(curvature, maxiters=1)
+    assert bowls(curvature, maxtime=0.5)[1].message == "103 Success, 1 MaxTime"
+
+
 @SCHEDULES
 def test_fits_that_never_started_say_so(schedule):
     _, sol = bowls(np.ones(5), schedule, maxtime=0)
@@ -147,8 +186,8 @@ def test_ctrl_c_keeps_the_finished_fits():
     ("moment", "message"),
     [
         ("optcompile.batching.read_batch", "3 Terminated"),
-        ("optcompile.batch.running.build", "3 Terminated"),
-        ("optcompile.batch.results.Results.delivered", "3 Success"),
+        ("optcompile.batching.build", "3 Terminated"),
+        ("optcompile.batch.devices.HostResults.delivered", "3 Success"),
     ],
 )
 def test_ctrl_c_before_the_first_fit_or_after_the_last_still_gives_a_solution(moment, message, monkeypatch):
@@ -170,7 +209,7 @@ def test_a_second_ctrl_c_does_not_wait_for_a_batch_to_be_built(monkeypatch):
         signal.raise_signal(signal.SIGINT)
         raise AssertionError
 
-    monkeypatch.setattr("optcompile.batch.running.build", endless)
+    monkeypatch.setattr("optcompile.batching.build", endless)
     with pytest.raises(KeyboardInterrupt):
         bowls(np.full(3, 0.5))
 

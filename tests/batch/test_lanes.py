@@ -1,4 +1,4 @@
-"""The vectorised schedule: what crosses between host and device, and what stays there."""
+"""The vectorized schedule: what crosses between host and device, and what stays there."""
 
 import collections
 
@@ -128,7 +128,7 @@ def test_a_new_length_compiles_nothing(compiles):
 
 @pytest.mark.parametrize("put", [np.asarray, on_device])
 @pytest.mark.slow
-def test_rare_fits_get_a_second_pass(put):
+def test_rare_fits_get_a_second_round(put):
     """Where all times are equal, the slope and the offset cannot be told apart."""
     rng = np.random.default_rng(0)
     times, degenerate = rng.uniform(1, 2, (900, 5)), rng.random(900) < 0.3
