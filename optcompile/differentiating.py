@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, flatten_real, on_host, permuted
 from optcompile.base.context import own_precision, precision, transforming
@@ -15,28 +16,28 @@ from optcompile.core.problem_info import require_room
 from optcompile.problem import Model, OptimizationProblem, instance_of
 from optcompile.problem.conversion import read_array
 from optcompile.problem.model import WHOLE
-from optcompile.problem.names import element_order
+from optcompile.problem.unknowns import element_order
 from optcompile.xla.functions import Compiled
 
 
-def _value(objective: Objective, u: Leaves, sign: AnyArray) -> AnyArray:
+def _value(objective: Objective, u: Leaves, sign: Array) -> Array:
     return sign * objective.call("value", u).value
 
 
-def _value_and_grad(objective: Objective, u: Leaves, sign: AnyArray) -> tuple[AnyArray, Leaves]:
+def _value_and_grad(objective: Objective, u: Leaves, sign: Array) -> tuple[Array, Leaves]:
     out, grad = objective.call("gradient", u)
     return sign * out.value, [sign * leaf for leaf in grad]
 
 
-def _hvp(objective: Objective, u: Leaves, v: Leaves, sign: AnyArray) -> Leaves:
+def _hvp(objective: Objective, u: Leaves, v: Leaves, sign: Array) -> Leaves:
     return [sign * leaf for leaf in objective.replace(fixed=None).uncounted_hvp(u, v)]
 
 
-def _hessian(objective: Objective, u: Leaves, sign: AnyArray) -> AnyArray:
+def _hessian(objective: Objective, u: Leaves, sign: Array) -> Array:
     return sign * hessian(objective, flatten_real(u, objective.dtype))
 
 
-def _jacobian(objective: Objective, u: Leaves, sign: AnyArray) -> AnyArray:
+def _jacobian(objective: Objective, u: Leaves, sign: Array) -> Array:
     return objective.call("jacobian", u)[1].T
 
 
@@ -53,9 +54,12 @@ class Derivatives:
     """
 
     def __init__(self, problem: OptimizationProblem) -> None:
-        self._problem, self._instance = problem, instance_of(problem).unbounded()
-        self._rows = self._instance.model.on_whole_data().residual_count  # this refuses a Stream now
-        self._unknowns, self._sign = self._instance.model.unknowns, np.int8(self._instance.model.signed(1))
+        self._problem = problem
+        self._instance = instance_of(problem).unbounded()
+        model = self._instance.model
+        self._rows = model.on_whole_data().residual_count  # this refuses a Stream now
+        self._unknowns = model.unknowns
+        self._sign = np.int8(model.signed(1))
         self._programs: dict[Any, Compiled] = {}
 
     def value(self, u: PyTree) -> AnyArray:
@@ -105,38 +109,40 @@ class Derivatives:
         require_room(self._instance, name, f"a matrix of {rows:,} rows", numbers, advice)
 
     def _call(self, fn: Callable[..., PyTree], needs: str, **given: PyTree) -> PyTree:
-        if transforming():
+        if transforming():  # the caller's precision then decides, so the instance may be another
             instance = instance_of(self._problem).unbounded()
-            args = [self._leaves(*item, instance.model) for item in given.items()]
+            args = [_read(name, tree, instance.model) for name, tree in given.items()]
             return Compiled(instance, fn, [WHOLE + needs])(*args, self._sign)
         instance = self._instance
         with precision(instance.model.x64):
-            args = [self._leaves(*item, instance.model) for item in given.items()]
-            kinds = tuple(isinstance(leaf, jax.Array) for leaves in args for leaf in leaves)
-            on_device = any(kinds[: len(args[0])])
-            if (key := (fn, on_device, any(kinds))) not in self._programs:
+            args = [_read(name, tree, instance.model) for name, tree in given.items()]
+            of_jax = [isinstance(leaf, Array) for leaves in args for leaf in leaves]
+            on_device = any(of_jax[: len(args[0])])  # `u` decides the kind of the result
+            key = fn, on_device, any(of_jax)
+            if key not in self._programs:
                 self._programs[key] = Compiled(instance, fn, [WHOLE + needs], on_device=on_device)
             program = self._programs[key]
-            if program.placement.sharded or any(kinds):
-                place, u0 = program.placement, instance.inputs.u0
-                args = [list(map(place.put, leaves, map(place.sharding, u0))) for leaves in args]
+            if program.placement.sharded or any(of_jax):
+                shardings = list(map(program.placement.sharding, instance.inputs.u0))
+                args = [list(map(program.placement.put, leaves, shardings)) for leaves in args]
         result = program(*args, self._sign)
         return result if on_device else jax.tree.map(lambda x: on_host(x)[()], result)
 
-    def _leaves(self, name: str, tree: PyTree, model: Model) -> Leaves:
-        u0 = model.unknowns.likes
-        try:
-            parts = model.unknowns.template.arrays(tree)
-        except ValueError as error:
-            raise ValueError(f"{name} must have the structure of u0: {error}") from None
-        leaves = [read_array(x, name, copy=False) for x in parts]
-        for leaf, like in zip(leaves, u0, strict=True):
-            if leaf.shape != like.shape or leaf.dtype.kind == "c" != like.dtype.kind:
-                raise ValueError(
-                    f"{name} must be shaped like u0, but has {leaf.dtype}{list(leaf.shape)} where u0 has "
-                    f"{like.dtype}{list(like.shape)}."
-                )
-        return model.unknowns.join(cast(leaf, like.dtype) for leaf, like in zip(leaves, u0, strict=True))
+
+def _read(name: str, tree: PyTree, model: Model) -> Leaves:
+    """An argument that must be shaped like `u0`, as a program takes it."""
+    try:
+        parts = model.unknowns.template.arrays(tree)
+    except ValueError as error:
+        raise ValueError(f"{name} must have the structure of u0: {error}") from None
+    leaves = [read_array(x, name, copy=False) for x in parts]
+    for leaf, like in zip(leaves, model.unknowns.likes, strict=True):
+        if leaf.shape != like.shape or (leaf.dtype.kind == "c" and like.dtype.kind != "c"):
+            raise ValueError(
+                f"{name} must be shaped like u0, but has {leaf.dtype}{list(leaf.shape)} where u0 has "
+                f"{like.dtype}{list(like.shape)}."
+            )
+    return model.unknowns.join(map(cast, leaves, model.unknowns.dtypes))
 
 
 def derivatives(problem: OptimizationProblem) -> Derivatives:

@@ -1,4 +1,4 @@
-"""`profile`."""
+"""`profile`: it reads the arguments, and gives the search in `fitting/crossings.py` a way to solve."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,15 +12,15 @@ from optcompile.batch.arguments import Batch
 from optcompile.batching import solve_all
 from optcompile.core import Solver
 from optcompile.core.solution import Solution
-from optcompile.fitting.holding import Fits, Holder
-from optcompile.fitting.profiles import Profile
-from optcompile.fitting.quantities import Quantities
-from optcompile.fitting.uncertainty import errors_of, read_fits, with_derived
+from optcompile.fitting.crossings import Fits, Refitter
+from optcompile.fitting.profiles import Profile, Quantities
+from optcompile.fitting.uncertainty import errors_of, read_fits
 from optcompile.problem import OptimizationProblem
 from optcompile.problem.problem import axes_of_unknowns
 
 _OF_BATCH = ("u0", "p", "lb", "ub", "mask", "x", "y", "sigma")
 _OF_SOLVE = ("maxiters", "reltol", "abstol")
+_OWN = ("level", "absolute_sigma", "errordef", "derived", "compile")  # to suggest for a misspelt option
 
 
 def profile(
@@ -72,19 +72,12 @@ def profile(
             "profile cannot run under a JAX transformation, since it needs the host; give it a batch."
         )
     checks.check_number("level", level, strict=True, below=1)
-    checks.check_names(
-        options,
-        (*_OF_BATCH, *_OF_SOLVE, "level", "absolute_sigma", "errordef", "derived", "compile"),
-        "option",
-    )
+    checks.check_names(options, (*_OF_BATCH, *_OF_SOLVE, *_OWN), "option")
     data = {name: options.pop(name) for name in _OF_BATCH if name in options}
-    where = {"devices": devices, "schedule": schedule}
     fits = read_fits(problem, sol, data, compile)
-    batch = fits.placed(**where)
-    errors = errors_of(
-        problem, batch if batch.shape else fits, sol, absolute_sigma, errordef, data.get("sigma")
-    )
-    errors = with_derived(errors, derived, fits.mode)
+    batch = fits.placed(devices, schedule)
+    solved = batch if batch.shape else fits  # the errors of one fit are no batch, so they have no devices
+    errors = errors_of(problem, solved, sol, absolute_sigma, errordef, derived, data.get("sigma"))
     model = batch.instance.model
     if model.changing:
         raise ValueError(
@@ -101,14 +94,17 @@ def profile(
             raise ValueError(
                 "What is tied or derived cannot be profiled with cons; make it an unknown of its own."
             )
-        other = problem.remake(cons=quantities.functions, lcons=-np.inf, ucons=np.inf)
-        return read_fits(other, sol, data, fits.mode).placed(**where)
+        other = problem.remake(cons=quantities.constraints, lcons=-np.inf, ucons=np.inf)
+        return read_fits(other, sol, data, fits.mode).placed(devices, schedule)
 
     def solve(batch: Batch) -> Solution:
         chosen = solver if batch.instance.model is model else None
         return solve_all(batch, chosen, options | {"compile": fits.mode}, small=not fits.shape)
 
-    u = quantities.values[:, : model.size]
-    value = np.ravel(np.asarray(errors._measured.value, float))
-    holder = Holder(batch, constrained, solve, Fits(u, value, np.ravel(np.asarray(sol.success))))
-    return Profile(errors, quantities, holder, quantities.chosen(names), level)
+    best = Fits(
+        u=quantities.values[:, : model.size],
+        value=np.ravel(np.asarray(errors._measured.value, float)),
+        success=np.ravel(np.asarray(sol.success)),
+    )
+    refitter = Refitter(batch, constrained, solve, best)
+    return Profile(errors, quantities, refitter, quantities.chosen(names), level)

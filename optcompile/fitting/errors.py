@@ -1,4 +1,8 @@
-"""`Uncertainty`: what `uncertainty` returns."""
+"""`Uncertainty`: what `uncertainty` returns.
+
+Errors are propagated to first order: quantities with the Jacobian `G` have the covariance `G C G'`. That
+serves the user's functions of the unknowns, and also the tied unknowns, which `C` itself has as fixed.
+"""
 
 import dataclasses
 import functools
@@ -9,11 +13,13 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from optcompile.base.arrays import (
     AnyArray,
     Leaves,
     PyTree,
+    flatten_real,
     namespace,
     permuted,
     real_vectors,
@@ -27,16 +33,15 @@ from optcompile.base.modes import default_mode
 from optcompile.base.pickling import Storable
 from optcompile.batch.arguments import Batch
 from optcompile.core import Objective
-from optcompile.fitting import printing
-from optcompile.fitting.chunks import each_fit
-from optcompile.fitting.curvature import Measured, Spread
-from optcompile.fitting.goodness import Goodness, Noise
-from optcompile.fitting.sparse_curvature import dense_correlation
-from optcompile.fitting.tied_errors import TiedErrors, covariance_with, placed
+from optcompile.fitting import report
+from optcompile.fitting.covariance import Measured, Spread, correlation_matrix
+from optcompile.fitting.each_fit import each_fit
+from optcompile.fitting.report import Goodness, Noise
+from optcompile.fitting.sparse_covariance import SparseSpread, dense_correlation
 from optcompile.problem import instance_of
-from optcompile.problem.least_squares import DerivedQuantity
-from optcompile.problem.names import element_names, element_order, element_ranges
-from optcompile.problem.template import Template
+from optcompile.problem.operands import Template
+from optcompile.problem.problem import DerivedQuantity
+from optcompile.problem.unknowns import element_names, element_order, element_ranges
 
 
 class Estimate(NamedTuple):
@@ -55,7 +60,7 @@ class Unknowns(NamedTuple):
     """The parts of an `Uncertainty` that are not numbers."""
 
     template: Template
-    likes: tuple[Any, ...]  # the shapes and types of one fit's leaves
+    likes: tuple[jax.ShapeDtypeStruct, ...]  # of one fit's leaves
     absolute_sigma: bool
     on_device: bool
     noise: Noise = Noise()
@@ -63,6 +68,13 @@ class Unknowns(NamedTuple):
     derived: tuple[str, ...] = ()
     box: tuple[tuple[float, ...], ...] = ()  # kept where a black box must not leave it
     matrices_follow_u0: bool = False  # in a report that an earlier release pickled, they have JAX's order
+
+
+class TiedErrors(NamedTuple):
+    """With a row for each real tied unknown."""
+
+    gradients: AnyArray  # by the real unknowns
+    stderr: AnyArray
 
 
 @functools.partial(
@@ -113,8 +125,8 @@ class Uncertainty(Storable):
     @property
     def identifiable(self) -> PyTree:
         """Which unknowns the data determine, shaped like `u`; none, if the fit failed at its start."""
-        unknown = namespace(self._stderr).isnan(self._stderr)
-        return self._flags(self._undetermined | unknown, invert=True)
+        failed = namespace(self._stderr).isnan(self._stderr)
+        return self._flags(self._undetermined | failed, invert=True)
 
     @property
     def derived(self) -> dict[str, Estimate]:
@@ -132,64 +144,16 @@ class Uncertainty(Storable):
         if self._tied is None:
             return self._matrix(self._correlation)
         with own_precision(), np.errstate(invalid="ignore"):
-            xp = namespace(covariance := self._covariance)
+            covariance = self._covariance
+            xp = namespace(covariance)
             scaling = xp.where(self._stderr == 0, 1, self._stderr)
-            same = np.eye(scaling.shape[-1], dtype=bool) & ~xp.isnan(scaling)[..., None]
-            return self._matrix(
-                xp.where(same, 1, xp.clip(covariance / scaling[..., None] / scaling[..., None, :], -1, 1))
-            )
-
-    @property
-    def _order(self) -> np.ndarray:
-        """For each of `names`, its place in the private vectors and matrices, which have JAX's order."""
-        order = element_order(self._tree)
-        return order if self._unknowns.matrices_follow_u0 else np.sort(order)
-
-    def _matrix(self, matrix: AnyArray) -> AnyArray:
-        with own_precision():
-            return self._out(permuted(matrix, self._order, axes=(-2, -1)))
-
-    @functools.cached_property
-    def _stderr(self) -> AnyArray:
-        stderr = self._measured.stderr
-        return stderr if self._tied is None else placed(stderr, self._unknowns.tied, self._tied.stderr)
-
-    @property
-    def _undetermined(self) -> AnyArray:
-        """With no scatter to scale to, every error is infinite, but that is another matter."""
-        spread, xp = self._measured.spread, namespace(self._stderr)
-        return xp.isinf(self._stderr) & (xp.isfinite(spread.sigma)[..., None] | spread.undetermined)
-
-    @property
-    def _covariance(self) -> AnyArray:
-        covariance, stderr = self._measured.covariance, self._measured.stderr
-        with own_precision(), np.errstate(invalid="ignore"):
-            if covariance is None:
-                covariance = self._correlation * stderr[..., None] * stderr[..., None, :]
-            if self._tied is None:
-                return covariance
-            return covariance_with(self._tied, self._unknowns.tied, covariance, self._stderr)
-
-    @property
-    def _correlation(self) -> AnyArray:
-        spread, stderr, _, correlation, *_ = self._measured
-        if correlation is not None:
-            return correlation
-        needed = 3 * stderr.size * stderr.shape[-1] * stderr.dtype.itemsize  # with two for its making
-        what, advice = (
-            f"{stderr.shape[-1]:,} unknowns",
-            "Use stderr, or propagate for the ones that you need.",
-        )
-        require_bytes(needed, "A dense covariance or correlation", what, advice)
-        with own_precision(), tracing():
-            correlation = dense_correlation(spread, stderr)
-        return correlation if transforming() else np.array(correlation)
+            estimate = covariance / scaling[..., None] / scaling[..., None, :]
+            return self._matrix(correlation_matrix(xp, estimate, self._stderr))
 
     @property
     def chi2(self) -> AnyArray | None:
         """The sum of squared residuals under any loss, or the deviance; `None` for a general objective."""
-        with own_precision():
-            return self._out(self._goodness.chi2)
+        return self._statistic("chi2")
 
     @property
     def dof(self) -> AnyArray | None:
@@ -199,30 +163,22 @@ class Uncertainty(Storable):
     @property
     def redchi(self) -> AnyArray | None:
         """`chi2 / dof`, or NaN where `dof` is zero; `None` for a general objective."""
-        with own_precision():
-            return self._out(self._goodness.redchi)
+        return self._statistic("redchi")
 
     @property
     def pvalue(self) -> AnyArray | None:
         """The chance of a larger `chi2` if the model is right; `None` for unknown noise or a robust loss."""
-        with own_precision():
-            return self._out(self._goodness.pvalue)
+        return self._statistic("pvalue")
 
     @property
     def aic(self) -> AnyArray:
         """Akaike's criterion. Of two models of the same data, that with the lower one is better."""
-        with own_precision():
-            return self._out(self._goodness.aic)
+        return self._statistic("aic")
 
     @property
     def bic(self) -> AnyArray | None:
         """Schwarz's Bayesian criterion; `None` for a general objective, whose number of data is not known."""
-        with own_precision():
-            return self._out(self._goodness.bic)
-
-    @property
-    def _goodness(self) -> Goodness:
-        return Goodness(self._measured, self._unknowns.absolute_sigma, self._unknowns.noise)
+        return self._statistic("bic")
 
     def to_dict(self) -> dict[str, Any]:
         """A table for `pandas.DataFrame` or `json.dump`, with `None` for a number that is not finite.
@@ -233,9 +189,9 @@ class Uncertainty(Storable):
         """
         host = jax.device_get(self)
         if not np.ndim(self._success):
-            return printing.by_unknown(host._rows())
-        others = {name: getattr(host, name) for name in ("chi2", "dof", "aic", "bic")}
-        return printing.by_fit(host._rows(), {"success": host._success} | others)
+            return report.by_unknown(host._rows())
+        statistics = {name: getattr(host, name) for name in ("chi2", "dof", "aic", "bic")}
+        return report.by_fit(host._rows(), {"success": host._success} | statistics)
 
     def propagate(self, fn: Callable[[PyTree], PyTree]) -> Estimate:
         """The value of `fn(u)` and its standard errors, to first order and with all correlations.
@@ -246,17 +202,6 @@ class Uncertainty(Storable):
             fn: A function of one fit's unknowns, written in `jax.numpy`. It returns arrays, in any pytree.
         """
         return self._out(self._propagated(fn, default_mode()))
-
-    def _propagated(self, fn: Callable[[PyTree], PyTree], mode: str) -> Estimate:
-        fits, unknowns = np.shape(self._success), self._unknowns
-        rows = (math.prod(fits),)[: len(fits)]
-        u, spread, tied = with_leading((self._u, self._measured.spread, self._tied), len(fits), rows)
-        limits = [unknowns.template.only(unflatten_real(np.array(x), unknowns.likes)) for x in unknowns.box]
-        start = unknowns.template.fill(map(_some_fit, u, unknowns.likes))
-        derived = instance_of(DerivedQuantity(fn, start, **dict(zip(("lb", "ub"), limits, strict=False))))
-        program, u = functools.partial(_propagate, unknowns.tied), derived.model.unknowns.join(u)
-        parts = each_fit(program, ["jacobian"], Batch(derived, {}, rows or (1,), mode=mode), u, spread, tied)
-        return Estimate(*map(derived.model.trees["residual"].unflatten, with_leading(parts, len(rows), fits)))
 
     def __getitem__(self, index: Any) -> Self:
         """One fit of a batch, or some of them."""
@@ -272,60 +217,127 @@ class Uncertainty(Storable):
         if any(map(is_tracer, jax.tree.leaves(self))):
             return f"Uncertainty of {len(self.names)} unknowns, with traced fields"
         host = jax.device_get(self)
-        measured, rows = host._measured, host._rows()
         if np.ndim(host._success):
-            return printing.summary(rows, host._success)
-        lines = [] if host._success else ["The solve did not converge, so these errors may mean nothing."]
-        lines += host._goodness.heading()
-        if active := measured.active:
-            lines.append(f"Errors along {active:,} active constraint{'s' * int(active > 1)}")
-        if measured.correlation is None and measured.spread.missed:
-            lines.append("The Jacobian has entries outside the sparsity pattern; give one that covers them")
-        lines += printing.unknowns(rows)
-        if measured.correlation is not None:
-            order = element_order(self._tree)
-            lines += printing.correlations(
-                rows.names[: len(order)], measured.correlation[np.ix_(order, order)]
-            )
-        return "\n".join(lines)
+            return report.of_batch(host._rows(), host._success)
+        return report.of_fit(host._rows(), host._success, host._goodness, element_order(self._tree))
+
+    # Vectors and matrices by real unknown, in JAX's order of the leaves, with the tied unknowns filled in
+
+    @functools.cached_property
+    def _stderr(self) -> AnyArray:
+        stderr = self._measured.stderr
+        return stderr if self._tied is None else _placed(stderr, self._unknowns.tied, self._tied.stderr)
+
+    @property
+    def _undetermined(self) -> AnyArray:
+        """With no scatter to scale to, every error is infinite, but that is another matter."""
+        spread = self._measured.spread
+        xp = namespace(self._stderr)
+        return xp.isinf(self._stderr) & (xp.isfinite(spread.sigma)[..., None] | spread.undetermined)
+
+    @property
+    def _covariance(self) -> AnyArray:
+        covariance = self._measured.covariance
+        stderr = self._measured.stderr
+        with own_precision(), np.errstate(invalid="ignore"):
+            if covariance is None:
+                covariance = self._correlation * stderr[..., None] * stderr[..., None, :]
+            if self._tied is None:
+                return covariance
+            return _with_ties(covariance, self._unknowns.tied, self._tied, self._stderr)
+
+    @property
+    def _correlation(self) -> AnyArray:
+        """This alone leaves out the ties."""
+        if self._measured.correlation is not None:
+            return self._measured.correlation
+        stderr = self._measured.stderr
+        needed = 3 * stderr.size * stderr.shape[-1] * stderr.dtype.itemsize  # with two for its making
+        advice = "Use stderr, or propagate for the ones that you need."
+        require_bytes(needed, "A dense covariance or correlation", f"{stderr.shape[-1]:,} unknowns", advice)
+        with own_precision(), tracing():
+            correlation = dense_correlation(self._measured.spread, stderr)
+        return correlation if transforming() else np.array(correlation)
+
+    def _propagated(self, fn: Callable[[PyTree], PyTree], mode: str) -> Estimate:
+        """`fn` is stated as a problem's residuals, which gives it their tracing and their Jacobian."""
+        unknowns = self._unknowns
+        fits = np.shape(self._success)
+        rows = (math.prod(fits),) if fits else ()
+        u, spread, tied = with_leading((self._u, self._measured.spread, self._tied), len(fits), rows)
+        bounds = {
+            name: unknowns.template.only(unflatten_real(np.array(side), unknowns.likes))
+            for name, side in zip(("lb", "ub"), unknowns.box, strict=False)
+        }
+        start = unknowns.template.fill(map(_first_fit, u, unknowns.likes))
+        instance = instance_of(DerivedQuantity(fn, start, **bounds))
+        batch = Batch(instance, {}, rows or (1,), mode=mode)
+        program = functools.partial(_propagate, unknowns.tied)
+        found = each_fit(program, ["jacobian"], batch, instance.model.unknowns.join(u), spread, tied)
+        return Estimate(
+            *map(instance.model.trees["residual"].unflatten, with_leading(found, len(rows), fits))
+        )
+
+    # The same in the user's order, structure and kind of array
 
     @property
     def _tree(self) -> PyTree:
         return self._unknowns.template.only(self._unknowns.likes)
 
-    def _rows(self) -> printing.Rows:
-        """For arrays on the host."""
-        axes, order, names = np.ndim(self._success), element_order(self._tree), element_names(self._tree)
-        tied, rows = np.isin(np.arange(len(names)), self._unknowns.tied), [names[i] for i in order]
-        values, errors = [real_vectors(self._u, axes)[..., order]], [self._stderr[..., order]]
-        for name, (value, stderr) in zip(self._unknowns.derived, self._derived, strict=True):
-            rows += element_names({name: jax.tree.map(lambda x: spec(x).update(shape=x.shape[axes:]), value)})
-            values.append(real_vectors(jax.tree.leaves(value), axes))
-            errors.append(real_vectors(jax.tree.leaves(stderr), axes))
-        value, stderr = np.concatenate(values, -1), np.concatenate(errors, -1)
+    @property
+    def _order(self) -> np.ndarray:
+        """For each of `names`, its place in JAX's order."""
+        order = element_order(self._tree)
+        return order if self._unknowns.matrices_follow_u0 else np.sort(order)  # MIGRATION
 
-        def extended(flags: AnyArray, others: AnyArray = False) -> np.ndarray:
-            whole = np.array(np.broadcast_to(others, value.shape))
-            whole[..., : len(order)] = flags[..., order]
+    @property
+    def _goodness(self) -> Goodness:
+        return Goodness(self._measured, self._unknowns.absolute_sigma, self._unknowns.noise)
+
+    def _statistic(self, name: str) -> AnyArray | None:
+        with own_precision():
+            return self._out(getattr(self._goodness, name))
+
+    def _matrix(self, matrix: AnyArray) -> AnyArray:
+        with own_precision():
+            return self._out(permuted(matrix, self._order, axes=(-2, -1)))
+
+    def _rows(self) -> report.Rows:
+        """For arrays on the host."""
+        axes = np.ndim(self._success)
+        order = element_order(self._tree)
+        names = [*map(element_names(self._tree).__getitem__, order)]
+        values = [real_vectors(self._u, axes)[..., order]]
+        errors = [self._stderr[..., order]]
+        for name, estimate in zip(self._unknowns.derived, self._derived, strict=True):
+            one_fit = jax.tree.map(lambda x: spec(x).update(shape=x.shape[axes:]), estimate.value)
+            names += element_names({name: one_fit})
+            values.append(real_vectors(jax.tree.leaves(estimate.value), axes))
+            errors.append(real_vectors(jax.tree.leaves(estimate.stderr), axes))
+        stderr = np.concatenate(errors, -1)
+
+        def flag(of_unknowns: np.ndarray, of_derived: np.ndarray | bool = False) -> np.ndarray:
+            whole = np.array(np.broadcast_to(of_derived, stderr.shape))
+            whole[..., : len(order)] = of_unknowns[..., order]
             return whole
 
+        tied = np.isin(np.arange(len(order)), self._unknowns.tied)
         flags = {
-            "fixed": extended((self._measured.spread.scaling == 0) & ~tied),
-            "tied": extended(tied),
-            "derived": extended(np.zeros_like(tied), True),
-            printing.ON_BOUND: extended(self._measured.on_bound),
-            printing.UNDETERMINED: extended(self._undetermined, np.isinf(stderr)),
+            "fixed": flag((self._measured.spread.scaling == 0) & ~tied),
+            "tied": flag(tied),
+            "derived": flag(np.zeros_like(tied), True),
+            report.ON_BOUND: flag(self._measured.on_bound),
+            report.UNDETERMINED: flag(self._undetermined, np.isinf(stderr)),
         }
-        return printing.Rows(rows, value, stderr, flags)
+        return report.Rows(names=names, value=np.concatenate(values, -1), stderr=stderr, flags=flags)
 
     def _flags(self, flags: AnyArray, invert: bool = False) -> PyTree:
         """From one for each real unknown. A complex one has the flag of either part."""
-        fits, likes = flags.shape[:-1], self._unknowns.likes
-        leaves = [
-            flags[..., places].reshape(*fits, 1 + (like.dtype.kind == "c"), *like.shape).any(len(fits))
-            ^ invert
-            for places, like in zip(element_ranges(likes), likes, strict=True)
-        ]
+        fits = flags.shape[:-1]
+        leaves = []
+        for places, like in zip(element_ranges(self._unknowns.likes), self._unknowns.likes, strict=True):
+            parts = flags[..., places].reshape(*fits, 2 if like.dtype.kind == "c" else 1, *like.shape)
+            leaves.append(parts.any(len(fits)) ^ invert)
         return self._unknowns.template.only(self._out(leaves))
 
     def _with_derived(self, leaves: Leaves, field: str) -> PyTree:
@@ -342,18 +354,55 @@ class Uncertainty(Storable):
         return jax.tree.map(lambda x: x[()] if isinstance(x, np.ndarray) else x, tree)
 
 
-def _some_fit(leaf: AnyArray, like: Any) -> np.ndarray:
+def _first_fit(leaf: AnyArray, like: jax.ShapeDtypeStruct) -> np.ndarray:
     """A start for a function of the unknowns. Only a black box is called there."""
     if not isinstance(leaf, np.ndarray | np.generic) or not leaf.size:
         return np.zeros(like.shape, like.dtype)
     return np.nan_to_num(np.asarray(leaf)[(0,) * (leaf.ndim - like.ndim)])
 
 
+# Propagation. `places` are those of the tied unknowns.
+
+
 def _propagate(
-    places: tuple[int, ...], objective: Objective, u: Leaves, spread: Spread, tied: TiedErrors | None
+    places: tuple[int, ...],
+    objective: Objective,
+    u: Leaves,
+    spread: Spread | SparseSpread,
+    tied: TiedErrors | None,
 ) -> tuple[Leaves, Leaves]:
     out, gradients = objective.call("jacobian", u)
-    if tied is not None:
+    if tied is not None:  # the chain rule
         gradients += tied.gradients.T @ gradients[np.array(places)]
     values = jax.tree.leaves(out.residual)
-    return values, unflatten_real(spread.stderr(jnp, gradients), values)
+    return values, unflatten_real(spread.stderr(gradients), values)
+
+
+def tied_errors(count: int, objective: Objective, u: Leaves, spread: Spread | SparseSpread) -> TiedErrors:
+    def gradient(weights: Array) -> Array:
+        return flatten_real(objective.call("tie_pullback", u, weights), objective.dtype)
+
+    gradients = jax.vmap(gradient)(jnp.eye(count, dtype=objective.dtype))
+    return TiedErrors(gradients=gradients, stderr=spread.stderr(gradients.T))
+
+
+def _with_ties(covariance: AnyArray, places: tuple[int, ...], tied: TiedErrors, stderr: AnyArray) -> AnyArray:
+    """From a covariance that has zeros for the tied unknowns. `stderr` has their errors in it already."""
+    xp = namespace(covariance, tied.gradients)
+    covariance, gradients, stderr = map(xp.asarray, (covariance, tied.gradients, stderr))
+    known = xp.isfinite(stderr)
+    undetermined = ((gradients != 0) & ~known[..., None, :]).any(-1)
+    known &= _placed(known, places, ~undetermined)
+    covariance = xp.where(xp.isfinite(covariance), covariance, 0)
+    for _ in range(2):  # the columns, then the rows
+        with tracing():
+            covariance = _placed(covariance, places, covariance @ gradients.mT).mT
+    covariance = xp.where(known[..., None] & known[..., None, :], covariance, np.nan)
+    return xp.where(np.eye(stderr.shape[-1], dtype=bool), stderr[..., None] ** 2, covariance)
+
+
+def _placed(vectors: AnyArray, places: tuple[int, ...], parts: AnyArray) -> AnyArray:
+    """A copy with these parts in their places along the last axis."""
+    order = np.arange(vectors.shape[-1])
+    order[list(places)] = len(order) + np.arange(len(places))
+    return namespace(vectors, parts).concatenate([vectors, parts], -1)[..., order]

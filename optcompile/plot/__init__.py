@@ -1,7 +1,6 @@
 """Figures, drawn with Matplotlib: `pip install "optcompile[plot]"`."""
 
+from optcompile.plot.diagnostics import contour, convergence, profile
 from optcompile.plot.fits import fit
-from optcompile.plot.histories import convergence
-from optcompile.plot.intervals import contour, profile
 
 __all__ = ["contour", "convergence", "fit", "profile"]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
+from jax import Array
 
 from optcompile.base import checks
 from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast
@@ -15,10 +16,10 @@ from optcompile.base.modes import AUTO
 from optcompile.batch.arguments import Batch
 from optcompile.core import Objective
 from optcompile.core.solution import Solution
-from optcompile.fitting.chunks import each_fit
+from optcompile.fitting.each_fit import each_fit
 from optcompile.fitting.errors import Uncertainty
-from optcompile.fitting.own_data import check_own_data
-from optcompile.plot.panels import panels, refuse_batch
+from optcompile.fitting.uncertainty import check_own_data
+from optcompile.plot.diagnostics import panels, refuse_batch
 from optcompile.problem import CurveFitProblem, instance_of
 from optcompile.problem.tracing import evaluated
 
@@ -29,9 +30,11 @@ if TYPE_CHECKING:
 CurveFunction = Callable[[PyTree, AnyArray], AnyArray]
 
 _EVEN_POINTS = 400  # of a curve, beside those that divide the gaps between the data
-_MOST_DIVISIONS, _MOST_POINTS = 8, 4000
+_MOST_DIVISIONS = 8  # of each gap
+_MOST_POINTS = 4000  # that those divisions may make
 _SAME = 1e-4  # of the curve's range: within it, the model gives the same at a point whatever its neighbours
 _ONE_SIGMA = 0.6827
+_DOTS: dict[str, Any] = {"fmt": "o", "markersize": 3, "color": "0.25", "elinewidth": 0.7, "ecolor": "0.55"}
 
 
 class _Data(NamedTuple):
@@ -45,12 +48,27 @@ class _Data(NamedTuple):
         """With their name."""
         with np.errstate(all="ignore"):
             if self.counts:
-                return np.sign(self.y - curve) * np.sqrt(
-                    2 * scipy.special.kl_div(self.y, curve)
-                ), "deviance residual"
+                deviance = 2 * scipy.special.kl_div(self.y, curve)
+                return np.sign(self.y - curve) * np.sqrt(deviance), "deviance residual"
             if self.sigma is None:
                 return self.y - curve, "residual"
             return (self.y - curve) / self.sigma, "residual / sigma"
+
+    def error_bars(self) -> np.ndarray | None:
+        """Of the fitted points. Counts get Garwood's intervals (1936), as lengths below and above."""
+        if not self.counts:
+            return None if self.sigma is None else self.sigma[self.fitted]
+        counts = self.y[self.fitted]
+        tail = (1 - _ONE_SIGMA) / 2
+        lower = np.nan_to_num(scipy.special.gammaincinv(counts, tail))
+        upper = scipy.special.gammaincinv(counts + 1.0, 1 - tail)
+        return np.maximum([counts - lower, upper - counts], 0)
+
+
+class _Curves(NamedTuple):
+    x: Any
+    values: np.ndarray  # a row for the model, then one for each component
+    stderr: np.ndarray  # of the model
 
 
 def fit(
@@ -86,24 +104,28 @@ def fit(
     """
     checks.check_number("level", level, strict=True, below=1)
     if isinstance(model, CurveFitProblem):
-        result, x = (x, None) if result is None else (result, x)
+        if result is None:  # it came second
+            result = x
+            x = None
         if not all(given is None for given in (x, y, sigma, mask)):
             raise TypeError("A problem has its own x, y, sigma and mask; call fit(problem, result).")
-        function, data = model.model, _of_problem(model)
+        data = _data_of_problem(model)
     else:
         checks.check_callable("model", model)
-        function, data = model, _read(x, y, sigma, mask)
+        data = _read_data(x, y, sigma, mask)
     if not isinstance(result, Uncertainty | Solution):
         raise TypeError(f"result must come from uncertainty(problem, sol) or from solve, not {result!r:.60}.")
-    refuse_batch("result", result.retcode if isinstance(result, Solution) else result._success)
+    refuse_batch("result", _success(result))
     if checks.check_flag("prediction", prediction) and not isinstance(result, Uncertainty):
         raise TypeError("prediction needs the errors; give uncertainty(problem, sol) as result.")
-    if not isinstance(components or {}, Mapping) or not all(map(callable, (components or {}).values())):
+    components = components or {}
+    if not isinstance(components, Mapping) or not all(map(callable, components.values())):
         raise TypeError(f"components must be a dict of functions of (u, x), not {components!r:.60}.")
     if isinstance(model, CurveFitProblem):
         _check_own_data(model, data, result)
-    if data.y.ndim == 2 and isinstance(model, CurveFitProblem) and not (components or prediction):
-        return _images(function, data, result, axes)
+        model = model.model
+        if data.y.ndim == 2 and not (components or prediction):
+            return _draw_images(model, data, result, axes)
     if data.y.ndim != 1 or getattr(data.x, "shape", None) != data.y.shape or np.iscomplexobj(data.y):
         raise ValueError(
             f"x and y must be real vectors of one length, but have shapes {getattr(data.x, 'shape', 'none')} "
@@ -111,162 +133,44 @@ def fit(
         )
     if not data.fitted.any():
         raise ValueError("x and y hold no finite point to plot.")
-    return _curves(
-        [function, *(components or {}).values()],
-        list(components or {}),
-        data,
-        result,
-        prediction,
-        level,
-        axes,
+    return _draw_curves(
+        model, components, data._replace(x=np.asarray(data.x)), result, prediction, level, axes
     )
 
 
-def _of_problem(problem: CurveFitProblem) -> _Data:
+def _data_of_problem(problem: CurveFitProblem) -> _Data:
     fitted = np.asarray(instance_of(problem).inputs.data.masks[0])
     sigma = None if problem.sigma is None else np.asarray(problem.sigma)
-    return _Data(problem.x, np.asarray(problem.y), sigma, fitted, problem.noise == "poisson")
+    return _Data(problem.x, np.asarray(problem.y), sigma, fitted, counts=problem.noise == "poisson")
 
 
-def _read(x: Any, y: Any, sigma: Any, mask: Any) -> _Data:
+def _read_data(x: Any, y: Any, sigma: Any, mask: Any) -> _Data:
     if x is None or y is None:
         raise TypeError("Call fit(problem, result) with a CurveFitProblem, or fit(model, x, y, result).")
-    arrays: list[Any] = [
-        np.ma.masked_invalid(np.ma.array(1 if a is None else a)) for a in (x, y, sigma, mask)
-    ]
-    for name, array in zip(("sigma", "mask"), arrays[2:], strict=True):
-        if array.shape not in ((), arrays[1].shape):
+    x, y, errors, flags = map(_masked, (x, y, sigma, mask))
+    for name, array in (("sigma", errors), ("mask", flags)):
+        if array.shape not in ((), y.shape):
             raise ValueError(
-                f"{name} has shape {array.shape}; give one number, or one for each of y's {arrays[1].size}."
+                f"{name} has shape {array.shape}; give one number, or one for each of y's {y.size}."
             )
-    x, y, errors, flags = (np.asarray(a.data) for a in arrays)
-    fitted = np.broadcast_to(flags != 0, y.shape)
-    for array in arrays[x.shape != y.shape :]:
-        fitted = fitted & ~np.ma.getmaskarray(array)
-    return _Data(x, y, None if sigma is None else np.broadcast_to(errors, y.shape), fitted)
+    missing = np.ma.getmaskarray(y) | np.ma.getmaskarray(errors) | np.ma.getmaskarray(flags)
+    if x.shape == y.shape:  # any other is refused later
+        missing |= np.ma.getmaskarray(x)
+    sigma = None if sigma is None else np.broadcast_to(errors.data, y.shape)
+    return _Data(np.asarray(x.data), np.asarray(y.data), sigma, fitted=(flags.data != 0) & ~missing)
 
 
-def _evaluate(
-    functions: Sequence[CurveFunction], x: Any, shape: tuple[int, ...], result: Uncertainty | Solution
-) -> tuple[np.ndarray, np.ndarray]:
-    """A row for each function, and the standard errors of the first."""
-
-    def values(u: PyTree) -> dict[int, AnyArray]:
-        return {index: function(u, x) for index, function in enumerate(functions)}
-
-    if isinstance(result, Uncertainty):
-        found, stderr = result.propagate(values)
-    else:
-        with precision(result.objective.dtype == np.float64):
-            found, stderr = evaluated(values, result.u), [np.nan]
-    return np.array([np.broadcast_to(found[i], shape) for i in range(len(found))]), np.broadcast_to(
-        stderr[0], shape
-    )
-
-
-def _drawn(
-    functions: Sequence[CurveFunction], x: np.ndarray, result: Uncertainty | Solution
-) -> tuple[np.ndarray, ...]:
-    """The model at the data; and points in order, with `_evaluate` there. Those of the data are among them.
-
-    A model that is convolved, or that holds a template, has values only at the data's own points.
-    """
-    curves, stderr = _evaluate(functions, x, x.shape, result)
-    finite = np.flatnonzero(np.isfinite(x))
-    order, places = finite[np.argsort(x[finite])], np.unique(x[finite]).astype(float)
-    steps = np.linspace(0, 1, np.clip(_MOST_POINTS // len(places), 1, _MOST_DIVISIONS), endpoint=False)
-    between = places[:-1, None] + np.diff(places)[:, None] * steps
-    grid = np.union1d(between, np.linspace(places[0], places[-1], _EVEN_POINTS))
-    with contextlib.suppress(Exception):
-        fine, errors = _evaluate(functions, grid, grid.shape, result)
-        allowed = _SAME * (np.nanmax(curves) - np.nanmin(curves))
-        if np.allclose(
-            fine[:, np.searchsorted(grid, x[order])], curves[:, order], atol=allowed, equal_nan=True
-        ):
-            return curves[0], grid, fine, errors
-    return curves[0], x[order], curves[:, order], stderr[order]
-
-
-def _curves(
-    functions: Sequence[CurveFunction],
-    names: list[str],
-    data: _Data,
-    result: Uncertainty | Solution,
-    prediction: bool,
-    level: float,
-    axes: Any,
-) -> "Figure":
-    x, y, kept, success = np.asarray(data.x), data.y, data.fitted, _succeeded(result)
-    at_data, grid, (curve, *parts), stderr = _drawn(functions, x, result)
-    figure, (top, bottom) = panels(axes, 2, nrows=2, sharex=True, height_ratios=(3, 1), figsize=(6.4, 5))
-    dots: dict[str, Any] = {"fmt": "o", "markersize": 3, "color": "0.25", "elinewidth": 0.7, "ecolor": "0.55"}
-    bars = _count_errors(y[kept]) if data.counts else None if data.sigma is None else data.sigma[kept]
-    top.errorbar(x[kept], y[kept], bars, label="data", **dots)
-    style: dict[str, Any] = (
-        {"label": "fit"} if success else {"label": "fit, not converged", "color": "C3", "ls": "--"}
-    )
-    (line,) = top.plot(grid, curve, zorder=3, **style)
-    for name, part in zip(names, parts, strict=True):
-        top.plot(grid, part, "--", linewidth=1, label=name, zorder=3)
-    if isinstance(result, Uncertainty) and success:
-        half = _quantile(result, level) * stderr
-        shade: dict[str, Any] = {"color": line.get_color(), "linewidth": 0}
-        top.fill_between(
-            grid,
-            np.maximum(curve - half, 0 if data.counts else -np.inf),
-            curve + half,
-            alpha=0.3,
-            label=f"{100 * level:g}% confidence",
-            **shade,
-        )
-        if prediction:
-            low, high = _predicted(data, at_data, result, level, grid, curve, stderr)
-            top.fill_between(grid, low, high, alpha=0.12, label=f"{100 * level:g}% prediction", **shade)
-    if not kept.all():  # they may be wild, so they do not set the scale
-        view, seen = top.get_ylim(), ~kept & np.isfinite(y)
-        top.plot(
-            x[seen],
-            np.clip(y[seen], *view),
-            "x",
-            color="C3",
-            label=f"{np.sum(~kept):,} left out",
-            clip_on=False,
-            in_layout=False,
-        )
-        top.set_ylim(view)
-    top.legend()
-    residuals, label = data.residuals(at_data)
-    bottom.axhline(0, color=line.get_color())
-    bottom.errorbar(x[kept], residuals[kept], **dots)
-    bottom.set_ylabel(label)
-    return figure
-
-
-def _images(model: CurveFunction, data: _Data, result: Uncertainty | Solution, axes: Any) -> "Figure":
-    (image,), _ = _evaluate([model], data.x, data.y.shape, result)
-    residuals, label = data.residuals(image)
-    y, residuals = (np.where(data.fitted, a, np.nan) for a in (data.y, residuals))
-    figure, (left, middle, right) = panels(axes, 3, ncols=3, figsize=(11, 3.4))
-    scale, most = {"vmin": np.nanmin([y, image]), "vmax": np.nanmax([y, image])}, np.nanmax(np.abs(residuals))
-    left.imshow(y, origin="lower", **scale)
-    figure.colorbar(middle.imshow(image, origin="lower", **scale), ax=[left, middle])
-    figure.colorbar(right.imshow(residuals, origin="lower", cmap="RdBu_r", vmin=-most, vmax=most), ax=right)
-    for panel, title in (
-        (left, "data"),
-        (middle, "fit" if _succeeded(result) else "fit, not converged"),
-        (right, label),
-    ):
-        panel.set(title=title, facecolor="0.6")
-    return figure
+def _masked(array: Any) -> np.ma.MaskedArray:
+    """With what is not finite masked too. An argument that was left out is one."""
+    return np.ma.masked_invalid(np.ma.array(1 if array is None else array))
 
 
 def _check_own_data(problem: CurveFitProblem, data: _Data, result: Uncertainty | Solution) -> None:
     instance = instance_of(problem)
-    if isinstance(result, Solution):
-        leaves, claimed = instance.model.unknowns.template.arrays(result.u), result.objective
-    else:
-        leaves, claimed = result._u, result._measured.value
-    u = instance.model.unknowns.join(map(cast, leaves, instance.model.unknowns.dtypes))
+    unknowns = instance.model.unknowns
+    leaves = unknowns.template.arrays(result.u) if isinstance(result, Solution) else result._u
+    claimed = result.objective if isinstance(result, Solution) else result._measured.value
+    u = unknowns.join(map(cast, leaves, unknowns.dtypes))
     found = each_fit(_objective, ["value"], Batch(instance, {}, (), mode=AUTO), u)
     # There is no Jacobian to show how much the model's terms cancel, so half of its digits may be rounding.
     sizes = data.residuals(2.0 * data.y)[0][data.fitted]
@@ -275,19 +179,52 @@ def _check_own_data(problem: CurveFitProblem, data: _Data, result: Uncertainty |
     check_own_data(np.asarray(claimed), found, rounding * (rounding + np.sqrt(2 * np.abs(found))))
 
 
-def _objective(objective: Objective, u: Leaves) -> AnyArray:
+def _objective(objective: Objective, u: Leaves) -> Array:
     return objective.call("value", u).value
 
 
-def _succeeded(result: Uncertainty | Solution) -> bool:
-    return bool(result.success if isinstance(result, Solution) else result._success)
+def _success(result: Uncertainty | Solution) -> AnyArray:
+    return result.success if isinstance(result, Solution) else result._success
 
 
-def _count_errors(counts: np.ndarray) -> np.ndarray:
-    """Garwood's intervals (1936), as lengths below and above."""
-    tail = (1 - _ONE_SIGMA) / 2
-    lower = np.nan_to_num(scipy.special.gammaincinv(counts, tail))
-    return np.maximum([counts - lower, scipy.special.gammaincinv(counts + 1.0, 1 - tail) - counts], 0)
+# The model and its bands
+
+
+def _evaluate(
+    functions: Sequence[CurveFunction], x: Any, shape: tuple[int, ...], result: Uncertainty | Solution
+) -> _Curves:
+    def values(u: PyTree) -> dict[int, Array]:
+        return {index: function(u, x) for index, function in enumerate(functions)}
+
+    if isinstance(result, Uncertainty):
+        found, stderr = result.propagate(values)
+    else:
+        with precision(result.objective.dtype == np.float64):
+            found = evaluated(values, result.u)
+        stderr = [np.nan]
+    rows = [np.broadcast_to(found[index], shape) for index in range(len(functions))]
+    return _Curves(x=x, values=np.array(rows), stderr=np.broadcast_to(stderr[0], shape))
+
+
+def _refined(functions: Sequence[CurveFunction], coarse: _Curves, result: Uncertainty | Solution) -> _Curves:
+    """The curves in order of `x`, and at more points between those of the data if the model allows.
+
+    A model that is convolved, or that holds a template, has values only at the data's own points.
+    """
+    x = coarse.x
+    finite = np.flatnonzero(np.isfinite(x))
+    order = finite[np.argsort(x[finite])]
+    places = np.unique(x[finite]).astype(float)
+    steps = np.linspace(0, 1, np.clip(_MOST_POINTS // len(places), 1, _MOST_DIVISIONS), endpoint=False)
+    between = places[:-1, None] + np.diff(places)[:, None] * steps
+    grid = np.union1d(between, np.linspace(places[0], places[-1], _EVEN_POINTS))
+    with contextlib.suppress(Exception):
+        fine = _evaluate(functions, grid, grid.shape, result)
+        at_data = fine.values[:, np.searchsorted(grid, x[order])]
+        allowed = _SAME * (np.nanmax(coarse.values) - np.nanmin(coarse.values))
+        if np.allclose(at_data, coarse.values[:, order], atol=allowed, equal_nan=True):
+            return fine
+    return _Curves(x=x[order], values=coarse.values[:, order], stderr=coarse.stderr[order])
 
 
 def _quantile(errors: Uncertainty, level: float) -> float:
@@ -297,30 +234,97 @@ def _quantile(errors: Uncertainty, level: float) -> float:
     return float(scipy.special.stdtrit(np.asarray(errors.dof), (1 + level) / 2))
 
 
-def _predicted(
-    data: _Data,
-    at_data: np.ndarray,
-    errors: Uncertainty,
-    level: float,
-    grid: np.ndarray,
-    curve: np.ndarray,
-    stderr: np.ndarray,
-) -> Sequence[np.ndarray]:
-    """Counts whose mean is uncertain are taken to be negative binomial."""
+def _prediction_band(
+    data: _Data, residuals: np.ndarray, errors: Uncertainty, level: float, curves: _Curves
+) -> tuple[np.ndarray, np.ndarray]:
+    """`curve +- t sqrt(stderr^2 + noise^2)`. Counts with an uncertain mean are taken as negative binomial."""
+    curve = curves.values[0]
     if data.counts:
         from scipy.stats import nbinom  # slow to import
 
         mean = np.maximum(curve, np.finfo(np.float32).tiny)
-        shape = np.clip((mean / np.maximum(stderr, 1e-6 * mean)) ** 2, 1e-6, None)
+        shape = np.clip((mean / np.maximum(curves.stderr, 1e-6 * mean)) ** 2, 1e-6, None)
         return nbinom.interval(level, shape, shape / (shape + mean))
     noise = float(errors._measured.spread.sigma)
     if errors._goodness.robust and errors._goodness.scaled:
         # Huber's scale is that of the clipped residuals. The median absolute one gives that of the noise.
-        residuals = data.residuals(at_data)[0][data.fitted]
-        noise = np.median(np.abs(residuals)) / scipy.special.ndtri(0.75)
-        noise *= np.sqrt(residuals.size / np.maximum(np.asarray(errors.dof), 1))
+        noise = np.median(np.abs(residuals[data.fitted])) / scipy.special.ndtri(0.75)
+        noise *= np.sqrt(data.fitted.sum() / np.maximum(np.asarray(errors.dof), 1))
     if data.sigma is not None:
-        order = np.argsort(x := np.asarray(data.x)[data.fitted])
-        noise = noise * np.interp(grid, x[order], data.sigma[data.fitted][order])
-    half = _quantile(errors, level) * np.hypot(stderr, noise)
+        x = data.x[data.fitted]
+        order = np.argsort(x)
+        noise = noise * np.interp(curves.x, x[order], data.sigma[data.fitted][order])
+    half = _quantile(errors, level) * np.hypot(curves.stderr, noise)
     return curve - half, curve + half
+
+
+# Drawing
+
+
+def _draw_curves(
+    model: CurveFunction,
+    components: Mapping[str, CurveFunction],
+    data: _Data,
+    result: Uncertainty | Solution,
+    prediction: bool,
+    level: float,
+    axes: Any,
+) -> "Figure":
+    functions = [model, *components.values()]
+    at_data = _evaluate(functions, data.x, data.x.shape, result)
+    residuals, residual_label = data.residuals(at_data.values[0])
+    curves = _refined(functions, at_data, result)
+    curve, *parts = curves.values
+
+    figure, (top, bottom) = panels(axes, 2, nrows=2, sharex=True, height_ratios=(3, 1), figsize=(6.4, 5))
+    top.errorbar(data.x[data.fitted], data.y[data.fitted], data.error_bars(), label="data", **_DOTS)
+    if _success(result):
+        (line,) = top.plot(curves.x, curve, zorder=3, label="fit")
+    else:
+        (line,) = top.plot(curves.x, curve, zorder=3, label="fit, not converged", color="C3", ls="--")
+    for name, part in zip(components, parts, strict=True):
+        top.plot(curves.x, part, "--", linewidth=1, label=name, zorder=3)
+
+    def shade(low: np.ndarray, high: np.ndarray, kind: str, alpha: float) -> None:
+        label = f"{100 * level:g}% {kind}"
+        top.fill_between(curves.x, low, high, alpha=alpha, label=label, color=line.get_color(), linewidth=0)
+
+    if isinstance(result, Uncertainty) and _success(result):
+        half = _quantile(result, level) * curves.stderr
+        shade(np.maximum(curve - half, 0 if data.counts else -np.inf), curve + half, "confidence", alpha=0.3)
+        if prediction:
+            shade(*_prediction_band(data, residuals, result, level, curves), "prediction", alpha=0.12)
+    if not data.fitted.all():
+        _draw_left_out(top, data)
+    top.legend()
+    bottom.axhline(0, color=line.get_color())
+    bottom.errorbar(data.x[data.fitted], residuals[data.fitted], **_DOTS)
+    bottom.set_ylabel(residual_label)
+    return figure
+
+
+def _draw_left_out(panel: "Axes", data: _Data) -> None:
+    """They may be wild, so they do not set the scale."""
+    view = panel.get_ylim()
+    seen = ~data.fitted & np.isfinite(data.y)
+    y = np.clip(data.y[seen], *view)
+    label = f"{np.sum(~data.fitted):,} left out"
+    panel.plot(data.x[seen], y, "x", color="C3", label=label, clip_on=False, in_layout=False)
+    panel.set_ylim(view)
+
+
+def _draw_images(model: CurveFunction, data: _Data, result: Uncertainty | Solution, axes: Any) -> "Figure":
+    (image,) = _evaluate([model], data.x, data.y.shape, result).values
+    residuals, residual_label = data.residuals(image)
+    residuals = np.where(data.fitted, residuals, np.nan)
+    y = np.where(data.fitted, data.y, np.nan)
+    scale = {"vmin": np.nanmin([y, image]), "vmax": np.nanmax([y, image])}
+    most = np.nanmax(np.abs(residuals))
+    figure, (left, middle, right) = panels(axes, 3, ncols=3, figsize=(11, 3.4))
+    left.imshow(y, origin="lower", **scale)
+    figure.colorbar(middle.imshow(image, origin="lower", **scale), ax=[left, middle])
+    figure.colorbar(right.imshow(residuals, origin="lower", cmap="RdBu_r", vmin=-most, vmax=most), ax=right)
+    left.set(title="data", facecolor="0.6")
+    middle.set(title="fit" if _success(result) else "fit, not converged", facecolor="0.6")
+    right.set(title=residual_label, facecolor="0.6")
+    return figure

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import optcompile as oc
-from optcompile.problem.counts import _signed_root
+from optcompile.problem.losses import _signed_root
 
 X = np.linspace(0, 3, 12)
 SIGMA = 0.1 + 0.05 * X

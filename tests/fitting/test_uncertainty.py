@@ -10,7 +10,8 @@ from matplotlib import pyplot
 
 import optcompile as oc
 import optcompile.plot
-from optcompile.fitting import chunks, curvature
+from optcompile.fitting import covariance as dense_covariance
+from optcompile.fitting import each_fit
 
 X = np.linspace(0, 3, 32)
 CURVES = 2 * X + 1 + np.random.default_rng(0).normal(0, 0.1, (300, X.size))
@@ -144,7 +145,7 @@ def test_numpy_and_the_compiled_linear_algebra_agree(case, monkeypatch):
     posed = AGREEING[case]()
     sol = oc.solve(posed, oc.GradientDescent(0.1), maxiters=0, compile="auto")
     on_host = oc.uncertainty(posed, sol)
-    monkeypatch.setattr(chunks, "_MOST_ON_HOST", 0)
+    monkeypatch.setattr(each_fit, "_MOST_ON_HOST", 0)
     compiled = oc.uncertainty(posed, sol)
     assert str(on_host).count("\n") == str(compiled).count("\n") and on_host.dof == compiled.dof
     for ours, theirs in zip(*map(jax.tree.leaves, (on_host, compiled)), strict=True):
@@ -155,9 +156,9 @@ def test_numpy_and_the_compiled_linear_algebra_agree(case, monkeypatch):
 
 
 def test_one_small_fit_compiles_no_linear_algebra(monkeypatch):
-    namespaces, singular_pairs = [], curvature.singular_pairs
+    namespaces, singular_pairs = [], dense_covariance.singular_pairs
     monkeypatch.setattr(
-        curvature, "singular_pairs", lambda x, xp: namespaces.append(xp) or singular_pairs(x, xp)
+        dense_covariance, "singular_pairs", lambda x, xp: namespaces.append(xp) or singular_pairs(x, xp)
     )
     fitted()
     assert namespaces == [np]

@@ -7,8 +7,9 @@ from collections.abc import Callable, Hashable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from optcompile.base.arrays import Leaves, PyTree, spec
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, spec
 from optcompile.base.context import precision, tracing, transforming
 from optcompile.batch.arguments import Batch
 from optcompile.batch.devices import DeviceGroup
@@ -34,23 +35,24 @@ def each_fit(
     """
     instance = batch.instance
     program = Compiled(instance, fn, [WHOLE + name for name in names], batch.mode)
-    if not _stacked(instance.model, u):
+    if not _has_rows(instance.model, u):
         return program(u, *args) if transforming() else jax.tree.map(np.array, program(u, *args))
     data = {at: stack for at, stack in batch.stacks.items() if at not in instance.inputs.places().u0}
     stacks, tree = jax.tree.flatten((list(data.values()), u, args))
 
     def one_fit(shared: tuple[Leaves, Inputs], rows: Leaves) -> PyTree:
-        own, u, args = jax.tree.unflatten(tree, rows)
-        return program.apply(shared[0], shared[1]._replace(u0=u).with_leaves(data, own), u, args)
+        consts, inputs = shared
+        own_data, u, args = jax.tree.unflatten(tree, rows)
+        return program.apply(consts, inputs._replace(u0=u).with_leaves(data, own_data), u, args)
 
     if transforming():
         with tracing():
             return jax.vmap(one_fit, (None, 0))(program.operands, stacks)
     # The data decide where it runs. The solution can follow them.
-    given = [x for x in jax.tree.leaves((data, program.operands)) if isinstance(x, jax.Array)]
+    given = [x for x in jax.tree.leaves((data, program.operands)) if isinstance(x, Array)]
     batch = dataclasses.replace(
         batch,
-        instance=instance.replace(on_device=any(isinstance(x, jax.Array) for x in u)),
+        instance=instance.replace(on_device=any(isinstance(x, Array) for x in u)),
         devices=batch.devices or Placement.of(given or u).devices,
     )
     rows = [spec(instance.arrays[at]) for at in data] + one_row(stacks[len(data) :])
@@ -60,51 +62,46 @@ def each_fit(
 
 
 def each_fit_in_stages(
-    first: functools.partial[PyTree],
-    second: Callable[..., PyTree],
+    derivatives: functools.partial[PyTree],
+    algebra: Callable[..., PyTree],
     names: Sequence[str],
     batch: Batch,
     u: Leaves,
-    *args: PyTree,
+    multipliers: AnyArray | None,
+    option: AnyArray,
 ) -> PyTree:
-    """As `each_fit`, for `second(xp, eps, first(objective, u), *args)`, where `xp` is an array namespace.
+    """As `each_fit`, for `algebra(xp, eps, derivatives(objective, u, multipliers), option)`.
 
-    For a single small fit, NumPy runs `second`, which would take most of the time to compile.
+    For a single small fit `xp` is NumPy, since the algebra would take most of the time to compile.
     """
     model = batch.instance.model
-    if not (transforming() or _stacked(model, u) or _entries(model) > _MOST_ON_HOST):
-        program = Compiled(batch.instance, first, [WHOLE + name for name in names], batch.mode)
+    # A black box has only differences. One errs by about its step, which is a few roundings of this size.
+    eps = model.eps**0.5 / 8 if model.blackboxes else model.eps
+    entries = model.size * (model.residual_count + model.size)  # of the Jacobian and the covariance
+    if entries <= _MOST_ON_HOST and not (transforming() or _has_rows(model, u)):
+        program = Compiled(batch.instance, derivatives, [WHOLE + name for name in names], batch.mode)
         if not program.placement.sharded:  # other processes may hold a part of its results
-            derivatives = jax.tree.map(np.asarray, program(u))
+            found = jax.tree.map(np.asarray, program(u, multipliers))
             with np.errstate(all="ignore"):
-                return jax.tree.map(np.array, second(np, _eps(model), derivatives, *args))
-    return each_fit(
-        functools.partial(_both_stages, first.func, first.args, second, _eps(model)), names, batch, u, *args
-    )
+                return jax.tree.map(np.array, algebra(np, eps, found, option))
+    # A partial is equal only to itself, so its parts go into the program's key.
+    both = functools.partial(_both_stages, derivatives.func, derivatives.args, algebra, eps)
+    return each_fit(both, names, batch, u, multipliers, option)
 
 
 def _both_stages(
-    first: Callable[..., PyTree],
+    derivatives: Callable[..., PyTree],
     settings: tuple[Hashable, ...],
-    second: Callable[..., PyTree],
+    algebra: Callable[..., PyTree],
     eps: float,
     objective: Objective,
     u: Leaves,
-    *args: PyTree,
+    multipliers: Array | None,
+    option: Array,
 ) -> PyTree:
-    return second(jnp, eps, first(*settings, objective, u), *args)
+    return algebra(jnp, eps, derivatives(*settings, objective, u, multipliers), option)
 
 
-def _eps(model: Model) -> float:
-    """The rounding of a derivative. A difference errs by about its step, which this makes a few of them."""
-    return model.eps**0.5 / 8 if model.blackboxes else model.eps
-
-
-def _stacked(model: Model, u: Leaves) -> bool:
+def _has_rows(model: Model, u: Leaves) -> bool:
     """Whether the unknowns have a leading axis of fits."""
     return u[0].ndim > model.u[0].ndim
-
-
-def _entries(model: Model) -> int:
-    """In one fit's Jacobian and covariance."""
-    return model.size * (model.residual_count + model.size)
