@@ -26,20 +26,20 @@ from optcompile.problem import instance_of
 from optcompile.problems import control, rosenbrock
 from optcompile.request import read_request
 from optcompile.xla.builder import Computation, trace
-from optcompile.xla.graphs import ONE_GRAPH
+from optcompile.xla.internals import ONE_GRAPH
 from optcompile.xla.placement import Placement
 from optcompile.xla.slices import Slices
 
 CARD = Placement(h100.DEVICE)
 FITS = 20_000
-MOST_KERNELS = 30  # in a trip of the lanes
+MOST_KERNELS = 30  # in a pass of the lanes
 
 Lowered = jax.stages.Lowered
 
 
 def lowered(computation: Computation) -> Lowered:
     with tracing():
-        return trace(dataclasses.replace(computation, placement=CARD))[0].lower()
+        return trace(dataclasses.replace(computation, placement=CARD)).lower()
 
 
 def alone(problem: oc.OptimizationProblem, solver: oc.Solver, **options: Any) -> Lowered:
@@ -112,25 +112,26 @@ CASES = {
 
 
 def measure(only: str) -> Report:
-    header = ["Program", "Type", "Kernels", "In a trip", "Copies", "Loops", "Driven by the host"]
+    header = ["Program", "Type", "Kernels", "In a pass", "Copies", "Loops", "Driven by the host"]
     report = Report(
         f"What XLA makes of each program for an {h100.DEVICE.device_kind}, on JAX {jax.__version__}, with "
-        "CUDA graphs on. A trip is one pass through the main loop, with any loop inside it counted once.",
+        "CUDA graphs on. A pass is through the main loop, with any loop inside it counted once.",
         [Table("Programs", header, [])],
     )
     for name, case in CASES.items():
         for dtype in (np.float32, np.float64) if only.lower() in name.lower() else ():
             with precision(dtype is np.float64), compiling_for(CARD.platform):
                 program = h100.compile_for_card(case.lower(dtype), ONE_GRAPH)
-            trip, what = max(loop.kernels for loop in program.loops), f"{name}, {dtype.__name__}"
-            counts = program.kernels, trip, program.copies, len(program.loops), program.host_driven
+            in_a_pass = max(loop.kernels for loop in program.loops)
+            what = f"{name}, {dtype.__name__}"
+            counts = program.kernels, in_a_pass, program.copies, len(program.loops), program.host_driven
             report.tables[0].rows.append([name, dtype.__name__, *map(str, counts)])
             report.targets.append(
                 Target(f"Loops the host drives: {what}", program.host_driven, "at most", case.host_driven)
             )
             if case.most_kernels:
                 report.targets.append(
-                    Target(f"Kernels in a trip: {what}", trip, "at most", case.most_kernels)
+                    Target(f"Kernels in a pass: {what}", in_a_pass, "at most", case.most_kernels)
                 )
     return report
 

@@ -84,7 +84,8 @@ def _labelled(solvers: Any) -> list[tuple[str, Solver]]:
 
 def _name(solver: Solver) -> str:
     """The printed form without the fields that have their defaults, or else just the class."""
-    name, text = type(solver).__name__, repr(solver)
+    name = type(solver).__name__
+    text = repr(solver)
     for field in solver._names:
         if hasattr(type(solver), field):
             usual = f"{field}={getattr(type(solver), field)!r}"
@@ -100,20 +101,19 @@ def _timed(name: str, problem: OptimizationProblem, solver: Solver, options: dic
         jax.block_until_ready(solution.u)
         return solution, time.perf_counter() - began
 
-    (solution, first), times = once(), list[float]()
+    solution, first = once()
+    times: list[float] = []
     while len(times) < _REPEATS and sum(times) < _REPEAT_SECONDS:
         times.append(once()[1])
     return ComparisonRow(name, solution, first, min(times))
 
 
 def _table(rows: list[ComparisonRow]) -> str:
-    lines = [("solver", "objective", "return code", "iterations", "first", "repeated")] + [
-        (
-            name, f"{float(solution.objective):.9g}", str(solution.retcode), f"{solution.stats.iterations:,}",
-            seconds(first), seconds(repeated),
-        )
-        for name, solution, first, repeated in rows
-    ]  # fmt: skip
+    lines = [("solver", "objective", "return code", "iterations", "first", "repeated")]
+    for name, solution, first, repeated in rows:
+        objective = f"{float(solution.objective):.9g}"
+        iterations = f"{solution.stats.iterations:,}"
+        lines.append((name, objective, str(solution.retcode), iterations, seconds(first), seconds(repeated)))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(
         "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(line, "<><>>>", widths, strict=True))

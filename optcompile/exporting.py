@@ -1,6 +1,6 @@
 """A whole solve as a `jax.export.Exported`, which runs wherever JAX does."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -19,23 +19,16 @@ from optcompile.xla.placement import lacking_precision
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
-def read_platforms(platforms: Any) -> list[str]:
-    found = (
-        list(platforms) if isinstance(platforms, Iterable) and not isinstance(platforms, str) else [platforms]
-    )
-    if not found or any(name not in _PLATFORMS for name in found):
-        raise ValueError(
-            f"platforms must list some of {', '.join(map(repr, _PLATFORMS))}, not {platforms!r:.60}."
-        )
-    return list(dict.fromkeys(found))
-
-
-def export(problem: OptimizationProblem, request: Request, platforms: list[str] | None) -> Any:
+def export(
+    problem: OptimizationProblem, request: Request, platforms: Sequence[str] | None
+) -> jax.export.Exported:
+    platforms = None if platforms is None else _read_platforms(platforms)
     request.options.refuse(
         (*HOST_OPTIONS, "history"), "in an export, which gives only the result; compile without it."
     )
     instance = instance_of(problem)
-    model, inputs = instance.model, instance.inputs
+    model = instance.model
+    inputs = instance.inputs
     if model.blackboxes:
         raise ValueError("A problem with a blackbox cannot be exported, since that calls back into Python.")
     plan = Plan.uninterrupted(model, request, "in an export")
@@ -52,9 +45,8 @@ def export(problem: OptimizationProblem, request: Request, platforms: list[str] 
         return jax.tree.map(leaves.__getitem__, places)
 
     def optcompile_solve(u0: PyTree, p: PyTree) -> dict[str, PyTree]:
-        operands = jax.tree.map(
-            _constant, plan.operands(inputs._replace(u0=[], data=inputs.data._replace(p=[])))
-        )
+        built_in = inputs._replace(u0=[], data=inputs.data._replace(p=[]))
+        operands = jax.tree.map(_constant, plan.operands(built_in))
         data = operands.inputs.data._replace(p=in_order(p_places, p))
         if data.masks and not model.feeds:  # the gaps in a curve's data decide them
             remade = problem.remake(p=model.p.fill(data.p))
@@ -72,7 +64,17 @@ def export(problem: OptimizationProblem, request: Request, platforms: list[str] 
         return jax.export.export(jax.jit(optcompile_solve), platforms=platforms)(*jax.tree.map(spec, args))
 
 
-def _constant(leaf: AnyArray) -> AnyArray:
+def _read_platforms(platforms: Any) -> list[str]:
+    is_list = isinstance(platforms, Iterable) and not isinstance(platforms, str)
+    found = list(platforms) if is_list else [platforms]
+    if not found or any(name not in _PLATFORMS for name in found):
+        raise ValueError(
+            f"platforms must list some of {', '.join(map(repr, _PLATFORMS))}, not {platforms!r:.60}."
+        )
+    return list(dict.fromkeys(found))
+
+
+def _constant(leaf: AnyArray) -> jax.Array:
     """A value that belongs to no device."""
     return leaf if is_key(leaf) else jax.numpy.asarray(np.asarray(leaf))
 

@@ -1,7 +1,6 @@
 """`compile`: a solve that is compiled now, and can be inspected."""
 
 import dataclasses
-import typing
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,11 +13,9 @@ from optcompile.base.modes import ALWAYS, NEVER, read_mode
 from optcompile.core import Solver
 from optcompile.core.printing import seconds, size_in_bytes
 from optcompile.core.solution import Solution
-from optcompile.host.launcher import Launcher
 from optcompile.problem import OptimizationProblem, instance_of
 from optcompile.request import read_request
-from optcompile.solving import solve
-from optcompile.xla.binding import Binding
+from optcompile.solving import PreparedSolve, solve
 from optcompile.xla.builder import trace
 from optcompile.xla.slices import Slices
 
@@ -59,14 +56,16 @@ class Program:
     """A compiled solve. `compile` makes one."""
 
     def __init__(self, problem: OptimizationProblem, solver: Solver | None, options: dict[str, Any]) -> None:
-        self._problem, self._instance, self._given = problem, instance_of(problem), options
+        self._problem = problem
+        self._instance = instance_of(problem)
+        self._given = options
         self._request = read_request(self._instance, solver, options)
         self._request.require_compiled("for compile")
         if transforming():
             raise ValueError("compile cannot run under a JAX transformation; call solve there.")
-        self._launcher = Launcher(self._instance, self._request)
-        self._binding = typing.cast(Binding, self._launcher.binding)
-        self._binding.take_compile_time()  # no solve is to report it
+        self._prepared = PreparedSolve(self._instance, self._request)
+        self._loop = self._prepared.loop
+        self._loop.take_compile_time()  # no solve is to report it
 
     def __call__(self, u0: Any = None, p: Any = None, **changes: Any) -> Solution:
         """Solve, with another `u0`, `p` or any other argument of `problem.remake`."""
@@ -74,39 +73,41 @@ class Program:
         problem = self._problem.remake(**changes) if changes else self._problem
         if transforming():
             return solve(problem, self._request.solver, **self._given)
-        instance, own, launcher = instance_of(problem, False), self._instance, self._launcher
-        if instance.model is not own.model or instance.layout != own.layout:
-            launcher = Launcher(
-                instance, read_request(instance, self._request.solver, self._given), self._binding
-            )
-        return launcher.solve(problem, instance)
+        instance = instance_of(problem, False)
+        if instance.model is self._instance.model and instance.layout == self._instance.layout:
+            return self._prepared.solve(problem, instance)
+        request = read_request(instance, self._request.solver, self._given)
+        return PreparedSolve(instance, request, self._loop).solve(problem, instance)
 
     def report(self) -> ProgramReport:
         """Compile time and memory."""
-        loop, start, place = self._binding.loop, self._binding.start, self._binding.placement
-        memory, state, specs = loop.compiled.memory_analysis(), loop.layout.state, loop.state_specs()
+        executable = self._loop.slice
+        start = self._loop.parts.get("start")
+        place = self._loop.placement
+        assert isinstance(executable.compiled, jax.stages.Compiled)
+        memory: Any = executable.compiled.memory_analysis()
+        state = executable.layout.state
+        specs = executable.state_specs()
         shards = [
             specs[at].update(shape=specs[at].sharding.shard_shape(specs[at].shape)) for at in state.loose
         ]
-        scratch = sum(map(nbytes, loop.layout.scratch))
+        scratch = sum(map(nbytes, executable.layout.scratch))
         return ProgramReport(
             solver=type(self._request.solver).__name__,
             device=f"{place.where.size} {place.platform} devices" if place.sharded else str(place.where),
-            compile_seconds=loop.compile_seconds + (start.compile_seconds if start else 0),
+            compile_seconds=executable.compile_seconds + (start.compile_seconds if start else 0),
             state_bytes=state.size * state.word.itemsize + sum(map(nbytes, shards)),
             donated_bytes=memory.alias_size_in_bytes - scratch,
             temp_bytes=memory.temp_size_in_bytes + scratch,
-            one_kernel=loop.one_kernel,
+            one_kernel=executable.one_kernel,
         )
 
     def as_text(self) -> str:
         """The loop's StableHLO."""
-        place = self._binding.placement
+        place = self._loop.placement
         with precision(self._instance.model.x64), tracing(), compiling_for(place.platform, place.sharded):
-            slices = Slices(self._instance, self._request)
-            kernel, _, tune = trace(slices.slice(self._binding.start))
-            tune(kernel)
-            return kernel.lower().as_text()
+            computation = Slices(self._instance, self._request).slice(self._loop.parts.get("start"))
+            return trace(computation).lower().as_text()
 
     def export(self, platforms: Sequence[str] | None = None) -> jax.export.Exported:
         """The whole solve, to be saved with `serialize()` and run where only JAX is installed.
@@ -120,7 +121,6 @@ class Program:
             platforms: Any of `"cpu"`, `"cuda"`, `"rocm"` and `"tpu"`, present here or not. By default that of
                 JAX's default backend.
         """
-        platforms = None if platforms is None else exporting.read_platforms(platforms)
         return exporting.export(self._problem, self._request, platforms)
 
     def __repr__(self) -> str:

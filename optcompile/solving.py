@@ -1,23 +1,39 @@
-"""`solve`."""
+"""`solve`, and the way from a checked request to its solution."""
 
+import functools
+import time
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from optcompile.base.context import transforming
 from optcompile.base.modes import default_mode
-from optcompile.core import Solver
+from optcompile.core import ReturnCode, Solver
 from optcompile.core.fields import is_constant
-from optcompile.core.solution import Solution
-from optcompile.host.launcher import Launcher
+from optcompile.core.host_method import HostMethod
+from optcompile.core.options import HOST_OPTIONS
+from optcompile.core.plan import Request
+from optcompile.core.solution import Solution, Statics
+from optcompile.host.checkpoints import Checkpointing
+from optcompile.host.driver import Driver
+from optcompile.host.hosted import HostLoop
+from optcompile.host.session import FIRST_SLICE, ReportReader, Session, check_start
+from optcompile.host.streaming import Streaming
 from optcompile.implicit.inline import solve_inline
-from optcompile.problem import Model, OptimizationProblem, instance_of
+from optcompile.problem import Instance, Model, OptimizationProblem, Stream, instance_of
 from optcompile.request import read_request
 from optcompile.xla.cache import ambient
+from optcompile.xla.executable import Arguments
+from optcompile.xla.slices import START, CompiledLoop, Controls, Pace, compiled_loop
 
-_REMEMBERED = 16  # requests for each model
-# A model's launchers, by solver and options, which its remakes with new data share. They go when it goes.
-_launchers: weakref.WeakKeyDictionary[Model, dict[Hashable, Launcher]] = weakref.WeakKeyDictionary()
+_Solve = Callable[[OptimizationProblem, Instance], Solution]
+
+# Checking a request takes longer than a small solve. So each model keeps those that have passed, ready to
+# run, for its remakes with new data. They go when it goes.
+_prepared: weakref.WeakKeyDictionary[Model, dict[Hashable, _Solve]] = weakref.WeakKeyDictionary()
+_MOST_PREPARED = 16  # for each model
+
+_INITIAL_FAILURE = ReturnCode.InitialFailure.value
 
 
 def solve(problem: OptimizationProblem, solver: Solver | None = None, **options: Any) -> Solution:
@@ -58,19 +74,118 @@ def solve(problem: OptimizationProblem, solver: Solver | None = None, **options:
         >>> oc.solve(problem, oc.LBFGS()).u.round(6)
         array([1., 2.])
     """
-    instance = instance_of(problem, transformed := transforming())
+    transformed = transforming()
+    instance = instance_of(problem, transformed)
     if transformed:
         return solve_inline(instance, read_request(instance, solver, options))
     key = solver, instance.layout, ambient(), default_mode(), *options.items(), *map(type, options.values())
     try:
-        launcher = _launchers[instance.model][key]
+        run = _prepared[instance.model][key]
     except (KeyError, TypeError):  # or an array as an option, or a mistake that the checks will name
-        launcher = None
-    if launcher is None:
-        launcher = Launcher(instance, read_request(instance, solver, options))
+        run = None
+    if run is None:
+        run = _prepare(instance, read_request(instance, solver, options))
         if is_constant((solver, *options.values())) and not instance.model.streamed:
-            known = _launchers.setdefault(instance.model, {})
-            if len(known) >= _REMEMBERED:
+            known = _prepared.setdefault(instance.model, {})
+            if len(known) >= _MOST_PREPARED:
                 known.clear()
-            known[key] = launcher
-    return launcher.solve(problem, instance)
+            known[key] = run
+    return run(problem, instance)
+
+
+def _prepare(instance: Instance, request: Request) -> _Solve:
+    if isinstance(request.method, HostMethod):
+        return functools.partial(_solve_on_host, request)
+    return PreparedSolve(instance, request).solve
+
+
+def _solve_on_host(request: Request, _: OptimizationProblem, instance: Instance) -> Solution:
+    check_start(instance)
+    return Driver(HostLoop(instance, request), request.options).solve()
+
+
+def driver_for(session: Session, problem: OptimizationProblem) -> Driver:
+    """With the hooks that feed a stream and keep checkpoints."""
+    streams = [Streaming(session, problem, x) for x in session.instance.sources if isinstance(x, Stream)]
+    saving = [] if session.options.checkpoint is None else [Checkpointing(session, *streams)]
+    return Driver(session, session.options, first=streams, last=saving)
+
+
+class PreparedSolve:
+    """A request with its compiled loop, for instances that differ only in values. It holds none of them."""
+
+    def __init__(self, instance: Instance, request: Request, loop: CompiledLoop | None = None) -> None:
+        check_start(instance)
+        options = request.options
+        self.loop = loop if loop and loop.fits(instance) else compiled_loop(instance, request)
+        self._request = request
+        self._statics = Statics.of(instance.model, request)
+        self._limit = request.limit(instance.model)
+        self._needs_driver = bool(options.history or options.asked(HOST_OPTIONS) or instance.model.streamed)
+        self._first_slice: _FirstSlice | None = None
+
+    def solve(self, problem: OptimizationProblem, instance: Instance) -> Solution:
+        """A session and its driver take longer than a small solve, so the first slice may run alone."""
+        check_start(instance)
+        loop = self.loop
+        executable = loop.slice
+        pace = executable.pace
+        is_simple = loop.starts_in_slice and not (self._needs_driver or loop.variable_cost)
+        if not is_simple or pace is None or loop.compile_time or executable.interpreted:
+            return driver_for(self._session(instance), problem).solve()
+
+        began = time.perf_counter()
+        first = self._first_slice
+        if first is None or first.pace is not pace or first.loop is not loop:
+            first = self._first_slice = _FirstSlice(loop, pace, self._limit)
+        arguments = first.arguments(instance)
+        try:
+            state, outputs = executable.run(executable.blank_state(), arguments)
+            code = outputs.integer(executable.layout.places.report.retcode)
+        except KeyboardInterrupt as interrupt:  # only a moment's work is lost
+            driver = driver_for(self._session(instance), problem)
+            driver.run_slices(until=0)
+            driver.hand_over(interrupt)
+            raise
+        # A negative code is a pause, and a failure at the start gets its diagnosis from the session.
+        if code > 0 and code != _INITIAL_FAILURE and not outputs.layout.borrowed:
+            executable.spare[:] = [state]
+            costs = time.perf_counter() - began, 0.0, True
+            return Solution.deferred(
+                self._statics, ReportReader(loop, instance.model.trees, outputs, code, costs)
+            )
+
+        session = self._session(instance)
+        if session.loop is loop:
+            session.adopt(state, outputs, first.controls, began)
+        return driver_for(session, problem).solve()
+
+    def _session(self, instance: Instance) -> Session:
+        if not self.loop.fits(instance):  # its sparsity pattern has grown
+            self.loop = compiled_loop(instance, self._request)
+        return Session(instance, self._request, self.loop)
+
+
+class _FirstSlice:
+    """The arguments of a first slice that runs alone, for as long as the loop's pace stays the same."""
+
+    def __init__(self, loop: CompiledLoop, pace: Pace, limit: int) -> None:
+        self.loop = loop
+        self.pace = pace
+        pause = min(pace.iterations_in(FIRST_SLICE), limit)
+        self.controls = Controls(entry=START, pause=pause, limit=limit, work=pace.work_in(FIRST_SLICE))
+        self._executable = loop.slice
+        self._settings = loop.slice.controlled(loop.settings, self.controls)
+        # The last instance, weakly, and its arguments. They are one attribute, since threads may share it.
+        self._last: tuple[Callable[[], Instance | None], Arguments | None] = lambda: None, None
+
+    def arguments(self, instance: Instance) -> Arguments:
+        """Small ones that have come twice stay on the device, where a call takes them faster."""
+        last, kept = self._last
+        again = last() is instance
+        if again and kept is not None:
+            return kept
+        arguments = self._executable.prepare(self.loop.arrays(instance), self._settings)
+        kept = self._executable.placed(arguments) if again and not arguments.loose else None
+        self._last = weakref.ref(instance), kept
+        return arguments

@@ -1,7 +1,6 @@
 """`init`: a solve that the user steps."""
 
 import time
-import typing
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,13 +11,13 @@ from optcompile.base.checks import check_count
 from optcompile.base.context import transforming
 from optcompile.core import ReturnCode, Solver
 from optcompile.core.solution import Solution
-from optcompile.host.launcher import Launcher
-from optcompile.host.session import Session
+from optcompile.host.session import Session, check_start
 from optcompile.problem import OptimizationProblem, instance_of
 from optcompile.request import read_request
-from optcompile.xla.binding import Binding
+from optcompile.solving import driver_for
 from optcompile.xla.cache import Cache
 from optcompile.xla.detection import request_for
+from optcompile.xla.slices import CompiledLoop, compiled_loop
 
 _LIMITS = (ReturnCode.MaxIters, ReturnCode.MaxTime)  # new data do not lift them
 
@@ -36,12 +35,14 @@ class Run:
             checked = checked._replace(maxiters=UNLIMITED)
         if checked.progress == "auto":  # the user's own loop would break up a bar
             checked = checked._replace(progress=False)
-        self._driver = Launcher(instance, request._replace(options=checked)).driver(problem, instance)
-        self._session = typing.cast(Session, self._driver.job)
+        request = request._replace(options=checked)
+        check_start(instance)
+        self._session = Session(instance, request, compiled_loop(instance, request))
+        self._driver = driver_for(self._session, problem)
         self._learns = request.method.traits.stochastic  # and so takes each new `p` for a batch
         self._problem = problem
-        self._by_shapes = Cache[tuple[OptimizationProblem, Binding]](16)  # spares a trace if they recur
-        self._by_shapes.put(_shapes(problem.p), (problem, self._session.binding))
+        self._by_shapes = Cache[tuple[OptimizationProblem, CompiledLoop]](16)  # spares a trace if they recur
+        self._by_shapes.put(_shapes(problem.p), (problem, self._session.loop))
         self._code: int = ReturnCode.Default
         self._idle_since = time.perf_counter()
         self._advance(self._session.iteration)
@@ -82,8 +83,7 @@ class Run:
         return self._session.solution(self._code)
 
     def __repr__(self) -> str:
-        solver, iteration = self._session.name, self._session.iteration
-        return f"Run({solver}, iteration {iteration:,}, {ReturnCode(self._code)})"
+        return f"Run({self._session.name}, iteration {self._session.iteration:,}, {ReturnCode(self._code)})"
 
     def _skip_idle_time(self) -> None:
         now = time.perf_counter()
@@ -104,14 +104,16 @@ class Run:
             self._idle_since = time.perf_counter()
 
     def _take(self, p: PyTree) -> None:
-        session, shapes = self._session, _shapes(p)
+        session = self._session
+        shapes = _shapes(p)
         if session.options.checkpoint is not None:
             raise ValueError(
                 "p cannot change in a run with a checkpoint, which is tied to its data; use Stream."
             )
-        problem, binding = self._by_shapes.get(shapes) or (self._problem, session.pending)
+        problem, loop = self._by_shapes.get(shapes) or (self._problem, session.next_loop)
         problem = problem.remake(p=p)
-        instance, old = instance_of(problem), session.instance.model
+        instance = instance_of(problem)
+        old = session.instance.model
         if old.streamed or instance.model.streamed:
             raise ValueError(
                 "p cannot change to or from a Stream; give the Stream to init, or step batch by batch."
@@ -121,12 +123,13 @@ class Run:
                 "p must hold Minibatches either in both init and step, or in neither. To pass batches "
                 "yourself, build the problem with one batch as p."
             )
-        request_for(instance, session.solver, session.options)  # which may refuse the new data
-        instance, binding, arguments = session.prepare(instance, binding)
-        self._problem, _ = self._by_shapes.put(shapes, (problem, binding))
+        request_for(instance, session.request.solver, session.options)  # which may refuse the new data
+        bound = session.bind(instance, loop)
+        self._problem = problem
+        self._by_shapes.put(shapes, (problem, bound.loop))
         # Where the objective changes anyway, each iteration starts by evaluating it.
         settled = not instance.model.changing or session.code or session.request.method.traits.sees_whole_data
-        session.rebind(instance, binding, arguments, refresh=bool(settled))
+        session.switch_to(bound, refresh=bool(settled))
 
 
 def _shapes(p: PyTree) -> Hashable:

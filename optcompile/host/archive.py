@@ -23,8 +23,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
 from optcompile.base.arrays import AnyArray
+from optcompile.host._for_migration import indexed
 from optcompile.xla.placement import Placement
 
 FORMAT = 2  # raise it whenever an earlier release would misread what this one writes
@@ -32,8 +34,8 @@ FORMAT = 2  # raise it whenever an earlier release would misread what this one w
 _KEPT = 2  # checkpoints, so that one is left if the disk damages the newest
 _NAME = re.compile(r"optcompile-\d{10}")
 _PARTIAL = ".partial"
-_MANIFEST, _ARRAYS = "manifest.json", "arrays"
-_INDEX = "manifest.ocdbt"  # among the arrays: Orbax's list of what all processes wrote
+_MANIFEST = "manifest.json"
+_ARRAYS = "arrays"
 _PLAIN_PATH = re.compile(r"([\w /:-]|\.[a-zA-Z0-9])*")  # TensorStore keeps `.__lock` for itself
 
 
@@ -61,7 +63,8 @@ def _plainly_named(folder: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def _without_noise() -> Iterator[None]:
     """Orbax logs an error that it also raises. Then each transfer that was under way prints a traceback."""
-    logger, hook = logging.getLogger("absl"), sys.unraisablehook
+    logger = logging.getLogger("absl")
+    hook = sys.unraisablehook
 
     def is_news(record: logging.LogRecord) -> bool:
         return record.levelno < logging.ERROR
@@ -96,10 +99,12 @@ class Archive:
     """With a problem that is sharded over several processes, all call it alike and share the folder."""
 
     def __init__(self, folder: str | os.PathLike[str], placement: Placement) -> None:
-        self.folder, self.placement = Path(folder).expanduser().absolute(), placement
+        self.folder = Path(folder).expanduser().absolute()
+        self.placement = placement
         if not os.fspath(folder) or (self.folder.exists() and not self.folder.is_dir()):
             raise ValueError(f"checkpoint must be a folder, and {os.fspath(folder)!r} is not; name another.")
-        orbax, processes = _orbax(), {x.process_index for x in placement.devices}
+        orbax = _orbax()
+        processes = {x.process_index for x in placement.devices}
         if 0 not in processes:
             raise ValueError(
                 f"checkpoint cannot be honoured on process {jax.process_index()} alone, since Orbax writes "
@@ -139,7 +144,7 @@ class Archive:
                 raise _damaged(path, f"{name} is missing or has changed")
         return manifest
 
-    def read(self, path: Path, names: list[str], shardings: Mapping[str, Any]) -> dict[str, AnyArray]:
+    def read(self, path: Path, names: list[str], shardings: Mapping[str, Sharding]) -> dict[str, AnyArray]:
         """All the arrays of a checkpoint, on the host unless they are given a sharding."""
         orbax = _orbax()
         how = {
@@ -148,11 +153,11 @@ class Archive:
             else orbax.RestoreArgs(restore_type=np.ndarray)
             for name in names
         }
-        with _without_noise(), _plainly_named(path / _ARRAYS) as arrays, contextlib.ExitStack() as stack:
-            if not (arrays / _INDEX).exists():  # as earlier releases left it, in a folder such as `run[1]`
-                scratch = stack.enter_context(tempfile.TemporaryDirectory())
-                arrays = shutil.copytree(arrays, Path(scratch, _ARRAYS))
-                self.checkpointer.handler.finalize(arrays)
+        with (
+            _without_noise(),
+            _plainly_named(path / _ARRAYS) as folder,
+            indexed(folder, self.checkpointer.handler.finalize) as arrays,
+        ):
             return self.checkpointer.restore(arrays, restore_args=how)
 
     def write(self, iteration: int, arrays: Mapping[str, AnyArray], manifest: Mapping[str, Any]) -> None:

@@ -4,10 +4,10 @@ import contextlib
 import itertools
 import linecache
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from optcompile.base.arrays import AnyArray, Leaves, PyTree, is_inexact, leaf_names
 from optcompile.base.context import precision, tracing
@@ -16,6 +16,7 @@ from optcompile.interpreter.origins import find_origin
 from optcompile.problem import Instance, Model
 from optcompile.problem import tracing as user_tracing
 from optcompile.problem.tracing import Function, users_own
+from optcompile.xla.internals import stack_of
 
 _MOST_WORK = 200_000  # operations in one evaluation; following them takes a few seconds
 
@@ -100,19 +101,20 @@ def _source(node: Node, model: Model) -> str:
     black_box = bool(model.blackboxes) and name in ("pure_callback", "bitcast_convert_type")  # its unpacking
     operation = "a black box" if black_box else _OPERATIONS.get(name, f"`{name}`")
     for equation in reversed((*node.callers, node.equation)):
-        if frame := _users_frame(equation):
+        line = _users_line(equation)
+        if line is not None:
             if equation.primitive.name == "jit":
                 operation = f"`{equation.params['name'].lstrip('_')}`"
-            code = linecache.getline(frame.file_name, frame.line_num).strip()
-            return f"{operation} at {frame.file_name}, line {frame.line_num}" + (
-                f": `{code}`" if code else ""
-            )
+            return f"{operation} at {line}"
     return operation if black_box else ""
 
 
-def _users_frame(equation: Any) -> Any:
-    """The innermost one of the user's own code, within our call of it; or None."""
-    stack = equation.source_info.traceback
-    frames = stack.frames if stack else ()
-    within = itertools.takewhile(lambda frame: frame.file_name != user_tracing.__file__, frames)
-    return users_own(list(within)[::-1], lambda frame: frame.file_name)
+def _users_line(equation: JaxprEqn) -> str | None:
+    """The place and text of the innermost line of the user's own code, within our call of it."""
+    within = itertools.takewhile(lambda frame: frame.file_name != user_tracing.__file__, stack_of(equation))
+    frame = users_own(list(within)[::-1], lambda frame: frame.file_name)
+    if not frame:
+        return None
+    place = f"{frame.file_name}, line {frame.line_num}"
+    code = linecache.getline(frame.file_name, frame.line_num).strip()
+    return f"{place}: `{code}`" if code else place

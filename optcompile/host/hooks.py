@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -11,7 +11,9 @@ import numpy as np
 from optcompile.base.arrays import UNLIMITED, AnyArray, PyTree
 from optcompile.core import ReturnCode
 from optcompile.core.solution import Solution
-from optcompile.host.job import Job
+
+if TYPE_CHECKING:
+    from optcompile.host.driver import Job
 
 PROGRESS_DELAY = 2.0  # seconds before `progress="auto"` shows a bar
 
@@ -19,21 +21,21 @@ PROGRESS_DELAY = 2.0  # seconds before `progress="auto"` shows a bar
 class Hook:
     """Something to do between slices."""
 
-    def next_pause(self, job: Job) -> int:
+    def next_pause(self, job: "Job") -> int:
         """Prepare for a slice, and give the latest iteration at which it may pause."""
         return UNLIMITED
 
-    def meanwhile(self, job: Job) -> None:
+    def meanwhile(self, job: "Job") -> None:
         """Work while the device runs a slice. Whatever goes wrong must wait for `attend` or `next_pause`."""
 
-    def attend(self, job: Job) -> ReturnCode | None:
+    def attend(self, job: "Job") -> ReturnCode | None:
         """Act after a slice. A code halts the solve."""
         return None
 
-    def rest(self, job: Job) -> None:
+    def rest(self, job: "Job") -> None:
         """The solve has stopped, for whatever reason. One that the user steps may yet go on."""
 
-    def close(self, job: Job) -> None:
+    def close(self, job: "Job") -> None:
         """The solve is over."""
         self.rest(job)
 
@@ -77,7 +79,7 @@ class CallbackInfo:
         return self._solution.state
 
 
-def halts(answer: Any) -> bool:
+def _halts(answer: object) -> bool:
     """Whether a callback's answer is True. Any other value, such as a count from `write`, is not."""
     return (
         isinstance(answer, bool | np.bool_ | np.ndarray | jax.Array)
@@ -86,25 +88,26 @@ def halts(answer: Any) -> bool:
     )
 
 
-def visible() -> bool:
+def _visible() -> bool:
     """Whether someone can see a progress bar: on a terminal, or in a notebook."""
     return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
 
 
 class Callback(Hook):
     def __init__(self, callback: Callable[[CallbackInfo], Any], every: int) -> None:
-        self.callback, self.every = callback, every
+        self.callback = callback
+        self.every = every
         self.before = 0  # the iteration at which the slice began
 
-    def next_pause(self, job: Job) -> int:
+    def next_pause(self, job: "Job") -> int:
         self.before = job.iteration
         return (job.iteration // self.every + 1) * self.every
 
-    def attend(self, job: Job) -> ReturnCode | None:
+    def attend(self, job: "Job") -> ReturnCode | None:
         if job.iteration == self.before or job.iteration % self.every:
             return None
         info = CallbackInfo(job.iteration, job.epoch, job.snapshot())
-        return ReturnCode.Terminated if halts(self.callback(info)) else None
+        return ReturnCode.Terminated if _halts(self.callback(info)) else None
 
 
 class Progress(Hook):
@@ -113,20 +116,21 @@ class Progress(Hook):
     def __init__(self, always: bool) -> None:
         self.always = always
 
-    def attend(self, job: Job) -> None:
+    def attend(self, job: "Job") -> None:
         if self.bar is None:
-            if not self.always and (job.code or job.seconds < PROGRESS_DELAY or not visible()):
+            if not self.always and (job.code or job.seconds < PROGRESS_DELAY or not _visible()):
                 return
             from tqdm.auto import tqdm  # slow to import, and seldom needed
 
             self.bar = tqdm(
                 desc=job.name, total=job.total, initial=job.iteration, unit=job.unit, dynamic_ncols=True
             )
-        if (objective := job.objective) is not None:
+        objective = job.objective
+        if objective is not None:
             self.bar.set_postfix_str(f"objective={objective:.6g}", refresh=False)
         self.bar.update(job.iteration - self.bar.n)
 
-    def rest(self, job: Job) -> None:
+    def rest(self, job: "Job") -> None:
         if self.bar is not None:
             self.bar.close()
             self.bar = None

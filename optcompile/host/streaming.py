@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import time
 import zlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,18 +13,18 @@ import numpy as np
 from optcompile.base.arrays import Leaves, PyTree
 from optcompile.base.ordering import order_like
 from optcompile.core import ReturnCode
+from optcompile.host.driver import Job, allowing_interrupts
 from optcompile.host.hooks import Hook
-from optcompile.host.interrupts import allowing_interrupts
-from optcompile.host.job import Job
-from optcompile.host.session import Session
+from optcompile.host.session import BoundLoop, Session
 from optcompile.problem import Instance, OptimizationProblem, Stream, instance_of
 from optcompile.problem.data import CANNOT_RESTART, StreamReader, block_length, read_batch
-from optcompile.xla.binding import Binding
 from optcompile.xla.cache import Cache
-from optcompile.xla.executable import Arguments
+from optcompile.xla.slices import CompiledLoop
 
 _PATIENCE = 0.2  # seconds of reading, after which a block goes as it is, so that callbacks and maxtime act
 _END = object()
+
+Form = tuple[Any, ...]  # a batch's structure, then the shape and type of each leaf
 
 
 @dataclasses.dataclass
@@ -33,9 +33,9 @@ class Block:
 
     start: int  # the iteration that takes the first
     digests: list[int]  # of the stream's first pass: before this block, then after each batch
-    form: Hashable = None  # the structure, shapes and types of each
+    form: Form = ()
     batches: list[Leaves] = dataclasses.field(default_factory=list)
-    fed: tuple[Instance, Binding, Arguments] | None = None
+    bound: BoundLoop | None = None  # once the batches are packed
 
     @property
     def stop(self) -> int:
@@ -46,8 +46,12 @@ class Reader:
     """The batches of all of a solve's epochs, in order."""
 
     def __init__(self, stream: StreamReader, epochs: int | None, digesting: bool) -> None:
-        self.stream, self.epochs, self.digesting = stream, epochs, digesting
-        self.count = self.passes = self.digest = 0
+        self.stream = stream
+        self.epochs = epochs
+        self.digesting = digesting
+        self.count = 0
+        self.passes = 0
+        self.digest = 0
         self.ends: collections.deque[int] = collections.deque()  # the counts at which passes ended
         self.source = self._all()
 
@@ -68,9 +72,10 @@ class Reader:
             if not self.stream.restarts:
                 return
 
-    def read(self) -> tuple[Hashable, Leaves] | None:
+    def read(self) -> tuple[Form, Leaves] | None:
         """The form and the arrays of the next batch, if there is one."""
-        if (batch := next(self.source, _END)) is _END:
+        batch = next(self.source, _END)
+        if batch is _END:
             return None
         leaves, tree = jax.tree.flatten(batch)
         if all(type(x) is np.ndarray and x.dtype.kind in "biufc" and x.dtype.isnative for x in leaves):
@@ -85,7 +90,9 @@ class Reader:
     def skip_to(self, count: int) -> None:
         """Replay the iterable, which alone knows what order it would have had by then."""
         while self.count < count:
-            if (next(self.source, _END) is _END) if self.passes else self.read() is None:
+            # Only the first pass enters the digest, so later batches need not be read.
+            ended = next(self.source, _END) is _END if self.passes else self.read() is None
+            if ended:
                 return
 
 
@@ -93,15 +100,17 @@ class Streaming(Hook):
     """Holds two blocks at most: the one in use, and the next."""
 
     def __init__(self, session: Session, problem: OptimizationProblem, source: Stream) -> None:
-        self.session, self.problem, self.source = session, problem, source
+        self.session = session
+        self.problem = problem
+        self.source = source
         self.stream = StreamReader.of(source)
         self.reader = Reader(self.stream, session.options.epochs, session.options.checkpoint is not None)
         self.index = session.instance.sources.index(source)
-        self.usual = session.instance, session.binding
-        self.forms: Cache[tuple[Instance, Binding]] = Cache(16)  # the loop for batches of each form
+        self.usual = session.instance, session.loop
+        self.forms: Cache[tuple[Instance, CompiledLoop]] = Cache(16)  # the loop for batches of each form
         self.block = Block(0, [0])
         self.next: Block | None = None
-        self.odd: tuple[Hashable, Leaves] | None = None  # a batch that was read but fits no block yet
+        self.waiting: tuple[Form, Leaves] | None = None  # a batch that was read but fits no block yet
         self.ended = False
         self.failure: Exception | None = None  # raised once the batches before it are used
         self.interrupt: BaseException | None = None
@@ -123,9 +132,10 @@ class Streaming(Hook):
 
     def next_pause(self, job: Job) -> int:
         if job.iteration >= self.block.stop:
-            block, self.next = self.next or self._read(self.session.limit), None
+            block = self.next or self._read(self.session.limit)
+            self.next = None
             if block.batches:
-                self.session.rebind(*block.fed or self._feed(block))
+                self.session.switch_to(block.bound or self._bind(block))
                 self.block = block
             elif self.failure is not None:
                 raise self.failure
@@ -138,7 +148,7 @@ class Streaming(Hook):
             with allowing_interrupts():
                 self.next = block = self._read(self.session.limit)
                 if block.batches and self.forms.get(block.form):  # another would compile, perhaps in vain
-                    block.fed = self._feed(block)
+                    block.bound = self._bind(block)
         except BaseException as error:
             self.interrupt = error
 
@@ -148,60 +158,66 @@ class Streaming(Hook):
             ends.popleft()
             self.session.passes += 1
         if self.interrupt is not None:
-            interrupt, self.interrupt = self.interrupt, None
+            interrupt = self.interrupt
+            self.interrupt = None
             raise interrupt
         return ReturnCode.MaxIters if self.ended and job.iteration >= self.reader.count else None
 
     def close(self, job: Job) -> None:
         unused = [(self.block.form, x) for x in self.block.batches[job.iteration - self.block.start :]]
         unused += [(self.next.form, x) for x in self.next.batches] if self.next else []
-        unused += [self.odd] if self.odd else []
+        unused += [self.waiting] if self.waiting else []
         self.stream.give_back([_tree(form, leaves) for form, leaves in unused])
 
     def _read(self, limit: int) -> Block:
         """The block after the one in use. It is empty at the end."""
         self.next = block = Block(self.block.stop, self.block.digests[-1:])
-        deadline, room = time.perf_counter() + _PATIENCE, 1
+        deadline = time.perf_counter() + _PATIENCE
+        room = 1
         # Only one more read shows that an epoch has ended, and a loader can spare it.
         while not (self.ended or self.failure) and block.stop < limit + self.stream.restarts:
             if block.batches and (len(block.batches) == room or time.perf_counter() > deadline):
                 break
             try:
-                self.odd = self.odd or self.reader.read()
+                self.waiting = self.waiting or self.reader.read()
             except Exception as error:
                 self.failure = error
                 break
             except BaseException:
                 self.failure = RuntimeError("The Stream was interrupted while it was read, and cannot go on.")
                 raise
-            if self.odd is None:
+            if self.waiting is None:
                 self.ended = True
-            elif block.batches and self.odd[0] != block.form:
                 break
-            else:
-                if not block.batches:
-                    block.form, room = self.odd[0], block_length(self.odd[1])
-                block.batches.append(self.odd[1])
-                block.digests.append(self.reader.digest)
-                self.odd = None
+            form, leaves = self.waiting
+            if not block.batches:
+                block.form = form
+                room = block_length(leaves)
+            elif form != block.form:
+                break
+            block.batches.append(leaves)
+            block.digests.append(self.reader.digest)
+            self.waiting = None
         return block
 
-    def _feed(self, block: Block) -> tuple[Instance, Binding, Arguments]:
-        instance, binding = self.forms.fetch(block.form, lambda: self._open(block))
-        feed, data = instance.model.feeds[self.index], instance.inputs.data
+    def _bind(self, block: Block) -> BoundLoop:
+        instance, loop = self.forms.fetch(block.form, lambda: self._loop_for(block))
+        feed = instance.model.feeds[self.index]
+        data = instance.inputs.data
         seeds = list(instance.inputs.seeds)
-        p, seeds[self.index] = list(data.p), np.uint32(block.start)
+        seeds[self.index] = np.uint32(block.start)  # for a stream, the iteration at which its block begins
+        p = list(data.p)
         for place, column in enumerate(zip(*block.batches, strict=True), feed.start):
             if instance.model.narrows(place, column[0]):
                 column = np.array(column)  # type: ignore[assignment]
                 instance.model.check_data({place: column}, stacked=True)
             p[place] = np.zeros(p[place].shape, p[place].dtype)
             p[place][: len(column)] = column
-        return self.session.prepare(instance.with_inputs(data=data._replace(p=p), seeds=seeds), binding)
+        return self.session.bind(instance.with_inputs(data=data._replace(p=p), seeds=seeds), loop)
 
-    def _open(self, block: Block) -> tuple[Instance, Binding]:
-        """The loop for batches of this form."""
-        batch, first = _tree(block.form, block.batches[0]), self.stream.first
+    def _loop_for(self, block: Block) -> tuple[Instance, CompiledLoop]:
+        batch = _tree(block.form, block.batches[0])
+        first = self.stream.first
         if jax.tree.structure(batch) != jax.tree.structure(first):  # type: ignore[operator]
             raise ValueError(
                 f"Stream batches must share one structure, but batch {block.start + 1} is "
@@ -212,8 +228,9 @@ class Streaming(Hook):
         if all((x.shape, x.dtype) == (y.shape, y.dtype) for x, y in pairs):
             return self.usual
         p = jax.tree.map(lambda x: Stream([batch]) if x is self.source else x, self.problem.p)
-        return self.session.prepare(instance_of(self.problem.remake(p=p)))[:2]
+        bound = self.session.bind(instance_of(self.problem.remake(p=p)))
+        return bound.instance, bound.loop
 
 
-def _tree(form: Any, leaves: Leaves) -> PyTree:
+def _tree(form: Form, leaves: Leaves) -> PyTree:
     return form[0].unflatten(leaves)

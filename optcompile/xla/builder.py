@@ -10,6 +10,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
+from jax.sharding import Sharding
+from jax.stages import Compiled, Lowered
+from jax.tree_util import PyTreeDef
 
 from optcompile.base.arrays import AnyArray, Leaves, PyTree, nbytes, spec
 from optcompile.base.context import compiling_for, precision, tracing, without_collecting
@@ -18,10 +22,8 @@ from optcompile.base.modes import ALWAYS, AUTO, NEVER
 from optcompile.interpreter import NoRuleError
 from optcompile.problem.fingerprint import Key
 from optcompile.xla import cache, disk
-from optcompile.xla.executable import Buffers, Executable, Layout
-from optcompile.xla.interpreted import Interpreted
-from optcompile.xla.kernel import Kernel
-from optcompile.xla.packing import Packing
+from optcompile.xla.executable import Buffers, Executable, Interpreted, Layout, Packing
+from optcompile.xla.kernel import Goal, Kernel, Tuning
 from optcompile.xla.placement import Placement, lacking_precision
 
 SMALL_STATE = 256_000  # bytes, up to which a state is one vector of words
@@ -69,14 +71,6 @@ def code_of(fn: Callable[..., Any]) -> Hashable:
     return (fn.func, *fn.args) if isinstance(fn, functools.partial) else fn
 
 
-class Trace(NamedTuple):
-    """A computation as a function of buffers: `(state, words, loose) -> (state, loose, words)`."""
-
-    kernel: Kernel
-    layout: Layout
-    tune: Callable[[Kernel], None]  # chooses what the kernel asks of XLA
-
-
 def build(computation: Computation, mode: str = ALWAYS) -> tuple[Executable, float]:
     """An executable for this value of the option `compile`, and the seconds spent compiling it now."""
     placement = computation.placement
@@ -86,39 +80,55 @@ def build(computation: Computation, mode: str = ALWAYS) -> tuple[Executable, flo
     builder = _Builder(key, placement, functools.partial(trace, computation))
     if mode == NEVER:
         return cache.programs.fetch((key, NEVER), builder.interpreted_only), 0.0
-    if mode == AUTO and not any(isinstance(x, jax.Array) for x in leaves):
+    if mode == AUTO and not any(isinstance(x, Array) for x in leaves):
         cached = cache.programs.get(key) or cache.programs.get((key, AUTO))
-        if executable := cached or builder.loaded() or builder.interpreted_at_first():
+        executable = cached or builder.loaded() or builder.interpreted_at_first()
+        if executable is not None:
             return executable, 0.0
     return builder.compiled()
+
+
+class Trace(NamedTuple):
+    """A computation as a function of buffers: `(state, words, loose) -> (state, loose, words)`."""
+
+    kernel: Kernel
+    layout: Layout
+    goal: Goal
+
+    def lower(self) -> Lowered:
+        return self.kernel.lower(self.kernel.tuning(self.goal))
+
+
+class _Notes(NamedTuple):
+    """What is kept on disk beside a compiled function."""
+
+    layout: Layout
+    one_kernel: bool
+    seconds: float
 
 
 class _Builder:
     """The ways to come by the executable for a key. It traces at most once."""
 
     def __init__(self, key: Key, placement: Placement, trace: Callable[[], Trace]) -> None:
-        self.key, self.placement, self._trace = key, placement, trace
+        self._key = key
+        self._placement = placement
+        self._make_trace = trace
         self._began = time.perf_counter()
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
-        with tracing(), compiling_for(self.placement.platform, self.placement.sharded):
+        with tracing(), compiling_for(self._placement.platform, self._placement.sharded):
             yield
 
     @functools.cached_property
-    def _traced(self) -> Trace:
+    def _trace(self) -> Trace:
         with self._tracing(), without_collecting():
-            return self._trace()
+            return self._make_trace()
 
     @functools.cached_property
-    def _entry(self) -> Path | None:
-        return disk.entry(self.key, self.placement.devices)
-
-    def _interpreted(self, gives_way: bool) -> Executable:
-        kernel, layout, _ = self._traced
-        with self._tracing(), without_collecting():
-            function = Interpreted(kernel.traced, self.placement, gives_way)
-        return Executable(function, layout, one_kernel=False, compile_seconds=0.0, placement=self.placement)
+    def _path(self) -> Path | None:
+        return disk.entry(self._key, self._placement.devices)
 
     def interpreted_only(self) -> Executable:
         try:
@@ -135,63 +145,158 @@ class _Builder:
             executable = self._interpreted(gives_way=True)
         except NoRuleError:
             return None
-        kernel, layout, tune = self._traced
-        key, placement, x64, remake = self.key, self.placement, executable.x64, kernel.detached()
+        # The cache keeps the successor, so that must not hold this builder, which holds the user's data.
+        kernel, layout, goal = self._trace
+        remake = kernel.detached()
+        builder = functools.partial(
+            _Builder, self._key, self._placement, lambda: Trace(remake(), layout, goal)
+        )
+        x64 = executable.x64
 
         def successor() -> tuple[Executable, float]:
             with precision(x64):
-                return _Builder(key, placement, lambda: Trace(remake(), layout, tune)).compiled()
+                return builder().compiled()
 
         executable.successor = successor
-        return cache.programs.put((key, AUTO), executable)
+        return cache.programs.put((self._key, AUTO), executable)
+
+    def _interpreted(self, gives_way: bool) -> Executable:
+        kernel, layout, _ = self._trace
+        with self._tracing(), without_collecting():
+            return Executable(Interpreted(kernel.traced, self._placement, gives_way), layout, self._placement)
 
     def loaded(self) -> Executable | None:
-        found = disk.load(self._entry, self.placement.devices)
-        return found and self._kept(found[0], *found[1])
+        found = disk.load(self._path, self._placement.devices)
+        return None if found is None else self._kept(*found)
 
     def compiled(self) -> tuple[Executable, float]:
         """From memory, from disk or compiled now; and the seconds spent on the last."""
-        if executable := cache.programs.get(self.key) or self.loaded():
+        executable = cache.programs.get(self._key) or self.loaded()
+        if executable is not None:
             return executable, 0.0
-        kernel, layout, tune = self._traced
-        tune(kernel)
-
-        def compile_now() -> tuple[Any, tuple[Layout, bool, float]]:
-            function = kernel.compile(layout.state.specs if layout.results.size else [])
-            scratch = tuple(map(spec, kernel.scratch))
-            return function, (
-                layout._replace(scratch=scratch),
-                kernel.fused,
-                time.perf_counter() - self._began,
-            )
-
-        devices, entry, found = self.placement.devices, self._entry, None
+        kernel, layout, goal = self._trace
+        tuning = kernel.tuning(goal)
+        devices = self._placement.devices
+        path = self._path
         callbacks: Sequence[Any] = ()
         with self._tracing():
             # A key that has no name on disk, as with another library's primitives, gives way to the text.
-            if entry is None and disk.is_on(devices) and (lowered := kernel.text_key()):
+            if path is None and disk.is_on(devices) and (lowered := kernel.text_key(tuning)):
                 text, callbacks = lowered
-                entry = disk.entry(text, devices)
-                found = disk.load(entry, devices, callbacks)
-            function, (stored, fused, seconds) = found or disk.stored(entry, compile_now, bool(callbacks))
-        executable = self._kept(function, layout._replace(scratch=stored.scratch), fused, seconds)
-        return executable, 0.0 if found else seconds
+                path = disk.entry(text, devices)
+                if found := disk.load(path, devices, callbacks):
+                    function, notes = found
+                    own_layout = layout._replace(scratch=notes.layout.scratch)  # the text does not decide it
+                    return self._kept(function, notes._replace(layout=own_layout)), 0.0
+            function, notes = disk.stored(path, lambda: self._compile(tuning), calls_back=bool(callbacks))
+        return self._kept(function, notes), notes.seconds
 
-    def _kept(self, function: Any, layout: Layout, one_kernel: bool, seconds: float) -> Executable:
+    def _compile(self, tuning: Tuning) -> tuple[Compiled, _Notes]:
+        kernel, layout, goal = self._trace
+        if goal == "little memory" and layout.results.size:
+            function, accepted = kernel.compile_with_scratch(tuning, layout.state.specs)
+        else:
+            function, accepted = kernel.compile(tuning)
+        seconds = time.perf_counter() - self._began
+        return function, _Notes(layout._replace(scratch=accepted.scratch), accepted.fused, seconds)
+
+    def _kept(self, function: Compiled, notes: _Notes) -> Executable:
         """In memory, where any interpreter for it gives way at its next call."""
-        _check_room(function, self.placement)
-        if interpreted := cache.programs.get((self.key, AUTO)):
+        _check_room(function, self._placement)
+        if interpreted := cache.programs.get((self._key, AUTO)):
             interpreted.compiled.budget = 0
-        return cache.programs.put(self.key, Executable(function, layout, one_kernel, seconds, self.placement))
+        executable = Executable(function, notes.layout, self._placement, notes.one_kernel, notes.seconds)
+        return cache.programs.put(self._key, executable)
 
 
-def _check_room(compiled: Any, placement: Placement) -> None:
+def _check_room(compiled: Compiled, placement: Placement) -> None:
     """Where an array cannot be allocated, XLA may abort the process."""
-    if (memory := compiled.memory_analysis()) is not None:
+    memory = compiled.memory_analysis()
+    if memory is not None:
         needed = memory.temp_size_in_bytes + memory.output_size_in_bytes
         advice = "Use fewer unknowns or data, and look in its functions for arrays that broadcast by mistake."
         device = [x for x in placement.devices if x.process_index == jax.process_index()][:1]
         require_bytes(needed, "The problem", "its intermediate arrays and results", advice, device)
+
+
+# Tracing a computation between its packed arguments and its packed results
+
+
+def trace(computation: Computation) -> Trace:
+    placement = computation.placement
+    leaves, tree = jax.tree.flatten(computation.args + computation.later())
+    if refusal := lacking_precision([placement.platform], leaves):
+        raise ValueError(refusal)
+    arguments = _Flat(leaves, tree, Packing(leaves, [_travels_packed(x) for x in leaves]))
+    state = computation.state()
+    old = _flatten(state, _largest_packed(state, placement))
+    layouts = []  # only the trace can tell the layout
+
+    def program(buffers: Buffers, words: Array, loose: Leaves) -> tuple[Buffers, Leaves, Array | None]:
+        args = arguments.unpack(words, loose)
+        new_state, results = computation.fn(old.unpack(*buffers), *args)
+        largest = _largest_packed(new_state, placement)
+        new = _flatten(new_state, largest)
+        report = _flatten(results, largest)
+        new_words, new_loose = new.packing.pack(new.leaves)
+        report_words, report_loose = report.packing.pack(report.leaves)
+        borrowed = {i: j for i, x in enumerate(report_loose) for j, y in enumerate(new_loose) if x is y}
+        layout = Layout(
+            arguments=arguments.packing,
+            state=new.packing,
+            small=is_small(new_state, placement),
+            results=report.packing,
+            places=report.tree.unflatten(range(len(report.leaves))),
+            borrowed=borrowed,
+        )
+        layouts.append(layout)
+        own = [None if i in borrowed else x for i, x in enumerate(report_loose)]
+        return (new_words, new_loose), own, report_words
+
+    buffers = old.specs(placement, lambda x: x.sharding if placement.sharded else placement.everywhere)
+    args = buffers, *arguments.specs(placement, placement.sharding)
+    is_loose = isinstance(state, Loose)
+    kernel = Kernel(program, args, placement, computation.donate, is_loose)
+    layout = layouts[0]
+    if computation.sparse:
+        return Trace(kernel, layout, "one thread")
+    if not (is_loose or layout.small):
+        return Trace(kernel, layout, "little memory")
+    return Trace(kernel, layout, "one kernel" if computation.fusable else None)
+
+
+class _Flat(NamedTuple):
+    """A pytree, and how its leaves are packed."""
+
+    leaves: Leaves
+    tree: PyTreeDef
+    packing: Packing
+
+    def unpack(self, words: Array, loose: Leaves) -> PyTree:
+        return self.tree.unflatten(self.packing.unpack(words, loose))
+
+    def specs(self, placement: Placement, sharding: Callable[[AnyArray], Sharding]) -> Buffers:
+        """The shapes, types and shardings of its words and its loose arrays."""
+        words = jax.ShapeDtypeStruct((self.packing.size,), self.packing.word, sharding=placement.everywhere)
+        loose = [self.leaves[index] for index in self.packing.loose]
+        return words if self.packing.size else None, [spec(x).update(sharding=sharding(x)) for x in loose]
+
+
+def _flatten(marked: PyTree, largest: int) -> _Flat:
+    """Without the marks `Loose`. Of the other arrays, scalars and those up to `largest` bytes are packed."""
+
+    def is_loose(node: object) -> bool:
+        return isinstance(node, Loose)
+
+    packed = []
+    for node in jax.tree.leaves(marked, is_loose):
+        if is_loose(node):
+            packed += [False] * len(jax.tree.leaves(node))
+        else:
+            packed.append(nbytes(node) <= largest or not node.shape)
+    unmarked = jax.tree.map(lambda x: x.tree if is_loose(x) else x, marked, is_leaf=is_loose)
+    leaves, tree = jax.tree.flatten(unmarked)
+    return _Flat(leaves, tree, Packing(leaves, packed))
 
 
 def is_small(state: PyTree, placement: Placement) -> bool:
@@ -199,65 +304,12 @@ def is_small(state: PyTree, placement: Placement) -> bool:
     return not placement.sharded and sum(map(nbytes, jax.tree.leaves(state))) <= SMALL_STATE
 
 
-def trace(computation: Computation) -> Trace:
-    placement, layouts = computation.placement, []
-    leaves, tree = jax.tree.flatten(computation.args + computation.later())
-    if refusal := lacking_precision([placement.platform], leaves):
-        raise ValueError(refusal)
-    arguments = Packing(leaves, [_travels_packed(x) for x in leaves])
-    state = computation.state()
-    old_leaves, old_tree, old = _packing(state, _largest_packed(state, placement))
-
-    def program(buffers: Buffers, words: AnyArray, loose: Leaves) -> tuple[Buffers, Leaves, AnyArray]:
-        args = jax.tree.unflatten(tree, arguments.unpack(words, loose))
-        new, results = computation.fn(old_tree.unflatten(old.unpack(*buffers)), *args)
-        largest = _largest_packed(new, placement)
-        new_leaves, _, packing = _packing(new, largest)
-        leaves, structure, report = _packing(results, largest)
-        buffers, (words, loose) = packing.pack(new_leaves), report.pack(leaves)
-        borrowed = {i: j for i, x in enumerate(loose) for j, y in enumerate(buffers[1]) if x is y}
-        places = structure.unflatten(range(len(leaves)))
-        layouts.append(Layout(arguments, packing, is_small(new, placement), report, places, borrowed))
-        return buffers, [None if i in borrowed else x for i, x in enumerate(loose)], words
-
-    def specs(packing: Packing, leaves: Leaves, sharding: Callable[[AnyArray], Any]) -> Buffers:
-        words = jax.ShapeDtypeStruct((packing.size,), packing.word, sharding=placement.everywhere)
-        loose = [spec(leaves[index]).update(sharding=sharding(leaves[index])) for index in packing.loose]
-        return words if packing.size else None, loose
-
-    buffers = specs(old, old_leaves, lambda x: x.sharding if placement.sharded else placement.everywhere)
-    args = buffers, *specs(arguments, leaves, placement.sharding)
-    loose = isinstance(state, Loose)
-    kernel = Kernel(program, args, placement, computation.donate, loose)
-    if computation.sparse:
-        return Trace(kernel, layouts[0], Kernel.run_serially)
-    if not (loose or layouts[0].small):
-        return Trace(kernel, layouts[0], Kernel.save_memory)
-    return Trace(kernel, layouts[0], Kernel.try_to_fuse if computation.fusable else lambda _: None)
-
-
-def _travels_packed(leaf: AnyArray) -> bool:
-    return isinstance(leaf, np.ndarray | np.generic) and leaf.nbytes <= _SMALL_LEAF
-
-
 def _largest_packed(state: PyTree, placement: Placement) -> int:
-    """In bytes, among a state's leaves and the results beside it. Scalars are always packed."""
-    return SMALL_STATE if is_small(state, placement) else 0 if placement.sharded else _SMALL_LEAF
+    """In bytes, among a state's leaves and the results beside it."""
+    if placement.sharded:
+        return 0
+    return SMALL_STATE if is_small(state, placement) else _SMALL_LEAF
 
 
-def _packing(tree: PyTree, largest: int) -> tuple[Leaves, Any, Packing]:
-    """The leaves, the structure without any `Loose`, and the packing."""
-
-    def is_loose(node: Any) -> bool:
-        return isinstance(node, Loose)
-
-    def packs(node: Any) -> list[bool]:
-        if is_loose(node):
-            return [False] * len(jax.tree.leaves(node))
-        return [nbytes(node) <= largest or not node.shape]
-
-    packed = [flag for node in jax.tree.leaves(tree, is_loose) for flag in packs(node)]
-    leaves, structure = jax.tree.flatten(
-        jax.tree.map(lambda x: x.tree if is_loose(x) else x, tree, is_leaf=is_loose)
-    )
-    return leaves, structure, Packing(leaves, packed)
+def _travels_packed(argument: AnyArray) -> bool:
+    return isinstance(argument, np.ndarray | np.generic) and argument.nbytes <= _SMALL_LEAF

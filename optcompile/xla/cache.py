@@ -1,4 +1,4 @@
-"""Bounded caches in memory."""
+"""The bounded caches in memory. What they keep must hold none of the user's data."""
 
 import collections
 import threading
@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import jax
 
 from optcompile.base.context import x64_enabled
-from optcompile.xla import graphs
+from optcompile.xla import internals
 
 T = TypeVar("T")
 
@@ -17,12 +17,14 @@ class Cache(Generic[T]):
     """When it is full, the least recently used entry goes."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity, self._lock = capacity, threading.Lock()
+        self.capacity = capacity
+        self._lock = threading.Lock()
         self._entries: collections.OrderedDict[Hashable, T] = collections.OrderedDict()
 
     def get(self, key: Hashable) -> T | None:
         with self._lock:
-            if (value := self._entries.get(key)) is not None:
+            value = self._entries.get(key)
+            if value is not None:
                 self._entries.move_to_end(key)
         return value
 
@@ -37,7 +39,10 @@ class Cache(Generic[T]):
         return self.get(key) or self.put(key, make())
 
 
-programs: Cache[Any] = Cache(128)  # they must hold none of the user's data
+programs: Cache[Any] = Cache(128)  # executables and jitted functions, by the keys of their computations
+# Each `CompiledLoop`, by a key that is quick to make. Describing its computations, to find them among the
+# programs, would take several times as long as a small solve.
+loops: Cache[Any] = Cache(128)
 
 
 def ambient() -> tuple[Any, ...]:
@@ -48,4 +53,4 @@ def ambient() -> tuple[Any, ...]:
 
 def settings() -> Hashable:
     """Those that a program is compiled for."""
-    return x64_enabled(), graphs.WANTED, *ambient()[1:]
+    return x64_enabled(), internals.GRAPHS_WANTED, *ambient()[1:]

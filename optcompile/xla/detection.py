@@ -1,12 +1,12 @@
 """Find the patterns of a problem's matrices, on the host, by running products with them."""
 
 import functools
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from optcompile.base.arrays import AnyArray, Leaves, flatten_real, is_inexact, is_key, unflatten_real
 from optcompile.base.context import is_tracer, precision
@@ -52,42 +52,56 @@ def examine_again(instance: Instance, needs: Collection[str], u: Leaves, mode: s
 
 
 def _learn(instance: Instance, name: str, u: Leaves, mode: str, again: bool) -> bool:
+    """Give the model the structure that products near `u` show. Returns whether that is a new one."""
     model = instance.model
-    sparsity, size, generator = model.sparsity, model.size, np.random.default_rng(0)
+    sparsity = model.sparsity
     rows = model.constraint_count if name == KKT else model.residual_count
-    inputs = jax.tree.map(_concrete, instance.inputs._replace(u0=u))
-    probe = _Probe(instance.replace(model=model, inputs=inputs), _products, _PRODUCTS[name], mode)
-    start = flatten_real(list(map(np.asarray, inputs.u0)), model.real, np)
-    points = [_nearby(start, inputs, generator), *[start] * again]
-    multipliers = generator.uniform(0.5, 1.5, rows if name == KKT else 0).astype(model.real)
+    products = _prober(instance, name, u, mode, at_u_too=again)
+    jacobian = sparsity.pattern((rows, model.size))
+    if again or jacobian is None:
+        jacobian = detect(functools.partial(products, 0), (rows, model.size))
+    patterns = [jacobian]
+    if name == KKT and jacobian is not None:
+        patterns.append(detect(functools.partial(products, 1), (model.size, model.size), symmetric=True))
 
-    def products(which: int, directions: np.ndarray) -> np.ndarray:
-        with jax.core.eval_context(), precision(model.x64):
-            found = [
-                probe(unflatten_real(x, model.u), multipliers, directions.astype(model.real))[which]
-                for x in points
-            ]
-        return sum(np.abs(np.asarray(x)) for x in found)  # type: ignore[return-value]
-
-    given = sparsity.pattern((rows, size))
-    patterns = [detect(functools.partial(products, 0), (rows, size)) if again or given is None else given]
-    if name == KKT and patterns[0] is not None:
-        patterns.append(detect(functools.partial(products, 1), (size, size), symmetric=True))
     old = sparsity.structures.get(name)
-    if any(pattern is None for pattern in patterns):
-        structure = None
-    else:
-        patterns = [x + y for x, y in zip(patterns, old.patterns, strict=True)] if old else patterns
+    structure = None
+    if all(pattern is not None for pattern in patterns):
+        if old:
+            patterns = [x + y for x, y in zip(patterns, old.patterns, strict=True)]
         structure = analysed(patterns[0], patterns[1] if name == KKT else None, sparsity.given is None)
     if structure is None and again and name == RESIDUAL_MATRIX:
-        structure = Dense(rows, size)  # a fit that is under way keeps its form of state
+        structure = Dense(rows, model.size)  # a fit that is under way keeps its form of state
     changed = getattr(structure, "key", None) != getattr(old, "key", None)
     if changed or not again:
         sparsity.learn(name, structure)
     return changed
 
 
-def _products(objective: Objective, u: Leaves, multipliers: AnyArray, directions: AnyArray) -> list[AnyArray]:
+def _prober(
+    instance: Instance, name: str, u: Leaves, mode: str, at_u_too: bool
+) -> Callable[[int, np.ndarray], np.ndarray]:
+    """A function for the magnitudes of products with the Jacobian (0) or the Hessian (1), near `u`."""
+    model = instance.model
+    generator = np.random.default_rng(0)
+    inputs = jax.tree.map(_concrete, instance.inputs._replace(u0=u))
+    probe = _Probe(instance.replace(inputs=inputs), _products, _PRODUCTS[name], mode)
+    start = flatten_real(list(map(np.asarray, inputs.u0)), model.real, np)
+    points = [_nearby(start, inputs, generator)]
+    if at_u_too:
+        points.append(start)
+    multipliers = generator.uniform(0.5, 1.5, model.constraint_count if name == KKT else 0).astype(model.real)
+
+    def products(which: int, directions: np.ndarray) -> np.ndarray:
+        directions = directions.astype(model.real)
+        with jax.core.eval_context(), precision(model.x64):
+            found = [probe(unflatten_real(x, model.u), multipliers, directions)[which] for x in points]
+        return functools.reduce(np.add, [np.abs(np.asarray(x)) for x in found])
+
+    return products
+
+
+def _products(objective: Objective, u: Leaves, multipliers: Array, directions: Array) -> list[Array]:
     """For `PROBES` directions, the products with the Jacobian and with any Hessian."""
     assert len(directions) == PROBES
     objective = objective.as_vector()
@@ -115,11 +129,12 @@ class _Probe(Compiled):
         return list(map(_concrete, consts)), inputs._replace(data=data, fixed=None)
 
 
-def _concrete(leaf: Any) -> AnyArray:
+def _concrete(leaf: AnyArray) -> AnyArray:
     """An array for a traced one. The solve finds out if a guess hid an entry."""
     if not is_tracer(leaf):
         return leaf
-    if (known := leaf.to_concrete_value()) is not None:
+    known = leaf.to_concrete_value()
+    if known is not None:
         return known if isinstance(known, jax.Array) else np.asarray(known, leaf.dtype)
     if is_key(leaf):
         with jax.core.eval_context():
@@ -137,6 +152,5 @@ def _nearby(x: np.ndarray, inputs: Inputs, generator: np.random.Generator) -> np
     low, high = (flatten_real(list(map(np.asarray, side)), x.dtype, np) for side in inputs.box)
     x = np.clip(x, low, high)
     step = np.sign(step) * np.minimum(np.abs(step), (high - low) / 4)
-    return np.clip(np.where((x + step <= low) | (x + step >= high), x - step, x + step), low, high).astype(
-        x.dtype
-    )
+    leaves_the_box = (x + step <= low) | (x + step >= high)
+    return np.clip(np.where(leaves_the_box, x - step, x + step), low, high).astype(x.dtype)

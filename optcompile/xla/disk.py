@@ -18,30 +18,31 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
+from jax.stages import Compiled
 
 from optcompile.base import checks
-from optcompile.xla.callbacks import Attaching, left_out
+from optcompile.xla import internals
 from optcompile.xla.digest import digest
 
 T = TypeVar("T")
 
 CAPACITY = 1 << 29  # bytes in each folder; the least recently used entries go first
 _MOST_ENTRIES = 1 << 12  # since each write lists them all
-_PROGRAMS, _OF_JAX = "optcompile-programs", "optcompile-jax"
+_PROGRAMS = "optcompile-programs"
+_OF_JAX = "optcompile-jax"
 _ENTRY = re.compile(r"[0-9a-f]{64}\.program(\.\w+)?|.+-[0-9a-f]{64}-cache")  # ours, a draft of it, or JAX's
 _VARIABLE = "OPTCOMPILE_CACHE_DIR"
 
 _chosen: Path | None = None  # by `enable_persistent_cache`
 
 
-def is_on(devices: Sequence[Any]) -> bool:
+def is_on(devices: Sequence[jax.Device]) -> bool:
     """Processes that compile together would wait for one that found the program on its disk."""
     return os.environ.get(_VARIABLE) != "" and all(x.process_index == jax.process_index() for x in devices)
 
 
-def entry(key: Hashable, devices: Sequence[Any]) -> Path | None:
+def entry(key: Hashable, devices: Sequence[jax.Device]) -> Path | None:
     """Where a key's program is kept; None if the key has no name beyond this process, or the cache is off."""
     with contextlib.suppress(Exception):
         if is_on(devices) and (name := digest(key, devices)):
@@ -49,21 +50,32 @@ def entry(key: Hashable, devices: Sequence[Any]) -> Path | None:
     return None
 
 
-def load(path: Path | None, devices: Sequence[Any], callbacks: Sequence[Any] = ()) -> tuple[Any, Any] | None:
+def load(
+    path: Path | None, devices: Sequence[jax.Device], callbacks: Sequence[Any] = ()
+) -> tuple[Compiled, Any] | None:
     """A compiled function and some notes on it, if the entry is there and whole."""
-    with contextlib.suppress(Exception):
-        if path is not None:
-            return _load(path, devices, callbacks)
-    return None
+    if path is None:
+        return None
+    try:
+        serialized, notes = pickle.loads(_read(path))
+        compiled = internals.deserialize(serialized, devices, callbacks)
+    except Exception:
+        return None
+    with contextlib.suppress(OSError):  # a read-only cache still serves
+        os.utime(path)
+    return compiled, notes
 
 
-def stored(path: Path | None, build: Callable[[], tuple[Any, T]], calls_back: bool) -> tuple[Any, T]:
+def stored(
+    path: Path | None, build: Callable[[], tuple[Compiled, T]], calls_back: bool
+) -> tuple[Compiled, T]:
     """What `build` returns, which is then kept for `load`."""
     with _hits_in_the_cache_of_jax() as hits:
         compiled, notes = build()
     if path is not None and not hits:  # what XLA has loaded, it saves without its machine code
-        with contextlib.suppress(Exception), left_out(compiled) if calls_back else contextlib.nullcontext():
-            _store(path, compiled, notes)
+        with contextlib.suppress(Exception):
+            if serialized := internals.serialize(compiled, calls_back):
+                _write(path, pickle.dumps((serialized, notes)))
     return compiled, notes
 
 
@@ -81,31 +93,17 @@ def _require_own(path: Path, status: os.stat_result) -> None:
         raise PermissionError(f"Someone else can write to {path}; keep the cache in a folder of your own.")
 
 
-def _load(path: Path, devices: Sequence[Any], callbacks: Sequence[Any]) -> tuple[Any, Any]:
-    from jax.experimental.serialize_executable import deserialize_and_load
-
+def _read(path: Path) -> bytes:
     with path.open("rb") as file:
         _require_own(path, os.fstat(file.fileno()))
-        checksum, content = file.read(hashlib.sha256().digest_size), file.read()
+        checksum = file.read(hashlib.sha256().digest_size)
+        content = file.read()
     if checksum != _checksum(path, content):
         raise ValueError("The entry is damaged.")
-    (serialized, arguments, results), notes = pickle.loads(content)
-    if b"lapack_" in content:  # JAX finds LAPACK when it lowers a call to it; without that, XLA crashes
-        one = jax.ShapeDtypeStruct((1, 1), np.float32)
-        jax.jit(jax.lax.linalg.cholesky).trace(one).lower(lowering_platforms=("cpu",))
-    client: Any = Attaching(devices[0].client, callbacks) if callbacks else devices[0].client
-    compiled = deserialize_and_load(serialized, arguments, results, client, devices)
-    with contextlib.suppress(OSError):  # a read-only cache still serves
-        os.utime(path)
-    return compiled, notes
+    return content
 
 
-def _store(path: Path, compiled: Any, notes: Any) -> None:
-    from jax.experimental.serialize_executable import serialize
-
-    content = pickle.dumps((serialize(compiled), notes))
-    if b"hybrid_" in content:  # a GPU's calls to LAPACK, which likewise work only after a lowering
-        return
+def _write(path: Path, content: bytes) -> None:
     _make_private(path.parent)
     descriptor, name = tempfile.mkstemp(prefix=f"{path.name}.", dir=path.parent)
     os.close(descriptor)
@@ -143,7 +141,7 @@ def _trim(folder: Path) -> None:
 
 def _trim_for_jax(event: str, **_: Any) -> None:
     """JAX reports a miss just before it writes. Its own limit on the size would need another package."""
-    if event.endswith("/cache_misses") and _chosen is not None:
+    if event.endswith(internals.CACHE_MISS) and _chosen is not None:
         with contextlib.suppress(OSError):
             _make_private(_chosen / _OF_JAX)
             _trim(_chosen / _OF_JAX)
@@ -157,7 +155,7 @@ def _hits_in_the_cache_of_jax() -> Iterator[list[str]]:
     hits: list[str] = []
 
     def listen(event: str, **_: Any) -> None:
-        if event.endswith("/cache_hits"):
+        if event.endswith(internals.CACHE_HIT):
             hits.append(event)
 
     jax.monitoring.register_event_listener(listen)

@@ -1,22 +1,151 @@
-"""An executable as its callers see it: packed arguments in, a state and packed results out."""
+"""An executable as its callers see it: packed arguments in, a state and packed results out.
+
+A call costs more with every array that crosses it. So small arrays are *packed* into one vector of integer
+*words*, and only the others are passed as they are, or *loose*. Integers keep every bit, whatever the device
+does to subnormal numbers and NaNs.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+from jax.stages import Compiled, Traced
 
-from optcompile.base.arrays import AnyArray, Leaves, PyTree, spec, zeros_like
+from optcompile.base.arrays import (
+    AnyArray,
+    Leaves,
+    PyTree,
+    cast,
+    is_key,
+    real_dtype,
+    real_size,
+    spec,
+    zeros_like,
+)
 from optcompile.base.context import precision
-from optcompile.xla.interpreted import Interpreted
-from optcompile.xla.packing import Packing
+from optcompile.base.hints import stack_scalars
+from optcompile.base.memory import has_room
+from optcompile.interpreter import NoRuleError, Program, WorkLimitError
 from optcompile.xla.placement import Placement, aligned, copied
 
-_POLLS = 300  # under 0.1 ms; to sleep and be woken would add a tenth to a small solve
+if TYPE_CHECKING:
+    from optcompile.xla.slices import Pace
 
 Buffers = tuple[Any, ...]  # words and loose arrays; after a call that has scratch, that too
+
+# Packing
+
+_INTEGERS = {size: np.dtype(f"int{8 * size}") for size in (1, 2, 4, 8)}
+
+
+def word_type() -> np.dtype:
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.int64))
+
+
+class Packing:
+    """How a list of arrays becomes a vector of words, and a list of those that stay loose.
+
+    Each real number takes one word. Random keys and empty arrays always stay loose.
+    """
+
+    def __init__(self, specs: Sequence[AnyArray], packed: Sequence[bool]) -> None:
+        self.word = word_type()
+        self.specs = list(map(spec, specs))
+        self.loose: list[int] = []
+        # Scalars come first, in their order, and then the arrays of each type: each group is one operation.
+        self._scalars: list[int] = []
+        self._by_type: dict[np.dtype, list[int]] = {}
+        for index, like in enumerate(self.specs):
+            if not (packed[index] and like.size) or is_key(like):
+                self.loose.append(index)
+            elif like.shape or like.dtype.kind == "c":
+                self._by_type.setdefault(like.dtype, []).append(index)
+            else:
+                self._scalars.append(index)
+        places: dict[int, slice | int] = {index: place for place, index in enumerate(self.loose)}
+        self.size = 0
+        for index in itertools.chain(self._scalars, *self._by_type.values()):
+            places[index] = slice(self.size, self.size + real_size(self.specs[index]))
+            self.size += real_size(self.specs[index])
+        self.places = [places[index] for index in range(len(self.specs))]  # in the words, or among the loose
+
+    def pack(self, leaves: Sequence[Array]) -> tuple[Array | None, list[Array]]:
+        """In a trace. Where there would be no words, they are None."""
+        scalars = [jnp.asarray(leaves[index]) for index in self._scalars]
+        groups = [[jnp.asarray(leaves[index]) for index in group] for group in self._by_type.values()]
+        words = [stack_scalars([self._words(x) for x in scalars])] if scalars else []
+        words += [self._words(lax.concatenate([x.ravel() for x in group], 0)) for group in groups]
+        return lax.concatenate(words, 0) if self.size else None, [leaves[index] for index in self.loose]
+
+    def _words(self, numbers: Array) -> Array:
+        if numbers.dtype.kind == "c":
+            numbers = jnp.stack([numbers.real, numbers.imag], axis=-1).ravel()
+        if numbers.dtype.kind not in "bi":
+            numbers = lax.bitcast_convert_type(numbers, _bits(numbers.dtype))
+        return cast(numbers, self.word)
+
+    def unpack(self, words: Array, loose: Sequence[Array]) -> list[Array]:
+        """In a trace."""
+
+        def array(like: ShapeDtypeStruct, place: slice) -> Array:
+            piece = lax.slice(words, (place.start,), (place.stop,))
+            if like.dtype.kind in "bi":
+                return cast(piece, like.dtype).reshape(like.shape)
+            real = real_dtype(like.dtype) if like.dtype.kind == "c" else like.dtype
+            piece = lax.bitcast_convert_type(cast(piece, _bits(real)), real)
+            piece = lax.complex(piece[::2], piece[1::2]) if like.dtype.kind == "c" else piece
+            return piece.reshape(like.shape)
+
+        pairs = zip(self.specs, self.places, strict=True)
+        return [array(like, place) if isinstance(place, slice) else loose[place] for like, place in pairs]
+
+    def write(self, words: bytearray, leaves: Sequence[AnyArray], first: int = 0) -> list[AnyArray]:
+        """On the host, pack some leaves from this index on. Returns those that stay loose."""
+        loose = []
+        width = self.word.itemsize
+        for leaf, place in zip(leaves, self.places[first:], strict=False):
+            if type(place) is not slice:
+                loose.append(leaf)
+                continue
+            array = np.asarray(leaf)
+            if array.itemsize != width or array.dtype.kind == "c":
+                flat = array.ravel()
+                array = (flat if flat.dtype.kind in "bi" else flat.view(_bits(flat.dtype))).astype(self.word)
+            words[place.start * width : place.stop * width] = array.tobytes()
+        return loose
+
+    def pack_on_host(self, leaves: Sequence[AnyArray]) -> tuple[np.ndarray | None, list[AnyArray]]:
+        words = bytearray(self.size * self.word.itemsize)
+        loose = self.write(words, leaves)
+        return self.as_array(words), loose
+
+    def as_array(self, words: bytearray) -> np.ndarray | None:
+        return np.frombuffer(words, self.word) if self.size else None
+
+    def read(self, index: int, words: np.ndarray) -> np.ndarray:
+        """A writable copy of one packed array."""
+        like = self.specs[index]
+        piece = words[self.places[index]]
+        if like.dtype.kind in "bi":
+            return piece.astype(like.dtype).reshape(like.shape)
+        return piece.astype(_bits(like.dtype)).view(like.dtype).reshape(like.shape)
+
+
+def _bits(dtype: np.dtype) -> np.dtype:
+    """The integer type as wide as one real number of `dtype`."""
+    return _INTEGERS[dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize]
+
+
+# Calling
+
+_POLLS = 300  # under 0.1 ms; to sleep and be woken would add a tenth to a small solve
 
 
 class Layout(NamedTuple):
@@ -28,7 +157,7 @@ class Layout(NamedTuple):
     results: Packing
     places: PyTree  # the results, with each array's number in its place
     borrowed: dict[int, int]  # loose results that are the new state's own arrays
-    scratch: tuple[Any, ...] = ()  # the shapes of what the temporaries are kept in
+    scratch: tuple[ShapeDtypeStruct, ...] = ()  # what the temporaries are kept in
 
 
 class Arguments(NamedTuple):
@@ -45,7 +174,9 @@ class Outputs:
     __slots__ = ("layout", "loose", "words")
 
     def __init__(self, layout: Layout, loose: Leaves, words: AnyArray) -> None:
-        self.layout, self.loose, self.words = layout, loose, words
+        self.layout = layout
+        self.loose = loose
+        self.words = words
 
     def _host_words(self) -> np.ndarray:
         if type(self.words) is not np.ndarray:
@@ -76,18 +207,22 @@ class Outputs:
 
 @dataclasses.dataclass(eq=False)
 class Executable:
-    """Problems that compute the same thing share one, so it holds none of their inputs."""
+    """Problems that compute the same thing share one, so it holds none of their inputs.
 
-    compiled: Any  # or `Interpreted`, in its place
+    Attributes:
+        pace: As last measured, for whoever slices a run.
+        spare: A finished state, to be overwritten.
+        successor: Where `run` may give way, it returns the compiled executable and the seconds that it took.
+    """
+
+    compiled: "Compiled | Interpreted"
     layout: Layout
-    one_kernel: bool
-    compile_seconds: float
     placement: Placement
-    pace: Any = None  # as last measured, for whoever slices a run
-    spare: list[Buffers] = dataclasses.field(default_factory=list)  # a finished state, to be overwritten
-    successor: Any = (
-        None  # where `run` may give way: returns the compiled executable, and the seconds it took
-    )
+    one_kernel: bool = False
+    compile_seconds: float = 0.0
+    pace: "Pace | None" = None
+    spare: list[Buffers] = dataclasses.field(default_factory=list)
+    successor: Callable[[], tuple["Executable", float]] | None = None
 
     @functools.cached_property
     def x64(self) -> bool:
@@ -101,7 +236,8 @@ class Executable:
         self, arrays: Sequence[AnyArray], first: Arguments | None = None, lasting: bool = True
     ) -> Arguments:
         """Arguments: any `first` ones, then these. Arrays that are `lasting` never change."""
-        packing, place = self.layout.arguments, self.placement.resident if lasting else self.placement.passed
+        packing = self.layout.arguments
+        place = self.placement.resident if lasting else self.placement.passed
         words, loose, filled = first or (bytearray(packing.size * packing.word.itemsize), [], 0)
         words = words[:]
         loose = loose + [place(x, self.x64) for x in packing.write(words, arrays, filled)]
@@ -140,12 +276,13 @@ class Executable:
 
     @property
     def _state_shardings(self) -> Buffers:
-        shardings = self.compiled.output_shardings
+        shardings: PyTree = self.compiled.output_shardings
         return (shardings[1] if self.layout.scratch else shardings)[0]
 
-    def state_specs(self) -> Leaves:
+    def state_specs(self) -> list[ShapeDtypeStruct]:
         """The shapes, types and shardings of the new state's leaves."""
-        packing, shardings = self.layout.state, self._state_shardings[1]
+        packing = self.layout.state
+        shardings = self._state_shardings[1]
         where = (shardings[at] if type(at) is int else self.placement.everywhere for at in packing.places)
         return [x.update(sharding=sharding) for x, sharding in zip(packing.specs, where, strict=True)]
 
@@ -158,7 +295,8 @@ class Executable:
 
     def state_leaves(self, buffers: Buffers) -> Leaves:
         """The leaves of a state. Loose ones are the buffers themselves, valid until the next call."""
-        packing, words = self.layout.state, np.array(buffers[0])
+        packing = self.layout.state
+        words = np.array(buffers[0])
         places = enumerate(packing.places)
         return [buffers[1][at] if isinstance(at, int) else packing.read(index, words) for index, at in places]
 
@@ -168,3 +306,50 @@ class Executable:
             return self.spare.pop()
         except IndexError:
             return self.state_from([zeros_like(like) for like in self.layout.state.specs])
+
+
+# Interpreting until compiling pays
+
+# The time of a compilation, in interpreted operations. It lies between those of JAX 0.10 and 0.12.
+_COMPILING_ANYTHING = 50_000
+_COMPILING_AN_EQUATION = 800
+_SHARE = 0.25  # the share of that time which is spent interpreting first
+_ARRAYS_AT_ONCE = 4  # an operation's operands, its result and a temporary
+_CALL = 500  # operations, which stand for the host's work on each call
+
+
+class Interpreted:
+    """The interpreter in the place of a compiled function. It takes the same buffers, but consumes none.
+
+    Args:
+        gives_way: Whether to give way to XLA once that pays. A call then raises `WorkLimitError`, and the
+            caller repeats it compiled.
+
+    Attributes:
+        budget: The work of all calls together, after which it gives way.
+    """
+
+    def __init__(self, traced: Traced, placement: Placement, gives_way: bool) -> None:
+        if placement.sharded:
+            raise NoRuleError("arrays on several devices")
+        if placement.platform != "cpu":
+            raise NoRuleError(f"arrays on {placement.where}")
+        self.program = Program(traced.jaxpr)
+        if not has_room(_ARRAYS_AT_ONCE * self.program.largest):  # XLA may never have to store them
+            raise NoRuleError(f"arrays of {self.program.largest / 1e9:,.1f} GB in this memory")
+        self._results = traced.out_tree
+        self._placement = placement
+        self.output_shardings = self._results.unflatten([placement.everywhere] * self._results.num_leaves)
+        compiling = _COMPILING_ANYTHING + _COMPILING_AN_EQUATION * self.program.equations
+        self.budget = _SHARE * compiling if gives_way else math.inf
+
+    def __call__(self, *arguments: PyTree) -> PyTree:
+        self.budget -= _CALL
+        left = self.budget - self.program.work
+        if left <= 0:
+            raise WorkLimitError
+        # Repeating a call would repeat its callbacks, which may be slow, so such a call may run over.
+        limit = left + self.budget / _SHARE if self.program.calls_back else left
+        state, loose, words = self._results.unflatten(self.program(jax.tree.leaves(arguments), limit))
+        state, loose = jax.device_put((state, loose), self._placement.everywhere, may_alias=False)
+        return state, loose, words

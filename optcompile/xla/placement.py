@@ -12,15 +12,16 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding,
 
 from optcompile.base.arrays import AnyArray, PyTree, is_key, nbytes, with_automatic_axes
 from optcompile.base.context import precision
-from optcompile.xla import graphs
-from optcompile.xla.versions import is_tested
+from optcompile.xla import internals
 
 ALIGNMENT = 64  # bytes, at which a CPU device reads a NumPy array in place
 _PASSED = 1 << 16  # bytes that a call on a CPU copies in less time than the call itself takes
 
-_residents: dict[tuple[int, Any], AnyArray] = {}  # by the identity of a NumPy array, while that lives
+_residents: dict[tuple[int, Any], jax.Array] = {}  # by the identity of a NumPy array, while that lives
 
-_FAILED, _INTERRUPTED = -2, -1  # proposals that end the solve on every process
+# Proposals that end the solve on every process.
+_FAILED = -2
+_INTERRUPTED = -1
 _ABANDONED = "Another process of this solve failed; see its error."
 _FROM_ELSEWHERE = "This was raised on behalf of another process."
 
@@ -29,7 +30,7 @@ _FROM_ELSEWHERE = "This was raised on behalf of another process."
 class Placement:
     """One device, or a mesh over which the compiler spreads the work."""
 
-    where: Any
+    where: Any  # a `jax.Device` or a `Mesh`
 
     @classmethod
     def of(cls, arrays: Sequence[AnyArray]) -> "Placement":
@@ -53,10 +54,12 @@ class Placement:
     def in_calling_thread(self) -> "Placement":
         """For short calls on NumPy arrays: a CPU device that spares them the handover to a worker thread."""
         usual = not self.sharded and self.where == jax.devices()[0] and self.platform == "cpu"
-        return Placement(_synchronous_cpu()) if usual and is_tested() and jax.process_count() == 1 else self
+        if usual and internals.is_tested() and jax.process_count() == 1:
+            return Placement(internals.synchronous_cpu())
+        return self
 
     @classmethod
-    def over(cls, devices: Sequence[Any]) -> "Placement":
+    def over(cls, devices: Sequence[jax.Device]) -> "Placement":
         return cls(devices[0] if len(devices) == 1 else _line(devices))
 
     @functools.cached_property
@@ -64,7 +67,7 @@ class Placement:
         return isinstance(self.where, Mesh)
 
     @property
-    def devices(self) -> list[Any]:
+    def devices(self) -> list[jax.Device]:
         return list(self.where.devices.flat) if self.sharded else [self.where]
 
     @functools.cached_property
@@ -74,16 +77,14 @@ class Placement:
     @property
     def makes_graphs(self) -> bool:
         """Whether loops are to be CUDA graphs. Those on a mesh hold collectives, which would be left out."""
-        wanted = graphs.WANTED and self.platform == "gpu" and not self.sharded
+        wanted = internals.GRAPHS_WANTED and self.platform == "gpu" and not self.sharded
         return wanted and "rocm" not in self.where.client.platform_version
 
     @functools.cached_property
     def everywhere(self) -> Sharding:
-        return (
-            NamedSharding(self.where, PartitionSpec())
-            if self.sharded
-            else make_single_device_sharding(self.where)
-        )
+        if self.sharded:
+            return NamedSharding(self.where, PartitionSpec())
+        return make_single_device_sharding(self.where)
 
     def sharding(self, array: AnyArray) -> Sharding:
         """How the loop holds one of the caller's arrays: as it is, if it is on the mesh."""
@@ -92,14 +93,14 @@ class Placement:
             return NamedSharding(self.where, given.spec)
         return self.everywhere
 
-    def sharded_like(self, state: PyTree, unknowns: Sequence[Any]) -> PyTree:
+    def sharded_like(self, state: PyTree, unknowns: Sequence[jax.ShapeDtypeStruct]) -> PyTree:
         """In a trace, give each array that ends in the shape of a leaf of `u0` that leaf's sharding.
 
         Among leaves of one shape they take turns, since a solver's state is made of whole copies of `u`.
         """
         turns: dict[tuple[int, ...], int] = {}
 
-        def follow(array: AnyArray) -> AnyArray:
+        def follow(array: jax.Array) -> jax.Array:
             shape = () if is_key(array) else array.shape
             for extra in range(len(shape)):
                 if matches := [x for x in unknowns if x.shape == shape[extra:]]:
@@ -142,7 +143,7 @@ class Placement:
         if self._delegates is not None and _FROM_ELSEWHERE not in getattr(error, "__notes__", ()):
             self.gather(np.array(_INTERRUPTED if isinstance(error, KeyboardInterrupt) else _FAILED, np.int32))
 
-    def put(self, array: AnyArray, sharding: Sharding | None = None) -> AnyArray:
+    def put(self, array: AnyArray, sharding: Sharding | None = None) -> jax.Array:
         sharding = sharding or self.sharding(array)
         if isinstance(array, jax.Array):
             return array if array.sharding == sharding else jax.device_put(array, sharding)
@@ -159,22 +160,23 @@ class Placement:
 
     def resident(self, array: AnyArray, x64: bool) -> AnyArray:
         """An array that never changes, for many calls. A NumPy one is moved once for as long as it lives."""
-        if isinstance(array, np.ndarray) and (
-            self.sharded or self.platform != "cpu" or array.nbytes > _PASSED
-        ):
-            if (key := (id(array), self.where)) not in _residents:
-                # A CPU would share the memory of an aligned array, and so keep it alive for ever.
-                shared = self.platform == "cpu" and array.ctypes.data % ALIGNMENT == 0
-                with precision(x64):
-                    _residents[key] = self.put(array.copy() if shared else array)
-                weakref.finalize(array, _residents.pop, key, None)
-            array = _residents[key]
+        if isinstance(array, np.ndarray):
+            if self.sharded or self.platform != "cpu" or array.nbytes > _PASSED:
+                array = self._moved_once(array, x64)
+            elif type(array) is np.ndarray:
+                return array
         # A call on arrays still in flight runs in another thread, where callbacks would lose 64-bit mode.
-        return (
-            array
-            if type(array) is np.ndarray and not self.sharded
-            else jax.block_until_ready(self.passed(array, x64))
-        )
+        return jax.block_until_ready(self.passed(array, x64))
+
+    def _moved_once(self, array: np.ndarray, x64: bool) -> jax.Array:
+        key = id(array), self.where
+        if key not in _residents:
+            # A CPU would share the memory of an aligned array, and so keep it alive for ever.
+            shared = self.platform == "cpu" and array.ctypes.data % ALIGNMENT == 0
+            with precision(x64):
+                _residents[key] = self.put(array.copy() if shared else array)
+            weakref.finalize(array, _residents.pop, key, None)
+        return _residents[key]
 
 
 def copied(arrays: PyTree) -> PyTree:
@@ -200,30 +202,21 @@ def lacking_precision(platforms: Sequence[str], arrays: Sequence[Any]) -> str | 
     )
 
 
-def aligned(like: Any) -> np.ndarray:
+def aligned(like: jax.ShapeDtypeStruct) -> np.ndarray:
     """Zeros that a CPU device reads in place."""
     spare = np.zeros(nbytes(like) + ALIGNMENT, np.uint8)
     return spare[-spare.ctypes.data % ALIGNMENT :][: nbytes(like)].view(like.dtype).reshape(like.shape)
 
 
-def default_device() -> Any:
+def default_device() -> jax.Device:
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
 
 
-@functools.cache
-def _synchronous_cpu() -> Any:
-    """Of a client of our own, since JAX's setting for this is global."""
-    from jaxlib import xla_client
-
-    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
-    return client.local_devices()[0]
-
-
-def _line(devices: Sequence[Any]) -> Mesh:
+def _line(devices: Sequence[jax.Device]) -> Mesh:
     return Mesh(np.array(devices), ("devices",), axis_types=(AxisType.Auto,))
 
 
 @functools.lru_cache(maxsize=8)
-def _replicator(mesh: Mesh) -> Any:
+def _replicator(mesh: Mesh) -> jax.stages.Wrapped:
     return jax.jit(lambda parts: parts, out_shardings=NamedSharding(mesh, PartitionSpec()))

@@ -16,7 +16,7 @@ import pytest
 
 import optcompile as oc
 from optcompile.host.archive import Archive
-from optcompile.host.checkpoint_check import CheckpointCheck
+from optcompile.host.identity import FunctionValues
 from optcompile.xla.placement import Placement
 
 pytestmark = pytest.mark.compiled
@@ -252,8 +252,8 @@ def test_a_mended_gradient_does_not_resume_the_wrong_one(upgraded, recorded, tmp
         return 2 * (u - np.array([1, 0.5]))
 
     if not recorded:
-        record = CheckpointCheck.record
-        monkeypatch.setattr(CheckpointCheck, "record", lambda *args: {"values": record(*args)["values"]})
+        record = FunctionValues.record
+        monkeypatch.setattr(FunctionValues, "record", lambda *args: {"values": record(*args)["values"]})
     first = solve(wrong)
     if upgraded:
         upgrade(monkeypatch)

@@ -10,7 +10,7 @@ import pytest
 import optcompile as oc
 from optcompile.base.context import compiling_for
 from optcompile.base.hints import when
-from optcompile.xla import graphs, kernel
+from optcompile.xla import internals
 from optcompile.xla.placement import Placement
 
 pytestmark = pytest.mark.compiled
@@ -71,14 +71,14 @@ def test_a_tpu_refuses_float64(monkeypatch, compiles):
 
 def test_options_that_xla_refuses_are_dropped(monkeypatch):
     monkeypatch.setattr(Placement, "makes_graphs", True)
-    monkeypatch.setattr(kernel, "is_tested", lambda: False)
-    monkeypatch.setitem(graphs.ONE_GRAPH, "xla_gpu_enable_command_buffer", "NO_SUCH_COMMAND")
+    monkeypatch.setattr(internals, "can_fuse", lambda: False)
+    monkeypatch.setitem(internals.ONE_GRAPH, "xla_gpu_enable_command_buffer", "NO_SUCH_COMMAND")
     attempts, compile_ = [], jax.stages.Lowered.compile
     monkeypatch.setattr(
         jax.stages.Lowered, "compile", lambda self, **x: attempts.append(x) or compile_(self, **x)
     )
     sol = oc.solve(oc.OptimizationProblem(lambda u: (u - 2.75) ** 2, 0.0), oc.GradientDescent(0.5))
-    assert sol.u == 2.75 and [x["compiler_options"] for x in attempts] == [graphs.ONE_GRAPH, {}]
+    assert sol.u == 2.75 and [x["compiler_options"] for x in attempts] == [internals.ONE_GRAPH, {}]
 
 
 def test_a_loop_that_only_reads_a_flag_is_kept_out_of_graphs():
@@ -88,8 +88,8 @@ def test_a_loop_that_only_reads_a_flag_is_kept_out_of_graphs():
 
         return jax.jit(loop).lower(np.float32(9)).compile()
 
-    assert graphs.is_sound(halving(lambda c: c[0] & (c[1] > 3)))
-    assert not graphs.is_sound(halving(lambda c: c[0]))
+    assert internals.graphs_are_sound(halving(lambda c: c[0] & (c[1] > 3)))
+    assert not internals.graphs_are_sound(halving(lambda c: c[0]))
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
@@ -97,4 +97,4 @@ def test_a_branch_runs_once_or_not_at_all_in_the_form_for_each_device(platform):
     with compiling_for(platform):
         doubled = jax.jit(lambda x: when(x > 0, lambda y: 2 * y, x)).lower(np.float32(0)).compile()
     assert [doubled(np.float32(x)) for x in (3, -3)] == [6, -3]
-    assert platform == "cpu" or graphs.is_sound(doubled)
+    assert platform == "cpu" or internals.graphs_are_sound(doubled)

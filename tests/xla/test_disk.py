@@ -14,8 +14,8 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 import optcompile as oc
-from optcompile.xla import binding, cache, disk
-from optcompile.xla.versions import is_tested
+from optcompile.xla import cache, disk
+from optcompile.xla.internals import is_tested
 
 pytestmark = pytest.mark.compiled
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
@@ -79,7 +79,7 @@ def folder(tmp_path, monkeypatch):
 def afresh(monkeypatch):
     """`afresh(power)` evaluates a small program as a new process would, with nothing in memory."""
     monkeypatch.setattr(cache, "programs", cache.Cache(0))
-    monkeypatch.setattr(binding, "_bindings", cache.Cache(0))
+    monkeypatch.setattr(cache, "loops", cache.Cache(0))
 
     def evaluate(power=2):
         problem = oc.OptimizationProblem(lambda u: u**power, 0.0)

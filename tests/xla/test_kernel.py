@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import optcompile as oc
-from optcompile.xla import binding, cache
-from optcompile.xla.versions import is_tested
+from optcompile.xla import cache
+from optcompile.xla.internals import is_tested
 
 pytestmark = pytest.mark.compiled
 
@@ -53,7 +53,7 @@ def test_it_is_used_only_on_versions_that_were_tested(tested, monkeypatch):
         monkeypatch.setattr(jaxlib, "__version__", "0.99.0")
     monkeypatch.setenv("OPTCOMPILE_CACHE_DIR", "")
     monkeypatch.setattr(cache, "programs", cache.Cache(0))
-    monkeypatch.setattr(binding, "_bindings", cache.Cache(0))
+    monkeypatch.setattr(cache, "loops", cache.Cache(0))
     program = oc.compile(oc.OptimizationProblem(lambda u: (u - 3) ** 2, 0.0), oc.GradientDescent(0.5))
     assert program.report().one_kernel == ("xla_cpu_small_call" in program.as_text()) == tested
     assert program().u == 3

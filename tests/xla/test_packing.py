@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from optcompile.xla.packing import Packing
+from optcompile.xla.executable import Packing
 
 NARROW = ["bool", "int8", "uint8", "int16", "int32", "uint32", "float16", "float32", "complex64"]
 WIDE = [*NARROW, "int64", "uint64", "float64", "complex128"]

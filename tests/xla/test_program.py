@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import optcompile as oc
 from optcompile.problems import rosenbrock
-from optcompile.xla import scratch
+from optcompile.xla import kernel
 
 pytestmark = pytest.mark.compiled
 
@@ -143,11 +143,11 @@ def test_a_tall_fit_does_not_store_its_jacobian():
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="scratch is for CPUs")
 @pytest.mark.slow
 def test_temporaries_last_from_slice_to_slice(monkeypatch, tmp_path):
-    monkeypatch.setattr(scratch, "_LONG", 1 << 19)
+    monkeypatch.setattr(kernel, "_SHORTEST_SCRATCH", 1 << 19)
     target = np.linspace(1, 2, 70_001)
     problem = oc.OptimizationProblem(lambda u, p: jnp.sum(p * jnp.cosh(u - p)), np.zeros_like(target), target)
     program = oc.compile(problem, oc.LBFGS(3))
-    loop, report = program._binding.loop, program.report()
+    loop, report = program._loop.slice, program.report()
     assert loop.compiled.memory_analysis().temp_size_in_bytes < report.temp_bytes / 2
     assert report.donated_bytes <= report.state_bytes
     whole = program()
