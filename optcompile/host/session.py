@@ -131,7 +131,7 @@ class Session(Job):
         """Make the state ready for the next slice."""
         old = self.loop
         self.loop = loop = self.next_loop
-        if self._state and loop is not old and loop.slice is not old.slice:
+        if self._state and loop.slice is not old.slice:
             # What has another shape now, as residuals may, is zero.
             pairs = zip(old.slice.state_leaves(self._state), loop.slice.layout.state.specs, strict=True)
             leaves = [x if x.shape == like.shape else zeros_like(like) for x, like in pairs]
@@ -210,7 +210,7 @@ class Session(Job):
 
     def _blackbox_raised(self) -> bool:
         """For the rest of the slice it then gives only NaN, so that no verdict holds."""
-        return any(box.error for box in self.blackboxes)
+        return bool(self.blackboxes) and any(box.error for box in self.blackboxes)
 
     def _widen_patterns(self) -> None:
         """Go on with a program that has the entries which the last slice missed."""
@@ -263,7 +263,7 @@ class Session(Job):
         old = self.next_loop
         self.instance, self.next_loop, self._arguments = bound
         self.blackboxes = self.instance.model.blackboxes
-        if bound.loop is not old and bound.loop.slice is not old.slice:
+        if bound.loop.slice is not old.slice:
             self._borrow_pace()
         if refresh and self._entry != START:
             self._entry = REFRESH

@@ -103,10 +103,13 @@ class CompiledLoop:
 
     Attributes:
         parts: There is always a slice, and for a large state a start. The rest are added when needed.
+        slice: That part.
         settings: The first arguments of each part, from the solver and the options.
         shardings: Of the leaves of `u0`, for results to follow; None where they came from NumPy.
         compile_time: The seconds that making it spent compiling, until a solve has taken them.
     """
+
+    slice: Executable
 
     def __init__(self, instance: Instance, request: Request) -> None:
         self._needs = request.method.traits.needs
@@ -128,10 +131,6 @@ class CompiledLoop:
         self.shardings = _shardings_of_u0(instance, self.placement)
         self._first_input = 0 if slices.passes_u0 else len(instance.inputs.u0)
 
-    @property
-    def slice(self) -> Executable:
-        return self.parts["slice"]
-
     def add(self, part: Part, instance: Instance, request: Request) -> None:
         """Build the refresh or the fallback."""
         start = self.parts.get("start")
@@ -142,14 +141,18 @@ class CompiledLoop:
                 self._build(part, Slices(instance, request).refresh(start))
 
     def _build(self, part: Part, computation: Computation) -> None:
-        self.parts[part], seconds = build(computation, self._mode)
-        self.compile_time += seconds
+        self._keep(part, *build(computation, self._mode))
 
     def compile(self, part: Part, interpreted: Executable) -> None:
         """Put the compiled executable in the place of an interpreted one that has given way."""
         assert interpreted.successor is not None
-        self.parts[part], seconds = interpreted.successor()
+        self._keep(part, *interpreted.successor())
+
+    def _keep(self, part: Part, executable: Executable, seconds: float) -> None:
+        self.parts[part] = executable
         self.compile_time += seconds
+        if part == "slice":
+            self.slice = executable
 
     def take_compile_time(self) -> float:
         seconds = self.compile_time
