@@ -8,68 +8,33 @@ Evolution Strategy" (2017), with `s` the recent path of the mean in terms of `z`
     A = A (I + c1/2 (s s' - I) + cmu/2 sum(w (z z' - I)))
 
 That needs no eigendecomposition, and does not square the condition number. The restarts with a doubled
-population are those of Auger and Hansen (2005). A generation then takes several trips of the first size, so
+population are those of Auger and Hansen (2005). A generation then takes several passes of the first size, so
 that one program serves every size.
 """
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from optcompile.base.arrays import AnyArray, namespace
+from optcompile.base.arrays import FALSE, TRUE, int32, namespace
 from optcompile.base.checks import check_count, check_number
 from optcompile.base.context import is_tracer
 from optcompile.base.hints import when
 from optcompile.base.trees import each, inf_norm, select
 from optcompile.core import Method, Objective, ProblemInfo, Solver, SolverState, Tolerances, traced
-from optcompile.solvers.multistart import Restarts
-from optcompile.solvers.parts.direct_search import DirectSearch, Strategy
-from optcompile.solvers.parts.restart_test import Spread
+from optcompile.solvers.direct_search import DirectSearch, Strategy
+from optcompile.solvers.multistart import Restarts, RestartState
+from optcompile.solvers.restart_test import Spread
 
 _FIRST_STEP = 0.3  # of the box, as Hansen advises
 _SAME_UNITS = 100  # an unknown within this factor of the largest is taken to be in the same units
 _SORTED = 256  # members beyond which a sort beats comparing all pairs, though it splits the compiled loop
 _MOST_RESTARTS = 10  # ranking compares all pairs of members, which then takes as long as a dear objective
-
-
-class _Growth(NamedTuple):
-    """Of a population that is drawn in several trips."""
-
-    doublings: AnyArray
-    trips: AnyArray  # so far in this generation
-    values: AnyArray  # a row for each trip that the largest population takes
-
-
-class _Distribution(NamedTuple):
-    mean: AnyArray
-    steps: AnyArray  # sigma, in the units of each unknown
-    factor: AnyArray  # A
-    path: AnyArray  # s
-    restarts: AnyArray
-    generation: AnyArray
-    growth: _Growth | None = None
-
-
-class _Sums(NamedTuple):
-    """Over members, by their weights."""
-
-    z: AnyArray  # this and the next: of the better half
-    move: AnyArray
-    outer: AnyArray  # of `move z'`
-
-
-class _Rates(NamedTuple):
-    weights: AnyArray  # by rank
-    mass: AnyArray  # the effective number of parents
-    path: AnyArray
-    damping: AnyArray
-    rank_one: AnyArray
-    rank_many: AnyArray
 
 
 class CMAES(Solver):
@@ -126,19 +91,62 @@ class CMAES(Solver):
             sigma=self.sigma, members=members, seed=self.seed, restarts=self.restarts
         )
         inner = DirectSearch(strategy, has_fallback=False)
-        return _GrowingRestarts(
-            inner=inner,
-            starts=self.restarts + 1,
-            seed=self.seed if is_tracer(self.seed) else self.seed % 2**31,
-        )
+        seed = self.seed if is_tracer(self.seed) else self.seed % 2**31  # as `MultiStart` takes it
+        return _GrowingRestarts(inner=inner, starts=self.restarts + 1, seed=seed)
+
+
+class _Growth(NamedTuple):
+    """Of a population that is drawn in several passes."""
+
+    doublings: Array
+    trips: Array  # the passes so far in this generation
+    values: Array  # a row for each pass that the largest population takes
+
+
+class _Distribution(NamedTuple):
+    mean: Array
+    steps: Array  # sigma, in the units of each unknown
+    factor: Array  # A
+    path: Array  # s
+    restarts: Array
+    generation: Array
+    growth: _Growth | None = None
+
+
+class _Members(NamedTuple):
+    """One in each row."""
+
+    z: Array
+    moves: Array  # A z
+
+
+class _Sums(NamedTuple):
+    """Over members, by their weights."""
+
+    z: Array  # this and the next: of the better half
+    move: Array
+    outer: Array  # of `move z'`
+
+
+class _Rates(NamedTuple):
+    """With the tutorial's symbols."""
+
+    weights: Array  # by rank
+    mu_eff: Array  # the effective number of parents
+    c_sigma: Array  # the rate of the path
+    d_sigma: Array  # the damping of the step size
+    c_1: Array  # the rate of the rank-one update
+    c_mu: Array  # and of the rank-mu update
 
 
 class Evolution(Strategy):
+    """Each pass evaluates one generation."""
+
     sigma: float | None
     members: int
     seed: int = traced(0)
 
-    def first_steps(self, objective: Objective, u: AnyArray) -> AnyArray:
+    def first_steps(self, objective: Objective, u: Array) -> Array:
         if self.sigma is not None:
             return jnp.full_like(u, self.sigma)
         top = inf_norm(u * _free(objective))
@@ -148,158 +156,181 @@ class Evolution(Strategy):
             size = jnp.where(lax.is_finite(width), width, size)
         return _FIRST_STEP * size
 
-    def guessed(self, objective: Objective) -> AnyArray:
+    def guessed(self, objective: Objective) -> Array:
         if self.sigma is not None:
-            return np.False_
-        return ~lax.is_finite(objective.upper - objective.lower) if objective.bounded else np.True_
+            return FALSE
+        return ~lax.is_finite(objective.upper - objective.lower) if objective.bounded else TRUE
 
     def patience(self, objective: Objective) -> int:
         return 100 + 100 * objective.size // self.members
 
-    def spawn(self, centre: AnyArray, steps: AnyArray, restarts: AnyArray) -> _Distribution:
-        identity = jnp.eye(centre.size, dtype=centre.dtype)
-        return _Distribution(centre, steps, identity, jnp.zeros_like(centre), restarts, np.int32(0))
+    def spawn(self, centre: Array, steps: Array, restarts: Array) -> _Distribution:
+        return _Distribution(
+            mean=centre,
+            steps=steps,
+            factor=jnp.eye(centre.size, dtype=centre.dtype),
+            path=jnp.zeros_like(centre),
+            restarts=restarts,
+            generation=int32(0),
+        )
 
-    def is_new(self, search: _Distribution) -> AnyArray:
-        return search.generation == 0
-
-    def _normals(
-        self, objective: Objective, search: _Distribution, trip: AnyArray | None = None
-    ) -> tuple[AnyArray, AnyArray]:
-        """The `z` of some members, and their moves."""
-        seed = jnp.stack([self.seed, search.restarts]).astype(np.uint32)
-        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), search.generation)
-        key = key if trip is None else jax.random.fold_in(key, trip)
-        shape = self.members, objective.size
-        z = _free(objective) * jax.random.normal(key, shape, objective.dtype)
-        return z, z @ search.factor.T
-
-    def ask(self, objective: Objective, search: _Distribution) -> tuple[AnyArray, tuple[AnyArray, AnyArray]]:
-        z, moves = self._normals(objective, search)
-        return search.mean + search.steps * moves, (z, moves)
+    def ask(self, objective: Objective, search: _Distribution) -> tuple[Array, _Members]:
+        members = self._drawn(objective, search)
+        return search.mean + search.steps * members.moves, members
 
     def tell(
-        self, objective: Objective, search: _Distribution, asked: tuple[AnyArray, AnyArray], values: AnyArray
-    ) -> tuple[_Distribution, AnyArray]:
+        self, objective: Objective, search: _Distribution, asked: _Members, values: Array
+    ) -> tuple[_Distribution, Array]:
         rates = _rates(_dimension(objective), values.size, values.size)
-        sums = _sums(objective, jnp.asarray(rates.weights)[_ranks(values)], *asked)
-        return self._adapted(objective, search, rates, sums, values), np.True_
+        sums = _sums(objective, jnp.asarray(rates.weights)[_ranks(values)], asked)
+        return _adapted(objective, search, rates, sums, values), TRUE
 
-    def _adapted(
-        self, objective: Objective, search: _Distribution, rates: _Rates, sums: _Sums, values: AnyArray
-    ) -> _Distribution:
-        (mean, steps, factor, path, _, generation, _), real = search, objective.dtype.type
-        n = _dimension(objective)
-        path = (1 - rates.path) * path + lax.sqrt(rates.path * (2 - rates.path) * rates.mass) * sums.z
-        factor = (
-            (1 - 0.5 * (rates.rank_one + rates.rank_many * rates.weights.sum())) * factor
-            + 0.5 * rates.rank_one * (factor * path).sum(1)[:, None] * path
-            + 0.5 * rates.rank_many * sums.outer
-        )
-        expected = lax.sqrt(n) * (1 - 1 / (4 * n) + 1 / (21 * n * n))  # length of a normal vector
-        growth = rates.path / rates.damping * (lax.sqrt((path * path).sum()) / expected - 1)
-        mean, steps = mean + steps * sums.move, steps * lax.exp(lax.min(growth, real(1)))
-        new = search._replace(mean=mean, steps=steps, factor=factor, path=path)
-
-        # A population with no finite value ranks at random, so it only draws closer.
-        new = select(values.min() < np.inf, new, search._replace(steps=search.steps / 2))
-        return new._replace(generation=generation + np.int32(1))
-
-    def spread(self, objective: Objective, search: _Distribution, values: AnyArray) -> Spread:
+    def spread(self, objective: Objective, search: _Distribution, values: Array) -> Spread:
         radius = lax.abs(search.steps) * lax.sqrt((search.factor**2).sum(1))
-        return Spread(search.mean, radius, values.max() - values.min())
+        return Spread(centre=search.mean, radius=radius, variation=values.max() - values.min())
+
+    def _drawn(self, objective: Objective, search: _Distribution, part: Array | None = None) -> _Members:
+        """The members of this generation, or of a `part` of it. The same numbers can be drawn again."""
+        seed = jnp.stack([self.seed, search.restarts]).astype(np.uint32)
+        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), search.generation)
+        key = key if part is None else jax.random.fold_in(key, part)
+        z = _free(objective) * jax.random.normal(key, (self.members, objective.size), objective.dtype)
+        return _Members(z=z, moves=z @ search.factor.T)
 
 
-class _GrowingEvolution(Evolution):
-    """One of several. The restarts that test its end have the first population."""
-
-    restarts: int = 0
-
-    def spawn(self, centre: AnyArray, steps: AnyArray, restarts: AnyArray) -> _Distribution:
-        values = jnp.full((2**self.restarts, self.members), np.inf, centre.dtype)
-        return (
-            super().spawn(centre, steps, restarts)._replace(growth=_Growth(np.int32(0), np.int32(0), values))
-        )
-
-    def respawn(self, old: Any, new: Any) -> _Distribution:
-        return new._replace(growth=old.growth)
-
-    def ask(self, objective: Objective, search: Any) -> tuple[AnyArray, Any]:
-        doublings, trips, _ = search.growth
-        return search.mean + search.steps * self._normals(objective, search, 2**doublings + trips)[1], None
-
-    def tell(self, objective: Objective, search: Any, asked: Any, values: AnyArray) -> tuple[Any, AnyArray]:
-        doublings, trips, rows = search.growth
-        rows, count = lax.dynamic_update_index_in_dim(rows, values, trips, 0), 2**doublings
-        over = trips + np.int32(1) >= count
-
-        def adapt(search: _Distribution) -> _Distribution:
-            rates = _rates(_dimension(objective), count * values.size, rows.size)
-
-            def add(trip: AnyArray, sums: _Sums) -> _Sums:
-                ranks = _ranks_among(rows.ravel(), rows[trip], trip * np.int32(values.size))
-                new = _sums(objective, rates.weights[ranks], *self._normals(objective, search, count + trip))
-                return each(jnp.add, sums, new)
-
-            zeros = each(jnp.zeros_like, _Sums(search.mean, search.mean, search.factor))
-            return self._adapted(
-                objective, search, rates, lax.fori_loop(np.int32(0), count, add, zeros), rows
-            )
-
-        growth = _Growth(doublings, jnp.where(over, 0, trips + np.int32(1)), rows)
-        return when(over, adapt, search._replace(growth=None))._replace(growth=growth), over
+def _free(objective: Objective) -> Array:
+    return objective.lower < objective.upper if objective.bounded else jnp.ones(objective.size, bool)
 
 
-class _GrowingRestarts(Restarts):
-    def next_run(self, objective: Objective, tolerances: Tolerances, search: Any) -> SolverState:
-        inner = super().next_run(objective, tolerances, search)
-        distribution = inner.state.search
-        growth = distribution.growth._replace(doublings=search.start + np.int32(1))
-        return inner._replace(state=inner.state._replace(search=distribution._replace(growth=growth)))
-
-
-def _free(objective: Objective) -> AnyArray:
-    return objective.lower < objective.upper if objective.bounded else np.ones(objective.size, bool)
-
-
-def _dimension(objective: Objective) -> AnyArray:
+def _dimension(objective: Objective) -> Array:
     return jnp.maximum(_free(objective).sum(dtype=objective.dtype), 1)
 
 
-def _sums(objective: Objective, weights: AnyArray, z: AnyArray, moves: AnyArray) -> _Sums:
+def _adapted(
+    objective: Objective, old: _Distribution, rates: _Rates, sums: _Sums, values: Array
+) -> _Distribution:
+    """The distribution of the next generation."""
+    n = _dimension(objective)
+    path = (1 - rates.c_sigma) * old.path + lax.sqrt(
+        rates.c_sigma * (2 - rates.c_sigma) * rates.mu_eff
+    ) * sums.z
+    factor = (
+        (1 - 0.5 * (rates.c_1 + rates.c_mu * rates.weights.sum())) * old.factor
+        + 0.5 * rates.c_1 * (old.factor * path).sum(1)[:, None] * path
+        + 0.5 * rates.c_mu * sums.outer
+    )
+    expected_length = lax.sqrt(n) * (1 - 1 / (4 * n) + 1 / (21 * n * n))  # of a normal vector
+    growth = rates.c_sigma / rates.d_sigma * (lax.sqrt((path * path).sum()) / expected_length - 1)
+    new = old._replace(
+        mean=old.mean + old.steps * sums.move,
+        steps=old.steps * lax.exp(lax.min(growth, objective.dtype.type(1))),
+        factor=factor,
+        path=path,
+    )
+    # A population with no finite value ranks at random, so it only draws closer.
+    new = select(values.min() < np.inf, new, old._replace(steps=old.steps / 2))
+    return new._replace(generation=old.generation + int32(1))
+
+
+def _sums(objective: Objective, weights: Array, members: _Members) -> _Sums:
+    z = members.z
     parents = lax.max(weights, objective.dtype.type(0))[:, None]
     # Long moves are the likeliest to rank last, so their negative weights are scaled down.
     scaled = jnp.where(
         weights < 0, weights * _dimension(objective) / ((z * z).sum(1) + objective.eps), weights
     )
-    return _Sums((parents * z).sum(0), (parents * moves).sum(0), (moves.T * scaled) @ z)
-
-
-def _rates(n: AnyArray, members: AnyArray, size: int) -> _Rates:
-    """Table 1 of the tutorial, for `n` free unknowns. There are `size` weights, padded with zeros."""
-    xp, ranks = namespace(members), np.arange(1, size + 1)
-    raw = xp.where(ranks <= members, xp.log((members + 1) / 2) - np.log(ranks), 0)
-    good, bad = xp.maximum(raw, 0), xp.minimum(raw, 0)
-    mass, bad_mass = ((x.sum() ** 2 / (x**2).sum()).astype(n.dtype) for x in (good, bad))
-    path = (mass + 2) / (n + mass + 5)
-    damping = 1 + path + 2 * jnp.maximum(jnp.sqrt((mass - 1) / (n + 1)) - 1, 0)
-    one = 2 / ((n + 1.3) ** 2 + mass)
-    many = jnp.minimum(1 - one, 2 * (mass - 1.75 + 1 / mass) / ((n + 2) ** 2 + mass))
-    against = jnp.minimum(
-        jnp.minimum(1 + one / many, 1 + 2 * bad_mass / (mass + 2)), (1 - one - many) / (n * many)
+    return _Sums(
+        z=(parents * z).sum(0), move=(parents * members.moves).sum(0), outer=(members.moves.T * scaled) @ z
     )
-    weights = (good / good.sum()).astype(n.dtype) - against * (bad / bad.sum()).astype(n.dtype)
-    return _Rates(weights, mass, path, damping, one, many)
 
 
-def _ranks(values: AnyArray) -> AnyArray:
+def _rates(n: Array, members: Array | int, size: int) -> _Rates:
+    """Table 1 of the tutorial, for `n` free unknowns. There are `size` weights, padded with zeros."""
+    xp = namespace(members)
+    ranks = np.arange(1, size + 1)
+    raw = xp.where(ranks <= members, xp.log((members + 1) / 2) - np.log(ranks), 0)
+    positive = xp.maximum(raw, 0)
+    negative = xp.minimum(raw, 0)
+    mu_eff = (positive.sum() ** 2 / (positive**2).sum()).astype(n.dtype)
+    mu_eff_negative = (negative.sum() ** 2 / (negative**2).sum()).astype(n.dtype)
+
+    c_sigma = (mu_eff + 2) / (n + mu_eff + 5)
+    c_1 = 2 / ((n + 1.3) ** 2 + mu_eff)
+    c_mu = jnp.minimum(1 - c_1, 2 * (mu_eff - 1.75 + 1 / mu_eff) / ((n + 2) ** 2 + mu_eff))
+    negative_sum = jnp.minimum(1 + c_1 / c_mu, 1 + 2 * mu_eff_negative / (mu_eff + 2))
+    negative_sum = jnp.minimum(
+        negative_sum, (1 - c_1 - c_mu) / (n * c_mu)
+    )  # which keeps the covariance positive
+    weights = (positive / positive.sum()).astype(n.dtype) - negative_sum * (negative / negative.sum()).astype(
+        n.dtype
+    )
+    d_sigma = 1 + c_sigma + 2 * jnp.maximum(jnp.sqrt((mu_eff - 1) / (n + 1)) - 1, 0)
+    return _Rates(weights=weights, mu_eff=mu_eff, c_sigma=c_sigma, d_sigma=d_sigma, c_1=c_1, c_mu=c_mu)
+
+
+def _ranks(values: Array) -> Array:
     """Zero for the lowest. Ties go by position."""
     if values.size > _SORTED:
         return jnp.argsort(jnp.argsort(values))
-    return _ranks_among(values, values, np.int32(0))
+    return _ranks_among(values, values, int32(0))
 
 
-def _ranks_among(values: AnyArray, some: AnyArray, first: AnyArray) -> AnyArray:
+def _ranks_among(values: Array, some: Array, first: Array) -> Array:
     """Of the values that lie from the place `first` on."""
     earlier = lax.iota(np.int32, values.size) < first + lax.iota(np.int32, some.size)[:, None]
     return jnp.where(earlier, values <= some[:, None], values < some[:, None]).sum(1, dtype=np.int32)
+
+
+# Restarts with a doubled population
+
+
+class _GrowingEvolution(Evolution):
+    """One of several runs. The short restarts that test its end have the first population."""
+
+    restarts: int = 0
+
+    def spawn(self, centre: Array, steps: Array, restarts: Array) -> _Distribution:
+        values = jnp.full((2**self.restarts, self.members), np.inf, centre.dtype)
+        growth = _Growth(doublings=int32(0), trips=int32(0), values=values)
+        return super().spawn(centre, steps, restarts)._replace(growth=growth)
+
+    def respawn(self, old: _Distribution, new: _Distribution) -> _Distribution:
+        return new._replace(growth=old.growth)
+
+    def ask(self, objective: Objective, search: _Distribution) -> tuple[Array, _Members]:
+        assert search.growth is not None
+        members = self._drawn(objective, search, 2**search.growth.doublings + search.growth.trips)
+        return search.mean + search.steps * members.moves, members
+
+    def tell(
+        self, objective: Objective, search: _Distribution, asked: _Members, values: Array
+    ) -> tuple[_Distribution, Array]:
+        """Only the values are kept. Once all are known, the members are drawn again to be summed."""
+        growth = search.growth
+        assert growth is not None
+        rows = lax.dynamic_update_index_in_dim(growth.values, values, growth.trips, 0)
+        parts = 2**growth.doublings
+        over = growth.trips + int32(1) >= parts
+
+        def adapt(search: _Distribution) -> _Distribution:
+            rates = _rates(_dimension(objective), parts * values.size, rows.size)
+
+            def add(part: Array, sums: _Sums) -> _Sums:
+                ranks = _ranks_among(rows.ravel(), rows[part], part * int32(values.size))
+                members = self._drawn(objective, search, parts + part)
+                return each(jnp.add, sums, _sums(objective, rates.weights[ranks], members))
+
+            zeros = each(jnp.zeros_like, _Sums(z=search.mean, move=search.mean, outer=search.factor))
+            return _adapted(objective, search, rates, lax.fori_loop(int32(0), parts, add, zeros), rows)
+
+        adapted = when(over, adapt, search._replace(growth=None))
+        growth = growth._replace(trips=jnp.where(over, 0, growth.trips + int32(1)), values=rows)
+        return adapted._replace(growth=growth), over
+
+
+class _GrowingRestarts(Restarts):
+    def next_run(self, objective: Objective, tolerances: Tolerances, state: RestartState) -> SolverState:
+        run = super().next_run(objective, tolerances, state)
+        search = run.state.search
+        growth = search.growth._replace(doublings=state.start + int32(1))
+        return run._replace(state=run.state._replace(search=search._replace(growth=growth)))

@@ -9,34 +9,17 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from optcompile.base.arrays import AnyArray, int32
+from optcompile.base.arrays import int32
 from optcompile.base.hints import when
 from optcompile.core import Method, Objective, ProblemInfo, Solver, first_code
-from optcompile.solvers.parts.direct_search import DirectSearch, Strategy
-from optcompile.solvers.parts.restart_test import Spread
+from optcompile.solvers.direct_search import DirectSearch, Strategy
+from optcompile.solvers.restart_test import Spread
 
 _FIRST_STEP = 0.05  # of each unknown's magnitude, as in SciPy, or of one where it is zero
 
 _REFLECT, _EXPAND, _CONTRACT = map(int32, range(3))
-
-
-class _Simplex(NamedTuple):
-    """The vertices are in no order, since a sort would split the compiled loop."""
-
-    vertices: AnyArray  # one for each unknown, then one more
-    values: AnyArray  # NaN for a vertex that is yet to be evaluated
-    move: AnyArray  # the next, once all vertices have values
-    reflected: AnyArray  # the value of this iteration's reflection
-
-
-class _Trial(NamedTuple):
-    x: AnyArray
-    index: AnyArray  # of the vertex that it may replace
-    vertex: AnyArray
-    filling: AnyArray  # whether it is that vertex, which has no value yet
-    reflection: AnyArray
 
 
 class NelderMead(Solver):
@@ -64,96 +47,124 @@ class NelderMead(Solver):
         return DirectSearch(SimplexMoves())
 
 
+class _Simplex(NamedTuple):
+    """The vertices are in no order, since a sort would split the compiled loop."""
+
+    vertices: Array  # one for each unknown, then one more
+    values: Array  # NaN for a vertex that is yet to be evaluated
+    move: Array  # the next, once all vertices have values
+    reflected: Array  # the value of this iteration's reflection
+
+
+class _Trial(NamedTuple):
+    x: Array
+    row: Array  # of the vertex that it may replace
+    vertex: Array
+    is_vertex: Array  # whether it is that vertex itself, which has no value yet
+    reflection: Array
+
+
 class SimplexMoves(Strategy):
-    def first_steps(self, objective: Objective, u: AnyArray) -> AnyArray:
+    """Each pass evaluates one point: a vertex that has no value yet, or else the next move."""
+
+    def first_steps(self, objective: Objective, u: Array) -> Array:
         return _FIRST_STEP * jnp.where(u == 0, 1, lax.abs(u))
 
     def patience(self, objective: Objective) -> int:
         return 100 + 20 * objective.size
 
-    def spawn(self, centre: AnyArray, steps: AnyArray, restarts: AnyArray) -> _Simplex:
-        axes = jnp.eye(centre.size + 1, centre.size, dtype=centre.dtype)
-        values = jnp.full(centre.size + 1, np.nan, centre.dtype)
-        return _Simplex(centre + axes * steps, values, _REFLECT, centre.dtype.type(np.inf))
+    def spawn(self, centre: Array, steps: Array, restarts: Array) -> _Simplex:
+        return _Simplex(
+            vertices=centre + jnp.eye(centre.size + 1, centre.size, dtype=centre.dtype) * steps,
+            values=jnp.full(centre.size + 1, np.nan, centre.dtype),
+            move=_REFLECT,
+            reflected=centre.dtype.type(np.inf),
+        )
 
-    def is_new(self, search: _Simplex) -> AnyArray:
-        return jnp.isnan(search.values).all()
+    def ask(self, objective: Objective, search: _Simplex) -> tuple[Array, _Trial]:
+        values = search.values
+        live = _live(objective)
+        n = _dimension(objective)
+        rows = lax.iota(np.int32, values.size)
+        _, worst = _extremes(live, values)
+        unevaluated = _first(live & jnp.isnan(values))
+        is_vertex = unevaluated < values.size
+        row = lax.select(is_vertex, unevaluated, jnp.where(live & (values == worst), rows, 0).max())
+        vertex = _row(search.vertices, row)
 
-    def ask(self, objective: Objective, search: _Simplex) -> tuple[AnyArray, _Trial]:
-        vertices, values, move, reflected = search
-        live, n = _live(objective), _dimension(objective)
-        rows, high = lax.iota(np.int32, values.size), _extremes(live, values)[1]
-        missing = _first(live & jnp.isnan(values))
-        filling = missing < values.size
-        index = lax.select(filling, missing, jnp.where(live & (values == high), rows, 0).max())
-        vertex, others = _row(vertices, index), live & (rows != index)
         # Offsets from a vertex keep their precision as the simplex shrinks.
-        away = jnp.where(others[:, None], vertices - vertex, 0).sum(0) / jnp.maximum(
-            live.sum() - 1, 1
-        ).astype(n.dtype)
-        contraction = jnp.where(reflected < high, 1, -1) * (0.75 - 0.5 / n)
-        t = jnp.where(move == _REFLECT, 1, jnp.where(move == _EXPAND, 1 + 2 / n, contraction))
-        x = lax.select(filling, vertex, vertex + (1 + t) * away)
-        return x[None], _Trial(x, index, vertex, filling, vertex + 2 * away)
+        offsets = jnp.where((live & (rows != row))[:, None], search.vertices - vertex, 0)
+        to_centroid = offsets.sum(0) / jnp.maximum(live.sum() - 1, 1).astype(n.dtype)
+        contraction = jnp.where(search.reflected < worst, 1, -1) * (0.75 - 0.5 / n)
+        t = jnp.where(search.move == _REFLECT, 1, jnp.where(search.move == _EXPAND, 1 + 2 / n, contraction))
+        x = lax.select(is_vertex, vertex, vertex + (1 + t) * to_centroid)
+        return x[None], _Trial(
+            x=x, row=row, vertex=vertex, is_vertex=is_vertex, reflection=vertex + 2 * to_centroid
+        )
 
     def tell(
-        self, objective: Objective, search: _Simplex, asked: _Trial, values: AnyArray
-    ) -> tuple[_Simplex, AnyArray]:
-        value, (vertices, values, move, reflected) = values[0], search
-        live, rows = _live(objective), lax.iota(np.int32, values.size)
-        low, high = _extremes(live, values)
-        second = _extremes(live & (rows != asked.index), values)[1]
+        self, objective: Objective, search: _Simplex, asked: _Trial, values: Array
+    ) -> tuple[_Simplex, Array]:
+        value = values[0]
+        live = _live(objective)
+        rows = lax.iota(np.int32, search.values.size)
+        best, worst = _extremes(live, search.values)
+        _, second_worst = _extremes(live & (rows != asked.row), search.values)
 
-        reflecting = ~asked.filling & (move == _REFLECT)
-        following = first_code(
-            (reflecting & (value < low), _EXPAND),
-            (reflecting & (value >= second), _CONTRACT),
+        reflecting = ~asked.is_vertex & (search.move == _REFLECT)
+        next_move = first_code(
+            (reflecting & (value < best), _EXPAND),
+            (reflecting & (value >= second_worst), _CONTRACT),
             otherwise=_REFLECT,
         )
-        overshot = (move == _EXPAND) & (value >= reflected)
-        shrinking = (move == _CONTRACT) & (value >= lax.min(reflected, high))
-        accepted = (following == _REFLECT) & ~shrinking
-        x = lax.select(accepted, lax.select(overshot, asked.reflection, asked.x), asked.vertex)
-        vertices = lax.dynamic_update_index_in_dim(vertices, x, asked.index, 0)
-        values = jnp.where(accepted & (rows == asked.index), lax.select(overshot, reflected, value), values)
-
-        def shrink(old: tuple[AnyArray, AnyArray]) -> tuple[AnyArray, AnyArray]:
-            (vertices, values), best = old, _first(live & (old[1] == low))
-            vertices += (_row(vertices, best) - vertices) / _dimension(objective)
-            return vertices, jnp.where(rows == best, values, np.nan)
-
-        vertices, values = when(shrinking, shrink, (vertices, values))
-        over = (following == _REFLECT) & ~jnp.any(live & jnp.isnan(values))
-        return _Simplex(vertices, values, following, value), over
-
-    def spread(self, objective: Objective, search: _Simplex, values: AnyArray) -> Spread:
-        live, centre = _live(objective), search.vertices[-1]
-        low, high = _extremes(live, search.values)
-        return Spread(
-            centre, jnp.where(live[:, None], lax.abs(search.vertices - centre), 0).max(0), high - low
+        expansion_failed = (search.move == _EXPAND) & (value >= search.reflected)
+        contraction_failed = (search.move == _CONTRACT) & (value >= lax.min(search.reflected, worst))
+        accepted = (next_move == _REFLECT) & ~contraction_failed
+        new_vertex = lax.select(
+            accepted, lax.select(expansion_failed, asked.reflection, asked.x), asked.vertex
         )
+        new_value = lax.select(expansion_failed, search.reflected, value)
+        vertices = lax.dynamic_update_index_in_dim(search.vertices, new_vertex, asked.row, 0)
+        values = jnp.where(accepted & (rows == asked.row), new_value, search.values)
+
+        def shrink(old: tuple[Array, Array]) -> tuple[Array, Array]:
+            vertices, values = old
+            best_row = _first(live & (values == best))
+            vertices += (_row(vertices, best_row) - vertices) / _dimension(objective)
+            return vertices, jnp.where(rows == best_row, values, np.nan)
+
+        vertices, values = when(contraction_failed, shrink, (vertices, values))
+        over = (next_move == _REFLECT) & ~jnp.any(live & jnp.isnan(values))
+        return _Simplex(vertices=vertices, values=values, move=next_move, reflected=value), over
+
+    def spread(self, objective: Objective, search: _Simplex, values: Array) -> Spread:
+        live = _live(objective)
+        centre = search.vertices[-1]
+        best, worst = _extremes(live, search.values)
+        radius = jnp.where(live[:, None], lax.abs(search.vertices - centre), 0).max(0)
+        return Spread(centre=centre, radius=radius, variation=worst - best)
 
 
-def _live(objective: Objective) -> AnyArray:
+def _live(objective: Objective) -> Array:
     """Which vertices take part. That of a fixed unknown does not."""
     if not objective.bounded:
-        return np.ones(objective.size + 1, bool)
+        return jnp.ones(objective.size + 1, bool)
     return jnp.append(objective.lower < objective.upper, True)
 
 
-def _dimension(objective: Objective) -> AnyArray:
+def _dimension(objective: Objective) -> Array:
     """`n`, but at least 2, where the coefficients are the classic ones. At 1 they degenerate."""
     return jnp.maximum(_live(objective).sum() - 1, 2).astype(objective.dtype)
 
 
-def _extremes(among: AnyArray, values: AnyArray) -> tuple[AnyArray, AnyArray]:
+def _extremes(among: Array, values: Array) -> tuple[Array, Array]:
     return jnp.where(among, values, np.inf).min(), jnp.where(among, values, -np.inf).max()
 
 
-def _first(flags: AnyArray) -> AnyArray:
+def _first(flags: Array) -> Array:
     """The index of the first that is set, or else their number."""
     return jnp.where(flags, lax.iota(np.int32, flags.size), flags.size).min()
 
 
-def _row(vertices: AnyArray, index: AnyArray) -> AnyArray:
+def _row(vertices: Array, index: Array) -> Array:
     return lax.dynamic_index_in_dim(vertices, index, keepdims=False)

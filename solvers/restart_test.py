@@ -3,7 +3,7 @@
 A simplex can collapse on a slope (McKinnon 1998), and so can a population. So the end of a run only proposes
 a minimum. As in O'Neill (1971), a poll along each axis checks it, and the search restarts:
 
-    run, until the spread is small and the values are level --> poll --> restart beside the best point
+    run, until the spread is small and the values are equal --> poll --> restart beside the best point
                                                                  |
                         Success, if the poll found nothing lower and the run ended at the best point so far
 
@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from optcompile.base.arrays import AnyArray
+from optcompile.base.arrays import FALSE, int32
 from optcompile.base.trees import anywhere, inf_norm, select
 from optcompile.core import Objective, Point, ReturnCode, first_code
 from optcompile.core.tolerances import (
@@ -45,7 +45,7 @@ _NOISE_MARGIN, _MOST_NOISE = 4, 0.7  # times the variation; the power of the tol
 _ZERO = 1e-12  # of the poll's least rise, or the first value if less: values so close are the same
 
 _SIGNIFICANT = 256  # roundings of the value, for a poll to count it as changed
-_DOUBLINGS = 64  # of a poll's step that changes nothing, before that side counts as level
+_DOUBLINGS = 64  # of a poll's step that changes nothing, before that side counts as flat
 _PROBE = 0.25  # of a poll's step: if the value changes as much there, the step has left a narrow basin
 _ALIKE = 0.2  # the most by which the two changes then differ; ripples seldom pass that on both sides
 
@@ -53,53 +53,54 @@ _ALIKE = 0.2  # the most by which the two changes then differ; ripples seldom pa
 class Spread(NamedTuple):
     """Of a simplex or a population."""
 
-    centre: AnyArray
-    radius: AnyArray  # along each axis
-    variation: AnyArray  # of the values
+    centre: Array
+    radius: Array  # along each axis
+    variation: Array  # of the values
 
 
 class _Minimum(NamedTuple):
-    u: AnyArray
-    value: AnyArray
-    noise: AnyArray  # the variation when the value last fell
+    u: Array
+    value: Array
+    noise: Array  # the variation when the value last fell
 
 
 class _Run(NamedTuple):
     lowest: _Minimum
-    progress: AnyArray  # the value when it last fell by more than rounding
-    stagnant: AnyArray  # iterations since
+    progress: Array  # the value when it last fell by more than rounding
+    stagnant: Array  # iterations since
 
 
 class _Poll(NamedTuple):
     """Its directions are up each axis, down each axis, and on along the way from the start."""
 
-    steps: AnyArray
-    changes: AnyArray  # of the value; NaN where a bound came before any change
-    first: AnyArray  # of the directions that the next trip takes
-    doublings: AnyArray  # or other repetitions of this trip
-    probes: AnyArray  # for each direction, the number of its next shorter trial; 0 before those, and -1 after
+    steps: Array
+    changes: Array  # of the value; NaN where a bound came before any change
+    first: Array  # of the directions that the next pass takes
+    doublings: Array  # or other repetitions of this pass
+    probes: Array  # for each direction, the number of its next shorter trial; 0 before those, and -1 after
 
     @property
-    def over(self) -> AnyArray:
+    def over(self) -> Array:
         return self.first >= self.steps.size
 
 
 class RestartTest(NamedTuple):
-    start: AnyArray
-    start_value: AnyArray
-    largest: AnyArray  # magnitude that each unknown has had in this run
+    start: Array
+    start_value: Array
+    largest: Array  # magnitude that each unknown has had in this run
     run: _Run
     poll: _Poll
     best: _Minimum  # before this run
-    step: AnyArray  # of polls and restarts, relative to the sizes
-    restarts: AnyArray  # -1 during the opening poll
-    failures: AnyArray
-    trusted: AnyArray  # whether one confirmation is enough
+    step: Array  # of polls and restarts, relative to the sizes
+    restarts: Array  # -1 during the opening poll
+    failures: Array
+    trusted: Array  # whether one confirmation is enough
 
     @classmethod
-    def at(cls, u: AnyArray, guesses: AnyArray) -> "RestartTest":
+    def at(cls, u: Array, guesses: Array) -> "RestartTest":
         """`guesses` are the first steps that the opening poll is to check, and zero for the others."""
-        run, real = _new_run(u), u.dtype.type
+        real = u.dtype.type
+        run = _new_run(u)
         return cls(
             start=u,
             start_value=real(np.inf),
@@ -109,49 +110,54 @@ class RestartTest(NamedTuple):
             best=run.lowest,
             step=real(_RESTART_STEP),
             restarts=-anywhere(guesses != 0).astype(np.int32),
-            failures=np.int32(0),
-            trusted=np.False_,
+            failures=int32(0),
+            trusted=FALSE,
         )
 
     @property
-    def opening(self) -> AnyArray:
+    def opening(self) -> Array:
         return self.restarts < 0
 
 
-def _new_run(u: AnyArray) -> _Run:
+def _new_run(u: Array) -> _Run:
     real = u.dtype.type
-    return _Run(_Minimum(u, real(np.inf), real(0)), real(np.inf), np.int32(0))
+    lowest = _Minimum(u=u, value=real(np.inf), noise=real(0))
+    return _Run(lowest=lowest, progress=real(np.inf), stagnant=int32(0))
 
 
-def _new_poll(steps: AnyArray) -> _Poll:
+def _new_poll(steps: Array) -> _Poll:
     steps = jnp.concatenate([steps, -steps, np.ones(1, steps.dtype)])
-    return _Poll(steps, jnp.zeros_like(steps), np.int32(0), np.int32(0), jnp.zeros(steps.size, np.int32))
+    return _Poll(
+        steps=steps,
+        changes=jnp.zeros_like(steps),
+        first=int32(0),
+        doublings=int32(0),
+        probes=jnp.zeros(steps.size, np.int32),
+    )
 
 
 # Measures
 
 
-def _rounding(objective: Objective, value: AnyArray) -> AnyArray:
+def _rounding(objective: Objective, value: Array) -> Array:
     return lax.min(rounding_error(objective, value), COARSEST * lax.abs(value))
 
 
-def significant(objective: Objective, value: AnyArray) -> AnyArray:
+def significant(objective: Objective, value: Array) -> Array:
     """The least change of a value that a poll heeds."""
     return lax.min(_SIGNIFICANT * rounding_error(objective, value), objective.eps**0.5 * lax.abs(value))
 
 
-def _size(tolerances: Tolerances, test: RestartTest, u: AnyArray) -> AnyArray:
+def _size(tolerances: Tolerances, test: RestartTest, u: Array) -> Array:
     return sizes(u, test.largest, lax.sqrt(tolerances.step))
 
 
-def _same_place(tolerances: Tolerances, test: RestartTest) -> AnyArray:
+def _same_place(tolerances: Tolerances, test: RestartTest) -> Array:
     """The share of each unknown's size within which a restart has come back."""
     return lax.min(tolerances.step, _CONFIRMING * test.step)
 
 
-def _is_within(
-    objective: Objective, test: RestartTest, distance: AnyArray, share: AnyArray, size: AnyArray
-) -> AnyArray:
+def _is_within(objective: Objective, test: RestartTest, distance: Array, share: Array, size: Array) -> Array:
     """Whether each distance is within a share of its unknown's size, and of how far that has moved.
 
     The second matters for an unknown with a large offset, such as a time.
@@ -163,7 +169,7 @@ def _is_within(
 # The run
 
 
-def after_trial(test: RestartTest, u: AnyArray, value: AnyArray) -> RestartTest:
+def after_trial(test: RestartTest, u: Array, value: Array) -> RestartTest:
     lowest = test.run.lowest
     lowest = select(value < lowest.value, lowest._replace(u=u, value=value), lowest)
     return test._replace(
@@ -178,62 +184,64 @@ def after_iteration(
     spread: Spread,
     patience: int,
     best: Point,
-) -> tuple[RestartTest, AnyArray]:
+) -> tuple[RestartTest, Array]:
     """Also returns whether the run is over. If so, the poll around the `best` point is ready."""
-    (u, value, noise), progress, stagnant = test.run
-    fell = value + _rounding(objective, value) < progress
-    noise, progress, stagnant = select(
-        fell, (spread.variation, value, np.int32(0)), (noise, progress, stagnant + np.int32(1))
+    lowest = test.run.lowest
+    fell = lowest.value + _rounding(objective, lowest.value) < test.run.progress
+    progressed = _Run(
+        lowest=lowest._replace(noise=spread.variation), progress=lowest.value, stagnant=int32(0)
     )
-    near, strict, size = tolerances.step, tolerances.strict, _size(tolerances, test, u)
-    small = ~anywhere(spread.radius > near * size)
-    level = spread.variation < strict * lax.abs(value)
-    # Values are never level beside a minimum of zero, and the spread is never small along a flat direction.
-    collapsed = _is_within(objective, test, spread.radius, strict, size)
-    flat = lax.is_finite(value) & (spread.variation <= _rounding(objective, value))
-    distance = lax.max(spread.radius, lax.abs(u - test.best.u))
-    returned = (test.restarts > 0) & _is_within(
-        objective, test, distance, _same_place(tolerances, test), lax.abs(u)
-    )
-    over = (small & level) | collapsed | flat | returned | (stagnant > patience)
+    run = select(fell, progressed, test.run._replace(stagnant=test.run.stagnant + int32(1)))
 
-    poll = _new_poll(test.step * _size(tolerances, test, best.u))
-    return test._replace(run=_Run(_Minimum(u, value, noise), progress, stagnant), poll=poll), over
+    size = _size(tolerances, test, lowest.u)
+    small = ~anywhere(spread.radius > tolerances.step * size)
+    converged = small & (spread.variation < tolerances.strict * lax.abs(lowest.value))
+    # Beside a minimum of zero the values never agree, and along a flat direction the spread is never small.
+    collapsed = _is_within(objective, test, spread.radius, tolerances.strict, size)
+    flat = lax.is_finite(lowest.value) & (spread.variation <= _rounding(objective, lowest.value))
+    distance = lax.max(spread.radius, lax.abs(lowest.u - test.best.u))
+    at_best = _is_within(objective, test, distance, _same_place(tolerances, test), lax.abs(lowest.u))
+    over = converged | collapsed | flat | ((test.restarts > 0) & at_best) | (run.stagnant > patience)
+    return test._replace(run=run, poll=_new_poll(test.step * _size(tolerances, test, best.u))), over
 
 
 # The poll
 
 
-def _trial_steps(poll: _Poll) -> AnyArray:
+def _trial_steps(poll: _Poll) -> Array:
     return jnp.where(poll.probes > 0, _PROBE * poll.steps, poll.steps)
 
 
-def poll_points(test: RestartTest, u: AnyArray, count: int) -> AnyArray:
+def poll_points(test: RestartTest, u: Array, count: int) -> Array:
     """One for each of the next `count` directions, in rows."""
     taken = test.poll.first + lax.iota(np.int32, count)[:, None] == lax.iota(np.int32, 2 * u.size + 1)
     steps = jnp.where(taken, _trial_steps(test.poll), 0)
     return u + steps[:, : u.size] + steps[:, u.size : -1] + steps[:, -1:] * (u - test.start)
 
 
-def after_poll_trip(
-    objective: Objective, test: RestartTest, centre: Point, values: AnyArray, clipped: AnyArray
+def after_poll_pass(
+    objective: Objective, test: RestartTest, centre: Point, values: Array, clipped: Array
 ) -> RestartTest:
     """A step along an axis is doubled until it changes the value, since a shorter one shows nothing.
 
     One that ends on a plateau is shortened, until the change falls with the step.
     """
-    poll, directions = test.poll, lax.iota(np.int32, test.poll.steps.size)
+    poll = test.poll
+    directions = lax.iota(np.int32, poll.steps.size)
     rows = directions - poll.first
-    taken, axial = (rows >= 0) & (rows < values.size), directions < directions.size - 1
-    value, clipped = (x if x.size == 1 else jnp.take(x, rows, mode="clip") for x in (values, clipped))
-    change = value - centre.value
+    taken = (rows >= 0) & (rows < values.size)
+    axial = directions < directions.size - 1
+    clipped = _by_direction(clipped, rows)
+    change = _by_direction(values, rows) - centre.value
     changed = lax.abs(change) > significant(objective, centre.value)
     may_repeat = axial & (poll.doublings < _DOUBLINGS)
 
+    # A first trial that changes nothing is doubled, unless a bound has stopped it.
     fresh = taken & (poll.probes == 0)
     blocked = fresh & ~changed & clipped
     doubled = fresh & ~changed & ~clipped & may_repeat & ~test.opening
 
+    # One that changes the value is probed at a shorter length. The same change there shows a plateau.
     probed = taken & (poll.probes > 0) & changed
     alike = jnp.isclose(change, poll.changes, rtol=_ALIKE, atol=0)
     on_plateau = jnp.where(poll.probes > 1, 2 * lax.abs(change) > lax.abs(poll.changes), alike) | alike
@@ -246,44 +254,57 @@ def after_poll_trip(
     poll = _Poll(
         steps=jnp.where(doubled, 2 * poll.steps, jnp.where(shortened, _trial_steps(poll), poll.steps)),
         changes=jnp.where(blocked, np.nan, jnp.where(fresh | shortened, change, poll.changes)),
-        first=lax.select(again, poll.first, poll.first + np.int32(values.size)),
-        doublings=lax.select(again, poll.doublings + np.int32(1), np.int32(0)),
+        first=lax.select(again, poll.first, poll.first + int32(values.size)),
+        doublings=lax.select(again, poll.doublings + int32(1), int32(0)),
         probes=jnp.where(probing, probes, jnp.where(taken & ~doubled, -1, poll.probes)),
     )
     return test._replace(poll=poll)
 
 
-def shortening(test: RestartTest, first_steps: AnyArray) -> AnyArray:
+def _by_direction(of_pass: Array, rows: Array) -> Array:
+    return of_pass if of_pass.size == 1 else jnp.take(of_pass, rows, mode="clip")
+
+
+def _by_side(of_poll: Array) -> Array:
+    """The magnitudes for the axes alone: a row for going up, and one for going down."""
+    return lax.abs(of_poll[:-1]).reshape(2, -1)
+
+
+def shortening(test: RestartTest, first_steps: Array) -> Array:
     """For each axis, the factor by which the poll shortened its first steps on both sides."""
-    steps, changes = (lax.abs(x[:-1]).reshape(2, -1) for x in (test.poll.steps, test.poll.changes))
-    longer = jnp.where(jnp.isnan(changes), 0, steps).max(0)
+    longer = jnp.where(jnp.isnan(_by_side(test.poll.changes)), 0, _by_side(test.poll.steps)).max(0)
     return jnp.where((longer > 0) & (longer < first_steps), longer / first_steps, 1)
 
 
-def level_axes(objective: Objective, test: RestartTest, point: Point) -> AnyArray:
+def flat_axes(objective: Objective, test: RestartTest, point: Point) -> Array:
     """Those along which the last poll found no change on either side."""
-    changes = lax.abs(test.poll.changes[:-1]).reshape(2, -1)
-    return (changes <= significant(objective, point.value)).all(0)
+    return (_by_side(test.poll.changes) <= significant(objective, point.value)).all(0)
 
 
 class _Surroundings(NamedTuple):
     """What a poll shows."""
 
-    steps: AnyArray  # for each axis, one that changed the value and stays in the basin
-    rises: AnyArray  # for each axis, the lesser change; zero if there was no finite one
-    plateau: AnyArray
+    steps: Array  # for each axis, one that changed the value and stays in the basin
+    rises: Array  # for each axis, the lesser change; zero if there was no finite one
+    plateau: Array
 
 
 def _surroundings(
     objective: Objective, tolerances: Tolerances, test: RestartTest, point: Point
 ) -> _Surroundings:
-    least, onwards = significant(objective, point.value), test.poll.changes[-1]
-    steps, changes = (lax.abs(x[:-1]).reshape(2, -1) for x in (test.poll.steps, test.poll.changes))
-    steps, rises = (lax.min(*jnp.where(changes > least, x, np.inf)) for x in (steps, changes))
-    changed, level = lax.is_finite(steps), lax.bitwise_or(*(changes <= least))
-    # An axis that is level both ways is an unknown that does not matter. Level one way, it is an asymptote.
-    plateau = anywhere(level & (changed | ~anywhere(changed)))
-    plateau |= (test.start_value - point.value > least) & (onwards <= _rounding(objective, point.value))
+    least = significant(objective, point.value)
+    changes = _by_side(test.poll.changes)
+    steps = lax.min(*jnp.where(changes > least, _by_side(test.poll.steps), np.inf))
+    rises = lax.min(*jnp.where(changes > least, changes, np.inf))
+    changed = lax.is_finite(steps)
+
+    # An axis that is flat both ways is an unknown that does not matter. Flat one way, it is an asymptote. So
+    # is the way from the start, if the value has fallen along it and does not rise further on.
+    flat_on_a_side = lax.bitwise_or(*(changes <= least))
+    plateau = anywhere(flat_on_a_side & (changed | ~anywhere(changed)))
+    no_rise_onwards = test.poll.changes[-1] <= _rounding(objective, point.value)
+    plateau |= (test.start_value - point.value > least) & no_rise_onwards
+
     first_steps = test.step * _size(tolerances, test, point.u)
     factors = shortening(test, first_steps)
     # What has shortened the other steps of a restart must shorten these too.
@@ -294,7 +315,7 @@ def _surroundings(
     most = jnp.where(steps > first_steps, np.inf, objective.dtype.type(_MOST_GROWTH))
     growth = jnp.clip(lax.sqrt(_LEAST_RISE * inf_norm(rises) / rises), 1, most)
     steps = jnp.where((rises > 0) & ~(factors < _PROBE), growth * steps, steps)
-    return _Surroundings(steps, rises, plateau)
+    return _Surroundings(steps=steps, rises=rises, plateau=plateau)
 
 
 # The verdict
@@ -302,30 +323,33 @@ def _surroundings(
 
 def _agrees(
     objective: Objective, tolerances: Tolerances, test: RestartTest, lower: _Minimum, around: _Surroundings
-) -> AnyArray:
+) -> Array:
     """Whether the run ended at the place of the best point before it, or at its value.
 
     Noise excuses a difference only nearby. Further off, it would hide the fall of a narrow valley's floor.
     """
-    ours, theirs, near = test.run.lowest, test.best, tolerances.step
-    distance, rises = lax.abs(ours.u - theirs.u), around.rises
+    ours = test.run.lowest
+    theirs = test.best
+    distance = lax.abs(ours.u - theirs.u)
     same = _is_within(
         objective, test, distance, _same_place(tolerances, test), _size(tolerances, test, lower.u)
     )
     same &= test.step > _INDEPENDENT * objective.eps
     if objective.eps < COARSEST:  # in a shorter type, values tie by chance
-        noise = jnp.fmin(_NOISE_MARGIN * lower.noise, near**_MOST_NOISE * lax.abs(lower.value))
+        noise = jnp.fmin(_NOISE_MARGIN * lower.noise, tolerances.step**_MOST_NOISE * lax.abs(lower.value))
         noise = jnp.where(anywhere(distance > _NEARBY * around.steps), 0, noise)
-        zero = _ZERO * lax.min(jnp.where(rises > 0, rises, np.inf).min(), lax.abs(test.start_value))
-        level = tolerances.strict * lax.abs(lower.value) + rounding_error(objective, lower.value)
-        same |= lax.abs(ours.value - theirs.value) <= level + noise + zero
+        zero = _ZERO * lax.min(
+            jnp.where(around.rises > 0, around.rises, np.inf).min(), lax.abs(test.start_value)
+        )
+        allowed = tolerances.strict * lax.abs(lower.value) + rounding_error(objective, lower.value)
+        same |= lax.abs(ours.value - theirs.value) <= allowed + noise + zero
     return same & lax.is_finite(ours.value) & lax.is_finite(theirs.value)
 
 
-def _is_far_along_a_valley(test: RestartTest, point: Point, origin: Origin, rises: AnyArray) -> AnyArray:
+def _is_far_along_a_valley(test: RestartTest, point: Point, origin: Origin, rises: Array) -> Array:
     """Whether two runs have ended apart, in an unknown that matters and that has grown far beyond the start.
 
-    Values cannot tell a level valley, as of a redundant model, from one whose fall is lost in rounding. The
+    Values cannot tell a flat valley, as of a redundant model, from one whose fall is lost in rounding. The
     second draws a search outwards, so a valley that far out is not trusted, unless the fit there is exact.
     """
     magnitudes = lax.abs(point.u)
@@ -336,18 +360,19 @@ def _is_far_along_a_valley(test: RestartTest, point: Point, origin: Origin, rise
 
 def verdict(
     objective: Objective, tolerances: Tolerances, test: RestartTest, point: Point
-) -> tuple[RestartTest, AnyArray, AnyArray]:
+) -> tuple[RestartTest, Array, Array]:
     """After the poll: the test for the next run, that run's steps, and the code."""
     around = _surroundings(objective, tolerances, test, point)
     steps, rises, plateau = around
-    ending, one = test.run.lowest, np.int32(1)
+    ending = test.run.lowest
     improved = ending.value < test.best.value
     lower = select(improved, ending, test.best)
     moved = point.value < lower.value - significant(objective, point.value)
     agrees = _agrees(objective, tolerances, test, lower, around) & ~moved
     confirmed = agrees & test.trusted
-    failures = lax.select(improved | moved | agrees, np.int32(0), test.failures + one)
-    origin, curvature = Origin.at(Point(test.start, test.start_value)), inf_norm(rises) / test.step**2
+    failures = lax.select(improved | moved | agrees, int32(0), test.failures + int32(1))
+    origin = Origin.at(Point(u=test.start, value=test.start_value))
+    curvature = inf_norm(rises) / test.step**2
     plateau |= _is_far_along_a_valley(test, point, origin, rises)
     code = first_code(
         ((confirmed & plateau) | (failures >= _FAILURES), ReturnCode.Stalled),
@@ -355,15 +380,16 @@ def verdict(
         (confirmed, ReturnCode.Success),
     )
 
+    # A restart that has left for a higher basin is repeated with a shorter step.
     far = anywhere(lax.abs(ending.u - point.u) > steps)
     escaped = ~moved & far & (ending.value - point.value > _OTHER_BASIN * inf_norm(rises))
     factor = jnp.where(escaped, objective.dtype.type(_SHORTENING), 1)
     test = test._replace(
         largest=_size(tolerances, test, point.u),
         run=_new_run(point.u),
-        best=_Minimum(point.u, point.value, jnp.where(moved, 0, lower.noise)),
+        best=_Minimum(u=point.u, value=point.value, noise=jnp.where(moved, 0, lower.noise)),
         step=factor * test.step,
-        restarts=test.restarts + one,
+        restarts=test.restarts + int32(1),
         failures=failures,
         trusted=agrees | ((test.restarts < _FEW_RESTARTS) & (objective.eps < _FINE)),
     )
