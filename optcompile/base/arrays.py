@@ -93,7 +93,8 @@ def real_size(leaf: Any) -> int:
 
 def unflatten_real(vector: AnyArray, like: Sequence[Any]) -> list[AnyArray]:
     """The inverse of `flatten_real`, for NumPy or JAX vectors with any leading axes."""
-    leaves, start = [], 0
+    leaves = []
+    start = 0
     for leaf in like:
         piece = vector if len(like) == 1 else vector[..., start : start + real_size(leaf)]
         start += real_size(leaf)

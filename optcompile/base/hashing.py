@@ -1,20 +1,18 @@
 """A hash of integers, and from it irregular numbers for steps that share no symmetry with a problem."""
 
 import numpy as np
-from jax import lax
-
-from optcompile.base.arrays import AnyArray
+from jax import Array, lax
 
 GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio: spreads consecutive keys
 _MIXERS = (np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35))  # the multipliers of MurmurHash3's finaliser
 
 
-def mix(x: AnyArray, shift: int = 15) -> AnyArray:
+def mix(x: Array, shift: int = 15) -> Array:
     x = x * _MIXERS[0]
     return (x ^ (x >> shift)) * _MIXERS[1]
 
 
-def jitter(like: AnyArray, draw: AnyArray) -> AnyArray:
+def jitter(like: Array, draw: Array) -> Array:
     """Numbers of either sign and of magnitude 0.5 to 1.5, fixed by the integer `draw`.
 
     A hash compiles in a fraction of the time that `jax.random` takes.

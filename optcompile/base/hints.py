@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from optcompile.base.arrays import AnyArray
+from optcompile.base.arrays import FALSE, TRUE
 from optcompile.base.context import Target, launches_kernels, on_accelerator, target
 
 T = TypeVar("T")
@@ -47,12 +47,12 @@ def traced_once(fn: F) -> F:
     return typing.cast(F, call)
 
 
-def kept_in_loop(constant: AnyArray, varying: AnyArray) -> AnyArray:
+def kept_in_loop(constant: Array, varying: Array) -> Array:
     """`constant`, unless `varying` is NaN. XLA would store all that follows from it before the loop."""
     return jnp.where(jnp.isnan(varying), np.nan, constant)
 
 
-def true_after(count: AnyArray) -> AnyArray:
+def true_after(count: Array) -> Array:
     """True, but only once `count` is known.
 
     A branch on it waits for whatever read the old arrays, so XLA can overwrite those without a copy.
@@ -60,16 +60,16 @@ def true_after(count: AnyArray) -> AnyArray:
     return count > np.iinfo(np.int32).min // 2
 
 
-def when(condition: AnyArray, change: Callable[[T], T], value: T) -> T:
+def when(condition: Array, change: Callable[[T], T], value: T) -> T:
     """`change(value)` if the condition holds, else `value`.
 
     Unlike `lax.cond`, a loop that runs at most once copies nothing when it is skipped, and under `vmap` it is
     still skipped if no member needs it.
     """
-    return flagged_loop(lambda value: (np.False_, change(value)), condition, value)
+    return flagged_loop(lambda value: (FALSE, change(value)), condition, value)
 
 
-def update_if(condition: AnyArray, change: Callable[[T], T], value: T) -> T:
+def update_if(condition: Array, change: Callable[[T], T], value: T) -> T:
     """As `when`, for a change that does not evaluate the objective.
 
     Among a batch's many lanes one nearly always needs it, so there it is made in all, and then selected.
@@ -79,7 +79,7 @@ def update_if(condition: AnyArray, change: Callable[[T], T], value: T) -> T:
     return when(condition, change, value)
 
 
-def flagged_loop(change: Callable[[T], tuple[AnyArray, T]], going: AnyArray, value: T) -> T:
+def flagged_loop(change: Callable[[T], tuple[Array, T]], going: Array, value: T) -> T:
     """While `going`, which `change` returns anew with each value.
 
     On a GPU the flag is a number, so that testing it is a kernel, as a loop in a CUDA graph needs.
@@ -87,19 +87,18 @@ def flagged_loop(change: Callable[[T], tuple[AnyArray, T]], going: AnyArray, val
     if not on_accelerator():
         return lax.while_loop(lambda c: c[0], lambda c: change(c[1]), (going, value))[1]
 
-    def numbered(going: AnyArray, value: T) -> tuple[AnyArray, T]:
+    def numbered(going: Array, value: T) -> tuple[Array, T]:
         return jnp.asarray(going, np.int32), value
 
     return lax.while_loop(lambda c: c[0] > 0, lambda c: numbered(*change(c[1])), numbered(going, value))[1]
 
 
-def repeat(change: Callable[[T], T], going: Callable[[T], AnyArray], value: T) -> T:
+def repeat(change: Callable[[T], T], going: Callable[[T], Array], value: T) -> T:
     """`change(value)`, and again while the result is `going`. The change is compiled once."""
-    first: AnyArray = np.True_
-    return lax.while_loop(lambda c: c[0] | going(c[1]), lambda c: (~first, change(c[1])), (first, value))[1]
+    return lax.while_loop(lambda c: c[0] | going(c[1]), lambda c: (FALSE, change(c[1])), (TRUE, value))[1]
 
 
-def stack_scalars(scalars: Sequence[AnyArray]) -> AnyArray:
+def stack_scalars(scalars: Sequence[Array]) -> Array:
     """`jnp.stack`, in a form that XLA computes in one fused operation together with the scalars."""
     size = len(scalars)
     vector = lax.broadcast(scalars[0], (size,))
@@ -108,7 +107,7 @@ def stack_scalars(scalars: Sequence[AnyArray]) -> AnyArray:
     return vector
 
 
-def stacking_loop(going: Callable[[T], AnyArray], change: Callable[[T], T], value: T) -> T:
+def stacking_loop(going: Callable[[T], Array], change: Callable[[T], T], value: T) -> T:
     """`lax.while_loop`, with the scalars of each type carried as one vector.
 
     For a CPU, XLA compiles an operation for each array that a loop carries, with its own copy of the logic.
@@ -138,9 +137,7 @@ def stacking_loop(going: Callable[[T], AnyArray], change: Callable[[T], T], valu
     return unstacked(end)
 
 
-def by_bits(
-    fn: Callable[[AnyArray], AnyArray], x: AnyArray, on_tpu: Callable[[AnyArray], AnyArray], wide: bool
-) -> AnyArray:
+def by_bits(fn: Callable[[Array], Array], x: Array, on_tpu: Callable[[Array], Array], wide: bool) -> Array:
     """`fn(x)`, which casts bits between floats and integers. If those are `wide`, a TPU needs another way."""
     if not wide or target().platform not in (None, "tpu"):
         return fn(x)

@@ -52,7 +52,8 @@ def map_in_order(
 ) -> PyTree:
     """As `jax.tree.map`."""
     leaves, treedef, dicts = _flatten(tree, is_leaf)
-    mapped = treedef.unflatten(leaves := list(map(fn, leaves)))
+    leaves = list(map(fn, leaves))
+    mapped = treedef.unflatten(leaves)
     if dicts:
         new = set(map(id, leaves))
         _reorder(_flatten(mapped, lambda node: id(node) in new)[2], dicts)
@@ -64,7 +65,8 @@ def order_like(tree: PyTree, like: PyTree, exempt: Collection[int] = ()) -> None
 
     Those whose identities are `exempt` keep their own.
     """
-    (_, treedef, dicts), (_, other, orders) = _flatten(tree), _flatten(like)
+    _, treedef, dicts = _flatten(tree)
+    _, other, orders = _flatten(like)
     if dicts and treedef == other:
         _reorder(dicts, (() if id(x) in exempt else keys for x, keys in zip(dicts, orders, strict=True)))
 
@@ -90,9 +92,12 @@ def check_order(name: str, given: PyTree, like: PyTree, remedy: str) -> None:
 
     It could mean the order in which the user wrote a dict, or the sorted one of JAX.
     """
-    dicts, own = _flatten(like)[2], _flatten(given)[2]
-    by_key = list(map(sorted, own)) == list(map(sorted, dicts))
-    if by_key or (order := user_order(like)) == sorted(order):
+    dicts = _flatten(like)[2]
+    by_key = list(map(sorted, _flatten(given)[2])) == list(map(sorted, dicts))
+    if by_key:
+        return
+    order = user_order(like)
+    if order == sorted(order):
         return
     keys = next(list(x) for x in dicts if list(x) != sorted(x))
     raise ValueError(

@@ -10,9 +10,8 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from optcompile.base.arrays import AnyArray
 from optcompile.base.context import Target, on_accelerator, target
 
 _MOST_COLUMNS = 8  # the products of 13 took XLA longer than storing them
@@ -38,22 +37,22 @@ def sums_well(size: int, dtype: np.dtype) -> bool:
     return dtype.itemsize >= 4 and in_sequence * float(jnp.finfo(dtype).eps) <= _ROUGHEST
 
 
-def joint_dots(pairs: Sequence[tuple[AnyArray, AnyArray]]) -> list[AnyArray]:
+def joint_dots(pairs: Sequence[tuple[Array, Array]]) -> list[Array]:
     """The inner product of each of two or more pairs of real arrays, all of one shape and type."""
     split = {id(x): _in_blocks(x) for pair in pairs for x in pair}  # each once, or XLA stores it
     return _joint([split[id(a)] * split[id(b)] for a, b in pairs], lax.add, lax.reduce_sum)
 
 
-def largest_integer(numbers: AnyArray) -> AnyArray:
+def largest_integer(numbers: Array) -> Array:
     """Of some that are not negative."""
     return lax.max(*_joint([_in_blocks(numbers)] * 2, lax.max, lax.reduce_max))
 
 
-def _in_blocks(x: AnyArray) -> AnyArray:
+def _in_blocks(x: Array) -> Array:
     return x if _blocks(x.size) == 1 else x.reshape(_blocks(x.size), -1)
 
 
-def _joint(operands: list[AnyArray], pair: Any, whole: Any) -> list[AnyArray]:
+def _joint(operands: list[Array], pair: Any, whole: Any) -> list[Array]:
     zeros, split = [operands[0].dtype.type(0)] * len(operands), _blocks(operands[0].size) > 1
     axes = tuple(range(split, operands[0].ndim))
     parts = lax.reduce(operands, zeros, lambda a, b: list(map(pair, a, b)), axes)

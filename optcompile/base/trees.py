@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from optcompile.base.arrays import AnyArray, PyTree, cast, real_dtype
+from optcompile.base.arrays import PyTree, cast, real_dtype
 from optcompile.base.hints import by_bits, computed_once
 from optcompile.base.reductions import joint_dots, largest_integer, sums_well
 
@@ -26,33 +26,31 @@ _CACHED = 1 << 16  # elements of a matrix up to which it does not
 _FEW_ROWS = 32  # up to which a weighted sum of them is written out, so that XLA makes it in one pass
 
 
-def _reduced(
-    tree: PyTree, pair: Callable[[AnyArray, AnyArray], AnyArray], whole: Callable[[AnyArray], AnyArray]
-) -> AnyArray:
-    def parts(leaf: AnyArray) -> list[AnyArray]:
+def _reduced(tree: PyTree, pair: Callable[[Array, Array], Array], whole: Callable[[Array], Array]) -> Array:
+    def parts(leaf: Array) -> list[Array]:
         return list(jnp.unstack(leaf)) if leaf.ndim == 1 and leaf.size <= _WRITTEN_OUT else [whole(leaf)]
 
     return functools.reduce(pair, [x for leaf in jax.tree.leaves(tree) if leaf.size for x in parts(leaf)])
 
 
-def total(tree: PyTree) -> AnyArray:
+def total(tree: PyTree) -> Array:
     return _reduced(tree, operator.add, jnp.sum)
 
 
-def dot(a: PyTree, b: PyTree) -> AnyArray:
+def dot(a: PyTree, b: PyTree) -> Array:
     """The real inner product."""
     return total(each(lambda x, y: (x.conj() * y).real if x.dtype.kind == "c" else x * y, a, b))
 
 
-def norm(tree: PyTree) -> AnyArray:
+def norm(tree: PyTree) -> Array:
     """The Euclidean norm."""
     return lax.sqrt(dot(tree, tree))
 
 
-def two_dots(a: PyTree, b: PyTree, c: PyTree, d: PyTree) -> tuple[AnyArray, AnyArray]:
+def two_dots(a: PyTree, b: PyTree, c: PyTree, d: PyTree) -> tuple[Array, Array]:
     """`dot(a, b)` and `dot(c, d)` for real arrays of the same shapes, in one pass over large ones."""
 
-    def of(w: AnyArray, x: AnyArray, y: AnyArray, z: AnyArray) -> list[AnyArray]:
+    def of(w: Array, x: Array, y: Array, z: Array) -> list[Array]:
         if x.size < _STREAMED or not sums_well(x.size, x.dtype):
             return [total(w * x), total(y * z)]
         return joint_dots([(w, x), (y, z)])
@@ -64,12 +62,12 @@ def two_dots(a: PyTree, b: PyTree, c: PyTree, d: PyTree) -> tuple[AnyArray, AnyA
     return first, second
 
 
-def inf_norm(tree: PyTree) -> AnyArray:
+def inf_norm(tree: PyTree) -> Array:
     """The largest magnitude, or NaN if there is one. It is zero for an empty array."""
     if getattr(tree, "size", None) == 0:
         return jnp.zeros((), real_dtype(tree.dtype))
 
-    def of(magnitudes: AnyArray) -> AnyArray:
+    def of(magnitudes: Array) -> Array:
         # Magnitudes are ordered as their bits are, and a maximum of integers vectorises.
         bits = lax.bitcast_convert_type(magnitudes, np.dtype(f"int{8 * magnitudes.dtype.itemsize}"))
         top = (
@@ -77,17 +75,17 @@ def inf_norm(tree: PyTree) -> AnyArray:
         )
         return lax.bitcast_convert_type(top, magnitudes.dtype)
 
-    def largest(magnitudes: AnyArray) -> AnyArray:
+    def largest(magnitudes: Array) -> Array:
         return by_bits(of, magnitudes, lambda x: lax.stop_gradient(x).max(), magnitudes.dtype.itemsize == 8)
 
     return _reduced(each(lax.abs, tree), jnp.maximum, largest)
 
 
-def anywhere(flags: PyTree) -> AnyArray:
+def anywhere(flags: PyTree) -> Array:
     return _reduced(flags, operator.or_, jnp.any)
 
 
-def select(condition: AnyArray, yes: T, no: T) -> T:
+def select(condition: Array, yes: T, no: T) -> T:
     """One of two pytrees of the same types, by a scalar condition."""
     return each(lambda a, b: a if a is b else lax.select(condition, a, b), yes, no)
 
@@ -95,15 +93,15 @@ def select(condition: AnyArray, yes: T, no: T) -> T:
 # A matrix whose rows are pytrees, as a pytree of arrays with one more leading axis
 
 
-def with_row(rows: PyTree, index: AnyArray, row: PyTree) -> PyTree:
+def with_row(rows: PyTree, index: Array, row: PyTree) -> PyTree:
     """The matrix with one row replaced, in place."""
     return computed_once(each(lambda x, new: lax.dynamic_update_index_in_dim(x, new, index, 0), rows, row))
 
 
-def rows_dot(rows: PyTree, vector: PyTree) -> AnyArray:
+def rows_dot(rows: PyTree, vector: PyTree) -> Array:
     """The inner product of each row with a vector."""
 
-    def product(rows: AnyArray, x: AnyArray) -> AnyArray:
+    def product(rows: Array, x: Array) -> Array:
         if rows.size > _CACHED:
             return jnp.tensordot(rows, x, x.ndim)
         return (rows * x).sum(tuple(range(1, rows.ndim)))  # JAX 0.12 vectorises a small sum, but not a dot
@@ -111,10 +109,10 @@ def rows_dot(rows: PyTree, vector: PyTree) -> AnyArray:
     return functools.reduce(operator.add, jax.tree.leaves(each(product, rows, vector)))
 
 
-def rows_sum(weights: AnyArray, rows: PyTree) -> PyTree:
+def rows_sum(weights: Array, rows: PyTree) -> PyTree:
     """The sum of the rows, each times its weight."""
 
-    def combined(rows: AnyArray) -> AnyArray:
+    def combined(rows: Array) -> Array:
         if rows.size <= _CACHED or len(rows) > _FEW_ROWS:
             return jnp.tensordot(weights, rows, 1)
         return functools.reduce(operator.add, [weights[i] * rows[i] for i in range(len(rows))])
@@ -133,7 +131,7 @@ def nodes_of(tree: PyTree, kind: type[T]) -> list[T]:
 def settle(tree: PyTree, real: Any) -> PyTree:
     """Arrays of definite types, for a loop to carry. Python floats take the solve's precision."""
 
-    def definite(leaf: Any) -> AnyArray:
+    def definite(leaf: Any) -> Array:
         leaf = jnp.asarray(leaf)
         if not jax.typeof(leaf).weak_type:
             return leaf

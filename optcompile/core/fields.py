@@ -1,4 +1,4 @@
-"""A solver's fields: which are arguments of the compiled program, and which are part of it."""
+"""The fields of a solver or a method: which are arguments of the program, and which are part of it."""
 
 import dataclasses
 import functools
@@ -46,7 +46,9 @@ class Fields:
 
     @functools.cached_property
     def _layout(self) -> tuple[tuple[str, ...], Static]:
-        dynamic, static = [], {}
+        """The names of the fields that are leaves of the pytree, and the values of the others."""
+        dynamic = []
+        static = {}
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
             value = getattr(self, field.name)
             if type(value) is int and "float" in str(field.type):
@@ -90,9 +92,9 @@ def _is_plain(value: Any) -> bool:
 def _is_dynamic(value: Any) -> bool:
     if type(value) in (tuple, list, dict):
         return bool(value) and all(map(_is_dynamic, value.values() if type(value) is dict else value))
-    return isinstance(value, float | complex | Fields) or (
-        is_array(value) and not isinstance(value, np.integer)
-    )
+    if isinstance(value, float | complex | Fields):
+        return True
+    return is_array(value) and not isinstance(value, np.integer)
 
 
 def is_ours(kind: type) -> bool:
@@ -100,7 +102,7 @@ def is_ours(kind: type) -> bool:
 
 
 def structure(value: Any, dynamic: bool = False) -> Hashable:
-    """What a program fixes of a solver: the values of its static fields, and the places of its traced ones.
+    """What a program fixes of a method: the values of its static fields, and the places of its traced ones.
 
     Code counts for nothing here, nor does a user's class, since only a trace can tell what they compute.
     """

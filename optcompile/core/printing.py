@@ -1,6 +1,6 @@
-"""The printed forms of results."""
+"""The message and the printed form of a solution."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -8,8 +8,11 @@ import numpy as np
 from optcompile.base.arrays import PyTree, is_array, leaf_names
 from optcompile.base.context import is_tracer
 from optcompile.base.ordering import user_order
-from optcompile.core.codes import ReturnCode
+from optcompile.core.codes import MESSAGES, MISSED_ENTRY, NO_ROOT, ReturnCode
 from optcompile.problem.names import element_names, element_order
+
+if TYPE_CHECKING:
+    from optcompile.core.solution import Solution
 
 _MOST_LEAVES = 8  # that are listed one by one, unless most are printed in full
 _MOST_ROWS = 40
@@ -49,14 +52,36 @@ def _tree(name: str, tree: PyTree) -> list[tuple[str, str]]:
     return rows + [("", f"and {len(leaves) - len(rows):,} more")] * (len(leaves) > len(rows))
 
 
-def undetermined(solution: Any) -> list[str]:
+def message(solution: "Solution") -> str:
+    if is_tracer(solution.retcode):
+        return "The return code is traced; read the message outside the JAX transformation."
+    if np.ndim(solution.retcode):
+        codes, counts = np.unique(np.asarray(solution.retcode), return_counts=True)
+        text = ", ".join(f"{n:,} {ReturnCode(code)}" for code, n in zip(codes, counts, strict=True))
+        return text + _batch_remarks(solution)
+    code = ReturnCode(int(solution.retcode))
+    notes = solution._notes
+    if code == ReturnCode.Stalled and notes is not None and notes.missed:
+        return MISSED_ENTRY
+    if code == ReturnCode.Stalled and notes is not None and notes.rootless:
+        return NO_ROOT
+    if on_plateau(solution):
+        return _plateau_message(solution)
+    text = dict(solution._statics.messages).get(code, MESSAGES[code])
+    if solution._cause:  # after the first sentence, and before the general advice
+        text = text.replace(". ", f". {solution._cause} ", 1)
+    return text + _remarks(solution)
+
+
+def undetermined(solution: "Solution") -> list[str]:
     """The names of the unknowns that the data leave open at one solution, if it came to rest."""
     notes = solution._notes
     if notes is None or notes.undetermined is None or solution.retcode not in _AT_REST:
         return []
     if notes.rootless is not None and notes.rootless:  # the Jacobian is singular at any such minimum
         return []
-    if not (flags := np.asarray(notes.undetermined)).any():
+    flags = np.asarray(notes.undetermined)
+    if not flags.any():
         return []
     tree = solution._statics.strip("u", solution.u)
     names = element_names(tree, parts=("", ""))
@@ -68,12 +93,12 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_MOST_LEAVES]) + rest
 
 
-def on_plateau(solution: Any) -> bool:
+def on_plateau(solution: "Solution") -> bool:
     notes = solution._notes
     return solution.retcode == ReturnCode.Stalled and notes is not None and bool(notes.plateau)
 
 
-def plateau_message(solution: Any) -> str:
+def _plateau_message(solution: "Solution") -> str:
     return (
         f"This is a plateau, not a minimum: the data do not determine "
         f"{_listed(undetermined(solution) or ['some unknowns'])} here, though other values do change the "
@@ -81,7 +106,7 @@ def plateau_message(solution: Any) -> str:
     )
 
 
-def remarks(solution: Any) -> str:
+def _remarks(solution: "Solution") -> str:
     """The sentences that follow the message of one solution."""
     text = ""
     if names := undetermined(solution):
@@ -99,15 +124,13 @@ def _is_readable(array: Any) -> bool:
     return array is not None and (getattr(array, "is_fully_addressable", True) or array.is_fully_replicated)
 
 
-def batch_remarks(solution: Any) -> str:
+def _batch_remarks(solution: "Solution") -> str:
     """The same for a batch, in counts."""
-    if (notes := solution._notes) is None:
+    notes = solution._notes
+    if notes is None:
         return ""
-    counts = {
-        "with finite differences for derivatives that were not finite": np.count_nonzero(
-            np.asarray(notes.differences)
-        )
-    }
+    differenced = np.count_nonzero(np.asarray(notes.differences))
+    counts = {"with finite differences for derivatives that were not finite": differenced}
     if _is_readable(notes.undetermined):
         open_ended = np.asarray(notes.undetermined).any(-1) & np.isin(solution.retcode, _AT_REST)
         counts["with unknowns that the data do not determine"] = open_ended.sum()
@@ -120,9 +143,11 @@ def batch_remarks(solution: Any) -> str:
     return "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
 
 
-def describe(solution: Any) -> str:
+def describe(solution: "Solution") -> str:
     """A solution in a few lines."""
-    code, stats, solver = solution.retcode, solution.stats, solution._statics.solver
+    code = solution.retcode
+    stats = solution.stats
+    solver = solution._statics.solver
     if not all(isinstance(x, int | float) or (is_array(x) and not is_tracer(x)) for x in (code, *stats)):
         return f"Solution by {solver}, with traced fields: u={solution.u!r}"
     rows = _tree("u", solution.u)
@@ -135,15 +160,16 @@ def describe(solution: Any) -> str:
         title = f"{ReturnCode(int(code))} ({solver}): {solution.message}"
         rows.append(("objective", f"{float(solution.objective):.10g}"))
         for name in ("optimality", "violation"):
-            if (value := getattr(solution, name)) is not None and not np.isnan(value):
+            value = getattr(solution, name)
+            if value is not None and not np.isnan(value):
                 rows.append((name, f"{float(value):.3g}"))
         work = f"{int(stats.fevals):,} function and {int(stats.gevals):,} gradient evaluations"
         rows.append(("iterations", f"{int(stats.iterations):,}, with {work}"))
-    time, compiling = (float(np.max(np.asarray(x), initial=0)) for x in (stats.time, stats.compile_time))
+    time = float(np.max(np.asarray(stats.time), initial=0))
+    compiling = float(np.max(np.asarray(stats.compile_time), initial=0))
     if not np.isnan(time):
-        how = "" if np.all(stats.compiled) else ", interpreted"
-        rows.append(
-            ("time", seconds(time) + (f", after {seconds(compiling)} of compiling" if compiling else how))
-        )
+        interpreted = "" if np.all(stats.compiled) else ", interpreted"
+        how = f", after {seconds(compiling)} of compiling" if compiling else interpreted
+        rows.append(("time", seconds(time) + how))
     width = max(len(name) for name, _ in rows)
     return "\n".join([title, *(f"  {name:<{width}}  {text}" for name, text in rows)])

@@ -13,9 +13,9 @@ from optcompile.base.context import is_tracer, own_precision
 from optcompile.base.fits import read_index, with_leading
 from optcompile.base.ordering import order_like
 from optcompile.base.pickling import Storable
-from optcompile.core.codes import MESSAGES, MISSED_ENTRY, NO_ROOT, ROOT, ReturnCode
+from optcompile.core.codes import ROOT, ReturnCode
 from optcompile.core.plan import Request
-from optcompile.core.printing import batch_remarks, describe, on_plateau, plateau_message, remarks
+from optcompile.core.printing import describe, message
 from optcompile.problem import Model
 from optcompile.problem.template import Template
 
@@ -105,20 +105,27 @@ class Statics(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, request: Request) -> "Statics":
-        templates = (None if x is None or x.plain else x for x in (model.unknowns.template, model.state))
-        messages = {
-            **request.method.traits.messages,
-            **({ReturnCode.Success: ROOT} if model.seeks_root else {}),
-        }
-        return cls(type(request.solver).__name__, tuple(messages.items()), *templates)
+        messages = dict(request.method.traits.messages)
+        if model.seeks_root:
+            messages[ReturnCode.Success] = ROOT
+        return cls(
+            solver=type(request.solver).__name__,
+            messages=tuple(messages.items()),
+            u=None if model.unknowns.template.plain else model.unknowns.template,
+            state=None if model.state is None or model.state.plain else model.state,
+        )
+
+    def _template(self, name: str) -> Template | None:
+        return self.u if name == "u" else self.state if name == "state" else None
 
     def restore(self, name: str, tree: PyTree) -> PyTree:
         """A field with those leaves put back."""
-        template = self.u if name == "u" else self.state if name == "state" else None
+        template = self._template(name)
         return tree if template is None else template.fill(template.arrays(tree))
 
     def strip(self, name: str, tree: PyTree) -> PyTree:
-        template = self.u if name == "u" else self.state if name == "state" else None
+        """A field with only its arrays."""
+        template = self._template(name)
         return tree if template is None else template.only(template.arrays(tree))
 
 
@@ -176,23 +183,7 @@ class Solution(Storable):
     @property
     def message(self) -> str:
         """What `retcode` means, and what to try next. For a batch, how many fits ended with each code."""
-        if is_tracer(self.retcode):
-            return "The return code is traced; read the message outside the JAX transformation."
-        if np.ndim(self.retcode):
-            codes, counts = np.unique(np.asarray(self.retcode), return_counts=True)
-            text = ", ".join(f"{n:,} {ReturnCode(code)}" for code, n in zip(codes, counts, strict=True))
-            return text + batch_remarks(self)
-        code = ReturnCode(int(self.retcode))
-        if code == ReturnCode.Stalled and self._notes is not None and self._notes.missed:
-            return MISSED_ENTRY
-        if code == ReturnCode.Stalled and self._notes is not None and self._notes.rootless:
-            return NO_ROOT
-        if on_plateau(self):
-            return plateau_message(self)
-        text = dict(self._statics.messages).get(code, MESSAGES[code])
-        if self._cause:  # after the first sentence, and before the general advice
-            text = text.replace(". ", f". {self._cause} ", 1)
-        return text + remarks(self)
+        return message(self)
 
     def __getitem__(self, index: Any) -> Self:
         """One fit of a batch, or some of them."""
