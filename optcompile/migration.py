@@ -104,6 +104,7 @@ _FROM_FORMAT_2 = (
     (r"\.(termination(?:\.monitor)?)\.least$", r".\1.least_optimality"),
     (r"\.(termination(?:\.monitor)?)\.rounds$", r".\1.failed_tests"),
     (r"\.model\.gain$", ".model.objective_scale"),
+    (r"\.model\.regular$", ".model.full_rank"),
     (r"\.model\.scale$", ".model.gamma"),
     (r"\.memory\.products\.0$", ".memory.steps_dot_gradient"),
     (r"\.memory\.products\.1$", ".memory.changes_dot_gradient"),

@@ -27,7 +27,7 @@ from jax import Array, lax
 from optcompile.base.arrays import PyTree, int32
 from optcompile.base.checks import check_count
 from optcompile.base.hints import update_if
-from optcompile.base.trees import each, inf_norm, norm, rows_dot, rows_sum, select, two_dots, with_row
+from optcompile.base.trees import dots, each, inf_norm, norm, rows_dot, rows_sum, select, with_row
 from optcompile.core import Method, Objective, Point, ProblemInfo, Solver, Traits
 from optcompile.core.codes import NO_MINIMUM
 from optcompile.core.descent import Acceptance, Descent, Search, Trial
@@ -91,7 +91,10 @@ class InverseHessian(Fields):
     def updated(
         self, objective: Objective, memory: PyTree, forget: Array, pair: Pair, gamma: Array, gradient: PyTree
     ) -> PyTree:
-        """The memory, emptied if `forget`, with the pair added if it is valid. `times` is to follow."""
+        """The memory, emptied if `forget`, with the pair added if it is valid.
+
+        It may keep products with the new gradient, for `times`.
+        """
         raise NotImplementedError
 
     def times(self, memory: PyTree, gamma: Array, gradient: PyTree) -> PyTree:
@@ -117,7 +120,8 @@ class LimitedMemory(InverseHessian):
 
         H g = gamma (g - Y a) + S b,    a = inv(R) S'g,    b = inv(R)' (D a + gamma (Y'Y a - Y'g))
 
-    That reads the pairs twice, where the two-loop recursion reads them four times.
+    It costs as much as the two-loop recursion, but as four products of a matrix and a vector, and not as a
+    sequence of steps for each pair.
     """
 
     size: int
@@ -141,6 +145,7 @@ class LimitedMemory(InverseHessian):
     def updated(
         self, objective: Objective, memory: _Memory, forget: Array, pair: Pair, gamma: Array, gradient: PyTree
     ) -> _Memory:
+        # The pair overwrites the oldest. If it is not valid, its slot stays empty, and takes the next one.
         steps = with_row(memory.steps, memory.slot, pair.step)
         changes = with_row(memory.changes, memory.slot, pair.change)
         steps_dot_gradient = rows_dot(steps, gradient)
@@ -153,7 +158,7 @@ class LimitedMemory(InverseHessian):
             changes_dot_change = changes_dot_gradient - memory.changes_dot_gradient
 
         # The slot held the oldest pair. Without that row and column, inv(R) is the inverse of what is left.
-        in_slot = lax.iota(np.uint32, self.size) == memory.slot
+        in_slot = jnp.arange(self.size, dtype=memory.slot.dtype) == memory.slot
         row_or_column = in_slot[:, None] | in_slot
         inverse = jnp.where(row_or_column | forget, 0, memory.inverse)
         # The new pair adds the column (S'y, s'y) to R, and so (-inv(R) S'y, 1) / s'y to its inverse.
@@ -169,7 +174,7 @@ class LimitedMemory(InverseHessian):
             curvatures=jnp.where(in_slot, pair.curvature, memory.curvatures),
             steps_dot_gradient=steps_dot_gradient,
             changes_dot_gradient=changes_dot_gradient,
-            slot=lax.rem(memory.slot + pair.valid.astype(np.uint32), np.uint32(self.size)),
+            slot=(memory.slot + pair.valid) % self.size,
         )
 
     def times(self, memory: _Memory, gamma: Array, gradient: PyTree) -> PyTree:
@@ -231,7 +236,7 @@ class QuasiNewton(Search):
     ) -> tuple[_Model, PyTree]:
         """The model after the latest step, and the search direction from the new iterate."""
         one = objective.dtype.type(1)
-        new = select(trial.proposed | trial.moved, trial.point, trial.current)
+        new = select(trial.proposed | trial.restarts_here, trial.point, trial.current)
         scales = select(trial.restart, (one, one), (model.objective_scale, model.gamma))
         objective_scale, gamma = update_if(
             trial.starting, lambda _: _first_scales(objective, trial.point), scales
@@ -263,7 +268,7 @@ def _pair(
     if objective.bounded:  # an unknown that has stayed on an active bound is no part of the problem
         active = objective.blocked(new.u, each(lax.neg, new.grad))
         change = each(lambda y, s, is_active: jnp.where(is_active & (s == 0), 0, y), change, step, active)
-    curvature, change_squared = two_dots(step, change, change, change)
+    curvature, change_squared = dots((step, change), (change, change))
     gamma = curvature / change_squared
     valid = (gamma > 0) & lax.is_finite(gamma) & lax.is_finite(1 / curvature)
     return Pair(step=step, change=change, curvature=curvature, valid=valid), gamma

@@ -8,12 +8,20 @@ For residuals `r` with the Jacobian `J`, and the value `f = |r|^2 / 2`:
         take the step if the ratio is positive enough, and resize the region by it         section 7
         D = max(D, the norms of the columns of J)               section 6
 
-A step is held in *column units*, as `norms * p`, in which each column of `J` has length one. A robust loss
-reweights the rows of `J` and `r`, and bounds are met by an active set within the step. The undamped
-Gauss-Newton step serves the termination test as its Newton step.
+A step is held in *column units*, as `norms * p`, in which each column of `J` has length one. It departs from
+the paper in these ways.
 
-`TrustRegion` is the iteration, and a `LinearModel` solves its subproblem: by the normal equations, by QR, or
-for a sparse Jacobian. The loop that calls them at each evaluation, and decides when to stop, is
+1. A good step grows the radius to twice its length, but never shrinks it; a middling one leaves it alone.
+2. `D` and the radius begin afresh after a steep start, and whenever the termination test has moved the point.
+3. The first step is perturbed a little, to break any symmetry of the start.
+4. Bounds are met by an active set within the step: `_within_box`.
+5. A robust loss weights each row by `sqrt(max(curvature, floor * slope))`, from the loss's curvature and its
+   slope over the residual. The floor starts at one, which is reweighted least squares, and falls after good
+   steps, towards the correction of Triggs and others (2000).
+6. The undamped Gauss-Newton step decides convergence, as the Newton step of `termination/verdict.py`.
+
+`TrustRegion` is the iteration, and a `LinearModel` solves its subproblem: here by the normal equations or by
+QR, and in `sparse_jacobian.py` for a sparse `J`. The loop that calls them at each evaluation is
 `core/descent.py`.
 """
 
@@ -26,7 +34,7 @@ from jax import Array, lax
 
 from optcompile.base.arrays import FALSE, TRUE, PyTree, int32
 from optcompile.base.hashing import jitter
-from optcompile.base.hints import flagged_loop, traced_once, update_if, when
+from optcompile.base.hints import repeat, traced_once, update_if
 from optcompile.base.trees import anywhere, dot, each, inf_norm, norm, select
 from optcompile.core import (
     Method,
@@ -47,10 +55,10 @@ from optcompile.core.objective import counted
 from optcompile.core.termination.gradient_test import describe_step
 from optcompile.core.termination.monitor import Monitor
 from optcompile.core.tolerances import relative, rounding_at_minimum, rounding_error
-from optcompile.linalg import sparse_least_squares, triangular
+from optcompile.linalg import triangular
 from optcompile.linalg.dense import Dense
 from optcompile.linalg.products import gram_of, normal_equations, times
-from optcompile.linalg.sparse_least_squares import MOST_DAMPINGS, RADIUS_SLACK, LinearProblem
+from optcompile.linalg.sparse_least_squares import MOST_DAMPINGS, RADIUS_SLACK
 from optcompile.linalg.triangular import RFactor, inverse_or_zero
 from optcompile.problem.sparsity import RESIDUAL_MATRIX
 
@@ -65,10 +73,10 @@ _LEAST_FLOOR = 1e-4  # of a robust loss's curvature, over its slope
 _FLOOR_FACTOR = 4  # by which a good step lowers that floor, and any other raises it
 _LONG_STEP = 0.1  # of an unknown's size: such a step may be on its way to infinity, however little it gains
 
-# Powers of the precision
-_UNRESOLVED = 0.6  # a smaller relative change in the value is measured by gradients
-_ASYMMETRY = 0.2  # the irregular share of the first step, whose square must exceed `reltol**1.5`
-_RIDGE = 0.75  # the least damping, which picks the shortest of equally good steps
+# Each of these is the precision to this power
+_UNRESOLVED_EXPONENT = 0.6  # a smaller relative change in the value is measured by gradients
+_PERTURBATION_EXPONENT = 0.2  # of the first step; at the default `reltol`, a saddle's effect on it shows
+_RIDGE_EXPONENT = 0.75  # the least of `sqrt(damping) * D`, which picks the shortest of equally good steps
 
 _MESSAGES = {
     **NO_MINIMUM,
@@ -115,7 +123,11 @@ class LevenbergMarquardt(Solver):
         pattern = problem.structure(RESIDUAL_MATRIX)
         numbers = (pattern or Dense(model.residual_count, model.size)).numbers
         problem.require_room(self, f"the Jacobian of {model.residual_count:,} residuals", numbers)
-        return Descent.of(TrustRegion(NormalEquations() if pattern is None else SparseCholesky()), problem)
+        if pattern is None:
+            return Descent.of(TrustRegion(NormalEquations()), problem)
+        from optcompile.solvers.sparse_jacobian import SparseCholesky  # which builds on this module
+
+        return Descent.of(TrustRegion(SparseCholesky()), problem)
 
 
 # The iteration
@@ -127,7 +139,7 @@ class Region(NamedTuple):
     scales: Array  # D: the largest norm that each column has had
     radius: Array
 
-    def weights(self, norms: Array) -> Array:
+    def relative_scales(self, norms: Array) -> Array:
         """D for a step in column units."""
         most = np.finfo(self.scales.dtype).max ** (1 / 3)  # so that squares stay finite
         return jnp.clip(self.scales * inverse_or_zero(norms), 1, most)
@@ -144,9 +156,7 @@ class GaussNewton(NamedTuple):
 class LinearModel(Fields):
     """How `J p + r` is formed, kept and minimised. Whatever it keeps has the `norms` of the columns."""
 
-    # Whether it keeps too little to propose another point after one is refused, and must then evaluate the
-    # iterate again. What it keeps then also has the flags `stale` and `missed`.
-    relinearizes: ClassVar[bool] = False
+    unlimited_from_zero: ClassVar[bool] = False  # whether a start at zero gets an infinite radius
 
     @property
     def fallback(self) -> "LinearModel":
@@ -172,6 +182,14 @@ class LinearModel(Fields):
     def next_point(self, objective: Objective, u: Array, model: PyTree, region: Region) -> Array:
         """The minimum of the model within the region and the bounds."""
         raise NotImplementedError
+
+    def is_stale(self, model: PyTree) -> Array:
+        """Whether too little was kept to find that point, so that `next_point` is the iterate again."""
+        return FALSE
+
+    def missed_entry(self, model: PyTree) -> Array | None:
+        """Whether the Jacobian had an entry outside its pattern, if it has one."""
+        return None
 
     def predicted_reduction(self, model: PyTree, step: Array) -> Array:
         """By the step to that point, in column units."""
@@ -224,8 +242,8 @@ class TrustRegion(Search):
         self, objective: Objective, trial: Trial, state: _State, line: Line
     ) -> tuple[_State, Line, Acceptance]:
         linear = self.linear
-        again = trial.proposed & state.model.stale if linear.relinearizes else FALSE  # at the iterate itself
-        stepped = trial.proposed & ~again
+        stale = linear.is_stale(state.model)
+        stepped = trial.proposed & ~stale
 
         # Accept or refuse the step, and resize the region.
         step = state.model.norms * (trial.point.u - trial.current.u)
@@ -233,7 +251,7 @@ class TrustRegion(Search):
         usable = linear.is_usable(objective, trial, state.model)
         ratio, shrink = _ratio(objective, trial, state.model.norms, predicted, usable)
         accepted = stepped & (ratio > _ACCEPTED)
-        step_norm = norm(Region(state.scales, state.radius).weights(state.model.norms) * step)
+        step_norm = norm(Region(state.scales, state.radius).relative_scales(state.model.norms) * step)
         radius = lax.select(stepped, _resized(state.radius, step_norm, ratio, shrink), state.radius)
         floor = state.floor
         if objective.loss != "linear":
@@ -242,20 +260,16 @@ class TrustRegion(Search):
 
         # Scale the region to the columns at the iterate. It begins afresh at a restart; and after a steep
         # start, when it remembers columns that have since shrunk beyond comparison.
-        at_iterate = trial.moved | accepted | again
-        first_radius = _first_radius(trial.point, trial.model.norms, unlimited=linear.relinearizes)
-        afresh = trial.moved | (accepted & (objective.eps**0.5 * radius > first_radius))
-        scales = jnp.where(afresh, 0, state.scales)
+        at_iterate = trial.restarts_here | accepted | (trial.proposed & stale)
+        first_radius = _first_radius(trial.point, trial.model.norms, linear.unlimited_from_zero)
+        afresh = trial.restarts_here | (accepted & (objective.eps**0.5 * radius > first_radius))
         radius = lax.select(afresh, first_radius, radius)
-        known = at_iterate
-        if linear.relinearizes:  # whose Jacobian may be incomplete, so that the first radius has had to wait
-            known &= trial.finite & ~trial.model.missed
-            radius = lax.select(again & ~anywhere(state.scales > 0), first_radius, radius)
-        scales = lax.select(known, lax.max(scales, trial.model.norms), scales)
+        scales = jnp.where(afresh, 0, state.scales)
+        scales = lax.select(at_iterate, lax.max(scales, trial.model.norms), scales)
 
         model = linear.kept(objective, trial, state.model, at_iterate, Region(scales, radius))
         acceptance = Acceptance(
-            accepted=accepted, over=~(again & known), missed=model.missed if linear.relinearizes else None
+            accepted=accepted, ends_iteration=stepped | ~trial.finite, missed=linear.missed_entry(model)
         )
         return _State(model=model, scales=scales, radius=radius, floor=floor), line, acceptance
 
@@ -264,8 +278,8 @@ class TrustRegion(Search):
     ) -> NewtonStep:
         """The Gauss-Newton step, and whether `J'J` can stand for the Hessian.
 
-        That lacks the residuals' own curvature. Unless they are zero, this decides along the null space of
-        `J`, and at a start that is stationary already.
+        `J'J` omits the sum of each residual times its Hessian. Unless the residuals are zero, that term
+        decides whether this is a minimum along the null space of `J`, or at a start that is stationary.
         """
         norms = state.model.norms
         gauss_newton = self.linear.gauss_newton(state.model)
@@ -306,15 +320,17 @@ class TrustRegion(Search):
         )
         undetermined = dependent | zero | negligible
 
-        # If none of those is flat, dependent ones may still act on too few residuals, unless the fit is
-        # exact.
+        # The test for a plateau probes the unknowns in `flat`: those of these that have no effect here. If
+        # there are none, it probes the dependent ones, as of a peak that has shrunk onto one point. An exact
+        # fit is a minimum anyway.
         flat = each(lax.bitwise_and, outcome.flat, objective.mask(undetermined.astype(objective.dtype)))
         inexact = point.value > _exact_fit_value(objective, point, norms)
         suspect = objective.mask((dependent & inexact).astype(objective.dtype))
+        missed = self.linear.missed_entry(state.model)
         return outcome._replace(
             undetermined=(undetermined & lax.is_finite(gauss_newton.reduction)).astype(np.int8),
             flat=select(anywhere(flat), flat, suspect),
-            missed=state.model.missed.astype(np.int8) if self.linear.relinearizes else None,
+            missed=None if missed is None else missed.astype(np.int8),
         )
 
 
@@ -328,7 +344,9 @@ def _ratio(
 
     # Where rounding hides the reduction, the trapezoid rule gives it from the gradients.
     actual = current.value - trial.point.value
-    resolution = _value_rounding(objective, current, norms) + objective.eps**_UNRESOLVED * current.value
+    resolution = (
+        _value_rounding(objective, current, norms) + objective.eps**_UNRESOLVED_EXPONENT * current.value
+    )
     hidden = (predicted <= resolution) & (lax.abs(actual) <= resolution)
     actual = lax.select(hidden, -(slope + dot(trial.point.grad, move)) / 2, actual)
     ratio = jnp.where(predicted > 0, actual / predicted, -1)
@@ -339,6 +357,7 @@ def _ratio(
 
     # The minimum of the parabola with this slope and both values: Moré's equation 4.5.
     shrink = jnp.clip(slope * inverse_or_zero(2 * (slope + actual)), *_SHRINK)
+    # A step uphill is refused anyway, and its parabola holds whatever the Jacobian is there.
     usable = trial.finite & ((actual < 0) | usable)
     return jnp.where(usable, ratio, -1), jnp.where(usable, shrink, _SHRINK[0])
 
@@ -349,14 +368,14 @@ def _resized(radius: Array, step_norm: Array, ratio: Array, shrink: Array) -> Ar
 
 
 def _first_radius(point: Point, norms: Array, unlimited: bool) -> Array:
-    """`|D u|`. If that is about zero, the residuals' norm; or no limit, where each refusal is dear."""
+    """`|D u|`. If that is about zero, the residuals' norm, or no limit."""
     size = norm(norms * point.u)
     residual_norm = lax.sqrt(2 * point.value)
     from_zero = size.dtype.type(np.inf) if unlimited else residual_norm
     return lax.select(size > _NEAR_ZERO * residual_norm, size, from_zero)
 
 
-def _keeps_columns(objective: Objective, trial: Trial, norms: Array) -> Array:
+def keeps_columns(objective: Objective, trial: Trial, norms: Array) -> Array:
     """Whether no negligible column has underflowed. The gradient would be zero there, with no way back."""
     negligible = norms * trial.size < objective.eps**0.5 * lax.sqrt(2 * trial.current.value)
     underflowed = (trial.model.norms == 0) & (norms > 0) & negligible
@@ -388,7 +407,7 @@ def _value_rounding(objective: Objective, point: Point, norms: Array) -> Array:
 Box = tuple[Array, Array]  # the least and the greatest step
 
 
-def _box(objective: Objective, u: Array, norms: Array) -> Box | None:
+def step_limits(objective: Objective, u: Array, norms: Array) -> Box | None:
     if not objective.bounded:
         return None
     has_column = inverse_or_zero(norms) > 0
@@ -397,7 +416,9 @@ def _box(objective: Objective, u: Array, norms: Array) -> Box | None:
     return low, high
 
 
-def _asymmetry(objective: Objective, u: Array, norms: Array, step_norm: Array, full_rank: Array) -> Array:
+def symmetry_breaking(
+    objective: Objective, u: Array, norms: Array, step_norm: Array, full_rank: Array
+) -> Array:
     """A small, irregular addition to the first step.
 
     Gauss-Newton steps keep any symmetry of the start, and so can lead to a saddle, whose negative curvature
@@ -405,15 +426,15 @@ def _asymmetry(objective: Objective, u: Array, norms: Array, step_norm: Array, f
     Without `full_rank` the termination test looks at the curvature, and the step stays the shortest.
     """
     lengths = lax.min(step_norm / u.size**0.5, norms * jnp.where(u == 0, 1, lax.abs(u)))
-    addition = objective.eps**_ASYMMETRY * lengths * jitter(u, int32(0))
+    addition = objective.eps**_PERTURBATION_EXPONENT * lengths * jitter(u, int32(0))
     return jnp.where((objective.iteration == 0) & full_rank, addition, 0)
 
 
-def _stepped(
-    objective: Objective, u: Array, norms: Array, step: Array, asymmetry: Array, box: Box | None
+def point_after(
+    objective: Objective, u: Array, norms: Array, step: Array, perturbation: Array, box: Box | None
 ) -> Array:
     """The point after a step. Where the box has stopped that, it is exactly on the bound."""
-    new = u + (step + asymmetry) * inverse_or_zero(norms)
+    new = u + (step + perturbation) * inverse_or_zero(norms)
     if box is not None:
         new = jnp.where((step < 0) & (step <= box[0]), objective.lower, new)
         new = jnp.where((step > 0) & (step >= box[1]), objective.upper, new)
@@ -434,7 +455,7 @@ class _DenseModel(LinearModel):
     def blank(self, u: Array) -> RFactor:
         zeros = jnp.zeros_like(u)
         square = jnp.zeros((u.size, u.size), u.dtype)
-        return RFactor(factor=square, qtr=zeros, norms=zeros, newton=zeros, regular=TRUE)
+        return RFactor(factor=square, qtr=zeros, norms=zeros, newton=zeros, full_rank=TRUE)
 
     def kept(
         self, objective: Objective, trial: Trial, old: RFactor, at_iterate: Array, region: Region
@@ -442,23 +463,23 @@ class _DenseModel(LinearModel):
         return select(at_iterate, trial.model, old)
 
     def next_point(self, objective: Objective, u: Array, model: RFactor, region: Region) -> Array:
-        weights = region.weights(model.norms)
-        box = _box(objective, u, model.norms)
+        scales = region.relative_scales(model.norms)
+        box = step_limits(objective, u, model.norms)
         if box is None:
-            step = _within_region(model, weights, region.radius, damped=self.damped)
+            step = _within_region(model, scales, region.radius, damped=self.damped)
         else:
-            step = _within_box(model, weights, region.radius, box, damped=self.damped)
-        asymmetry = _asymmetry(
-            objective, u, model.norms, lax.min(norm(model.qtr), region.radius), model.regular
+            step = _within_box(model, scales, region.radius, box, damped=self.damped)
+        perturbation = symmetry_breaking(
+            objective, u, model.norms, lax.min(norm(model.qtr), region.radius), model.full_rank
         )
-        return _stepped(objective, u, model.norms, step, asymmetry, box)
+        return point_after(objective, u, model.norms, step, perturbation, box)
 
     def predicted_reduction(self, model: RFactor, step: Array) -> Array:
         return _reduction(model, step)
 
     def gauss_newton(self, model: RFactor) -> GaussNewton:
         return GaussNewton(
-            step=model.newton, reduction=dot(model.qtr, model.qtr) / 2, full_rank=model.regular
+            step=model.newton, reduction=dot(model.qtr, model.qtr) / 2, full_rank=model.full_rank
         )
 
 
@@ -512,7 +533,7 @@ class QR(_DenseModel):
 
     def is_usable(self, objective: Objective, trial: Trial, old: RFactor) -> Array:
         finite = lax.is_finite(self.gauss_newton(trial.model).reduction)
-        return finite & _keeps_columns(objective, trial, old.norms)
+        return finite & keeps_columns(objective, trial, old.norms)
 
     def dependent(self, model: RFactor) -> Array:
         return triangular.dependent(model)
@@ -526,36 +547,36 @@ def _reduction(model: RFactor, step: Array) -> Array:
 class _Damping(NamedTuple):
     damping: Array  # Moré's lambda
     step: Array  # for that damping
-    factor: Array  # the R of `R'R + damping * weights**2`
+    factor: Array  # the R of `R'R + damping * scales**2`
     tries: Array
 
 
-@traced_once
-def _within_region(model: RFactor, weights: Array, radius: Array, *, damped: Damped) -> Array:
+@traced_once  # as `jax.jit` does
+def _within_region(model: RFactor, scales: Array, radius: Array, *, damped: Damped) -> Array:
     """The Gauss-Newton step if it is unique and short enough, or else a damped one.
 
-    The damping comes from Newton's method on `1 / |weights * step| = 1 / radius` (Nocedal and Wright,
-    algorithm 4.3). That equation is concave, so from zero the iterates rise to its root. If the Gauss-Newton
-    step is not unique, the first try only adds the ridge.
+    The damping comes from Newton's method on `1 / |scales * step| = 1 / radius` (Nocedal and Wright,
+    algorithm 4.3). The left side is concave in the damping, so from zero the iterates rise to its root. If
+    the Gauss-Newton step is not unique, the first try only adds the ridge.
     """
-    real = weights.dtype.type
-    ridge = real(np.finfo(real).eps ** _RIDGE)
+    real = scales.dtype.type
+    ridge = real(np.finfo(real).eps ** _RIDGE_EXPONENT)
 
     def unfinished(now: _Damping) -> Array:
         # A fit of a batch that has failed has no radius, and must not keep the others waiting.
-        fits = (norm(weights * now.step) <= RADIUS_SLACK * radius) | jnp.isnan(radius)
+        fits = (norm(scales * now.step) <= RADIUS_SLACK * radius) | jnp.isnan(radius)
         return (now.tries == 0) | (~fits & (now.tries < MOST_DAMPINGS))
 
     def improved(now: _Damping) -> _Damping:
-        step_norm = norm(weights * now.step)
-        q = triangular.solve(now.factor, weights * (weights * now.step / step_norm), transposed=True)
+        step_norm = norm(scales * now.step)
+        q = triangular.solve(now.factor, scales * (scales * now.step / step_norm), transposed=True)
         damping = now.damping + (step_norm / radius - 1) / dot(q, q)
         scaled_residuals = model.qtr / (2 * radius)
         upper_bound = dot(scaled_residuals, scaled_residuals)  # with which no step can leave the region
         damping = jnp.where((damping > now.damping) & (damping < upper_bound), damping, upper_bound)
         damping = jnp.where(now.tries == 0, 0, damping)
 
-        penalties = jnp.eye(len(weights), dtype=real) * jnp.maximum(lax.sqrt(damping) * weights, ridge)
+        penalties = jnp.eye(len(scales), dtype=real) * jnp.maximum(lax.sqrt(damping) * scales, ridge)
         new = damped(model, penalties, times(model.factor, model.qtr, transposed=True))
         return _Damping(
             damping=damping,
@@ -564,28 +585,36 @@ def _within_region(model: RFactor, weights: Array, radius: Array, *, damped: Dam
             tries=now.tries + int32(1),
         )
 
+    # A unique Gauss-Newton step counts as the first try.
     start = _Damping(
-        damping=real(0), step=model.newton, factor=model.factor, tries=model.regular.astype(np.int32)
+        damping=real(0), step=model.newton, factor=model.factor, tries=model.full_rank.astype(np.int32)
     )
     return lax.while_loop(unfinished, improved, start).step
 
 
+class _ActiveSet(NamedTuple):
+    step: Array
+    active: Array
+    grew: Array
+
+
 @traced_once
-def _within_box(model: RFactor, weights: Array, radius: Array, box: Box, *, damped: Damped) -> Array:
+def _within_box(model: RFactor, scales: Array, radius: Array, box: Box, *, damped: Damped) -> Array:
     """A step that also lies in the box, by an active set that only grows.
 
     Each round goes towards the best step for the free unknowns, and makes active those that meet a bound.
     """
     low, high = box
 
-    def one_round(state: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        step, active = state
+    def one_round(old: _ActiveSet) -> _ActiveSet:
+        step = old.step
+        active = old.active
         reduced = model._replace(
             factor=jnp.where(active, 0, model.factor),
             qtr=model.qtr + times(model.factor, jnp.where(active, step, 0)),
-            regular=model.regular & ~anywhere(active),
+            full_rank=model.full_rank & ~anywhere(active),
         )
-        goal = _within_region(reduced, weights, radius, damped=damped)
+        goal = _within_region(reduced, scales, radius, damped=damped)
         goal = jnp.where(active | (model.norms == 0), step, goal)
         outside = (goal < low) | (goal > high)
 
@@ -599,123 +628,7 @@ def _within_box(model: RFactor, weights: Array, radius: Array, box: Box, *, damp
             return select(projection_is_lower, (projected, outside), (at_first, first))
 
         reached, newly_active = update_if(anywhere(outside), stopped, (goal, outside))
-        return anywhere(newly_active), (reached, active | newly_active)
+        return _ActiveSet(step=reached, active=active | newly_active, grew=anywhere(newly_active))
 
-    start = (jnp.zeros_like(weights), jnp.zeros(len(weights), bool))
-    return flagged_loop(one_round, TRUE, start)[0]
-
-
-# A sparse Jacobian
-
-
-class _SparseJacobian(NamedTuple):
-    problem: LinearProblem  # in column units
-    norms: Array
-    missed: Array  # whether the pattern lacks an entry
-
-
-class _Planned(NamedTuple):
-    norms: Array
-    newton: Array  # the Gauss-Newton step
-    newton_reduction: Array  # infinite unless that belongs to the iterate
-    trial: Array  # the next point
-    reduction: Array  # that the model predicts there
-    dependent: Array
-    stale: Array  # whether there is no next point, so that the iterate must be evaluated again
-    missed: Array  # whether that has been done, and has found an entry that the pattern lacks
-
-
-class SparseCholesky(LinearModel):
-    """The subproblem is solved in `linalg/sparse_least_squares.py`.
-
-    The pattern may have to grow during a solve, so nothing whose size depends on it is kept. Instead the next
-    point is planned while the Jacobian is at hand.
-    """
-
-    relinearizes: ClassVar[bool] = True
-
-    def blank(self, u: Array) -> _Planned:
-        zeros = jnp.zeros_like(u)
-        return _Planned(
-            norms=zeros,
-            newton=zeros,
-            newton_reduction=u.dtype.type(np.inf),
-            trial=zeros,
-            reduction=u.dtype.type(0),
-            dependent=zeros > 0,
-            stale=TRUE,
-            missed=FALSE,
-        )
-
-    def linearize(self, objective: Objective, u: Array, floor: Array) -> Evaluated:
-        out = objective.call("value", u)
-        jacobian, missed = objective.sparse_jacobian(u, out)
-        ones = jnp.ones_like(objective.residuals(out))
-        weights, residuals = objective.weighted(out, ones, floor)
-        if objective.loss != "linear":
-            jacobian = jacobian.scaled(rows=weights)
-        # Reverse mode gives the gradient whatever the pattern. The matrix serves where that is not finite.
-        gradient = objective.residual_pullback(u, weights * residuals)
-        finite = lax.is_finite(gradient)
-        gradient = when(anywhere(~finite), lambda g: jnp.where(finite, g, jacobian.tdot(residuals)), gradient)
-        if objective.fixed is not None:
-            gradient = jnp.where(objective.fixed != 0, 0, gradient)
-
-        jacobian, norms = sparse_least_squares.normalized(jacobian, objective.free(u, gradient), ones)
-        problem = LinearProblem(
-            jacobian=jacobian, residuals=residuals, gradient=gradient * inverse_or_zero(norms), free=norms > 0
-        )
-        point = counted(objective.point(u, out, gradient))
-        return Evaluated(
-            point=point,
-            model=_SparseJacobian(problem=problem, norms=norms, missed=missed),
-            needs_fallback=lax.is_finite(point.value) & ~lax.is_finite(inf_norm(norms) + inf_norm(gradient)),
-        )
-
-    def is_usable(self, objective: Objective, trial: Trial, old: _Planned) -> Array:
-        return lax.is_finite(inf_norm(trial.model.norms)) & _keeps_columns(objective, trial, old.norms)
-
-    def kept(
-        self, objective: Objective, trial: Trial, old: _Planned, at_iterate: Array, region: Region
-    ) -> _Planned:
-        # A point is accepted by its value. If the pattern fails there, evaluating it again will report that.
-        unplanned = old._replace(
-            newton_reduction=jnp.where(at_iterate, np.inf, old.newton_reduction),
-            stale=old.stale | trial.proposed | at_iterate,
-            missed=trial.proposed & old.stale & trial.model.missed,
-        )
-        complete = at_iterate & trial.finite & ~trial.model.missed
-        return when(complete, lambda _: _planned(objective, trial.point.u, trial.model, region), unplanned)
-
-    def next_point(self, objective: Objective, u: Array, model: _Planned, region: Region) -> Array:
-        return lax.select(model.stale, u, model.trial)
-
-    def predicted_reduction(self, model: _Planned, step: Array) -> Array:
-        return model.reduction
-
-    def gauss_newton(self, model: _Planned) -> GaussNewton:
-        return GaussNewton(
-            step=model.newton, reduction=model.newton_reduction, full_rank=~anywhere(model.dependent)
-        )
-
-    def dependent(self, model: _Planned) -> Array:
-        return model.dependent
-
-
-def _planned(objective: Objective, u: Array, at: _SparseJacobian, region: Region) -> _Planned:
-    assert objective.sparse_residuals is not None
-    box = _box(objective, u, at.norms)
-    weights = region.weights(at.norms)
-    steps = sparse_least_squares.steps(objective.sparse_residuals, at.problem, weights, region.radius, box)
-    step_norm = lax.sqrt(2 * lax.abs(steps.reduction))
-    asymmetry = _asymmetry(objective, u, at.norms, step_norm, ~anywhere(steps.dependent))
-    return _Planned(
-        norms=at.norms,
-        newton=steps.newton,
-        newton_reduction=steps.newton_reduction,
-        trial=_stepped(objective, u, at.norms, steps.step, asymmetry, box),
-        reduction=steps.reduction,
-        dependent=steps.dependent,
-        stale=FALSE,
-        missed=FALSE,
-    )
+    start = _ActiveSet(step=jnp.zeros_like(scales), active=jnp.zeros(len(scales), bool), grew=FALSE)
+    return repeat(one_round, lambda now: now.grew, start).step

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from optcompile.base.arrays import FALSE, int32
-from optcompile.base.trees import anywhere, dot, each, select, two_dots
+from optcompile.base.trees import anywhere, dot, dots, each, select
 from optcompile.core import Objective
 from optcompile.core.descent import Acceptance, Trial
 from optcompile.core.method import Line
@@ -27,7 +27,7 @@ _C1 = 1e-4
 _C2 = 0.9
 _STRICT_TRIALS = 6  # after these, a slope of any size is accepted once it has turned, as at a kink
 _MOST_TRIALS = 40
-_MOST_TRIALS_IN_ROUNDING = 3  # within a bracket so short that rounding hides the whole decrease
+_ROUNDING_WEIGHT = 13  # a trial counts as this many, in a bracket so short that rounding hides its decrease
 
 
 class _Sample(NamedTuple):
@@ -67,7 +67,7 @@ def advance(
         stopped = objective.blocked(trial.point.u, line.direction)
         direction = each(lambda d, stop: jnp.where(stop, 0, d), line.direction, stopped)
         met_bound = anywhere(stopped)
-    first_slope, slope = two_dots(origin.grad, line.direction, trial.point.grad, direction)
+    first_slope, slope = dots((origin.grad, line.direction), (trial.point.grad, direction))
     here = _Sample(length=line.length, value=trial.point.value, slope=slope)
     old = select(trial.first, Bracket.opened(origin.value, first_slope), old)
 
@@ -84,8 +84,8 @@ def advance(
     sufficient_decrease = usable & (here.value <= highest)
     curvature_condition = lax.abs(slope) <= -_C2 * first_slope
 
-    # A kink, a bound or a line without end may leave no length that meets the second. Then a lower point will
-    # do. So will the best one, when the search has run out of trials and come back to it.
+    # A kink, a bound or a line without end may leave no length that meets the curvature condition. Then a
+    # lower point will do. So will the best one, when the search has run out of trials and come back to it.
     rising = slope > 0
     at_kink = rising & (met_bound | (old.trials >= _STRICT_TRIALS))
     too_far = line.length >= float(np.finfo(real).max) ** 0.25
@@ -100,9 +100,7 @@ def advance(
     long = select(too_short, old.long, here)
     next_length, factor = _next_length(short, long, old.factor, noise)
     within_rounding = -first_slope * long.length <= rounding
-    trials = old.trials + lax.select(
-        within_rounding, int32(_MOST_TRIALS // _MOST_TRIALS_IN_ROUNDING), int32(1)
-    )
+    trials = old.trials + lax.select(within_rounding, int32(_ROUNDING_WEIGHT), int32(1))
     collapsed = (long.length - short.length) * trial.relative_step <= objective.eps * line.length
     spent = (trials > _MOST_TRIALS) | collapsed
     can_go_back = (short.value < origin.value) & ~back_at_best
@@ -110,7 +108,7 @@ def advance(
     return (
         Bracket(short=short, long=long, factor=factor, trials=trials),
         lax.select(spent, short.length, next_length),
-        Acceptance(accepted=accepted, over=accepted | failed, stuck=failed),
+        Acceptance(accepted=accepted, ends_iteration=accepted | failed, stuck=failed),
     )
 
 

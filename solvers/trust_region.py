@@ -100,7 +100,11 @@ class NewtonRegion(Search):
         # The termination test has shown that a step as long as its own can be trusted.
         width = lax.max(state.width, lax.abs(trial.point.u - trial.current.u))
         restarted = state._replace(width=width, stale=~trial.starting)
-        return select(trial.proposed, resized, select(trial.moved, restarted, state)), line, acceptance
+        return (
+            select(trial.proposed, resized, select(trial.restarts_here, restarted, state)),
+            line,
+            acceptance,
+        )
 
 
 def _judged(objective: Objective, trial: Trial, state: _State) -> tuple[_State, Acceptance]:

@@ -60,6 +60,11 @@ def true_after(count: Array) -> Array:
     return count > np.iinfo(np.int32).min // 2
 
 
+def settled(condition: Array, after: Array | None) -> Array:
+    """`condition` itself, but computed once, and only `after` any such count is known: see `true_after`."""
+    return computed_once(condition if after is None else condition & true_after(after))
+
+
 def when(condition: Array, change: Callable[[T], T], value: T) -> T:
     """`change(value)` if the condition holds, else `value`.
 

@@ -47,19 +47,18 @@ def norm(tree: PyTree) -> Array:
     return lax.sqrt(dot(tree, tree))
 
 
-def two_dots(a: PyTree, b: PyTree, c: PyTree, d: PyTree) -> tuple[Array, Array]:
-    """`dot(a, b)` and `dot(c, d)` for real arrays of the same shapes, in one pass over large ones."""
+def dots(*pairs: tuple[PyTree, PyTree]) -> list[Array]:
+    """`dot` of each of several pairs of real pytrees, all of one shape. Large arrays are read only once."""
 
-    def of(w: Array, x: Array, y: Array, z: Array) -> list[Array]:
-        if x.size < _STREAMED or not sums_well(x.size, x.dtype):
-            return [total(w * x), total(y * z)]
-        return joint_dots([(w, x), (y, z)])
+    def of_leaves(leaves: list[tuple[Array, Array]]) -> list[Array]:
+        like = leaves[0][0]
+        if like.size < _STREAMED or not sums_well(like.size, like.dtype):
+            return [total(x * y) for x, y in leaves]
+        return joint_dots(leaves)
 
-    parts = [
-        of(*leaves) for leaves in zip(*map(jax.tree.leaves, (a, b, c, d)), strict=True) if leaves[0].size
-    ]
-    first, second = (functools.reduce(operator.add, sums) for sums in zip(*parts, strict=True))
-    return first, second
+    by_leaf = zip(*(zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True) for a, b in pairs), strict=True)
+    parts = [of_leaves(list(leaves)) for leaves in by_leaf if leaves[0][0].size]
+    return [functools.reduce(operator.add, sums) for sums in zip(*parts, strict=True)]
 
 
 def inf_norm(tree: PyTree) -> Array:

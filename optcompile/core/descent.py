@@ -1,8 +1,8 @@
 """`Descent`: the one method of L-BFGS, BFGS, Levenberg-Marquardt and trust-region Newton.
 
 It joins a `Search`, which proposes trial points from a model and accepts or refuses them, to the termination
-test, which gives every verdict. Each pass through the loop evaluates one point, for whichever of the two
-has its turn:
+test. The test gives the verdict, unless the search has a reliable Newton step of its own, which then decides
+directly. Each pass through the loop evaluates one point, for whichever of the two has its turn:
 
     STARTING --> IDLE <--> TRYING         the search: its first trial point of an iteration, and later ones
                   |  ^
@@ -16,7 +16,7 @@ from typing import ClassVar, NamedTuple
 from jax import Array, lax
 
 from optcompile.base.arrays import FALSE, TRUE, UNLIMITED, PyTree, int32
-from optcompile.base.hints import computed_once, true_after
+from optcompile.base.hints import settled
 from optcompile.base.trees import each, select, settle
 from optcompile.core.codes import NEEDS_FALLBACK, NEEDS_PATTERN, ReturnCode, first_code
 from optcompile.core.differences import MOST_UNKNOWNS, needs_differences
@@ -70,14 +70,14 @@ class Trial(NamedTuple):
     first: Array  # whether it is the first that it has proposed in this iteration
     restart: Array  # whether the search begins now, or goes on after a termination test
     starting: Array  # whether it begins, so that the point is u0
-    moved: Array  # whether it restarts from the trial point, and not from the iterate
+    restarts_here: Array  # whether it restarts from the trial point, and not from the iterate
 
 
 class Acceptance(NamedTuple):
     """What a search makes of the point that it proposed."""
 
     accepted: Array
-    over: Array = TRUE  # whether the iteration is
+    ends_iteration: Array = TRUE
     stuck: Array = FALSE  # whether the test should run at once
     age: Array | None = None  # iterations since a restart, for a model that the test's scaling would help
     missed: Array | None = None  # whether a sparse Jacobian had an entry that its pattern lacks
@@ -143,7 +143,12 @@ class _Termination(NamedTuple):
 
 
 class Descent(Method):
-    """With a fallback, it also leaves out the termination test if its search has a Newton step."""
+    """It can be compiled in two stages, since few solves need all of it.
+
+    The first stage, which `has_fallback`, leaves out finite differences, and uses the search's quicker model.
+    If that model has a Newton step, it leaves out the termination test too. A pass that needs any of those
+    changes nothing, and is repeated by the second stage.
+    """
 
     search: Search
     has_fallback: bool
@@ -198,10 +203,7 @@ class Descent(Method):
         state, line, acceptance = self.search.update(objective, trial, state, progress.line)
 
         # Move to it, if either has accepted it.
-        accepted = trial.proposed & acceptance.accepted
-        if acceptance.age is not None:
-            accepted &= true_after(acceptance.age)
-        moved = computed_once(trial.moved | accepted)
+        moved = settled(trial.restarts_here | (trial.proposed & acceptance.accepted), after=acceptance.age)
         point = select(moved, trial.point, current.point)
         optimality = lax.select(moved, trial_optimality, current.optimality)
 
@@ -222,7 +224,7 @@ class Descent(Method):
         next_phase = first_code(
             (trial.starting | (code != ReturnCode.Default), IDLE),
             (halted, HALTED),
-            (trial.proposed, lax.select(acceptance.over, IDLE, TRYING)),
+            (trial.proposed, lax.select(acceptance.ends_iteration, IDLE, TRYING)),
             (phase == _DEFERRED, current.phase),
             otherwise=progress.phase,
         )
@@ -293,7 +295,7 @@ class Descent(Method):
         state: PyTree,
     ) -> tuple[Monitor, Array, Array]:
         """At the new iterate: the monitor, whether the test is due, and the verdict of any Newton step."""
-        iterated = trial.proposed & acceptance.over
+        iterated = trial.proposed & acceptance.ends_iteration
         monitor = monitor.reaching(point)
         before = trial.current.value
         small = is_small(tolerances, trial.relative_step, lax.abs(trial.point.value - before), before)
@@ -305,7 +307,7 @@ class Descent(Method):
             rose = point.value - monitor.lowest_value > objective.eps**0.5 * lax.abs(point.value)
             small |= rose | (newton.step.predicted < newton.step.rounding + newton.step.noise)
         weight = MOST_SMALL_STEPS // self.search.small_steps
-        counted = monitor.counting(objective, point.value, optimality, small, weight, may_be_idle=TRUE)
+        counted = monitor.counting(objective, point.value, optimality, small, weight, may_stagnate=TRUE)
 
         halted = acceptance.stuck | counted.halted
         if acceptance.age is not None:
@@ -318,7 +320,7 @@ class Descent(Method):
             halted |= converged
             # Where the search's own model cannot decide, the test is a way forward.
             evidence = verdict.Evidence(converged=converged, exhausted=FALSE, reliable=newton.reliable)
-            code = first_code((iterated | trial.moved, verdict.decide(evidence)))
+            code = first_code((iterated | trial.restarts_here, verdict.decide(evidence)))
         counted = counted._replace(small_steps=lax.select(halted, int32(0), counted.small_steps))
         return select(iterated, counted, monitor), halted & iterated, code
 
@@ -332,7 +334,7 @@ def _trial(
 ) -> Trial:
     size = test.monitor.size(tolerances, current.u)
     starting = phase == STARTING
-    moved = starting | test.accepted
+    restarts_here = starting | test.accepted
     return Trial(
         current=current,
         point=evaluated.point,
@@ -342,7 +344,7 @@ def _trial(
         relative_step=relative(each(lax.sub, evaluated.point.u, current.u), size),
         proposed=_is_searching(phase),
         first=phase == IDLE,
-        restart=moved | ((phase == CHECKING) & (test.phase == IDLE)),
+        restart=restarts_here | ((phase == CHECKING) & (test.phase == IDLE)),
         starting=starting,
-        moved=moved,
+        restarts_here=restarts_here,
     )

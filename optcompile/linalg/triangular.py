@@ -51,7 +51,7 @@ class RFactor(NamedTuple):
     qtr: Array  # Q'r
     norms: Array  # of the columns of J
     newton: Array  # `norms * s` at a minimum
-    regular: AnyArray  # whether that is the only one, leaving aside columns of zeros
+    full_rank: AnyArray  # whether that is the only one, leaving aside columns of zeros
 
 
 def triangularize(columns: Array, residuals: Array, gradient: Array, wanted: Array | None = None) -> RFactor:
@@ -165,7 +165,7 @@ def _cholesky_in_arrays(gram: Array, gradient: Array) -> tuple[RFactor, Array]:
     norms = lax.sqrt(squared_norms)
     factorize = _gauss_jordan if len(gram) <= FEW else _library_cholesky
     upper, qtr, step, pivots = factorize(gram, gradient)
-    model = RFactor(factor=upper / norms, qtr=qtr, norms=norms, newton=step * norms, regular=TRUE)
+    model = RFactor(factor=upper / norms, qtr=qtr, norms=norms, newton=step * norms, full_rank=TRUE)
     return model, anywhere(_is_too_small(pivots, squared_norms))
 
 
@@ -232,7 +232,7 @@ def _cholesky_in_scalars(gram: Array, gradient: Array) -> tuple[RFactor, Array]:
         qtr=jnp.stack(qtr),
         norms=jnp.stack(norms),
         newton=jnp.stack(newton),
-        regular=TRUE,
+        full_rank=TRUE,
     )
     return model, functools.reduce(operator.or_, map(_is_too_small, pivots, squared_norms))
 
@@ -247,7 +247,7 @@ def _orthogonalize(columns: Array, residuals: Array) -> RFactor:
     qr = _gram_schmidt if len(columns) <= FEW else _householder
     factor, qtr = qr(columns * inverse_or_zero(lengths)[:, None], residuals)
     regular = ~anywhere((diagonal_of(factor) == 0) & (maxima != 0))
-    return RFactor(factor, qtr, norms=maxima * lengths, newton=-solve(factor, qtr), regular=regular)
+    return RFactor(factor, qtr, norms=maxima * lengths, newton=-solve(factor, qtr), full_rank=regular)
 
 
 def _gram_schmidt(columns: Array, residuals: Array) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optcompile.base.context import compiling_for, tracing
-from optcompile.base.trees import inf_norm, two_dots
+from optcompile.base.trees import inf_norm
 from optcompile.linalg.products import normal_equations, times
 from optcompile.linalg.triangular import by_normal_equations, solve
 
@@ -59,7 +59,11 @@ def test_long_sums(dtype, tolerance, rows):
     matrix[0, -1] = -7
 
     def sums(matrix):
-        return normal_equations(matrix[:2], matrix[2]), two_dots(*matrix, matrix[0]), inf_norm(matrix[0])
+        return (
+            normal_equations(matrix[:2], matrix[2]),
+            dots((matrix[0], matrix[1]), (matrix[2], matrix[0])),
+            inf_norm(matrix[0]),
+        )
 
     (gram, gradient), dots, norm = traced_for("cpu", sums, matrix)(matrix)
     exact = matrix.astype(float) @ matrix.T.astype(float)

@@ -41,7 +41,7 @@ def test_the_step_is_as_accurate_as_the_condition_number_allows(size, seed, cond
     """The normal equations alone would lose every digit of the worst of these."""
     jacobian, step = system(seed, size, condition)
     found = factor(jacobian, -jacobian @ step)
-    assert found.regular and np.all(np.tril(found.factor, -1) == 0)
+    assert found.full_rank and np.all(np.tril(found.factor, -1) == 0)
     assert_allclose(found.newton / found.norms, step, rtol=max(1e-9, 1e-13 * condition))
     unit = jacobian / np.linalg.norm(jacobian, axis=0)
     assert_allclose(found.factor.T @ found.factor, unit.T @ unit, atol=1e-12)
@@ -57,7 +57,7 @@ def test_dependent_zero_and_unwanted_columns_still_give_the_least_residual(size,
     for matrix, chosen, regular in ((repeated, None, False), (zero, None, True), (jacobian, wanted, True)):
         found = factor(matrix, residuals, chosen)
         step = found.newton / np.where(found.norms > 0, found.norms, np.inf)
-        assert found.regular == regular and step[1] == 0
+        assert found.full_rank == regular and step[1] == 0
         assert_allclose(matrix @ step, -basis @ (basis.T @ residuals), atol=1e-9)
         assert_allclose(found.qtr @ found.qtr, np.sum((basis.T @ residuals) ** 2), rtol=1e-9)
 

@@ -50,7 +50,7 @@ def compiled():
                 first=first,
                 restart=False,
                 starting=False,
-                moved=False,
+                restarts_here=False,
             )
             bracket, following, acceptance = advance(
                 objective, evaluated, Line([direction], length, None), bracket
@@ -65,7 +65,7 @@ def compiled():
             1.0,
             True,
         )
-        end, length, acceptance, *_ = jax.lax.while_loop(lambda now: ~now[2].over, trip, first)
+        end, length, acceptance, *_ = jax.lax.while_loop(lambda now: ~now[2].ends_iteration, trip, first)
         return start, end, length, acceptance.accepted
 
     return jax.jit(run)

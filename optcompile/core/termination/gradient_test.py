@@ -34,8 +34,8 @@ from optcompile.core.tolerances import (
     rounding_error,
 )
 
-_MOST_TRIALS = 16  # along one Newton step, which shorten it to rounding
-_BACKTRACKING = (0.02, 0.3)  # limits on a parabola's factor, as in Dennis and Schnabel (1983), section 6.3
+_MOST_TRIALS = 16  # along one Newton step, within which it must shrink to rounding
+_BACKTRACKING = (0.02, 0.3)  # limits on each shortening, stronger than Dennis and Schnabel's 0.1 and 0.5
 _MOST_FAILED_TESTS = 200  # that end at a lower point, in place of a verdict
 _SLIGHT_WEIGHT = 16  # a failed test that hardly lowers the value counts as this many
 
@@ -67,9 +67,7 @@ class Progress(NamedTuple):
     test: TestState
     line: Line  # along which the next pass evaluates
     phase: Array
-    model_converged: Array = (
-        FALSE  # whether the method's own Newton step has, so that only curvature is in doubt
-    )
+    model_converged: Array = FALSE  # whether the method's own Newton step has converged
     accepted: Array = FALSE  # whether the trial point replaces the iterate
     code: Array = int32(ReturnCode.Default)
 
@@ -165,66 +163,78 @@ class _Finding(NamedTuple):
 def _check(
     objective: Objective, tolerances: Tolerances, now: Progress, point: Point, trial: Point, finite: Array
 ) -> _Finding:
-    monitor = now.monitor
     estimate = now.test.estimate
     line = now.line
     slope = dot(point.grad, line.direction)
     curvature = newton_step.largest_curvature(point, line)
-    step = describe_step(objective, tolerances, monitor, point, line.direction, lax.abs(slope) / 2, curvature)
-    # If the method's own step has converged and the curvature is not negative, our step is mere noise.
+    step = describe_step(
+        objective, tolerances, now.monitor, point, line.direction, lax.abs(slope) / 2, curvature
+    )
+    # If the method's own step has converged, only the curvature was in doubt. Our step is then mere noise.
     confirmed = now.model_converged & ~estimate.negative
     actual = _actual_reduction(objective, tolerances, now, point, trial, step, finite & ~confirmed)
 
     # Is there a way forward? A lower point is one, until too many tests have ended so.
-    failed_tests = monitor.failed_tests + first_code(
-        (actual.substantial, 1), (actual.measurable, _SLIGHT_WEIGHT)
-    )
+    weight = jnp.select([actual.substantial, actual.measurable], [int32(1), int32(_SLIGHT_WEIGHT)], int32(0))
+    failed_tests = now.monitor.failed_tests + weight
     worth_backtracking = estimate.negative | (~confirmed & (line.length * step.predicted > step.rounding))
     search_is_over = (now.test.search.trials >= _MOST_TRIALS) | ~worth_backtracking
     exhausted = lax.select(actual.measurable, failed_tests >= _MOST_FAILED_TESTS, search_is_over)
 
-    # Decide.
     converged = confirmed | _has_converged(tolerances, step, actual, exhausted)
     only_rounding = lax.abs(point.value) <= step.rounding  # is left of the value, and so of the differences
     too_narrow = _is_too_narrow(objective, now, point, curvature, only_rounding) & ~confirmed
-    unbounded = _has_underflowed(objective, monitor, point, curvature)
-    unbounded |= too_narrow & (point.value < -lax.abs(monitor.first_value))
-    overflowing = is_near_overflow(jnp.fmin(point.value, trial.value), point.u)
-    measured = ~estimate.failed | only_rounding | confirmed
-    code = verdict.decide(
-        verdict.Evidence(
-            converged=converged,
-            exhausted=exhausted,
-            diverged=overflowing | (unbounded & (exhausted | converged)),
-            reliable=measured & ~too_narrow & lax.is_finite(curvature + slope),
-            negative_curvature=estimate.negative,
-        )
+    measured = (~estimate.failed | only_rounding | confirmed) & lax.is_finite(curvature + slope)
+    unbounded = _seems_unbounded(objective, now.monitor, point, curvature, too_narrow) & (
+        exhausted | converged
     )
-
-    # Without a verdict, backtrack. From a lower point the method goes on, unless the step was within the
-    # tolerance: then it could do no better, and the test runs again.
+    evidence = verdict.Evidence(
+        converged=converged,
+        exhausted=exhausted,
+        diverged=unbounded | is_near_overflow(jnp.fmin(point.value, trial.value), point.u),
+        reliable=measured & ~too_narrow,
+        negative_curvature=estimate.negative,
+    )
+    code = verdict.decide(evidence)
     decided = code != ReturnCode.Default
     over = decided | actual.measurable
     accepted = over & (actual.measurable | actual.by_slopes) & (code != ReturnCode.Unstable)
-    within_tolerance = relative(line.direction, monitor.size(tolerances, point.u)) <= tolerances.reltol
-    test_again = ~decided & ~estimate.negative & within_tolerance
-    shorter = line.length * _backtracking_factor(line.length * slope, trial.value - point.value)
-    # Along negative curvature the lengths fall to one, which is known to lead lower.
-    next_length = lax.select(estimate.negative, lax.floor(lax.sqrt(line.length)), shorter)
-    backtracked = Backtracking(trials=now.test.search.trials + int32(1), noise=actual.noise)
 
     end = select(accepted, trial, point)
-    flat = newton_step.flat_unknowns(objective, tolerances, estimate, end, monitor.largest)
+    flat = newton_step.flat_unknowns(objective, tolerances, estimate, end, now.monitor.largest)
     exact_fit = only_rounding & (objective.loss is not None)  # which is a minimum, whatever is flat
+    backtracked = Backtracking(trials=now.test.search.trials + int32(1), noise=actual.noise)
     return _Finding(
         search=select(over, Backtracking.blank(objective), backtracked),
-        length=next_length,
+        length=_next_length(now, slope, trial.value - point.value),
         failed_tests=failed_tests,
         flat=each(lambda x: x & decided & ~exact_fit, flat),
-        phase=first_code((~over, CHECKING), (test_again, HALTED), otherwise=IDLE),
+        phase=_next_phase(tolerances, now, point, decided, over),
         accepted=accepted,
         code=code,
     )
+
+
+def _next_phase(tolerances: Tolerances, now: Progress, point: Point, decided: Array, over: Array) -> Array:
+    """Backtrack until the search is `over`. From a lower point the method goes on.
+
+    But after a step within the tolerance it could do no better, so then the test runs again.
+    """
+    within_tolerance = (
+        relative(now.line.direction, now.monitor.size(tolerances, point.u)) <= tolerances.reltol
+    )
+    test_again = ~decided & ~now.test.estimate.negative & within_tolerance
+    return first_code((~over, CHECKING), (test_again, HALTED), otherwise=IDLE)
+
+
+def _next_length(now: Progress, slope: Array, rise: Array) -> Array:
+    """The minimum of the parabola with this slope at the point and this rise at the trial, within limits."""
+    length = now.line.length
+    shortest, longest = map(slope.dtype.type, _BACKTRACKING)
+    factor = -0.5 * (length * slope) / (rise - length * slope)
+    factor = lax.select(factor > shortest, lax.min(factor, longest), shortest)
+    # Along negative curvature the lengths fall to one, which is known to lead lower.
+    return lax.select(now.test.estimate.negative, lax.floor(lax.sqrt(length)), length * factor)
 
 
 def _actual_reduction(
@@ -279,6 +289,14 @@ def _is_too_narrow(
     return far & (now.test.estimate.least_curvature < least_measurable_curvature(objective))
 
 
+def _seems_unbounded(
+    objective: Objective, monitor: Monitor, point: Point, curvature: Array, too_narrow: Array
+) -> Array:
+    """In a valley too narrow to follow, only a value that has fallen far below zero suggests no minimum."""
+    far_below_zero = point.value < -lax.abs(monitor.first_value)
+    return (too_narrow & far_below_zero) | _has_underflowed(objective, monitor, point, curvature)
+
+
 def _has_underflowed(objective: Objective, monitor: Monitor, point: Point, curvature: Array) -> Array:
     """Whether the gradient has underflowed as that of `exp(-u)` does, and not because `u` tends to zero."""
     least = np.finfo(objective.dtype).tiny / objective.eps**2
@@ -287,13 +305,6 @@ def _has_underflowed(objective: Objective, monitor: Monitor, point: Point, curva
     exponential = inf_norm(each(lax.mul, point.grad, point.u)) > -np.log(least) * value
     underflowed = (value < least) & ((curvature < least) | exponential) & monitor.gradient_underflows
     return underflowed & ~is_lost_in_rounding(objective, point.u, monitor.largest)
-
-
-def _backtracking_factor(slope: Array, rise: Array) -> Array:
-    """The minimum of the parabola with this slope at zero and this rise at one, within limits."""
-    shortest, longest = map(slope.dtype.type, _BACKTRACKING)
-    minimum = -0.5 * slope / (rise - slope)
-    return lax.select(minimum > shortest, lax.min(minimum, longest), shortest)
 
 
 # A whole test at once

@@ -74,20 +74,20 @@ class Monitor(NamedTuple):
         optimality: Array,
         small: Array,
         weight: int,
-        may_be_idle: Array,
+        may_stagnate: Array,
     ) -> "Monitor":
         """The monitor after a step. One that is `small` counts `weight` times.
 
-        One that `may_be_idle` counts once, if it has lowered neither the value nor the gradient. Any other
+        One that `may_stagnate` counts once, if it has lowered neither the value nor the gradient. Any other
         sets the count to zero.
         """
         fell = value + rounding_error(objective, value) < self.lowest_value
-        idle = may_be_idle & ~fell & (optimality >= self.least_optimality)
+        stagnant = may_stagnate & ~fell & (optimality >= self.least_optimality)
         count = self.small_steps + lax.select(small, int32(weight), int32(1))
         return self._replace(
-            small_steps=lax.select(small | idle, count, int32(0)),
+            small_steps=lax.select(small | stagnant, count, int32(0)),
             lowest_value=lax.select(fell, value, self.lowest_value),
-            least_optimality=lax.select(idle | (optimality == 0), self.least_optimality, optimality),
+            least_optimality=lax.select(stagnant | (optimality == 0), self.least_optimality, optimality),
         )
 
 
@@ -114,8 +114,8 @@ def after_first_order_step(
     minimum_is_near = lax.abs(slope) * relative_step <= lax.abs(curvature) * tolerances.reltol
     small = (relative_step < tolerances.reltol) & minimum_is_near
     unchanged = lax.abs(point.value - before.value) <= rounding_error(objective, point.value)
-    may_be_idle = unchanged & tolerances.is_short(relative_step)
-    return monitor.counting(objective, point.value, optimality, small, weight=1, may_be_idle=may_be_idle)
+    may_stagnate = unchanged & tolerances.is_short(relative_step)
+    return monitor.counting(objective, point.value, optimality, small, weight=1, may_stagnate=may_stagnate)
 
 
 def _secant(objective: Objective, before: Point, point: Point, size: PyTree) -> tuple[Array, ...]:

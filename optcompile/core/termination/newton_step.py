@@ -96,6 +96,7 @@ def advance(
     curvature = lax.abs(secant.curvature)
     scaled_move = each(lax.div, secant.move, line.scaling)
     scaled_curvature = lax.select(secant.is_inflected, real(0), curvature / dot(scaled_move, scaled_move))
+    # Along a straight line the step would be infinite. The value's rounding then stands in for the curvature.
     linear = curvature <= objective.eps**0.5 * lax.abs(secant.slope)
     measured = Measurement(
         secant=secant,
@@ -106,7 +107,7 @@ def advance(
     )
 
     # Its part of the step, and the next direction.
-    first_length = real(objective.eps**secants.FIRST_LENGTH)
+    first_length = real(objective.eps**secants.FIRST_LENGTH_EXPONENT)
     directions: Basis | Gradients
     if isinstance(old.directions, Basis):
         singular = ~secant.resolved | (scaled_curvature < least_measurable_curvature(objective))
@@ -114,6 +115,7 @@ def advance(
         directions, line, used, done = conjugate_directions.by_basis(
             old.directions, point, measured, singular, free, at_zero, monitor.largest
         )
+        # Differences leave the directions not quite conjugate, so take the slope where the step so far ends.
         slope_after_step = secant.slope + dot(old.step, secant.change)
         multiple = lax.select(used, -slope_after_step / measured.pivot, real(0))
     else:
@@ -159,7 +161,7 @@ def flat_unknowns(
     """
 
     def is_flat(sensitivity: Array, slope: Array, top: Array) -> Array:
-        unseen = objective.eps**secants.FAINT * lax.abs(point.value) / jnp.where(top > 0, top, 1)
+        unseen = objective.eps**secants.FAINT_EXPONENT * lax.abs(point.value) / jnp.where(top > 0, top, 1)
         least = lax.min(unseen, lax.abs(slope) / tolerances.step)
         return ((lax.abs(slope) <= unseen) & (sensitivity <= least)).astype(slope.dtype)
 
@@ -174,7 +176,10 @@ def _at_zero(objective: Objective, point: Point, line: Line, last_step: Array, l
     rounding = rounding_at_minimum(objective, point.value, largest_curvature(point, line))
     same_place = relative(last_step, lax.abs(point.u)) <= 2  # as where that curvature was measured
     value_is_zero = (lax.abs(point.value) <= rounding) & same_place
-    small = lax.abs(point.u) <= jnp.where(value_is_zero, objective.eps**secants.FIRST_LENGTH, 0) * largest
+    small = (
+        lax.abs(point.u)
+        <= jnp.where(value_is_zero, objective.eps**secants.FIRST_LENGTH_EXPONENT, 0) * largest
+    )
     return small | is_lost_in_rounding(objective, point.u, largest)
 
 

@@ -24,12 +24,13 @@ _SHORTENING = 1 / 32
 _LEAST_GROWTH = 1.9  # that is worth an evaluation; in float32 a faint curvature may ask for only 1.94
 _FEWEST_ROUNDINGS = 3000  # of the unknowns, in a move: fewer spoil conjugacy in a narrow valley
 
-# Powers of the precision
-FIRST_LENGTH = 1 / 3  # relative to the unknowns
-FAINT = 3 / 4  # the least curvature that is trusted, as a share of the value
-_AIMED = 2 / 3  # the curvature at which a longer move aims, likewise
-_FINEST = 0.6  # the shortest move, for the same reason as `_FEWEST_ROUNDINGS`
-_NOISE = 1 / 4  # the departure from a quadratic that could be noise
+# Each of these is the precision to this power
+FIRST_LENGTH_EXPONENT = 1 / 3  # relative to the unknowns
+FAINT_EXPONENT = 3 / 4  # the least curvature that is trusted, as a share of the value
+_AIMED_EXPONENT = 2 / 3  # the curvature at which a longer move aims, likewise
+_FINEST_EXPONENT = 0.6  # the shortest move, for the same reason as `_FEWEST_ROUNDINGS`
+_NOISE_EXPONENT = 1 / 4  # the departure from a quadratic that could be noise
+FAINT = FAINT_EXPONENT  # MOVED
 
 # Ranges of the ratio that tells the shape
 QUADRATIC = (0.4, 0.6)
@@ -67,7 +68,7 @@ class Secant(NamedTuple):
             curvature=curvature,
             rise=trial.value - point.value - slope,
             extent=inf_norm(each(lambda s, top: s / jnp.maximum(top, 1), move, largest)),
-            resolved=lax.abs(curvature) >= objective.eps**FAINT * value_scale,
+            resolved=lax.abs(curvature) >= objective.eps**FAINT_EXPONENT * value_scale,
         )
 
     def has_shape(self, ratios: tuple[float, float]) -> Array:
@@ -101,7 +102,7 @@ def adapted(
     # Any other shape may be noise, which fades over a longer move, or else a feature that a shorter resolves.
     doubtful = secant.resolved & ~secant.has_shape(_SMOOTH)
 
-    to_resolve = lax.sqrt(objective.eps**_AIMED * value_scale / lax.abs(secant.curvature))
+    to_resolve = lax.sqrt(objective.eps**_AIMED_EXPONENT * value_scale / lax.abs(secant.curvature))
     growth = lax.min(lax.select(doubtful, real(1 / _SHORTENING), to_resolve), LONGEST / secant.extent)
     longer = (~secant.resolved | doubtful) & ~too_long & (growth > _LEAST_GROWTH) & (secant.extent > 0)
     longer &= (old.retries >= 0) & (old.retries < _RETRIES)
@@ -127,18 +128,26 @@ def _is_too_long(
     """Whether the function is not quadratic over the move, or changes so much that the move is not local."""
     eps = objective.eps
     curvature = lax.abs(secant.curvature)
-    noise = eps**_NOISE * lax.abs(value)
+    noise = eps**_NOISE_EXPONENT * lax.abs(value)
     departure = lax.abs(secant.rise - secant.curvature / 2)
-    quadratic = departure < _DEPARTURE * curvature + noise + eps**FAINT * value_scale
+    quadratic = departure < _DEPARTURE * curvature + noise + eps**FAINT_EXPONENT * value_scale
 
-    # Far from zero, a move that changes the value much is not local. But at an exact fit, every move does.
-    # The fit is exact if even a tiny share of the unknowns would change the value by more than all of it.
-    share = inf_norm(secant.move) / inf_norm(monitor.largest)
+    share = inf_norm(secant.move) / inf_norm(monitor.largest)  # of the unknowns, that has been moved
     fewest = _FEWEST_ROUNDINGS * objective.machine_eps
+    finest = max(fewest, objective.machine_eps**_FINEST_EXPONENT)
+
+    # Where the unknowns have a large offset, even a small share of them can reach another feature of the
+    # function. The sign of that is a change in the value well above noise. It is no sign at an exact fit,
+    # where a far smaller share would also change the value by more than all of it.
     has_fallen = lax.abs(value) <= eps**0.5 * lax.abs(monitor.first_value)
-    tiny_share = jnp.where(has_fallen, objective.dtype.type(eps**_AIMED), min(fewest, eps**_AIMED))
-    inexact = curvature * (tiny_share / share) ** 2 < lax.abs(value)
-    finest = max(fewest, objective.machine_eps**_FINEST)
-    not_local = (old.retries <= 0) & inexact & (curvature > noise) & (share * _SHORTENING > finest)
-    not_local |= (old.retries != 0) & (curvature > value_scale) & (share > finest)
-    return ~quadratic | not_local
+    smaller_share = jnp.where(
+        has_fallen, objective.dtype.type(eps**_AIMED_EXPONENT), min(fewest, eps**_AIMED_EXPONENT)
+    )
+    inexact = curvature * (smaller_share / share) ** 2 < lax.abs(value)
+    not_lengthened = old.retries <= 0
+    not_local = not_lengthened & inexact & (curvature > noise) & (share * _SHORTENING > finest)
+
+    # A length that is already a retry, and still changes the value by more than its whole scale, is no
+    # better.
+    still_far = (old.retries != 0) & (curvature > value_scale) & (share > finest)
+    return ~quadratic | not_local | still_far

@@ -1,4 +1,4 @@
-"""The one decision on whether a solve is over, and why. It holds in any units, and for any origin.
+"""The one decision on whether a solve is over, and why. It does not depend on the units of `f` or `u`.
 
 A method proposes a point, measures the `Evidence` there by whatever means it has, and `decide` reads the
 verdict from this table. The first row that fits counts.
@@ -23,7 +23,8 @@ The Newton step has *converged* in two cases:
 2. It makes no actual reduction, and rounding or noise explains that. This is how an unknown converges to
    zero, of which no step is a small share.
 
-What grows with the unknowns, such as `|J| |u|` or the largest that one has been, excuses rounding only.
+Large scales, such as `|J| |u|` or the largest that an unknown has been, enter only the estimate of rounding
+error, and never multiply `reltol`. Otherwise a large offset or a far start would let any point pass.
 """
 
 from typing import NamedTuple
