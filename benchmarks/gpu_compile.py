@@ -24,7 +24,7 @@ from optcompile.batch.lanes import LaneBudget, Lanes
 from optcompile.core.plan import Plan
 from optcompile.problem import instance_of
 from optcompile.problems import control, rosenbrock
-from optcompile.request import read_request
+from optcompile.solving import read_request
 from optcompile.xla.builder import Computation, trace
 from optcompile.xla.internals import ONE_GRAPH
 from optcompile.xla.placement import Placement

@@ -32,18 +32,16 @@ from optcompile.core.codes import NEEDS_FALLBACK, ReturnCode
 from optcompile.core.options import Options
 from optcompile.core.plan import Plan
 from optcompile.core.solution import Solution, Statics
-from optcompile.host.driver import Driver
-from optcompile.host.interrupts import deferring_interrupts, stop_deferring
-from optcompile.host.job import Job
+from optcompile.host.driver import Driver, Job, deferring_interrupts, stop_deferring
 from optcompile.implicit.inline import solve_inline
 from optcompile.interpreter import WorkLimitError
 from optcompile.problem import OptimizationProblem
 from optcompile.problem.blackbox import deferring_errors
 from optcompile.problem.problem import check_problem
-from optcompile.request import read_request
+from optcompile.solving import read_request
 from optcompile.xla.builder import build
+from optcompile.xla.functions import Routines
 from optcompile.xla.placement import default_device
-from optcompile.xla.routines import Routines
 
 _FOR_ONE_SOLVE = ("callback", "callback_every", "donate", "checkpoint", "checkpoint_every")
 _SLICE_SECONDS = 0.1

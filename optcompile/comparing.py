@@ -13,8 +13,7 @@ from optcompile.core.printing import seconds
 from optcompile.core.solution import Solution
 from optcompile.core.solver import check_solver
 from optcompile.problem import OptimizationProblem, instance_of
-from optcompile.request import read_request
-from optcompile.solving import solve
+from optcompile.solving import read_request, solve
 
 _REPEATS = 5  # at most; the best counts
 _REPEAT_SECONDS = 1.0  # after which no further repeat starts

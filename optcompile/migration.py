@@ -9,11 +9,16 @@ a line here. A solve whose saved state lacks some of today's leaves begins afres
 then takes over every leaf that it does find.
 """
 
+import contextlib
 import importlib
+import math
 import re
+import shutil
 import sys
+import tempfile
 import types
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -23,22 +28,34 @@ import numpy as np
 
 # The old module's path, and the modules in which to look for what it held.
 _MOVED = {
+    # Of the first release
     "engine.solution": ["core.solution"],
     "frontends.comparing": ["comparing"],
     "frontends.differentiating": ["differentiating"],
     "frontends.program": ["program"],
     "frontends.stepping": ["stepping"],
-    "linalg.compressed": ["linalg.sparse_matrix"],
     "model": ["problem"],
-    "model.data": ["problem.data"],
+    "model.data": ["problem.minibatches"],
     "model.fingerprint": ["problem.fingerprint"],
-    "model.inputs": ["problem.template"],
+    "model.inputs": ["problem.operands"],
     "protocol": ["core"],
     "protocol.codes": ["core.codes"],
     "protocol.fields": ["core.fields", "migration"],
     "protocol.solver": ["core.solver"],
     "runtime.duties": ["host.hooks"],
     **{package: [] for package in ("engine", "frontends", "runtime")},
+    # Of the second
+    "fitting.curvature": ["fitting.covariance"],
+    "fitting.goodness": ["fitting.report"],
+    "fitting.holding": ["fitting.crossings"],
+    "fitting.sparse_curvature": ["fitting.sparse_covariance"],
+    "fitting.tied_errors": ["fitting.errors"],
+    "linalg.compressed": ["linalg.sparse_matrix"],
+    "problem.data": ["problem.minibatches"],
+    "problem.least_squares": ["problem.problem"],
+    "problem.template": ["problem.operands", "problem.unknowns"],
+    "scipy.fields": ["scipy.minimize_result"],
+    "scipy.inverse_hessian": ["scipy.minimize_result"],
 }
 
 
@@ -150,9 +167,43 @@ def in_todays_type(stored: Any, like: jax.ShapeDtypeStruct) -> Any:
     return (stored.astype(f"int{bits}") << bits // 2).view(like.dtype)
 
 
+def implied_leaves(found: Collection[str], today: Collection[str]) -> dict[str, np.ndarray]:
+    """Leaves that a checkpoint lacks, and for which the value at a fresh start would be wrong.
+
+    Format 1 has no test of a direct search. Its run is under way, and must not be opened again by a poll.
+    """
+    return {
+        x: np.zeros((), np.int32) for x in today if x.endswith(".termination.restarts") and x not in found
+    }
+
+
 def migrated_identity(saved: dict[str, Any], domain: Any) -> dict[str, Any]:
     """Before a manifest had a trace, its data ended with the `domain` of a black box's differences."""
     if "trace" in saved or domain is None:
         return saved
     data = saved["exact"]["data in p"][: -len(jax.tree.leaves(domain))]
     return saved | {"exact": saved["exact"] | {"data in p": data}}
+
+
+@contextlib.contextmanager
+def indexed(arrays: Path, finalize: Callable[[Path], None]) -> Iterator[Path]:
+    """A checkpoint's folder of arrays, or a copy that Orbax has given its list of what was written.
+
+    Earlier releases left that list out, in a folder with a name such as `run[1]`.
+    """
+    if (arrays / "manifest.ocdbt").exists():
+        yield arrays
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(arrays, Path(scratch, arrays.name))
+        finalize(copy)
+        yield copy
+
+
+def with_gradient_norms(manifest: dict[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
+    """Where an earlier release recorded no norms, that of any gradient in the state stands in."""
+    if "gradient_norms" in manifest:
+        return manifest
+    grad = [np.asarray(x) for name, x in state.items() if f"{name}.".startswith("state.solver.point.grad.")]
+    norm = sum(float(np.abs(part).sum(dtype=float)) for x in grad for part in (x.real, x.imag))
+    return manifest | {"gradient_norms": {"at u": [norm]}} if grad and math.isfinite(norm) else manifest

@@ -1,23 +1,30 @@
 """`compile`: a solve that is compiled now, and can be inspected."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from optcompile import exporting
-from optcompile.base.arrays import nbytes
+from optcompile.base.arrays import AnyArray, PyTree, int32, is_key, nbytes, spec
+from optcompile.base.checks import warn
 from optcompile.base.context import compiling_for, precision, tracing, transforming
 from optcompile.base.modes import ALWAYS, NEVER, read_mode
 from optcompile.core import Solver
+from optcompile.core.options import HOST_OPTIONS
+from optcompile.core.plan import Plan, Request
 from optcompile.core.printing import seconds, size_in_bytes
+from optcompile.core.report import whole_solve
 from optcompile.core.solution import Solution
 from optcompile.problem import OptimizationProblem, instance_of
-from optcompile.request import read_request
-from optcompile.solving import PreparedSolve, solve
+from optcompile.problem.bounds import children_of
+from optcompile.solving import PreparedSolve, read_request, solve
 from optcompile.xla.builder import trace
+from optcompile.xla.placement import lacking_precision
 from optcompile.xla.slices import Slices
+
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -121,7 +128,7 @@ class Program:
             platforms: Any of `"cpu"`, `"cuda"`, `"rocm"` and `"tpu"`, present here or not. By default that of
                 JAX's default backend.
         """
-        return exporting.export(self._problem, self._request, platforms)
+        return _export(self._problem, self._request, platforms)
 
     def __repr__(self) -> str:
         return repr(self.report())
@@ -140,3 +147,76 @@ def compile(problem: OptimizationProblem, solver: Solver | None = None, **option
     if read_mode(options.get("compile", ALWAYS)) == NEVER:
         raise ValueError("compile='never' cannot be honoured by optcompile.compile; use solve.")
     return Program(problem, solver, options | {"compile": ALWAYS})
+
+
+# A whole solve as a `jax.export.Exported`, which runs wherever JAX does
+
+
+def _export(
+    problem: OptimizationProblem, request: Request, platforms: Sequence[str] | None
+) -> jax.export.Exported:
+    platforms = None if platforms is None else _read_platforms(platforms)
+    request.options.refuse(
+        (*HOST_OPTIONS, "history"), "in an export, which gives only the result; compile without it."
+    )
+    instance = instance_of(problem)
+    model = instance.model
+    inputs = instance.inputs
+    if model.blackboxes:
+        raise ValueError("A problem with a blackbox cannot be exported, since that calls back into Python.")
+    plan = Plan.uninterrupted(model, request, "in an export")
+    # Each leaf's number in its place, since a dict orders its entries differently from what it stands for.
+    unknowns = model.unknowns
+    u_places = _plain(unknowns.template.only(range(len(unknowns.likes))))
+    p_places = _plain(model.p.only(range(len(inputs.data.p))))
+
+    def in_order(places: PyTree, tree: PyTree) -> list[AnyArray]:
+        numbered = dict(zip(jax.tree.leaves(places), jax.tree.leaves(tree), strict=True))
+        return [numbered[index] for index in range(len(numbered))]
+
+    def placed(places: PyTree, leaves: list[Any]) -> PyTree:
+        return jax.tree.map(leaves.__getitem__, places)
+
+    def optcompile_solve(u0: PyTree, p: PyTree) -> dict[str, PyTree]:
+        built_in = inputs._replace(u0=[], data=inputs.data._replace(p=[]))
+        operands = jax.tree.map(_constant, plan.operands(built_in))
+        data = operands.inputs.data._replace(p=in_order(p_places, p))
+        if data.masks and not model.feeds:  # the gaps in a curve's data decide them
+            remade = problem.remake(p=model.p.fill(data.p))
+            data = data._replace(masks=instance_of(remade).inputs.data.masks)
+        start = unknowns.join(in_order(u_places, u0))
+        operands = operands._replace(inputs=operands.inputs._replace(u0=start, data=data))
+        report = whole_solve(plan, operands, int32(request.limit(model)))
+        u = placed(u_places, unknowns.split(model.ties(report.u) if model.ties else report.u))
+        return {"u": u, "objective": report.objective, "retcode": report.retcode}
+
+    args = placed(u_places, list(unknowns.likes)), placed(p_places, inputs.data.p)
+    if warning := lacking_precision(platforms or [jax.default_backend()], model.u):
+        warn(warning)
+    with precision(model.x64), tracing():
+        return jax.export.export(jax.jit(optcompile_solve), platforms=platforms)(*jax.tree.map(spec, args))
+
+
+def _read_platforms(platforms: Any) -> list[str]:
+    is_list = isinstance(platforms, Iterable) and not isinstance(platforms, str)
+    found = list(platforms) if is_list else [platforms]
+    if not found or any(name not in _PLATFORMS for name in found):
+        raise ValueError(
+            f"platforms must list some of {', '.join(map(repr, _PLATFORMS))}, not {platforms!r:.60}."
+        )
+    return list(dict.fromkeys(found))
+
+
+def _constant(leaf: AnyArray) -> jax.Array:
+    """A value that belongs to no device."""
+    return leaf if is_key(leaf) else jax.numpy.asarray(np.asarray(leaf))
+
+
+def _plain(tree: PyTree) -> PyTree:
+    """The pytree with every container of a custom type as a dict. A reader would not know that type."""
+    if tree is None or type(tree) is int:
+        return tree
+    if type(tree) in (list, tuple):
+        return type(tree)(map(_plain, tree))
+    children = tree if type(tree) is dict else children_of(tree)
+    return {str(name): _plain(child) for name, child in children.items()}

@@ -13,8 +13,7 @@ from optcompile.core import ReturnCode, Solver
 from optcompile.core.solution import Solution
 from optcompile.host.session import Session, check_start
 from optcompile.problem import OptimizationProblem, instance_of
-from optcompile.request import read_request
-from optcompile.solving import driver_for
+from optcompile.solving import driver_for, read_request
 from optcompile.xla.cache import Cache
 from optcompile.xla.detection import request_for
 from optcompile.xla.slices import CompiledLoop, compiled_loop

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from optcompile.problem.least_squares import LeastSquaresProblem
-from optcompile.problem.problem import OptimizationProblem
+from optcompile.problem.problem import LeastSquaresProblem, OptimizationProblem
 
 Function = Callable[[jax.Array, Any], jax.Array]
 Floats = NDArray[np.float64]

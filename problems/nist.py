@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from optcompile.problem.least_squares import LeastSquaresProblem
+from optcompile.problem.problem import LeastSquaresProblem
 from optcompile.problems.case import Floats
 
 Model = Callable[[jax.Array, jax.Array], jax.Array]

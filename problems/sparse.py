@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base.checks import check_count
-from optcompile.problem.least_squares import LeastSquaresProblem, NonlinearProblem
+from optcompile.problem.problem import LeastSquaresProblem, NonlinearProblem
 
 TIMES = np.linspace(0.05, 6, 30)  # at which each curve of the global fit is measured
 NOISE = 0.02  # the standard deviation of those measurements

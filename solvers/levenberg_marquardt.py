@@ -60,7 +60,7 @@ from optcompile.linalg.dense import Dense
 from optcompile.linalg.products import gram_of, normal_equations, times
 from optcompile.linalg.sparse_least_squares import MOST_DAMPINGS, RADIUS_SLACK
 from optcompile.linalg.triangular import RFactor, inverse_or_zero
-from optcompile.problem.sparsity import RESIDUAL_MATRIX
+from optcompile.problem.model import RESIDUAL_MATRIX
 
 # Moré's thresholds on the ratio, and his limits on the factor by which a poor step shrinks the region
 _ACCEPTED = 1e-4

@@ -14,7 +14,7 @@ from typing import Any
 
 from jax.experimental import topologies
 
-from optcompile.xla.graphs import is_sound
+from optcompile.xla.internals import graphs_are_sound
 
 MEMORY = 80 << 30
 
@@ -91,7 +91,7 @@ def compile_for_card(lowered: Any, options: Mapping[str, Any]) -> Thunk:
     """The whole program. Like the library, it does without graphs where they would be unsound."""
     with tempfile.TemporaryDirectory() as folder:
         compiled = lowered.compile(compiler_options={**options, "xla_dump_to": folder})
-        if options and not is_sound(compiled):
+        if options and not graphs_are_sound(compiled):
             return compile_for_card(lowered, {})
         # Some versions write it twice. The longer name is that after the graphs were formed.
         dump = max(Path(folder).glob("*.thunk_sequence*.txt"), key=lambda path: len(path.name))

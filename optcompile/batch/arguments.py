@@ -12,8 +12,8 @@ from jax.sharding import Mesh
 from optcompile.base import checks
 from optcompile.base.arrays import AnyArray, Leaves, PyTree, is_inexact, leaf_names, namespace, zeros_like
 from optcompile.base.context import transforming
-from optcompile.base.fits import with_leading
 from optcompile.base.modes import default_mode
+from optcompile.base.results import with_leading
 from optcompile.base.units import check_units, units_in
 from optcompile.problem import (
     CurveFitProblem,

@@ -15,8 +15,8 @@ from optcompile.base.arrays import AnyArray, Leaves, PyTree, int32, is_key, nbyt
 from optcompile.base.memory import require_bytes
 from optcompile.batch.arguments import Batch
 from optcompile.xla.executable import Executable
+from optcompile.xla.functions import Routines
 from optcompile.xla.placement import Placement
-from optcompile.xla.routines import Routines
 
 _MESSAGE_BYTES = 1 << 20  # that each process sends at a time. One size, so that it compiles once.
 

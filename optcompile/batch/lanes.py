@@ -29,8 +29,8 @@ from optcompile.core.report import Report
 from optcompile.problem.fingerprint import equations
 from optcompile.xla.builder import Computation, Loose
 from optcompile.xla.executable import Arguments, Executable
+from optcompile.xla.functions import Routines
 from optcompile.xla.placement import Placement
-from optcompile.xla.routines import Routines
 
 _CPU_WIDTHS = (128,)
 _ACCELERATOR_WIDTHS = (16, 256, 4096, 16384, 65536)

@@ -26,8 +26,8 @@ from optcompile.batch.sequential import read_row, sequence_length, write_row
 from optcompile.batch.workers import FitQueue, chunk_specs
 from optcompile.xla.builder import Computation, Loose, build
 from optcompile.xla.executable import Arguments, Executable
+from optcompile.xla.functions import Routines
 from optcompile.xla.placement import Placement, aligned
-from optcompile.xla.routines import Routines
 
 
 class RowFunction:

@@ -23,8 +23,7 @@ from optcompile.core.codes import NEEDS_FALLBACK, ReturnCode
 from optcompile.core.plan import Operands, Plan
 from optcompile.core.report import Report
 from optcompile.xla.builder import Computation, Loose
-from optcompile.xla.executable import Arguments, Buffers, Executable
-from optcompile.xla.packing import Packing
+from optcompile.xla.executable import Arguments, Buffers, Executable, Packing
 from optcompile.xla.placement import Placement, aligned
 from optcompile.xla.slices import work_at
 

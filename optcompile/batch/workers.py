@@ -26,9 +26,9 @@ from optcompile.core.loop import Loop, LoopState
 from optcompile.core.plan import Operands, Plan
 from optcompile.core.report import Report, summarize
 from optcompile.core.solution import History
-from optcompile.host.job import Pace
 from optcompile.xla.executable import Arguments, Executable
-from optcompile.xla.routines import Routines
+from optcompile.xla.functions import Routines
+from optcompile.xla.slices import Pace
 
 IDLE, START, RESUME, DONE = range(4)  # the status of a lane, or of the first fit in a sequence
 

@@ -21,8 +21,7 @@ from jax.extend import core
 from optcompile.base.arrays import Leaves, PyTree, int32
 from optcompile.base.primitives import CALLS, called_jaxpr, scan_counts, solve_of
 from optcompile.problem.fingerprint import equations
-from optcompile.problem.model import WHOLE
-from optcompile.problem.sparsity import MATRICES
+from optcompile.problem.model import MATRICES, WHOLE
 
 T = TypeVar("T")
 Functions = Mapping[str, Callable[..., Any]]

@@ -8,7 +8,7 @@ directly. Each pass through the loop evaluates one point, for whichever of the t
                   |  ^
       small steps |  | a lower point, from which the search restarts
                   v  |
-    HALTED, DIFFERENCING, CHECKING        the test, in `termination/gradient_test.py`, which may end the solve
+    TEST_DUE, DIFFERENCING, CHECKING      the test of `termination/gradient_test.py`, which may end the solve
 """
 
 from typing import ClassVar, NamedTuple
@@ -23,9 +23,9 @@ from optcompile.core.differences import MOST_UNKNOWNS, needs_differences
 from optcompile.core.fields import Fields
 from optcompile.core.method import (
     CHECKING,
-    HALTED,
     IDLE,
     STARTING,
+    TEST_DUE,
     TRYING,
     Line,
     Method,
@@ -223,7 +223,7 @@ class Descent(Method):
 
         next_phase = first_code(
             (trial.starting | (code != ReturnCode.Default), IDLE),
-            (halted, HALTED),
+            (halted, TEST_DUE),
             (trial.proposed, lax.select(acceptance.ends_iteration, IDLE, TRYING)),
             (phase == _DEFERRED, current.phase),
             otherwise=progress.phase,
@@ -265,7 +265,7 @@ class Descent(Method):
     ) -> Array:
         needed = evaluated.needs_fallback & (evaluated.point.value <= _CLEARLY_WORSE * current.value)
         needed |= needs_differences(objective, evaluated.point, optimality)
-        return needed if self._has_test else needed | (phase >= HALTED)
+        return needed if self._has_test else needed | (phase >= TEST_DUE)
 
     def _tested(
         self,

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from optcompile.base.arrays import AnyArray, cast, is_array, is_inexact, is_key
-from optcompile.base.closures import cell_contents
 from optcompile.problem.fingerprint import freeze
 
 
@@ -146,3 +145,10 @@ def as_argument(leaf: Any, real: np.dtype) -> AnyArray:
     if is_inexact(array):
         return cast(array, np.promote_types(real, np.complex64) if array.dtype.kind == "c" else real)
     return cast(array, np.int32)
+
+
+def cell_contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not assigned yet
+        return None

@@ -23,7 +23,7 @@ DEFAULT_MAXITERS = 10_000
 IDLE = int32(0)  # the first trial point of an iteration
 STARTING = int32(1)  # u0
 TRYING = int32(2)  # a later trial point
-HALTED = int32(3)  # this and the next two belong to the termination test
+TEST_DUE = int32(3)  # this and the next two belong to the termination test
 DIFFERENCING = int32(4)
 CHECKING = int32(5)
 

@@ -27,12 +27,11 @@ from optcompile.core.counting import mark
 from optcompile.linalg.dense import Dense
 from optcompile.linalg.structure import Matrix, Structure
 from optcompile.problem import Inputs, Model
-from optcompile.problem.data import Feed
 from optcompile.problem.losses import weighted
-from optcompile.problem.model import WHOLE
-from optcompile.problem.sparsity import KKT, MATRICES, RESIDUAL_MATRIX
-from optcompile.problem.template import FLATTEN_UP_TO, Raveling
+from optcompile.problem.minibatches import Feed
+from optcompile.problem.model import KKT, MATRICES, RESIDUAL_MATRIX, WHOLE
 from optcompile.problem.tracing import Data, Evaluation
+from optcompile.problem.unknowns import FLATTEN_UP_TO, Raveling
 
 _DERIVATIVES = frozenset({"gradient", "jacobian", *MATRICES})  # with any of these, a point has a gradient
 _AT_ONCE = 32  # rows of a Hessian; more are taken in turn, since each holds the objective's temporaries

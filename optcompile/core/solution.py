@@ -10,14 +10,13 @@ import numpy as np
 
 from optcompile.base.arrays import AnyArray, PyTree, indexable
 from optcompile.base.context import is_tracer, own_precision
-from optcompile.base.fits import read_index, with_leading
 from optcompile.base.ordering import order_like
-from optcompile.base.pickling import Storable
+from optcompile.base.results import Storable, read_index, with_leading
 from optcompile.core.codes import ROOT, ReturnCode
 from optcompile.core.plan import Request
 from optcompile.core.printing import describe, message
 from optcompile.problem import Model
-from optcompile.problem.template import Template
+from optcompile.problem.operands import Template
 
 
 class _Counters(NamedTuple):

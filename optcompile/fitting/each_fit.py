@@ -12,9 +12,8 @@ from jax import Array
 from optcompile.base.arrays import AnyArray, Leaves, PyTree, spec
 from optcompile.base.context import precision, tracing, transforming
 from optcompile.batch.arguments import Batch
-from optcompile.batch.devices import DeviceGroup
+from optcompile.batch.devices import DeviceGroup, one_row
 from optcompile.batch.mapping import RowFunction, map_rows
-from optcompile.batch.results import one_row
 from optcompile.core import Objective
 from optcompile.problem import Inputs
 from optcompile.problem.blackbox import deferring_errors

@@ -27,10 +27,9 @@ from optcompile.base.arrays import (
     unflatten_real,
 )
 from optcompile.base.context import is_tracer, own_precision, precision, tracing, transforming
-from optcompile.base.fits import read_index, with_leading
 from optcompile.base.memory import require_bytes
 from optcompile.base.modes import default_mode
-from optcompile.base.pickling import Storable
+from optcompile.base.results import Storable, read_index, with_leading
 from optcompile.batch.arguments import Batch
 from optcompile.core import Objective
 from optcompile.fitting import report
@@ -288,7 +287,7 @@ class Uncertainty(Storable):
     def _order(self) -> np.ndarray:
         """For each of `names`, its place in JAX's order."""
         order = element_order(self._tree)
-        return order if self._unknowns.matrices_follow_u0 else np.sort(order)  # MIGRATION
+        return order if self._unknowns.matrices_follow_u0 else np.sort(order)  # as in an older pickle
 
     @property
     def _goodness(self) -> Goodness:

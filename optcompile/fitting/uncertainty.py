@@ -13,8 +13,8 @@ import numpy as np
 from optcompile.base import checks
 from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, namespace, real_mask, real_vectors
 from optcompile.base.context import is_tracer, own_precision, transforming
-from optcompile.base.fits import with_leading
 from optcompile.base.modes import read_mode
+from optcompile.base.results import with_leading
 from optcompile.batch.arguments import Batch, read_batch
 from optcompile.core.problem_info import require_room
 from optcompile.core.solution import Solution

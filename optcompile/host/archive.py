@@ -26,7 +26,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from optcompile.base.arrays import AnyArray
-from optcompile.host._for_migration import indexed
+from optcompile.migration import indexed
 from optcompile.xla.placement import Placement
 
 FORMAT = 2  # raise it whenever an earlier release would misread what this one writes

@@ -15,14 +15,20 @@ from optcompile.base.context import precision
 from optcompile.core import SolverState
 from optcompile.core.loop import LoopState
 from optcompile.core.method import is_nested
-from optcompile.host._for_migration import with_gradient_norms
 from optcompile.host.archive import Archive
 from optcompile.host.driver import Job, deferring_interrupts
 from optcompile.host.hooks import Hook
 from optcompile.host.identity import FunctionValues, difference, identify, outline
 from optcompile.host.session import Session
 from optcompile.host.streaming import Streaming
-from optcompile.migration import in_todays_type, migrated_identity, renamed, stored_type
+from optcompile.migration import (
+    implied_leaves,
+    in_todays_type,
+    migrated_identity,
+    renamed,
+    stored_type,
+    with_gradient_norms,
+)
 from optcompile.xla.slices import Slices, compiled_loop
 
 _INTERVAL = 60.0  # seconds between saves, unless `checkpoint_every` is given
@@ -117,6 +123,7 @@ class Checkpointing(Hook):
             )
 
         state = {} if len(saved) == len(self._state_specs) else self._started_at(u)
+        state |= implied_leaves(saved, self._state_specs)
         with precision(session.instance.model.x64):
             state |= {name: in_todays_type(x, self._state_specs[name]) for name, x in saved.items()}
         session.resume([state[name] for name in self._state_specs], iteration, arrays.get("history"))

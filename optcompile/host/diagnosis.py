@@ -11,8 +11,8 @@ from jax.extend.core import JaxprEqn
 
 from optcompile.base.arrays import AnyArray, Leaves, PyTree, is_inexact, leaf_names
 from optcompile.base.context import precision, tracing
-from optcompile.interpreter.flattening import Node
 from optcompile.interpreter.origins import find_origin
+from optcompile.interpreter.program import Node
 from optcompile.problem import Instance, Model
 from optcompile.problem import tracing as user_tracing
 from optcompile.problem.tracing import Function, users_own

@@ -23,14 +23,13 @@ from optcompile.core.solution import History, Solution, Statics
 from optcompile.core.termination import roots
 from optcompile.core.tolerances import COARSEST_RELTOL
 from optcompile.host.diagnosis import cause_of_failure
-from optcompile.host.driver import Driver
-from optcompile.host.job import Job
+from optcompile.host.driver import Driver, Job
 from optcompile.host.session import Session
 from optcompile.problem import Instance
 from optcompile.problem.model import WHOLE
-from optcompile.xla.binding import bind
 from optcompile.xla.detection import request_for
 from optcompile.xla.functions import Compiled
+from optcompile.xla.slices import compiled_loop
 
 _REFINING_ITERATIONS = 2000  # at most, from a point that another solver calls a minimum
 
@@ -158,7 +157,7 @@ class CompiledObjective(HostObjective):
             compile=NEVER if self.mode == NEVER else AUTO,  # it runs once, so compiling seldom pays
         )
         request = request_for(instance, solver, options)
-        session = Session(instance, request, bind(instance, request))
+        session = Session(instance, request, compiled_loop(instance, request))
         code = session.run(Driver(session, options))
         return _vector(session.unknowns), code
 

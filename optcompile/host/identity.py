@@ -21,11 +21,11 @@ from jax import Array
 from jax.extend import core
 
 from optcompile.base.arrays import AnyArray, Leaves, PyTree, flatten_real, is_array, is_key, leaf_names, raw
-from optcompile.base.closures import cell_contents
 from optcompile.base.context import precision
 from optcompile.base.hashing import mix
 from optcompile.base.hints import by_bits
 from optcompile.core import Objective, Solver
+from optcompile.core.fields import cell_contents
 from optcompile.core.plan import Request
 from optcompile.problem import Instance, Stream
 from optcompile.problem.fingerprint import equations, partial_digest

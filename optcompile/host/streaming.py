@@ -17,7 +17,7 @@ from optcompile.host.driver import Job, allowing_interrupts
 from optcompile.host.hooks import Hook
 from optcompile.host.session import BoundLoop, Session
 from optcompile.problem import Instance, OptimizationProblem, Stream, instance_of
-from optcompile.problem.data import CANNOT_RESTART, StreamReader, block_length, read_batch
+from optcompile.problem.minibatches import CANNOT_RESTART, StreamReader, block_length, read_batch
 from optcompile.xla.cache import Cache
 from optcompile.xla.slices import CompiledLoop
 

@@ -25,7 +25,7 @@ from optcompile.core.solution import Solution, Statics
 from optcompile.implicit.sensitivity import functions_needed, inexact_leaves, solution_tangents
 from optcompile.problem import Inputs, Instance, Model
 from optcompile.problem.derivatives import Traces
-from optcompile.xla.inlining import reusable
+from optcompile.xla.functions import reusable
 
 
 class _Arguments(NamedTuple):

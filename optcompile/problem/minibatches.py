@@ -65,7 +65,7 @@ class Minibatches:
         )
 
     @functools.cached_property
-    def _sample(self) -> PyTree:  # MIGRATION: the default, for a pickle of a release that kept no sample
+    def _sample(self) -> PyTree:  # for a pickle that has none
         return self.data
 
     def __getstate__(self) -> dict[str, Any]:
@@ -115,7 +115,7 @@ class StreamReader:
         self._unused = collections.deque([self.first])  # taken from the iterator, but not trained on
 
     @functools.cached_property
-    def sample(self) -> PyTree:  # MIGRATION: the default, for a pickle of a release that kept no sample
+    def sample(self) -> PyTree:  # for a pickle that has none
         return self.first
 
     @staticmethod

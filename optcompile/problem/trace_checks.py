@@ -26,7 +26,7 @@ from optcompile.base.context import is_tracer, precision, x64_enabled
 from optcompile.base.ordering import map_in_order, order_like
 from optcompile.base.trees import nodes_of
 from optcompile.interpreter import NoRuleError, Program, WorkLimitError
-from optcompile.interpreter.flattening import Flattened
+from optcompile.interpreter.program import Flattened
 from optcompile.problem.blackbox import calls_in
 from optcompile.problem.calls import Caller, first_batch
 from optcompile.problem.conversion import Axes, is_labelled, is_list_of_numbers

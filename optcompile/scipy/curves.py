@@ -20,9 +20,7 @@ from optcompile.core.printing import on_plateau, undetermined
 from optcompile.core.solution import Solution
 from optcompile.differentiating import derivatives
 from optcompile.problem import LeastSquaresProblem
-from optcompile.problem.conversion import is_masked
-from optcompile.problem.inputs import as_array
-from optcompile.problem.labels import axes_in, check_labels
+from optcompile.problem.conversion import as_array, axes_in, check_labels, is_masked
 from optcompile.problem.trace_checks import Arguments
 from optcompile.scipy import calls
 from optcompile.scipy.calls import EPS

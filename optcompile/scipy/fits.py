@@ -23,9 +23,7 @@ from optcompile.core.solution import Solution
 from optcompile.differentiating import derivatives
 from optcompile.host.hooks import CallbackInfo, solution_in
 from optcompile.problem import LeastSquaresProblem, instance_of
-from optcompile.problem.conversion import read_array
-from optcompile.problem.inputs import as_array
-from optcompile.problem.labels import axes_of, read_aligned
+from optcompile.problem.conversion import as_array, axes_of, read_aligned, read_array
 from optcompile.problem.model import RESIDUAL_MATRIX
 from optcompile.problem.trace_checks import Arguments
 from optcompile.problem.tracing import Evaluation

@@ -20,12 +20,11 @@ from optcompile.core.solution import Solution
 from optcompile.host.hooks import CallbackInfo
 from optcompile.host.host_loop import CompiledObjective
 from optcompile.problem import OptimizationProblem, instance_of
-from optcompile.request import default_solver
 from optcompile.scipy import calls, minimize_result
 from optcompile.scipy.minimize_problem import Statement, read_bounds, read_constraints, read_start
 from optcompile.solvers import BFGS, LBFGS, NelderMead, TrustRegionNewton
 from optcompile.solvers.host_scipy import METHODS, SciPyLoop, canonical_name, methods_with
-from optcompile.solving import solve
+from optcompile.solving import default_solver, solve
 
 # Our solver for each of SciPy's methods, where there are no constraints.
 _COUNTERPARTS: dict[str, Callable[[], Solver]] = {

@@ -11,8 +11,7 @@ from jax.typing import ArrayLike
 from scipy import optimize, sparse
 
 from optcompile.problem import OptimizationProblem
-from optcompile.problem.conversion import read_array
-from optcompile.problem.inputs import as_array
+from optcompile.problem.conversion import as_array, read_array
 from optcompile.problem.problem import ProblemWithHessian
 from optcompile.problem.trace_checks import Arguments
 from optcompile.problem.tracing import call_user

@@ -17,8 +17,7 @@ from optcompile.core.codes import NO_ROOT
 from optcompile.differentiating import derivatives
 from optcompile.host.host_loop import tested_root
 from optcompile.problem import NonlinearProblem, instance_of
-from optcompile.problem.conversion import read_array
-from optcompile.problem.inputs import as_array
+from optcompile.problem.conversion import as_array, read_array
 from optcompile.problem.model import RESIDUAL_MATRIX
 from optcompile.problem.trace_checks import Arguments
 from optcompile.scipy import calls

@@ -15,10 +15,10 @@ from optcompile.core.options import Options
 from optcompile.core.plan import Request
 from optcompile.core.solver import method_of
 from optcompile.linalg.dense import Dense
-from optcompile.linalg.detection import PROBES, detect
 from optcompile.linalg.sparse import analysed
+from optcompile.linalg.sparse_matrix import PROBES, detect
 from optcompile.problem import Inputs, Instance
-from optcompile.problem.sparsity import KKT, MATRICES, RESIDUAL_MATRIX
+from optcompile.problem.model import KKT, MATRICES, RESIDUAL_MATRIX
 from optcompile.xla.functions import Compiled
 
 # Unknowns from which a pattern is looked for unasked. Below them a dense factorisation was as quick.

@@ -20,7 +20,6 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec, Sharding
 
 from optcompile.base.primitives import is_jax_primitive
 from optcompile.problem.fingerprint import PACKAGES, is_known, spell
-from optcompile.problem.fingerprint import partial_digest as partial_digest  # MOVED
 
 # The printed forms of these say all that there is to them, but may differ between two processes that run the
 # same. JAX does not export the last few.

@@ -36,7 +36,7 @@ from optcompile.core.method import IDLE, STARTING
 from optcompile.core.objective import is_finite
 from optcompile.linalg.dense import Dense
 from optcompile.linalg.structure import Structure
-from optcompile.problem.sparsity import KKT
+from optcompile.problem.model import KKT
 from optcompile.solvers.constraints import MESSAGES, Box, violations
 from optcompile.solvers.interior_point import barrier, line_search, restoration, termination
 from optcompile.solvers.interior_point.state import InteriorState, Iterate, first_unknowns

@@ -12,7 +12,7 @@ from optcompile.base.hints import when
 from optcompile.base.trees import dot, inf_norm, select
 from optcompile.core import Objective, SolverState, Tolerances
 from optcompile.core.objective import is_finite
-from optcompile.core.termination.secants import FAINT
+from optcompile.core.termination.secants import FAINT_EXPONENT
 from optcompile.core.tolerances import relative, rounding_error
 from optcompile.linalg.structure import Matrix
 from optcompile.solvers.constraints import ROUNDINGS, Box
@@ -260,7 +260,7 @@ def _flat_unknowns(
     """The free ones that could change by their whole size with no visible effect on the Lagrangian."""
     sizes = lax.max(lax.abs(here.point.u), system.scales[: system.size])
     effects = (gradient_terms(system, here, multipliers) + lax.abs(hessian.diagonal()) * sizes) * sizes
-    return (effects <= objective.eps**FAINT * lax.abs(here.point.value)) & system.free[: system.size]
+    return (effects <= objective.eps**FAINT_EXPONENT * lax.abs(here.point.value)) & system.free[: system.size]
 
 
 # The barrier parameter

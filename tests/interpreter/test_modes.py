@@ -22,7 +22,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import optcompile as oc
 import optcompile.plot
 import optcompile.scipy
-from optcompile.xla import binding, cache
+from optcompile.xla import cache
 
 T = np.linspace(0, 4, 20)
 Y = 3 * np.exp(-0.5 * T) + 0.01 * np.cos(7 * T)
@@ -173,7 +173,7 @@ def test_auto_takes_a_program_from_memory_or_from_disk(compiles, monkeypatch):
     with compiles(0):
         assert oc.solve(problem, maxiters=2, compile="auto", **ENDLESS).stats.compiled
         monkeypatch.setattr(cache, "programs", cache.Cache(8))
-        monkeypatch.setattr(binding, "_bindings", cache.Cache(8))
+        monkeypatch.setattr(cache, "loops", cache.Cache(8))
         assert oc.solve(problem, maxiters=3, compile="auto", **ENDLESS).stats.compiled
         assert not oc.solve(problem, maxiters=3, compile="never", **ENDLESS).stats.compiled
 

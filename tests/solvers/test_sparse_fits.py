@@ -13,7 +13,7 @@ from scipy import optimize, sparse
 
 import optcompile as oc
 from optcompile.problem import instance_of
-from optcompile.problem.sparsity import RESIDUAL_MATRIX
+from optcompile.problem.model import RESIDUAL_MATRIX
 from optcompile.problems.sparse import BRATU_MAXIMA, bratu, global_fit
 
 SIZE = 24

@@ -14,7 +14,7 @@ from jax.extend import core
 import optcompile as oc
 from optcompile.core.plan import Plan
 from optcompile.problem import instance_of
-from optcompile.request import read_request
+from optcompile.solving import read_request
 from optcompile.xla.digest import _compiler_flags, _source_digest, digest
 
 DATA = np.array([1.0, 2.0], np.float32)

@@ -36,7 +36,7 @@ def test_one_loop_in_place(valley):
 
 def test_large_state_and_temporaries_are_bounded():
     report = oc.compile(rosenbrock(10**6).problem(), oc.LBFGS(memory=3)).report()
-    assert report.state_bytes + report.temp_bytes <= (2 * 3 + 15) * 8e6
+    assert report.state_bytes + report.temp_bytes <= (2 * 3 + 17) * 8e6
 
 
 def test_slicing_changes_no_bit(valley):

@@ -1,6 +1,6 @@
 """The termination test of any unconstrained method that has gradients. It gathers evidence for `verdict`.
 
-    HALTED --> DIFFERENCING --------------> CHECKING ---------------------> a verdict, or
+  TEST_DUE --> DIFFERENCING --------------> CHECKING ---------------------> a verdict, or
                estimate the Newton step     search along it for an          the method goes on
                and the curvature            actual reduction                from a lower point
 
@@ -19,7 +19,7 @@ from optcompile.base.arrays import FALSE, PyTree, int32, make_complex
 from optcompile.base.hints import update_if, when
 from optcompile.base.trees import dot, each, inf_norm, select
 from optcompile.core.codes import ReturnCode, first_code
-from optcompile.core.method import CHECKING, DIFFERENCING, HALTED, IDLE, Line
+from optcompile.core.method import CHECKING, DIFFERENCING, IDLE, TEST_DUE, Line
 from optcompile.core.objective import Objective, Point
 from optcompile.core.termination import newton_step, verdict
 from optcompile.core.termination.monitor import Monitor
@@ -74,7 +74,7 @@ class Progress(NamedTuple):
 
 def along(u: PyTree, line: Line, phase: Array) -> PyTree:
     """Where a pass evaluates. The test's first pass only chooses its first difference, so it stays at `u`."""
-    return each(lambda x, d: lax.select(phase == HALTED, x, x + line.length * d), u, line.direction)
+    return each(lambda x, d: lax.select(phase == TEST_DUE, x, x + line.length * d), u, line.direction)
 
 
 def advance(
@@ -88,7 +88,7 @@ def advance(
     def difference(old: tuple[Estimate, Line, Array]) -> tuple[Estimate, Line, Array]:
         estimate, line, phase = old
         estimate, line, complete = newton_step.advance(
-            objective, tolerances, now.monitor, estimate, line, point, trial, first=phase == HALTED
+            objective, tolerances, now.monitor, estimate, line, point, trial, first=phase == TEST_DUE
         )
         return estimate, line, lax.select(complete, CHECKING, DIFFERENCING)
 
@@ -100,7 +100,7 @@ def advance(
         phase=now.phase,
     )
     finding = update_if(now.phase == CHECKING, check, unchanged)
-    differencing = (now.phase == HALTED) | (now.phase == DIFFERENCING)
+    differencing = (now.phase == TEST_DUE) | (now.phase == DIFFERENCING)
     line = now.line._replace(length=finding.length)
     estimate, line, phase = when(differencing, difference, (now.test.estimate, line, finding.phase))
     return Progress(
@@ -224,7 +224,7 @@ def _next_phase(tolerances: Tolerances, now: Progress, point: Point, decided: Ar
         relative(now.line.direction, now.monitor.size(tolerances, point.u)) <= tolerances.reltol
     )
     test_again = ~decided & ~now.test.estimate.negative & within_tolerance
-    return first_code((~over, CHECKING), (test_again, HALTED), otherwise=IDLE)
+    return first_code((~over, CHECKING), (test_again, TEST_DUE), otherwise=IDLE)
 
 
 def _next_length(now: Progress, slope: Array, rise: Array) -> Array:
@@ -337,7 +337,7 @@ def run(
         monitor=monitor._replace(largest=largest),
         test=TestState.blank(real, start.u),
         line=Line.blank(real, start.u),
-        phase=HALTED,
+        phase=TEST_DUE,
     )
     end, last = lax.while_loop(lambda carry: carry[1].phase != IDLE, one_pass, (start, first))
     monitor = last.monitor._replace(largest=monitor.largest, small_steps=int32(0))

@@ -30,7 +30,6 @@ FAINT_EXPONENT = 3 / 4  # the least curvature that is trusted, as a share of the
 _AIMED_EXPONENT = 2 / 3  # the curvature at which a longer move aims, likewise
 _FINEST_EXPONENT = 0.6  # the shortest move, for the same reason as `_FEWEST_ROUNDINGS`
 _NOISE_EXPONENT = 1 / 4  # the departure from a quadratic that could be noise
-FAINT = FAINT_EXPONENT  # MOVED
 
 # Ranges of the ratio that tells the shape
 QUADRATIC = (0.4, 0.6)

@@ -1,1 +1,0 @@
-from optcompile.batch.devices import one_row  # noqa: F401  # MOVED

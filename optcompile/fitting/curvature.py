@@ -1,1 +1,0 @@
-from optcompile.fitting.covariance import Measured, Spread  # noqa: F401  # MOVED PICKLED

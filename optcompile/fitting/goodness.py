@@ -1,1 +1,0 @@
-from optcompile.fitting.report import Noise  # noqa: F401  # MOVED PICKLED

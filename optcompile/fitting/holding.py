@@ -1,1 +1,0 @@
-from optcompile.fitting.crossings import Fits  # noqa: F401  # MOVED PICKLED

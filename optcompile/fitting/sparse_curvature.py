@@ -1,1 +1,0 @@
-from optcompile.fitting.sparse_covariance import SparseSpread  # noqa: F401  # MOVED PICKLED

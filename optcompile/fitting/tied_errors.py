@@ -1,1 +1,0 @@
-from optcompile.fitting.errors import TiedErrors  # noqa: F401  # MOVED PICKLED

@@ -1,1 +1,0 @@
-from optcompile.host.host_loop import HostLoop  # noqa: F401  # MOVED

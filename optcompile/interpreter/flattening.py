@@ -1,1 +1,0 @@
-from optcompile.interpreter.program import Flattened, Node  # noqa: F401  # MOVED

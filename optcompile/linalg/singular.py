@@ -1,1 +1,0 @@
-from optcompile.linalg.triangular import singular_pairs  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from optcompile.problem.losses import _signed_root  # noqa: F401  # MOVED

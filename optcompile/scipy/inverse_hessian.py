@@ -1,1 +1,0 @@
-from optcompile.scipy.minimize_result import InverseHessian  # noqa: F401  # MOVED PICKLED

@@ -1,1 +1,0 @@
-from optcompile.xla.functions import reusable  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from optcompile.xla.executable import Packing  # noqa: F401  # MOVED

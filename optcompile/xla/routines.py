@@ -1,1 +1,0 @@
-from optcompile.xla.functions import Routines  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-"""The pieces from which the solvers are built: line search, small linear algebra, penalties."""
