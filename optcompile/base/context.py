@@ -113,5 +113,5 @@ def on_accelerator() -> bool:
 
 
 def launches_kernels() -> bool:
-    """Whether each operation is likely to be a kernel of its own, and each trip of a loop to cost several."""
+    """Whether each operation is likely to be a kernel of its own, and each turn of a loop to cost several."""
     return target().lanes or on_accelerator()
