@@ -65,8 +65,8 @@ def test_long_sums(dtype, tolerance, rows):
             inf_norm(matrix[0]),
         )
 
-    (gram, gradient), dots, norm = traced_for("cpu", sums, matrix)(matrix)
+    (gram, gradient), products, norm = traced_for("cpu", sums, matrix)(matrix)
     exact = matrix.astype(float) @ matrix.T.astype(float)
     np.testing.assert_allclose(np.column_stack([gram, gradient]), exact[:2], rtol=tolerance)
-    np.testing.assert_allclose(dots, exact[0, 1:], rtol=tolerance)
+    np.testing.assert_allclose(products, exact[0, 1:], rtol=tolerance)
     assert norm == 7
