@@ -1,9 +1,9 @@
 """Count the evaluations that a pass of the loop makes, however deep in its own loops and branches.
 
 No method keeps a counter, and a user's `step` could not be asked to. Instead `Objective` marks each
-evaluation in the trace, and `counting` replays the trace with counters carried through every construct that
-holds a mark. In the same way it meters the operations within an evaluation whose loops and branches depend on
-the data, so that a slice of the loop can end on time without a clock.
+evaluation in the trace. Most passes have one mark, which adds one. Where marks lie within loops or branches,
+`counting` replays the trace with counters carried through those. In the same way it meters the operations
+within an evaluation whose cost depends on the data, so that a slice can end on time without a clock.
 """
 
 import dataclasses
@@ -78,14 +78,19 @@ def unmetered(functions: Functions) -> Functions:
 
 def counting(fn: Callable[[], T], counts: Counts) -> tuple[T, Counts]:
     """`fn()`, and `counts` with its evaluations added."""
-    closed, shape = jax.make_jaxpr(lambda: fn(), return_shape=True)()
+    jitted = jax.jit(lambda: fn(), inline=True)  # so that calling it reuses this trace
+    traced = jitted.trace()
+    closed = traced.jaxpr
+    if not any(_counts_within(equation, metering=False) for equation in closed.eqns):
+        return jitted(), functools.reduce(_with_mark, filter(_is_mark, closed.eqns), counts)
+
     work_before = counts.work  # added last, since a large sum would absorb each small term
     if work_before is not None:
         counts = counts._replace(work=np.float32(0))
     results, counts = _replay(False, closed, [], counts)
     if work_before is not None:
         counts = counts._replace(work=work_before + counts.work)
-    return jax.tree.unflatten(jax.tree.structure(shape), results), counts
+    return jax.tree.unflatten(jax.tree.structure(traced.out_info), results), counts
 
 
 Replay = Callable[[core.ClosedJaxpr, Sequence[Array], Counts], tuple[Leaves, Counts]]
@@ -107,9 +112,7 @@ def _replay(
         operands = read(equation.invars)
         if _is_mark(equation):
             results = operands
-            added = int32(np.size(operands[0]))  # under `vmap`, one for each member
-            names = _MARKS[equation.params["name"]]
-            counts = counts._replace(**{name: getattr(counts, name) + added for name in names})
+            counts = _with_mark(counts, equation)
         elif _counts_within(equation, metering):
             replay = functools.partial(_replay, metering or _is_metered(equation))
             results, counts = _CONSTRUCTS[primitive.name](replay, equation.params, operands, counts)
@@ -122,6 +125,11 @@ def _replay(
     if work:
         counts = counts._replace(work=counts.work + np.float32(work))
     return read(jaxpr.outvars), counts
+
+
+def _with_mark(counts: Counts, mark: core.JaxprEqn) -> Counts:
+    added = int32(getattr(mark.invars[0].aval, "size", 1))  # under `vmap`, one for each member
+    return counts._replace(**{name: getattr(counts, name) + added for name in _MARKS[mark.params["name"]]})
 
 
 def _is_mark(equation: core.JaxprEqn) -> bool:

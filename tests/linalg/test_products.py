@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from optcompile.base.context import compiling_for, tracing
-from optcompile.base.trees import inf_norm
+from optcompile.base.trees import dots, inf_norm
 from optcompile.linalg.products import normal_equations, times
 from optcompile.linalg.triangular import by_normal_equations, solve
 
