@@ -91,8 +91,7 @@ class CMAES(Solver):
             sigma=self.sigma, members=members, seed=self.seed, restarts=self.restarts
         )
         inner = DirectSearch(strategy, has_fallback=False)
-        seed = self.seed if is_tracer(self.seed) else self.seed % 2**31  # as `MultiStart` takes it
-        return _GrowingRestarts(inner=inner, starts=self.restarts + 1, seed=seed)
+        return _GrowingRestarts(inner=inner, starts=self.restarts + 1, seed=self.seed)
 
 
 class _Growth(NamedTuple):

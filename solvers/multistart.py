@@ -75,13 +75,15 @@ class MultiStart(Solver):
             self.__dict__["seed"] = check_count("seed", self.seed) % 2**31
 
     def _method(self, problem: ProblemInfo) -> Method:
-        problem.require_support(self, constraints=True)  # results on different batches cannot be compared
         try:
             inner = inner_method(self.solver, problem, "solver")
         except UnsupportedError as error:
+            if error.feature != "constraints":
+                raise
             name = type(self.solver).__name__
             message = f"{name} cannot honour the constraints in cons; use MultiStart(InteriorPoint())."
             raise UnsupportedError(message, error.feature) from None
+        problem.require_support(self, constraints=True)  # results on different batches cannot be compared
         _check_room(self.starts, problem.model.size)
         return Restarts(inner=inner, starts=self.starts, seed=self.seed)
 

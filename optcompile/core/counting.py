@@ -79,18 +79,18 @@ def unmetered(functions: Functions) -> Functions:
 def counting(fn: Callable[[], T], counts: Counts) -> tuple[T, Counts]:
     """`fn()`, and `counts` with its evaluations added."""
     jitted = jax.jit(lambda: fn(), inline=True)  # so that calling it reuses this trace
-    traced = jitted.trace()
-    closed = traced.jaxpr
-    if not any(_counts_within(equation, metering=False) for equation in closed.eqns):
-        return jitted(), functools.reduce(_with_mark, filter(_is_mark, closed.eqns), counts)
+    outermost = jitted.trace().jaxpr.eqns
+    if not any(_counts_within(equation, metering=False) for equation in outermost):
+        return jitted(), functools.reduce(_with_mark, filter(_is_mark, outermost), counts)
 
+    closed, shape = jax.make_jaxpr(lambda: jitted(), return_shape=True)()
     work_before = counts.work  # added last, since a large sum would absorb each small term
     if work_before is not None:
         counts = counts._replace(work=np.float32(0))
     results, counts = _replay(False, closed, [], counts)
     if work_before is not None:
         counts = counts._replace(work=work_before + counts.work)
-    return jax.tree.unflatten(jax.tree.structure(traced.out_info), results), counts
+    return jax.tree.unflatten(jax.tree.structure(shape), results), counts
 
 
 Replay = Callable[[core.ClosedJaxpr, Sequence[Array], Counts], tuple[Leaves, Counts]]

@@ -85,7 +85,8 @@ class SolverState(NamedTuple):
         """The unknowns from which the next iteration goes on."""
         if self.ahead is None:
             return self.point.u
-        return select(self.code == ReturnCode.Default, self.ahead, self.point.u)
+        sound = (self.code == ReturnCode.Default) | (self.code == ReturnCode.MaxIters)
+        return select(sound, self.ahead, self.point.u)
 
 
 class Outcome(NamedTuple):

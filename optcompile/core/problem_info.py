@@ -51,6 +51,10 @@ class ProblemInfo:
     def unconstrained(self) -> Self:
         return dataclasses.replace(self, instance=self.instance.unconstrained())
 
+    def without_detection(self) -> Self:
+        """For a solver that could not use a pattern. Those that are found stay with the problem."""
+        return dataclasses.replace(self, detect=lambda *_: None)
+
     def on_whole_data(self) -> Self:
         """The deterministic problem that sees all of the minibatch data at once."""
         return dataclasses.replace(self, instance=self.instance.replace(model=self.model.on_whole_data()))

@@ -1,6 +1,5 @@
 """`least_squares`, and the `Fit` that it shares with `curve_fit`."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -308,7 +307,7 @@ class LevenbergMarquardt(solvers.LevenbergMarquardt):
     """It returns the Jacobian, and so looks for no sparsity in it. `verbose` prints this name."""
 
     def _method(self, problem: ProblemInfo) -> Method:
-        method = super()._method(dataclasses.replace(problem, detect=lambda *_: None))
+        method = super()._method(problem.without_detection())
         assert isinstance(method, Descent)
         return _JacobianAsAux(method.search, method.has_fallback)
 

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from optcompile.base.arrays import PyTree
 from optcompile.base.hints import when
 from optcompile.base.trees import each, inf_norm, select
 from optcompile.core import (
@@ -39,7 +40,9 @@ from optcompile.solvers.augmented_lagrangian import outer_iteration
 from optcompile.solvers.augmented_lagrangian.outer_iteration import Outer, inner_tolerances
 from optcompile.solvers.augmented_lagrangian.subproblem import FUNCTIONS, Sample
 from optcompile.solvers.constraints import MESSAGES, violations
+from optcompile.solvers.interior_point import InteriorPoint
 from optcompile.solvers.lbfgs import LBFGS
+from optcompile.solvers.levenberg_marquardt import LevenbergMarquardt
 
 _MESSAGES = {
     **MESSAGES,
@@ -82,16 +85,40 @@ class AugmentedLagrangian(Solver):
 
     def __post_init__(self) -> None:
         check_solver(self.inner, "inner")
+        if isinstance(self.inner, InteriorPoint | LevenbergMarquardt):
+            self._refuse_inner()
 
     def _method(self, problem: ProblemInfo) -> Method:
         problem.require_support(self, constraints=True)
-        inner = inner_method(self.inner, problem.unconstrained(), "inner")
-        if not inner.traits.needs <= FUNCTIONS:
-            raise ValueError(
-                f"inner cannot be {type(self.inner).__name__}: it must be a solver for a plain "
-                "objective. Use LBFGS(), BFGS(), TrustRegionNewton(), NelderMead() or CMAES()."
-            )
-        return MethodOfMultipliers(inner) if problem.model.constrained else inner
+        inner = inner_method(self.inner, problem.unconstrained().without_detection(), "inner")
+        if not inner.traits.needs <= FUNCTIONS:  # as where it runs one of those two
+            self._refuse_inner()
+        return MethodOfMultipliers(inner) if problem.model.constrained else _Unconstrained(inner)
+
+    def _refuse_inner(self) -> None:
+        raise ValueError(
+            f"inner cannot be {type(self.inner).__name__}: it must be a solver for a plain "
+            "objective. Use LBFGS(), BFGS(), TrustRegionNewton(), NelderMead() or CMAES()."
+        )
+
+
+class _Unconstrained(Method):
+    """The inner method alone. Even if that could take minibatches, it is given a deterministic objective."""
+
+    inner: Method
+
+    @property
+    def traits(self) -> Traits:
+        return self.inner.traits._replace(stochastic=False)
+
+    def start(self, objective: Objective, tolerances: Tolerances, u: PyTree) -> SolverState:
+        return self.inner.start(objective, tolerances, u)
+
+    def advance(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> SolverState:
+        return self.inner.advance(objective, tolerances, current)
+
+    def result(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> Outcome:
+        return self.inner.result(objective, tolerances, current)
 
 
 class _State(NamedTuple):

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 import optcompile as oc
 from optcompile import ReturnCode
@@ -123,3 +124,25 @@ def test_only_the_last_stage_can_honour_constraints():
     problem = VALLEY.remake(cons=lambda u, p: u[0], ucons=0.5)
     with pytest.raises(ValueError, match="LBFGS cannot honour the constraints"):
         oc.solve(problem, oc.Chain([oc.AugmentedLagrangian(), oc.LBFGS()]))
+
+
+def mean_of_batches():
+    return oc.OptimizationProblem(lambda u, y: jnp.mean((u - y) ** 2), 0.0, oc.Minibatches(np.arange(8.0), 2))
+
+
+def test_a_nested_chain_hands_on_its_last_step():
+    descent = oc.GradientDescent(0.1)
+    nested = oc.solve(mean_of_batches(), oc.Chain([oc.Chain([(descent, 3)]), (descent, 2)]))
+    assert_allclose(nested.u, oc.solve(mean_of_batches(), descent, maxiters=5).u)
+
+
+def test_a_stage_that_needs_a_deterministic_objective_gets_all_data_whatever_its_inner_solver():
+    descent = oc.GradientDescent(0.25)
+    sol = oc.solve(mean_of_batches(), oc.Chain([(descent, 3), oc.AugmentedLagrangian(descent)]), maxiters=150)
+    assert sol.success
+    assert_allclose(sol.u, 3.5)
+
+
+def test_the_refusal_of_minibatches_suggests_a_chain_that_can_be_written():
+    with pytest.raises(ValueError, match=r"Chain\(\[\(Adam\(\), 1000\), LBFGS\(\)\]\)"):
+        oc.solve(mean_of_batches(), oc.MultiStart(oc.LBFGS()))

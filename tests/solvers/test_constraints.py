@@ -234,3 +234,10 @@ def test_refusals():
     huge = oc.OptimizationProblem(jnp.sum, np.zeros(10**6), cons=jnp.mean, lcons=0)
     with pytest.raises(ValueError, match=r"BFGS.*LBFGS"):
         oc.solve(huge, oc.AugmentedLagrangian(oc.BFGS()))
+
+
+def test_a_refused_inner_solver_leaves_no_pattern_behind():
+    problem = oc.OptimizationProblem(lambda u: u @ u, np.ones(120), cons=jnp.diff, lcons=1, ucons=1)
+    with pytest.raises(ValueError, match="inner cannot be MultiStart"):
+        oc.solve(problem, oc.AugmentedLagrangian(oc.MultiStart(oc.InteriorPoint())))
+    assert_allclose(oc.solve(problem, oc.InteriorPoint()).u, np.arange(120) - 59.5, atol=1e-8)
