@@ -321,7 +321,7 @@ def test_the_same_objective_has_the_same_trace_in_another_process(python, capsys
     script = """
         import jax, numpy as np, optcompile as oc
         from optcompile.problem import instance_of
-        from optcompile.xla.digest import partial_digest
+        from optcompile.problem.fingerprint import partial_digest
 
         def add(total, x):
             return jax.tree_util.Partial(total.func, total.args[0] + x), None
