@@ -29,7 +29,7 @@ class ProblemInfo:
     """What `Solver._method` is given.
 
     Attributes:
-        detect: Finds the pattern of one of the instance's matrices, by its name in `problem.sparsity`.
+        detect: Finds the pattern of one of the instance's matrices, by its name in `MATRICES`.
     """
 
     instance: Instance
@@ -44,7 +44,7 @@ class ProblemInfo:
         return self.instance.bounded
 
     def structure(self, matrix: str) -> Structure | None:
-        """Of one of `sparsity.MATRICES`, or None where a method should use its own dense form."""
+        """Of one of `problem.model.MATRICES`, or None where a method should use its own dense form."""
         self.detect(self.instance, matrix)
         return self.model.sparsity.structures.get(matrix)
 

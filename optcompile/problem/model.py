@@ -337,7 +337,7 @@ class Functions:
         key: Equal only for functions that compute the same from `consts` and the inputs.
         signature: The key, with where `consts` lie and the structure of `u0`, which a solver may go by.
         primitives: Of the user's code.
-        structures: For each of `sparsity.MATRICES` among the names, its entry in `Sparsity.structures`.
+        structures: For each of `MATRICES` among the names, its entry in `Sparsity.structures`.
         sparse: Whether there is any.
     """
 

@@ -35,6 +35,7 @@ def restricted(matrix, normals):
 
 @given(st.integers(0, 2**32 - 1), st.integers(0, 4), st.booleans())
 @pytest.mark.compiled
+@pytest.mark.slow
 def test_restricted_least_squares(seed, decades, unseen):
     (matrix, target, normals), units = data(seed), np.logspace(-decades, decades, SIZE)
     matrix[:, 0] *= not unseen  # only the constraints then determine that unknown

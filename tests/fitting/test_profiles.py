@@ -212,6 +212,7 @@ def test_a_fit_to_other_data_is_not_passed_off():
 
 
 @pytest.mark.compiled
+@pytest.mark.slow
 def test_a_first_step_that_overshoots_is_taken_back():
     """The ends are from SciPy's `leastsq`, continued in steps of 4% of the amplitude."""
 

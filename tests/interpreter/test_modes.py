@@ -178,6 +178,7 @@ def test_auto_takes_a_program_from_memory_or_from_disk(compiles, monkeypatch):
         assert not oc.solve(problem, maxiters=3, compile="never", **ENDLESS).stats.compiled
 
 
+@pytest.mark.slow
 def test_what_auto_compiles_at_once(at_a_prompt, tmp_path, capsys, x64):
     options = {"maxiters": 2, **ENDLESS}
     solutions = [

@@ -32,6 +32,7 @@ def on_gpu(problem, solver):
     return precisions(oc.compile(problem, solver, maxiters=1).export(["cuda"]).mlir_module())
 
 
+@pytest.mark.slow
 def test_products_are_exact_unless_the_user_chose_or_trains_on_minibatches():
     start, descent = MATRIX[0], oc.GradientDescent(0.1)
     assert on_gpu(oc.OptimizationProblem(loss, start, MATRIX), descent) == {True}
