@@ -205,9 +205,13 @@ class LinearModel(Fields):
 
 class _State(NamedTuple):
     model: PyTree  # what the `LinearModel` keeps of the iterate
-    scales: Array  # with the radius, the `Region`
+    scales: Array
     radius: Array
     floor: Array  # of a robust loss's curvature. At one, the steps are those of reweighted least squares.
+
+    @property
+    def region(self) -> Region:
+        return Region(scales=self.scales, radius=self.radius)
 
 
 class TrustRegion(Search):
@@ -231,9 +235,7 @@ class TrustRegion(Search):
     def propose(
         self, objective: Objective, point: Point, state: _State, wanted: Array
     ) -> tuple[Array, _State]:
-        return self.linear.next_point(
-            objective, point.u, state.model, Region(state.scales, state.radius)
-        ), state
+        return self.linear.next_point(objective, point.u, state.model, state.region), state
 
     def evaluate(self, objective: Objective, u: Array, state: _State) -> Evaluated:
         return self.linear.linearize(objective, objective.project(u), state.floor)
@@ -251,7 +253,7 @@ class TrustRegion(Search):
         usable = linear.is_usable(objective, trial, state.model)
         ratio, shrink = _ratio(objective, trial, state.model.norms, predicted, usable)
         accepted = stepped & (ratio > _ACCEPTED)
-        step_norm = norm(Region(state.scales, state.radius).relative_scales(state.model.norms) * step)
+        step_norm = norm(state.region.relative_scales(state.model.norms) * step)
         radius = lax.select(stepped, _resized(state.radius, step_norm, ratio, shrink), state.radius)
         floor = state.floor
         if objective.loss != "linear":
@@ -315,9 +317,8 @@ class TrustRegion(Search):
         dependent &= ~(gauss_newton.full_rank & converged)
         zero = (norms == 0) & objective.free(point.u, point.grad)
         least = objective.eps**0.5 * lax.sqrt(2 * point.value)
-        negligible = (norms * monitor.size(tolerances, point.u) < least) & (
-            lax.abs(gauss_newton.step) > least
-        )
+        effect = norms * monitor.size(tolerances, point.u)  # on the residuals, of changing it by all its size
+        negligible = (effect < least) & (lax.abs(gauss_newton.step) > least)
         undetermined = dependent | zero | negligible
 
         # The test for a plateau probes the unknowns in `flat`: those of these that have no effect here. If
