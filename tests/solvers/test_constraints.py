@@ -96,7 +96,8 @@ def test_every_iterate_reports_the_true_objective_and_slicing_changes_nothing(co
 
 
 @pytest.mark.slow
-def test_float32_pytrees_fixed_values_and_maximising():
+@pytest.mark.parametrize(("solver", "name"), [(AL, "AugmentedLagrangian"), (None, "InteriorPoint")])
+def test_float32_pytrees_fixed_values_and_maximising(solver, name):
     problem = oc.OptimizationProblem(
         lambda u: (u["side"].prod() * u["height"], u["side"].sum()),
         {"side": np.float32([1, 2]), "height": np.float32(3)},
@@ -107,7 +108,8 @@ def test_float32_pytrees_fixed_values_and_maximising():
         cons=lambda u: {"fence": 2 * u["side"].sum(), "each": u["side"]},
         ucons={"fence": 16, "each": 10},
     )
-    sol = oc.solve(problem, AL)
+    sol = oc.solve(problem, solver)
+    assert name in str(sol)
     assert sol.success and sol.u["side"].dtype == np.float32 and sol.u["height"] == 3
     assert_allclose(
         [*sol.u["side"], sol.objective, sol.aux, sol.multipliers["fence"]], [4, 4, 48, 8, 6], rtol=2e-3

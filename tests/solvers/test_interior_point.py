@@ -185,27 +185,6 @@ def test_a_warm_start_needs_few_iterations_and_no_compiling(compiles):
 
 
 @pytest.mark.slow
-def test_float32_pytrees_fixed_values_and_maximising():
-    problem = oc.OptimizationProblem(
-        lambda u: (u["side"].prod() * u["height"], u["side"].sum()),
-        {"side": np.float32([1, 2]), "height": np.float32(3)},
-        lb=0,
-        fixed="height",
-        sense="max",
-        has_aux=True,
-        cons=lambda u: {"fence": 2 * u["side"].sum(), "each": u["side"]},
-        ucons={"fence": 16, "each": 10},
-    )
-    sol = oc.solve(problem)
-    assert sol.success and "InteriorPoint" in str(sol)
-    assert sol.u["side"].dtype == np.float32 and sol.u["height"] == 3
-    assert_allclose(
-        [*sol.u["side"], sol.objective, sol.aux, sol.multipliers["fence"]], [4, 4, 48, 8, 6], rtol=2e-3
-    )
-    assert not sol.multipliers["each"].any()
-
-
-@pytest.mark.slow
 def test_least_squares_in_complex_unknowns():
     target = np.array([3 + 4j, 12j])
     problem = oc.LeastSquaresProblem(lambda u: u - target, np.ones(2, complex), cons=jnp.linalg.norm, ucons=1)
