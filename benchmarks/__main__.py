@@ -14,6 +14,7 @@ WORKLOADS = (
     "refit",
     "tall",
     "fitting",
+    "starts",
     "train",
     "control",
     "sparse",

@@ -66,11 +66,12 @@ class Program:
         self._problem = problem
         self._instance = instance_of(problem)
         self._given = options
+        self._is_default = solver is None
         self._request = read_request(self._instance, solver, options)
         self._request.require_compiled("for compile")
         if transforming():
             raise ValueError("compile cannot run under a JAX transformation; call solve there.")
-        self._prepared = PreparedSolve(self._instance, self._request)
+        self._prepared = PreparedSolve(self._instance, self._request, self._is_default)
         self._loop = self._prepared.loop
         self._loop.take_compile_time()  # no solve is to report it
 
@@ -84,7 +85,7 @@ class Program:
         if instance.model is self._instance.model and instance.layout == self._instance.layout:
             return self._prepared.solve(problem, instance)
         request = read_request(instance, self._request.solver, self._given)
-        return PreparedSolve(instance, request, self._loop).solve(problem, instance)
+        return PreparedSolve(instance, request, self._is_default, self._loop).solve(problem, instance)
 
     def report(self) -> ProgramReport:
         """Compile time and memory."""

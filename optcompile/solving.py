@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+import numpy as np
+
 from optcompile.base.context import transforming
 from optcompile.base.modes import at_once, default_mode
 from optcompile.core import ProblemInfo, ReturnCode, Solver
@@ -21,13 +23,15 @@ from optcompile.host.driver import Driver
 from optcompile.host.host_loop import HostLoop
 from optcompile.host.session import FIRST_SLICE, ReportReader, Session, check_start
 from optcompile.host.streaming import Streaming
+from optcompile.host.threads import session_for
 from optcompile.implicit.inline import solve_inline
 from optcompile.problem import Instance, Model, OptimizationProblem, Stream, instance_of
 from optcompile.problem.minibatches import StreamReader
 from optcompile.problem.model import WHOLE
-from optcompile.solvers import LBFGS, Adam, AugmentedLagrangian, InteriorPoint, LevenbergMarquardt
+from optcompile.recovery import may_search, recovered
+from optcompile.solvers import AugmentedLagrangian
 from optcompile.solvers.chain import within_epochs
-from optcompile.solvers.interior_point import is_affordable
+from optcompile.solvers.defaults import default_solver
 from optcompile.xla.cache import ambient
 from optcompile.xla.detection import examine, request_for
 from optcompile.xla.executable import Arguments
@@ -40,6 +44,7 @@ _Solve = Callable[[OptimizationProblem, Instance], Solution]
 _prepared: weakref.WeakKeyDictionary[Model, dict[Hashable, _Solve]] = weakref.WeakKeyDictionary()
 _MOST_PREPARED = 16  # for each model
 
+_SUCCESS = ReturnCode.Success.value
 _INITIAL_FAILURE = ReturnCode.InitialFailure.value
 
 
@@ -53,7 +58,8 @@ def solve(problem: OptimizationProblem, solver: Solver | None = None, **options:
         problem: What to solve.
         solver: By default `InteriorPoint` for constraints (`AugmentedLagrangian` if they are too dense to
             factorise), `Adam` for minibatches or `state`, `LevenbergMarquardt` for least squares, and
-            otherwise `LBFGS`.
+            otherwise `LBFGS`. If a fit then ends on a plateau or with undetermined unknowns, or a root
+            is not found, it goes on with `MultiStart`, keeps the better result and says so in its message.
         **options: Those below.
 
     Other Parameters:
@@ -91,7 +97,7 @@ def solve(problem: OptimizationProblem, solver: Solver | None = None, **options:
     except (KeyError, TypeError):  # or an array as an option, or a mistake that the checks will name
         run = None
     if run is None:
-        run = _prepare(instance, read_request(instance, solver, options))
+        run = _prepare(instance, read_request(instance, solver, options), is_default=solver is None)
         if is_constant((solver, *options.values())) and not instance.model.streamed:
             known = _prepared.setdefault(instance.model, {})
             if len(known) >= _MOST_PREPARED:
@@ -100,15 +106,26 @@ def solve(problem: OptimizationProblem, solver: Solver | None = None, **options:
     return run(problem, instance)
 
 
-def _prepare(instance: Instance, request: Request) -> _Solve:
+def _prepare(instance: Instance, request: Request, is_default: bool) -> _Solve:
     if isinstance(request.method, HostMethod):
         return functools.partial(_solve_on_host, request)
-    return PreparedSolve(instance, request).solve
+    return PreparedSolve(instance, request, is_default).solve
 
 
 def _solve_on_host(request: Request, _: OptimizationProblem, instance: Instance) -> Solution:
     check_start(instance)
     return Driver(HostLoop(instance, request), request.options).solve()
+
+
+def searched(problem: OptimizationProblem, first: Solution, options: Options) -> Solution:
+    """`first`, or the result of a search if that has led nowhere."""
+    instance = instance_of(problem, False)
+
+    def again(solver: Solver, options: Options) -> Solution:
+        request = request_for(instance, solver, options)
+        return PreparedSolve(instance, request, is_default=False).solve(problem, instance)
+
+    return recovered(instance.model, options, first, again)
 
 
 def driver_for(session: Session, problem: OptimizationProblem) -> Driver:
@@ -119,9 +136,14 @@ def driver_for(session: Session, problem: OptimizationProblem) -> Driver:
 
 
 class PreparedSolve:
-    """A request with its compiled loop, for instances that differ only in values. It holds none of them."""
+    """A request with its compiled loop, for instances that differ only in values. It holds none of them.
 
-    def __init__(self, instance: Instance, request: Request, loop: CompiledLoop | None = None) -> None:
+    If its solver `is_default`, a search may follow it.
+    """
+
+    def __init__(
+        self, instance: Instance, request: Request, is_default: bool, loop: CompiledLoop | None = None
+    ) -> None:
         check_start(instance)
         options = request.options
         self.loop = loop if loop and loop.fits(instance) else compiled_loop(instance, request)
@@ -130,6 +152,7 @@ class PreparedSolve:
         self._limit = request.limit(instance.model)
         self._needs_driver = bool(options.history or options.asked(HOST_OPTIONS) or instance.model.streamed)
         self._first_slice: _FirstSlice | None = None
+        self._may_search = is_default and may_search(instance.model, options)
 
     def solve(self, problem: OptimizationProblem, instance: Instance) -> Solution:
         """A session and its driver take longer than a small solve, so the first slice may run alone."""
@@ -139,7 +162,7 @@ class PreparedSolve:
         pace = executable.pace
         is_simple = loop.starts_in_slice and not (self._needs_driver or loop.variable_cost)
         if not is_simple or pace is None or loop.compile_time or executable.interpreted:
-            return driver_for(self._session(instance), problem).solve()
+            return self._driven(self._session(instance), problem)
 
         began = time.perf_counter()
         first = self._first_slice
@@ -155,7 +178,11 @@ class PreparedSolve:
             driver.hand_over(interrupt)
             raise
         # A negative code is a pause, and a failure at the start gets its diagnosis from the session.
-        if code > 0 and code != _INITIAL_FAILURE and not outputs.layout.borrowed:
+        is_over = code > 0 and code != _INITIAL_FAILURE
+        if self._may_search and is_over:
+            doubts = executable.layout.places.report.notes.undetermined
+            is_over = code == _SUCCESS and (doubts is None or not np.count_nonzero(outputs.array(doubts)))
+        if is_over and not outputs.layout.borrowed:
             executable.spare[:] = [state]
             costs = time.perf_counter() - began, 0.0, True
             return Solution.deferred(
@@ -165,12 +192,16 @@ class PreparedSolve:
         session = self._session(instance)
         if session.loop is loop:
             session.adopt(state, outputs, first.controls, began)
-        return driver_for(session, problem).solve()
+        return self._driven(session, problem)
+
+    def _driven(self, session: Session, problem: OptimizationProblem) -> Solution:
+        solution = driver_for(session, problem).solve()
+        return searched(problem, solution, self._request.options) if self._may_search else solution
 
     def _session(self, instance: Instance) -> Session:
         if not self.loop.fits(instance):  # its sparsity pattern has grown
             self.loop = compiled_loop(instance, self._request)
-        return Session(instance, self._request, self.loop)
+        return session_for(instance, self._request, self.loop)
 
 
 class _FirstSlice:
@@ -201,17 +232,12 @@ class _FirstSlice:
 # The request, which is checked before anything is compiled
 
 
-def default_solver(instance: Instance, options: Options) -> Solver:
-    model = instance.model
-    if model.constrained:
-        # A saved solve goes on by its own method, which may have been the default of an earlier release.
-        if options.checkpoint and saved_solver(options.checkpoint) == AugmentedLagrangian.__name__:
-            return AugmentedLagrangian()
-        problem = ProblemInfo(instance, functools.partial(examine, options.compile))
-        return InteriorPoint() if is_affordable(problem) else AugmentedLagrangian()
-    if model.changing:
-        return Adam()
-    return LBFGS() if model.loss is None else LevenbergMarquardt()
+def solver_for(instance: Instance, options: Options) -> Solver:
+    # A saved solve goes on by its own method, which may have been the default of an earlier release.
+    saved = options.checkpoint and instance.model.constrained and saved_solver(options.checkpoint)
+    if saved == AugmentedLagrangian.__name__:
+        return AugmentedLagrangian()
+    return default_solver(ProblemInfo(instance, functools.partial(examine, options.compile)))
 
 
 def read_request(instance: Instance, solver: Any, given: Mapping[str, Any]) -> Request:
@@ -222,7 +248,7 @@ def read_request(instance: Instance, solver: Any, given: Mapping[str, Any]) -> R
     options = read_options(given, model)
     if instance.on_device or options.donate or options.checkpoint is not None:
         options = options._replace(compile=at_once(options.compile))
-    solver = default_solver(instance, options) if solver is None else solver
+    solver = solver_for(instance, options) if solver is None else solver
     request = request_for(instance, solver, options)
     if not given:
         return request

@@ -309,10 +309,7 @@ class _View:
         return self.result(current).point.u
 
     def violation(self, u: PyTree) -> Array:
-        assert self.objective.constraint_bounds is not None
-        low, high = self.objective.constraint_bounds
-        values = self.objective.call("constraints", self._inward(u))
-        return jnp.max(jnp.maximum(low - values, values - high), initial=0)
+        return self.objective.violation(self._inward(u))
 
 
 def _has_failed(current: SolverState) -> Array:

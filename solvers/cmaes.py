@@ -28,7 +28,8 @@ from optcompile.base.hints import when
 from optcompile.base.trees import each, inf_norm, select
 from optcompile.core import Method, Objective, ProblemInfo, Solver, SolverState, Tolerances, traced
 from optcompile.solvers.direct_search import DirectSearch, Strategy
-from optcompile.solvers.multistart import Restarts, RestartState
+from optcompile.solvers.multistart.restarts import Restarts
+from optcompile.solvers.multistart.screening import Picker
 from optcompile.solvers.restart_test import Spread
 
 _FIRST_STEP = 0.3  # of the box, as Hansen advises
@@ -91,7 +92,13 @@ class CMAES(Solver):
             sigma=self.sigma, members=members, seed=self.seed, restarts=self.restarts
         )
         inner = DirectSearch(strategy, has_fallback=False)
-        return _GrowingRestarts(inner=inner, starts=self.restarts + 1, seed=self.seed)
+        return _GrowingRestarts(
+            inner=inner,
+            picker=Picker(),
+            starts=self.restarts + 1,
+            seeks_root=problem.model.seeks_root,
+            seed=self.seed,
+        )
 
 
 class _Growth(NamedTuple):
@@ -328,8 +335,9 @@ class _GrowingEvolution(Evolution):
 
 
 class _GrowingRestarts(Restarts):
-    def next_run(self, objective: Objective, tolerances: Tolerances, state: RestartState) -> SolverState:
-        run = super().next_run(objective, tolerances, state)
+    def begin(self, objective: Objective, tolerances: Tolerances, u: Array, number: Array) -> SolverState:
+        """A closing run is near its end already, so it has the first population."""
+        run = super().begin(objective, tolerances, u, number)
         search = run.state.search
-        growth = search.growth._replace(doublings=state.start + int32(1))
+        growth = search.growth._replace(doublings=number % int32(self.starts))
         return run._replace(state=run.state._replace(search=search._replace(growth=growth)))

@@ -104,7 +104,13 @@ class DirectSearch(Method):
 
     @property
     def traits(self) -> Traits:
-        return Traits(needs=frozenset({"value"}), form="vector", messages=_MESSAGES, start_evaluates=False)
+        return Traits(
+            needs=frozenset({"value"}),
+            form="vector",
+            messages=_MESSAGES,
+            usual_iterations=150,
+            start_evaluates=False,
+        )
 
     @property
     def fallback(self) -> "DirectSearch | None":

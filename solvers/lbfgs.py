@@ -208,7 +208,7 @@ class QuasiNewton(Search):
 
     @property
     def traits(self) -> Traits:
-        return Traits(form=self.hessian.form, messages=NO_MINIMUM)
+        return Traits(form=self.hessian.form, messages=NO_MINIMUM, usual_iterations=20)
 
     def blank(self, objective: Objective, u: PyTree) -> _State:
         one = objective.dtype.type(1)

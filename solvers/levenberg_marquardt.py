@@ -222,7 +222,9 @@ class TrustRegion(Search):
 
     @property
     def traits(self) -> Traits:
-        return Traits(needs=frozenset({RESIDUAL_MATRIX}), form="vector", messages=_MESSAGES)
+        return Traits(
+            needs=frozenset({RESIDUAL_MATRIX}), form="vector", messages=_MESSAGES, usual_iterations=4
+        )
 
     @property
     def fallback(self) -> "TrustRegion":

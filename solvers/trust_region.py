@@ -74,7 +74,9 @@ class NewtonRegion(Search):
 
     @property
     def traits(self) -> Traits:
-        return Traits(needs=frozenset({"gradient", "hvp"}), form="vector", messages=NO_MINIMUM)
+        return Traits(
+            needs=frozenset({"gradient", "hvp"}), form="vector", messages=NO_MINIMUM, usual_iterations=10
+        )
 
     def blank(self, objective: Objective, u: Array) -> _State:
         one = objective.dtype.type(1)

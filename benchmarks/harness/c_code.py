@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness.timing import ROOT, Call
-from optcompile.batch.devices import usable_cores
+from optcompile.base.context import usable_cores
 
 SOURCE = ROOT.parent / "shared" / "tools" / "peak_fit.c"
 

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import gc
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -115,3 +116,7 @@ def on_accelerator() -> bool:
 def launches_kernels() -> bool:
     """Whether each operation is likely to be a kernel of its own, and each turn of a loop to cost several."""
     return target().lanes or on_accelerator()
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -12,6 +12,12 @@ def mix(x: Array, shift: int = 15) -> Array:
     return (x ^ (x >> shift)) * _MIXERS[1]
 
 
+def hashed(x: Array) -> Array:
+    """MurmurHash3's whole finaliser: each bit of the result depends on every bit of `x`."""
+    x = mix(x ^ (x >> np.uint32(16)), shift=13)
+    return x ^ (x >> np.uint32(16))
+
+
 def jitter(like: Array, draw: Array) -> Array:
     """Numbers of either sign and of magnitude 0.5 to 1.5, fixed by the integer `draw`.
 

@@ -1,7 +1,6 @@
 """Which devices and which process solve the fits of a batch, and where their results are gathered."""
 
 import functools
-import os
 import threading
 from collections.abc import Callable, Sequence
 
@@ -12,6 +11,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from optcompile.base.arrays import AnyArray, Leaves, PyTree, int32, is_key, nbytes, raw, typed
+from optcompile.base.context import usable_cores
 from optcompile.base.memory import require_bytes
 from optcompile.batch.arguments import Batch
 from optcompile.xla.executable import Executable
@@ -49,10 +49,6 @@ def output_specs(executable: Executable) -> PyTree:
 
 def require_results(who: str, size: int, each: int, devices: Sequence[jax.Device] = ()) -> None:
     require_bytes(size * each, who, f"the results of {size:,} fits", "Pass them in several calls.", devices)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class HostResults:

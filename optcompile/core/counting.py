@@ -27,7 +27,8 @@ T = TypeVar("T")
 Functions = Mapping[str, Callable[..., Any]]
 Params = Mapping[str, Any]  # of an equation
 
-VARIABLE_COST = frozenset({"while", "cond", "pure_callback", "io_callback", "debug_callback"})
+UNBOUNDED_COST = frozenset({"while", "pure_callback", "io_callback"})
+VARIABLE_COST = UNBOUNDED_COST | {"cond", "debug_callback"}
 
 # The counts to which each kind of mark adds one.
 _MARKS = {
@@ -148,6 +149,11 @@ def _counts_within(equation: core.JaxprEqn, metering: bool) -> bool:
     if metering:
         return any(x.primitive.name in ("while", "cond") for x in within)
     return any(_is_mark(x) or _is_metered(x) for x in within)
+
+
+def operations(closed: core.ClosedJaxpr) -> int:
+    """The numbers that a function computes, roughly. The body of a `while` counts once."""
+    return sum(map(_work, closed.jaxpr.eqns))
 
 
 def _work(equation: core.JaxprEqn) -> int:

@@ -47,7 +47,6 @@ class Loop:
 
     def __init__(self, plan: Plan, operands: Operands) -> None:
         self.plan = plan
-        self.consts = operands.consts
         self.method, objective, self.tolerances = plan.assemble(operands)
         self.objective = objective.viewed(self.method.traits.form, self.method.traits.needs)
         # A small gradient shows no root, so there the loop holds the equations to `abstol` in its place.

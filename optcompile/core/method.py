@@ -1,6 +1,6 @@
 """`Method`: all that the loop, or a solver that runs other solvers, sees of an algorithm."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from optcompile.base.arrays import FALSE, PyTree, int32
 from optcompile.base.trees import each, select
 from optcompile.core.codes import ReturnCode
 from optcompile.core.fields import Fields
+from optcompile.core.minima import Ends
 from optcompile.core.objective import Form, Objective, Point
 from optcompile.core.tolerances import Tolerances
 from optcompile.problem.model import WHOLE
@@ -35,6 +36,8 @@ class Traits(NamedTuple):
     form: Form = "tree"  # in which it takes the unknowns
     messages: Mapping[ReturnCode, str] = {}  # in place of the usual ones
     maxiters: int | Array = DEFAULT_MAXITERS  # unless the user gives a limit
+    usual_iterations: int | None = None  # for each unknown: a run that takes more is probably lost
+    divisible: bool = False  # whether it has `parts`
     stochastic: bool = False  # whether its state stays valid from one batch of data to the next
     start_evaluates: bool = True  # whether `start` calls the objective, or leaves that to the first pass
 
@@ -100,6 +103,8 @@ class Outcome(NamedTuple):
     missed: Array | None = None  # 1 if a sparse matrix had an entry that its pattern lacks
     flat: PyTree = None  # the free unknowns that show neither slope nor curvature, from `Objective.mask`
     reltol: Array | None = None  # to which it has converged, if that is not the solve's
+    largest: Array | None = None  # for the test of a root: the magnitude that each real unknown has reached
+    ends: Ends | None = None  # of a search
 
 
 class Method(Fields):
@@ -144,6 +149,14 @@ class Method(Fields):
     def stage(self, current: SolverState) -> Array | None:
         """A number that changes when iterations may get much slower. The host then sizes slices afresh."""
         return None
+
+    def parts(self, current: SolverState, most: int) -> list[SolverState]:
+        """On the host: states that can advance independently. Each gets a code when its share is done."""
+        raise NotImplementedError
+
+    def joined(self, parts: Sequence[SolverState]) -> SolverState:
+        """On the host: the state that `current` would have reached by doing all of their work itself."""
+        raise NotImplementedError
 
 
 def complete(method: Method) -> Method:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import jax
@@ -142,6 +142,7 @@ class Objective:
     constraint_bounds: tuple[Array, Array] | None
     multipliers: Array | None  # to start from, as in `Outcome`; NaN for a cold start
     feeds: tuple[tuple[Feed, Array], ...] | None  # each with its seed; None for a deterministic objective
+    consts: Sequence[Array] = ()  # what the functions close over
     iteration: Array = _FIRST_ITERATION  # of the loop; it picks the batch
 
     @classmethod
@@ -214,6 +215,11 @@ class Objective:
     def changing(self) -> bool:
         """Whether the data or the state differ from step to step."""
         return self.feeds is not None
+
+    @property
+    def arrays(self) -> Leaves:
+        """All data that the functions read, to take numbers from. That would gather sharded ones."""
+        return [] if self.coordinates.sharded else [*self.data.p, *self.consts]
 
     # Values and derivatives
 
@@ -304,6 +310,13 @@ class Objective:
 
     def constraints(self, u: Array) -> Array:
         return self.call("constraints", u) if self.constrained else jnp.zeros(0, self.dtype)
+
+    def violation(self, u: PyTree) -> Array:
+        """The most by which a constraint is broken. There must be some, and `u` may have any form."""
+        assert self.constraint_bounds is not None
+        low, high = self.constraint_bounds
+        values = self.call("constraints", u)
+        return jnp.max(jnp.maximum(low - values, values - high), initial=0)
 
     def pushforward(self, u: Array, direction: Array) -> Array:
         """The constraints' Jacobian times a direction."""

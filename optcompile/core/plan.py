@@ -123,6 +123,7 @@ class Plan:
         method = jax.tree.unflatten(jax.tree.structure(self.method), settings.fields)
         functions = self.functions.bound(operands.consts)
         objective = Objective.of(self.model, functions, operands.inputs, self.sharded)
+        objective = objective.replace(consts=operands.consts)
         if self.method.fallback is None and not self.sharded:  # differences would gather the unknowns
             objective = with_differences(objective)
         return method, objective, Tolerances(settings.reltol, settings.abstol, objective.eps)

@@ -64,13 +64,13 @@ def message(solution: "Solution") -> str:
     if code == ReturnCode.Stalled and notes is not None and notes.missed:
         return MISSED_ENTRY
     if code == ReturnCode.Stalled and notes is not None and notes.rootless:
-        return NO_ROOT
+        return NO_ROOT + solution._remark
     if on_plateau(solution):
-        return _plateau_message(solution)
+        return _plateau_message(solution) + solution._remark
     text = dict(solution._statics.messages).get(code, MESSAGES[code])
     if solution._cause:  # after the first sentence, and before the general advice
         text = text.replace(". ", f". {solution._cause} ", 1)
-    return text + _remarks(solution)
+    return text + _remarks(solution) + solution._remark
 
 
 def undetermined(solution: "Solution") -> list[str]:
@@ -163,6 +163,8 @@ def describe(solution: "Solution") -> str:
             value = getattr(solution, name)
             if value is not None and not np.isnan(value):
                 rows.append((name, f"{float(value):.3g}"))
+        if (minima := solution.minima) is not None and len(minima):
+            rows.append(("minima", f"{len(minima):,}, the best from {minima.count[0]:,} of the starts"))
         work = f"{int(stats.fevals):,} function and {int(stats.gevals):,} gradient evaluations"
         rows.append(("iterations", f"{int(stats.iterations):,}, with {work}"))
     time = float(np.max(np.asarray(stats.time), initial=0))

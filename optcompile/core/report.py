@@ -9,17 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from optcompile.base.arrays import FALSE, AnyArray, Leaves, PyTree, cast, flatten_real, int32, unflatten_real
-from optcompile.base.hints import when
-from optcompile.base.trees import anywhere, each, select
-from optcompile.core.codes import NEEDS_FALLBACK, ReturnCode, first_code
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, flatten_real, int32, unflatten_real
+from optcompile.base.trees import each, select
+from optcompile.core.codes import ReturnCode, first_code
 from optcompile.core.loop import Loop, LoopState
 from optcompile.core.method import Outcome
+from optcompile.core.minima import Ends, value_margin
 from optcompile.core.objective import Objective
 from optcompile.core.plan import Operands, Plan
 from optcompile.core.solution import History, Notes, Solution, Statics, Stats
-from optcompile.core.termination import roots, verdict
-from optcompile.core.termination.plateaus import is_plateau
+from optcompile.core.termination.audit import Audit, audited
 from optcompile.core.tolerances import Tolerances, relative
 from optcompile.problem import Model
 
@@ -44,13 +43,15 @@ class Report(NamedTuple):
     violation: AnyArray | None
     multipliers: Leaves | None
     notes: Notes | None = None
+    ends: Ends | None = None
 
     def solution(
         self, model: Model, statics: Statics, time: AnyArray, compile_time: AnyArray, compiled: AnyArray
     ) -> Solution:
         fields = {name: structured(model.trees, name, field) for name, field in self._asdict().items()}
+        ends = self.ends and self.ends._replace(u=structured(model.trees, "u", self.ends.u))
         stats = Stats(self.iterations, self.fevals, self.gevals, time, compile_time, compiled)
-        return Solution.assemble(statics, stats=stats, _notes=self.notes, **fields)
+        return Solution.assemble(statics, stats=stats, _notes=self.notes, _ends=ends, **fields)
 
 
 def structured(trees: Mapping[str, Any], name: str, field: PyTree) -> PyTree:
@@ -109,6 +110,7 @@ def summarize(loop: Loop, state: LoopState, limit: Array, history: History | Non
             rootless=_as_note(audit.rootless),
             plateau=_as_note(audit.plateau),
         ),
+        ends=outcome.ends and outcome.ends._replace(sign=model.signed(outcome.ends.sign)),
     )
 
 
@@ -120,6 +122,8 @@ def _best_of(
     size = each(lambda a, b: jnp.maximum(jnp.abs(a), jnp.abs(b)), last.point.u, best.point.u)
     distance = cast(relative(each(jnp.subtract, last.point.u, best.point.u), size), objective.dtype)
     same_value = value - best.point.value <= _SAME_VALUE * objective.eps * jnp.abs(value)
+    if last.ends is not None:  # a search may have preferred a twin of the lowest point
+        same_value |= value - best.point.value <= value_margin(value, last.ends.reduction, last.ends.reltol)
     same_place = distance <= jnp.sqrt(tolerances.reltol)
     elsewhere = (code == ReturnCode.Success) & ~(same_value | same_place)
     lower = last._replace(point=best.point, optimality=best.optimality)
@@ -127,39 +131,19 @@ def _best_of(
     return outcome, first_code((elsewhere, ReturnCode.Stalled), otherwise=code)
 
 
-class _Audit(NamedTuple):
-    """The verdict, after the tests that follow any method once it has come to rest."""
-
-    code: Array
-    rootless: Array | None = None  # whether the search for a root ended at something else
-    plateau: Array | None = None
-
-
-def _audited(loop: Loop, tolerances: Tolerances, state: LoopState, outcome: Outcome, code: Array) -> _Audit:
+def _audited(loop: Loop, tolerances: Tolerances, state: LoopState, outcome: Outcome, code: Array) -> Audit:
     model = loop.plan.model
     if model.changing and not loop.method.traits.sees_whole_data:
-        return _Audit(code)
+        return Audit(code)
     objective = loop.objective.replace(state=outcome.point.state)
     if model.changing:
         objective = objective.frozen()
-    u = objective.coordinates.decode(outcome.point.u)
-    if state.largest is not None:
-        code, rootless = roots.checked(objective, tolerances, u, state.largest, code)
-        return _Audit(code, rootless=rootless)
-    if outcome.flat is None:
-        return _Audit(code)
-
-    doubtful = verdict.is_at_rest(code) & anywhere(outcome.flat)
-    if loop.method.fallback is not None:
-        return _Audit(first_code((doubtful, NEEDS_FALLBACK), otherwise=code), plateau=FALSE)
-    data = [] if loop.plan.sharded else [*objective.data.p, *loop.consts]  # sampling would gather them
-    real = objective.as_real()
-    x = real.coordinates.encode(u)
-    plateau = when(doubtful, lambda _: is_plateau(real, x, outcome.point.value, outcome.flat, data), FALSE)
-    return _Audit(verdict.revised(code, plateau=plateau), plateau=plateau)
+    if outcome.largest is None:
+        outcome = outcome._replace(largest=state.largest)
+    return audited(objective, tolerances, outcome, code, deferred=loop.method.fallback is not None)
 
 
-def _undetermined(loop: Loop, outcome: Outcome, audit: _Audit) -> Array | None:
+def _undetermined(loop: Loop, outcome: Outcome, audit: Audit) -> Array | None:
     """For each real unknown, 1 if the message should name it. Sharded unknowns are not gathered for that."""
     if audit.plateau is None or loop.plan.sharded:
         return outcome.undetermined

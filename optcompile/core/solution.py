@@ -13,6 +13,7 @@ from optcompile.base.context import is_tracer, own_precision
 from optcompile.base.ordering import order_like
 from optcompile.base.results import Storable, read_index, with_leading
 from optcompile.core.codes import ROOT, ReturnCode
+from optcompile.core.minima import Ends, Minima, distinct_minima
 from optcompile.core.plan import Request
 from optcompile.core.printing import describe, message
 from optcompile.problem import Model
@@ -162,6 +163,7 @@ class Solution(Storable):
     multipliers: PyTree
     _statics: Statics
     _notes: Notes | None = dataclasses.field(default_factory=lambda: None)  # a plain default would hide it
+    _ends: Ends | None = dataclasses.field(default_factory=lambda: None)
 
     @functools.cached_property
     def _cause(self) -> str:
@@ -174,6 +176,14 @@ class Solution(Storable):
         self.__dict__["_find_cause"] = find
         return self
 
+    # Neither is part of the pytree
+    _remark = ""  # on a search that followed the solve
+    _searched = None  # the `Ends` of that
+
+    def _after_search(self, remark: str, ends: Ends | None) -> Self:
+        self.__dict__.update(_remark=remark, _searched=ends)
+        return self
+
     @property
     def success(self) -> Any:
         """Whether `retcode` is `Success`: `u` is a local minimum to the stated tolerance."""
@@ -183,6 +193,21 @@ class Solution(Storable):
     def message(self) -> str:
         """What `retcode` means, and what to try next. For a batch, how many fits ended with each code."""
         return message(self)
+
+    @functools.cached_property
+    def minima(self) -> Minima | None:
+        """After a search: the distinct minima, or roots, that its starts have converged to. Else `None`.
+
+        For a curve fit, those that fit equally well count as one, as when two peaks have changed places.
+        """
+        ends = self._ends or self._searched
+        if ends is None:
+            return None
+        if is_tracer(self.retcode):
+            raise TypeError("The number of minima is traced; read `minima` outside the JAX transformation.")
+        if np.ndim(self.retcode):
+            raise TypeError("The fits of a batch have different numbers of minima; read `sol[i].minima`.")
+        return distinct_minima(ends, functools.partial(self._statics.restore, "u"))
 
     def __getitem__(self, index: Any) -> Self:
         """One fit of a batch, or some of them."""
@@ -232,16 +257,18 @@ class Solution(Storable):
         def __getattr__(self, name: str) -> Any:
             if name not in _FIELDS or "_source" not in self.__dict__:
                 raise AttributeError(
-                    f"Solution has no attribute {name!r}; its fields are {', '.join(_FIELDS[:-1])}."
+                    f"Solution has no attribute {name!r}; its fields are {', '.join(_FIELDS[:-2])}."
                 )
             value = self.__dict__[name] = self._statics.restore(name, self._source.read(name))
             return value
 
     def _fields_to_store(self) -> dict[str, PyTree]:
-        return {name: getattr(self, name) for name in (*_FIELDS, "_statics", "_cause")}
+        return {
+            name: getattr(self, name) for name in (*_FIELDS, "_statics", "_cause", "_remark", "_searched")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_notes": None} | state)
+        super().__setstate__({"_notes": None, "_ends": None} | state)
 
 
 _FIELDS = tuple(field.name for field in dataclasses.fields(Solution) if field.name != "_statics")

@@ -268,13 +268,18 @@ class Session(Job):
         if refresh and self._entry != START:
             self._entry = REFRESH
 
-    def resume(self, leaves: Leaves, iteration: int, history: np.ndarray | None) -> None:
-        """Go on from the leaves of a saved state, in place of a start."""
+    def resume(
+        self, leaves: Leaves, iteration: int, history: np.ndarray | None, pace: Pace | None = None
+    ) -> None:
+        """Go on from the leaves of a saved state, in place of a start, at its pace if that is known."""
         self._state = self.loop.slice.state_from(leaves)
         self._entry = RESUME
         self.iteration = iteration
         self._later_stage = True
         self._borrow_pace()
+        if pace is not None:
+            self._pace = pace
+            self._longest = pace.iterations_in(FIRST_SLICE)
         if self.options.history:
             blank = np.full((2, iteration + 1), np.nan, self.instance.model.real)
             self._history = [blank if history is None else history]
@@ -385,6 +390,9 @@ class ReportReader:
             return jax.tree.map(self._as_wanted, self._history)
         if name == "_notes":
             return jax.tree.map(lambda place: self._as_wanted(outputs.array(place)), report.notes)
+        if name == "_ends":
+            ends = jax.tree.map(lambda place: self._as_wanted(outputs.array(place)), report.ends)
+            return ends and ends._replace(u=self._trees["u"].unflatten(ends.u))
         places = getattr(report, name)
         if places is None:
             return None

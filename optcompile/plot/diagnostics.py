@@ -1,4 +1,4 @@
-"""Figures of convergence, profiles and contours; and the panels on which every figure is drawn."""
+"""Figures of convergence, minima, profiles and contours; and the panels on which every figure is drawn."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from optcompile.base.arrays import AnyArray
+from optcompile.core import ReturnCode
 from optcompile.core.solution import Solution
 from optcompile.fitting.crossings import threshold
 from optcompile.fitting.profiles import Profile
@@ -62,6 +63,52 @@ def convergence(
             panel.set_xscale("symlog", linthresh=1, linscale=0.3)
         panel.set(xlabel="iteration", ylabel=name, xlim=(0, None))
     both[0].legend()
+    return figure
+
+
+def minima(sol: Solution, *, axes: "Axes | None" = None) -> "Figure":
+    """Plot the final objective of every start of a search, best first.
+
+    Each level step is a minimum. If only one start is on the first, more starts may well find a better one.
+
+    Args:
+        sol: The result of `MultiStart`, for one fit.
+        axes: A Matplotlib axes to draw on, in place of a new figure.
+    """
+    if not isinstance(sol, Solution):
+        raise TypeError(f"sol must be a Solution, not {sol!r:.60}.")
+    refuse_batch("sol", sol.retcode)
+    ends = sol._ends or sol._searched
+    if ends is None:
+        raise ValueError(f"The solution by {sol._statics.solver} is from one start; solve with MultiStart().")
+    values = np.asarray(ends.value)
+    rows = np.argsort(values)[: np.isfinite(values).sum()]
+    objectives = float(ends.sign) * values[rows]
+    converged = np.asarray(ends.code)[rows] == ReturnCode.Success
+    ranks = np.arange(1, len(rows) + 1)
+
+    figure, (panel,) = panels(axes, 1, figsize=(6, 3.6))
+    panel.plot(ranks[converged], objectives[converged], "o", markersize=4, label="converged")
+    if not converged.all():
+        panel.plot(
+            ranks[~converged],
+            objectives[~converged],
+            "x",
+            color="0.5",
+            markersize=4,
+            label="did not converge",
+        )
+    if len(rows) and objectives.min() > 0 and objectives.max() > _DECADE * objectives.min():
+        panel.set_yscale("log")
+    elif len(rows) and np.abs(objectives).max() > _DECADE**2 * abs(objectives[0]) > 0:
+        panel.set_yscale("symlog", linthresh=abs(objectives[0]))
+    missing = len(values) - len(rows)
+    panel.set(
+        xlabel="start, sorted" + f" ({missing} more failed or did not finish)" * bool(missing),
+        ylabel="final objective",
+    )
+    panel.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    panel.legend()
     return figure
 
 

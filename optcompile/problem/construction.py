@@ -30,7 +30,12 @@ from optcompile.problem.finite_differences import LEAST_SIZE
 from optcompile.problem.minibatches import Feed, Minibatches, Stream, batch_specs, expand_sources
 from optcompile.problem.model import Inputs, Instance, Model, Sparsity
 from optcompile.problem.operands import Template, read_operands
-from optcompile.problem.trace_checks import check_agreement, check_broadcasting, check_closures
+from optcompile.problem.trace_checks import (
+    check_agreement,
+    check_broadcasting,
+    check_closures,
+    check_truncation,
+)
 from optcompile.problem.tracing import Box, Data, Domain, Roots, afresh
 from optcompile.problem.unknowns import Raveling, Ties
 
@@ -296,6 +301,7 @@ def _new_model(
         roots, types = operands.traced_on_reals(one_step, data.p, start.widest, caller.real)
         caller = dataclasses.replace(caller, types=types)
         check_broadcasting(roots["f"], caller.name)
+        check_truncation(roots)
         check_closures(caller, roots)
         with exact_products(exact):
             traces = statement.traces(roots, caller.real)

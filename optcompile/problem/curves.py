@@ -29,6 +29,7 @@ from optcompile.problem.conversion import (
     read_data,
 )
 from optcompile.problem.losses import CountTraces, LeastSquaresTraces
+from optcompile.problem.model import Model
 from optcompile.problem.operands import is_operand
 from optcompile.problem.problem import LeastSquaresProblem
 from optcompile.problem.tracing import call_user
@@ -214,6 +215,12 @@ def stacked_curves(
     placeholder.__dict__.update(problem.__dict__, _present=None)
     placeholder._remember(given)
     return placeholder, p, _present(p, one)
+
+
+def places_of_x(model: Model) -> tuple[int, ...]:
+    """Those of a curve's variables among the arrays of `p`. Any other problem has none."""
+    places = model.p.only(range(len(model.types)))
+    return tuple(jax.tree.leaves(places.x)) if isinstance(places, Observations) else ()
 
 
 def _refuse_others(options: Mapping[str, Any]) -> None:

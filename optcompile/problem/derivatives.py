@@ -16,6 +16,7 @@ All take `(u, data, state)`, and are in terms of minimising:
 | `residual_pullback` | a weight for each real residual | for least squares: as `pullback` |
 | `tie_pullback` | a weight for each real tied unknown | as `pullback`, for the values of those |
 | `jacobian` | | for least squares: `Evaluation`, and the columns of `problem.losses` |
+| `misfit_jacobian` | | the same for residuals that are linear in the model, as those of counts are not |
 """
 
 import contextlib
@@ -66,6 +67,7 @@ class Traces:
         self.roots = roots
         self.real = real
         self.sense = sense
+        self.autodiff = autodiff
         self.loss = loss
         self.masked = masked  # whether the data may hold NaN where a mask discards the result
         self.output = roots["f"].output

@@ -90,6 +90,9 @@ class LeastSquaresTraces(Traces):
             return Function(given, self.args, [self["value"], self.roots["jac"]])
         return _automatic_jacobian(self)
 
+    def _misfit_jacobian(self) -> Function:
+        return self["jacobian"]
+
     def _gradient(self) -> Function:
         def from_columns(
             differentiated: Bound, u: Leaves, data: Data, state: Leaves
@@ -204,6 +207,20 @@ class CountTraces(LeastSquaresTraces):
         residual = _signed_root(jnp.where(empty, 1, mean), jnp.where(empty, 1, counts))
         square = jnp.where(empty, 2 * mean, residual**2)
         return [jnp.where(empty, jnp.sqrt(2 * (mean + _OFFSET)), residual)], [square]
+
+    def _misfit_jacobian(self) -> Function:
+        return _NeymanTraces(self.roots, self.real, self.sense, self.autodiff, self.loss, self.masked)[
+            "jacobian"
+        ]
+
+
+class _NeymanTraces(LeastSquaresTraces):
+    """Counts with their square roots for errors. That is biased, but linear wherever the means are."""
+
+    def _terms(self, leaves: Leaves, data: Data) -> tuple[Leaves, Leaves]:
+        (mean,) = leaves
+        counts = cast(data.p[-1], mean.dtype)
+        return super()._terms([(mean - counts) / jnp.sqrt(jnp.maximum(counts, 1))], data)
 
 
 def _signed_root(mean: Array, counts: Array) -> Array:

@@ -3,6 +3,7 @@
 | Check | Finds |
 | --- | --- |
 | `check_broadcasting` | A column that meets a vector |
+| `check_truncation` | `jnp.piecewise` of integers, which rounds its results to integers |
 | `check_closures` | Closed-over data that `float32` cannot hold |
 | `check_agreement` | A result other than that of plain Python, on the user's own objects |
 | `check_unchanged`, `check_loaded` | Globals that have changed since the problem was built |
@@ -91,6 +92,27 @@ def _crossed_column(function: Function) -> int | None:
                 pairs[result] = n
     residuals = len(jax.tree.leaves(function.output.residual))  # they are its last results
     return next((pairs[x] for x in flat.outputs[::-1][:residuals] if x in pairs), None)
+
+
+def check_truncation(roots: Roots) -> None:
+    """Data are traced as floats, but a global or an array that is also an index may still be an integer."""
+
+    def truncates(equation: Any) -> bool:
+        is_cast = equation.primitive.name == "convert_element_type"
+        return (
+            is_cast
+            and equation.invars[0].aval.dtype.kind == "f"
+            and equation.outvars[0].aval.dtype.kind in "iu"
+        )
+
+    for root in roots.values():
+        calls = (x for x in equations(root.closed) if x.primitive.name == "jit")
+        pieces = (x for x in calls if x.params["name"] == "_piecewise" and not is_inexact(x.outvars[0].aval))
+        if any(truncates(step) for x in pieces for step in equations(x.params["jaxpr"])):
+            raise ValueError(
+                "jnp.piecewise is given integers, so it would cut its results down to integers too. Write "
+                "`jnp.piecewise(x.astype(float), ...)`."
+            )
 
 
 def check_closures(caller: Caller, roots: Roots) -> None:

@@ -21,6 +21,7 @@ from optcompile.core.solution import Solution
 from optcompile.differentiating import derivatives
 from optcompile.problem import LeastSquaresProblem
 from optcompile.problem.conversion import as_array, axes_in, check_labels, is_masked
+from optcompile.problem.curves import Observations
 from optcompile.problem.trace_checks import Arguments
 from optcompile.scipy import calls
 from optcompile.scipy.calls import EPS
@@ -120,7 +121,7 @@ def curve_fit(
         problem = calls.trace(functools.partial(curve.problem, fit), x)
         if fit.needs_scipy:
             return _by_scipys_loop(fit, problem, jac)
-        return _by_levenberg_marquardt(fit, problem, jac, full_output)
+        return _by_levenberg_marquardt(fit, problem, jac, full_output, has_start=p0 is not None)
 
     def uncompiled() -> Output:
         jacobian = functools.partial(curve.jacobian, fit)
@@ -190,7 +191,7 @@ class _Curve:
             rows = as_array(self.jac(restore(x), *u))
             return _whitened(weights, rows if rows.ndim == 2 else rows.reshape(-1, u.size), matrix=True)
 
-        return fit.problem(residuals, jacobian, (traced_x, self.y, self.weights))
+        return fit.problem(residuals, jacobian, Observations(x=traced_x, y=self.y, sigma=self.weights))
 
     # The same in NumPy, for a model that cannot be traced
 
@@ -218,8 +219,10 @@ def _real(values: Any, name: str) -> np.ndarray:
 # The fit
 
 
-def _by_levenberg_marquardt(fit: Fit, problem: LeastSquaresProblem, jac: Any, full_output: bool) -> Output:
-    solution = fit.solve(problem)
+def _by_levenberg_marquardt(
+    fit: Fit, problem: LeastSquaresProblem, jac: Any, full_output: bool, has_start: bool
+) -> Output:
+    solution = fit.solve(problem) if has_start else fit.search(problem)
     if on_plateau(solution):  # SciPy takes other steps, which may miss it
         solution = fit.solve(problem.remake(u0=_by_scipys_loop(fit, problem, jac)[0]))
     calls.require_finite_derivatives(solution)

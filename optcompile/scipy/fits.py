@@ -1,5 +1,6 @@
 """`least_squares`, and the `Fit` that it shares with `curve_fit`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from optcompile.core import Method, Objective, ProblemInfo, ReturnCode, Toleranc
 from optcompile.core.descent import Descent
 from optcompile.core.differences import with_differences
 from optcompile.core.method import SolverState
+from optcompile.core.options import read_options
 from optcompile.core.solution import Solution
 from optcompile.differentiating import derivatives
 from optcompile.host.hooks import CallbackInfo, solution_in
@@ -26,8 +28,9 @@ from optcompile.problem.conversion import as_array, axes_of, read_aligned, read_
 from optcompile.problem.model import RESIDUAL_MATRIX
 from optcompile.problem.trace_checks import Arguments
 from optcompile.problem.tracing import Evaluation
+from optcompile.recovery import may_search
 from optcompile.scipy import calls
-from optcompile.solving import solve
+from optcompile.solving import searched, solve
 from optcompile.xla.functions import Compiled
 
 UNBOUNDED: tuple[Any, Any] = (-np.inf, np.inf)
@@ -201,10 +204,7 @@ class Fit:
 
     def solve(self, problem: LeastSquaresProblem) -> Solution:
         """The compiled fit. Its `aux` is the Jacobian, unless that is sparse."""
-        options = self._tolerances()
-        evaluations = self.keywords.get("max_nfev") or self.keywords.get("maxfev") or np.inf
-        if evaluations < np.inf:  # SciPy counts one at the start, and then one for each iteration, as we do
-            options["maxiters"] = max(int(evaluations) - 1, 0)
+        options = self._stopping()
         if "callback" in self.keywords:
             options["callback"] = self._observe
         solver = _DENSE_SOLVER if self.pattern is None else solvers.LevenbergMarquardt()
@@ -213,7 +213,21 @@ class Fit:
             print(solution)
         return solution
 
-    def _tolerances(self) -> dict[str, Any]:
+    def search(self, problem: LeastSquaresProblem) -> Solution:
+        """The same, with the search that `optcompile.solve` makes if the start leads nowhere."""
+        first = self.solve(problem)
+        model = instance_of(problem).model
+        options = read_options(self._stopping(), model)
+        found = searched(problem, first, options) if may_search(model, options) else first
+        if found is first:
+            return first
+        final = self.solve(problem.remake(u0=found.u))  # for its Jacobian
+        final = dataclasses.replace(
+            final, stats=found.stats._replace(fevals=found.stats.fevals + final.stats.fevals)
+        )
+        return final._after_search(found._remark, None)
+
+    def _stopping(self) -> dict[str, Any]:
         changed = {
             name: value or 0.0
             for name, value in self.keywords.items()
@@ -222,6 +236,9 @@ class Fit:
         options = {"abstol": changed.pop("gtol")} if "gtol" in changed else {}
         if changed:
             options["reltol"] = calls.usable_reltol(max(changed.values()))
+        evaluations = self.keywords.get("max_nfev") or self.keywords.get("maxfev") or np.inf
+        if evaluations < np.inf:  # SciPy counts one at the start, and then one for each iteration, as we do
+            options["maxiters"] = max(int(evaluations) - 1, 0)
         return options
 
     def _observe(self, info: CallbackInfo) -> bool:

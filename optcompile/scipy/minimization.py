@@ -24,7 +24,7 @@ from optcompile.scipy import calls, minimize_result
 from optcompile.scipy.minimize_problem import Statement, read_bounds, read_constraints, read_start
 from optcompile.solvers import BFGS, LBFGS, NelderMead, TrustRegionNewton
 from optcompile.solvers.host_scipy import METHODS, SciPyLoop, canonical_name, methods_with
-from optcompile.solving import default_solver, solve
+from optcompile.solving import solve, solver_for
 
 # Our solver for each of SciPy's methods, where there are no constraints.
 _COUNTERPARTS: dict[str, Callable[[], Solver]] = {
@@ -182,7 +182,7 @@ def _by_counterpart(
     method = settings.method
     options = settings.options
     if statement.constraints:
-        solver = default_solver(instance_of(problem), Options(compile=default_mode()))
+        solver = solver_for(instance_of(problem), Options(compile=default_mode()))
     else:
         solver = LBFGS(options["maxcor"]) if "maxcor" in options else _COUNTERPARTS[method]()
     tolerances = _tolerances(settings, problem.u0)

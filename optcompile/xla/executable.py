@@ -211,6 +211,7 @@ class Executable:
 
     Attributes:
         pace: As last measured, for whoever slices a run.
+        state_structure: That of the state's leaves, once someone has had to find it.
         spare: A finished state, to be overwritten.
         successor: Where `run` may give way, it returns the compiled executable and the seconds that it took.
     """
@@ -221,6 +222,7 @@ class Executable:
     one_kernel: bool = False
     compile_seconds: float = 0.0
     pace: "Pace | None" = None
+    state_structure: Any = None
     spare: list[Buffers] = dataclasses.field(default_factory=list)
     successor: Callable[[], tuple["Executable", float]] | None = None
 

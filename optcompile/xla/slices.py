@@ -154,6 +154,14 @@ class CompiledLoop:
         if part == "slice":
             self.slice = executable
 
+    def state_structure(self, instance: Instance, request: Request) -> Any:
+        """That of the `LoopState`, which takes a trace to learn."""
+        executable = self.slice
+        if executable.state_structure is None:
+            with precision(instance.model.x64):
+                executable.state_structure = jax.tree.structure(Slices(instance, request).state(None))
+        return executable.state_structure
+
     def take_compile_time(self) -> float:
         seconds = self.compile_time
         self.compile_time = 0.0

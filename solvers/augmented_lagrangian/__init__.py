@@ -137,7 +137,11 @@ class MethodOfMultipliers(Method):
         inner = self.inner.traits
         of_constraints = {"constraints", "pullback"} if "gradient" in inner.needs else {"constraints"}
         return Traits(
-            needs=inner.needs | of_constraints, form="vector", messages=_MESSAGES, maxiters=inner.maxiters
+            needs=inner.needs | of_constraints,
+            form="vector",
+            messages=_MESSAGES,
+            maxiters=inner.maxiters,
+            usual_iterations=inner.usual_iterations and 5 * inner.usual_iterations,
         )
 
     def start(self, objective: Objective, tolerances: Tolerances, u: Array) -> SolverState:

@@ -100,7 +100,7 @@ class BarrierMethod(Method):
 
     @property
     def traits(self) -> Traits:
-        return Traits(needs=frozenset({KKT}), form="vector", messages=_MESSAGES)
+        return Traits(needs=frozenset({KKT}), form="vector", messages=_MESSAGES, usual_iterations=10)
 
     def start(self, objective: Objective, tolerances: Tolerances, u: Array) -> SolverState:
         """The rest of step A-1 needs the Jacobian and the Hessian, so it is left to the first pass."""

@@ -39,7 +39,7 @@ exponents = st.integers(-20, 20)
 def test_the_verdict_holds_in_any_units(first, second, size, imbalance, square):
     units = 10.0 ** np.array([first, second])
     p = data(square, units, 10.0 ** np.array([size, size + imbalance]))
-    sol = oc.solve(problem().remake(u0=units * [3, 0.5], p=p))
+    sol = oc.solve(problem().remake(u0=units * [3, 0.5], p=p), oc.LevenbergMarquardt())
     if square > 0:
         assert sol.success and sol.message == "Converged to a root."
         assert_allclose(np.abs(sol.u / units), np.sqrt(square / 2), rtol=1e-7)

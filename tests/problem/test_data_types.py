@@ -96,6 +96,24 @@ def test_integers_are_real_numbers(real):
     assert halves == 45 / 2 + 2.5
 
 
+@pytest.mark.parametrize("piece", [lambda x: x / 2, 0.25])
+def test_piecewise_of_an_index_or_a_global_is_refused_where_it_would_truncate(piece):
+    table, steps = np.linspace(1, 2, 20), np.arange(20)
+
+    def summed(x, piece):
+        return jnp.piecewise(x, [x < 10], [piece, 3]) @ jnp.asarray(table)[x.astype(int)]
+
+    for function in (
+        lambda u, x: u * summed(x, piece) + jnp.asarray(table)[x].sum(),
+        lambda u, _: u * summed(steps, piece),
+    ):
+        with pytest.raises(ValueError, match=r"piecewise\(x.astype\(float\)"):
+            oc.OptimizationProblem(function, 1.0, steps)
+    assert value(lambda u, _: u * summed(steps, 2), 1.0, steps) == pytest.approx(
+        np.repeat([2, 3], 10) @ table
+    )
+
+
 def test_float32_data_are_computed_with_in_float64():
     days = 60_000 + np.arange(50)
     found = value(lambda u, x: u * jnp.sin(2 * np.pi * x / 0.0573).sum(), 1.0, days.astype(np.float32))

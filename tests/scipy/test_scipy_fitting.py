@@ -225,16 +225,16 @@ def test_a_transposed_jacobian_is_refused_unless_it_is_declared():
 def test_a_covariance_that_cannot_be_estimated():
     for fit in (curve_fit, optimize.curve_fit):
         with pytest.warns(OptimizeWarning, match="Covariance"):
-            assert np.isinf(fit(decay, 0 * X, Y)[1]).all()
+            assert np.isinf(fit(decay, 0 * X, Y, [1, 1, 1])[1]).all()
     with pytest.warns(OptimizeWarning, match="Covariance"):
-        assert np.isinf(curve_fit(decay, 0 * X, Y, method="trf")[1]).all()
+        assert np.isinf(curve_fit(decay, 0 * X, Y, [1, 1, 1], method="trf")[1]).all()
 
 
 @pytest.mark.filterwarnings("ignore:The fit may not be optimal", "ignore:JAX cannot trace")
 @pytest.mark.parametrize("cast", [lambda a: a, float], ids=["traced", "untraced"])
 def test_with_bounds_an_unused_parameter_has_an_infinite_variance(cast):
     with pytest.warns(OptimizeWarning, match="Covariance"):
-        pcov = curve_fit(lambda x, a, b, unused: cast(a) * x + b, X, Y, bounds=(-9, 9))[1]
+        pcov = curve_fit(lambda x, a, b, unused: cast(a) * x + b, X, Y, [1, 1, 1], bounds=(-9, 9))[1]
     assert_allclose(pcov[:2, :2], np.polyfit(X, Y, 1, cov=True)[1] * 18 / 17, rtol=1e-6)
     assert np.isinf(pcov[2]).all()
 

@@ -135,7 +135,11 @@ def hard():
 @pytest.mark.parametrize("name", HARD)
 def test_success_is_true(name):
     _, u0, minimum = HARD[name]
-    sol = oc.solve(hard().remake(u0=np.array(u0, float), p=list(HARD).index(name)), maxiters=2000)
+    sol = oc.solve(
+        hard().remake(u0=np.array(u0, float), p=list(HARD).index(name)),
+        oc.LevenbergMarquardt(),
+        maxiters=2000,
+    )
     assert np.isfinite(sol.u).all()
     assert sol.success == (minimum is not None)
     if sol.success:

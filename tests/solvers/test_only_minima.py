@@ -142,7 +142,7 @@ def test_a_line_too_narrow_for_any_move_to_meet_is_a_plateau(closed_over):
     problem = oc.CurveFitProblem(lambda u, x: peak(x, **u), start, x, y, fixed="width")
     if closed_over:
         problem = oc.LeastSquaresProblem(lambda u: peak(x, **u) - y, start, fixed="width")
-    sol = oc.solve(problem)
+    sol = oc.solve(problem, oc.LevenbergMarquardt())
     assert sol.retcode == ReturnCode.Stalled and "centre" in sol.message
 
 
@@ -190,7 +190,10 @@ def test_a_plateau_of_any_objective_is_stalled(f, start):
 def test_a_decay_that_fits_one_point_is_a_plateau():
     t = np.linspace(45, 2400, 80)
     y = 22 + 63 * np.exp(-t / 520)
-    sol = oc.solve(oc.LeastSquaresProblem(lambda u: u[0] * jnp.exp(-t / u[1]) + u[2] - y, [1e22, 0.95, 34.0]))
+    sol = oc.solve(
+        oc.LeastSquaresProblem(lambda u: u[0] * jnp.exp(-t / u[1]) + u[2] - y, [1e22, 0.95, 34.0]),
+        oc.LevenbergMarquardt(),
+    )
     assert sol.retcode == ReturnCode.Stalled and "do not determine u[0], u[1] here" in sol.message
 
 
@@ -270,7 +273,10 @@ def test_a_small_root_is_found_to_its_own_digits_and_its_absence_too(product, ex
     sol = oc.solve(water().remake(p=np.array([product, excess])))
     assert sol.message == "Converged to a root."
     assert_allclose(sol.u, [larger, product / larger], rtol=1e-7)
-    assert oc.solve(water().remake(p=np.array([-product, excess]))).retcode == ReturnCode.Stalled
+    assert (
+        oc.solve(water().remake(p=np.array([-product, excess])), oc.LevenbergMarquardt()).retcode
+        == ReturnCode.Stalled
+    )
 
 
 @pytest.mark.parametrize(
@@ -284,7 +290,7 @@ def test_a_small_root_is_found_to_its_own_digits_and_its_absence_too(product, ex
     ],
 )
 def test_a_large_number_excuses_no_residual(f, start, bounds):
-    sol = oc.solve(oc.NonlinearProblem(f, start, **bounds))
+    sol = oc.solve(oc.NonlinearProblem(f, start, **bounds), oc.LevenbergMarquardt())
     assert sol.retcode == ReturnCode.Stalled and "no root" in sol.message
 
 

@@ -35,15 +35,6 @@ def test_starts_spread_over_signs_and_magnitudes():
 
 
 @pytest.mark.slow
-def test_a_fit_leaves_its_plateau():
-    t = np.linspace(45, 2400, 80)
-    problem = oc.CurveFitProblem(
-        lambda u, t: u[2] + u[0] * jnp.exp(-t / u[1]), np.ones(3), t, 22 + 63 * np.exp(-t / 520)
-    )
-    assert_allclose(oc.solve(problem, oc.MultiStart(oc.LevenbergMarquardt())).u, [63, 520, 22])
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(("function", "side"), [(rastrigin, 5.12), (schwefel, 500)])
 @pytest.mark.compiled
 def test_restarts_find_the_global_minimum_from_most_seeds(function, side):

@@ -58,12 +58,12 @@ class _Probes(NamedTuple):
         return self.far > 2 * self.near
 
 
-def is_plateau(objective: Objective, u: PyTree, value: Array, flat: PyTree, data: Leaves) -> Array:
+def is_plateau(objective: Objective, u: PyTree, value: Array, flat: PyTree) -> Array:
     """Whether the `flat` unknowns act on more outputs anywhere that is tried, within the bounds."""
     # The probes in order: the solution itself, the least move, the factors, and numbers from the data.
     least_move = 1 + objective.eps**0.6
     factors = np.minimum([1, least_move, *_FACTORS], np.finfo(objective.dtype).max).astype(objective.dtype)
-    numbers = jnp.concatenate([factors, _samples(data, objective.dtype)])
+    numbers = jnp.concatenate([factors, _samples(objective.arrays, objective.dtype)])
 
     def evaluate(index: Array, side: int) -> tuple[Array, Array]:
         """The outputs and the rise of the value at a probe, or at its mirror image."""

@@ -1,0 +1,151 @@
+"""The search with which a fit or a root goes on, if no solver was named and `u0` has led nowhere."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from optcompile.base.arrays import namespace
+from optcompile.base.context import precision, tracing
+from optcompile.core import ReturnCode
+from optcompile.core.minima import value_margin
+from optcompile.core.options import Options
+from optcompile.core.printing import on_plateau, undetermined
+from optcompile.core.solution import Solution, Stats
+from optcompile.host.hooks import CallbackInfo
+from optcompile.problem import Model
+from optcompile.problem.derivatives import NotDifferentiableError
+from optcompile.solvers import MultiStart
+from optcompile.solvers.multistart.screening import is_costly
+
+_MOST_UNKNOWNS = 64  # among more, a few dozen starts would hardly find anything
+_USUAL = MultiStart()
+_SHORT = MultiStart(starts=8)
+_LIMITS = (ReturnCode.MaxIters, ReturnCode.MaxTime)
+
+
+def may_search(model: Model, options: Options) -> bool:
+    """A donated `u0` is gone before a search could begin."""
+    return (
+        model.loss is not None and not model.changing and model.size <= _MOST_UNKNOWNS and not options.donate
+    )
+
+
+def recovered(model: Model, options: Options, first: Solution, solve: Callable[..., Solution]) -> Solution:
+    """`first`, or else the better of it and a search. `solve(solver, options)` solves the problem again."""
+    reason = _reason(model, first)
+    left = _what_is_left(options, first.stats) if reason else None
+    if reason is None or left is None or _is_linear(model):
+        return first
+    solver = _SHORT if is_costly(model) else _USUAL
+    watcher = _Watcher(options.callback, first.stats.iterations)
+    try:
+        second = solve(solver, left._replace(callback=options.callback and watcher))
+    except BaseException as error:
+        so_far = getattr(error, "solution", None)
+        if isinstance(error, Exception) and not watcher.raised:  # at a point that the user never asked for
+            failure = f" It was cut short by {type(error).__name__}: {error!s:.100}"
+            return _combined(first, so_far, reason, solver, failure.splitlines()[0])
+        with contextlib.suppress(AttributeError):
+            error.solution = _combined(first, so_far, reason, solver)  # type: ignore[attr-defined]
+        raise
+    return _combined(first, second, reason, solver)
+
+
+def _reason(model: Model, solution: Solution) -> str | None:
+    """How the solve has ended, if that calls for a search."""
+    if on_plateau(solution):
+        return "on a plateau"
+    if solution.retcode == ReturnCode.MaxIters:  # if the limit was the user's, nothing is left of it
+        return "at the limit on iterations"
+    if model.seeks_root:  # a root is as good as any other
+        notes = solution._notes
+        return "at no root" if solution.retcode == ReturnCode.Stalled and notes and notes.rootless else None
+    return "with unknowns that the data do not determine" if undetermined(solution) else None
+
+
+def _is_linear(model: Model) -> bool:
+    """Whether the Jacobian is the same everywhere, so that another start could not help."""
+    with precision(model.x64), tracing(), contextlib.suppress(NotDifferentiableError):
+        return not (model.constrained or any(model.traces["residual_pushforward"].reads[0]))
+    return False
+
+
+def _what_is_left(options: Options, spent: Stats) -> Options | None:
+    """Of the user's limits. A checkpoint belongs to the first solver, so a resumed solve searches again."""
+    maxiters = None if options.maxiters is None else options.maxiters - spent.iterations
+    maxtime = None if options.maxtime is None else options.maxtime - spent.time
+    if any(x is not None and x <= 0 for x in (maxiters, maxtime)):
+        return None
+    return options._replace(maxiters=maxiters, maxtime=maxtime, checkpoint=None, checkpoint_every=None)
+
+
+@dataclasses.dataclass
+class _Watcher:
+    """The user's callback, for which the search goes on counting iterations."""
+
+    callback: Any
+    before: int
+    raised: bool = False
+
+    def __call__(self, info: CallbackInfo) -> Any:
+        self.raised = True
+        answer = self.callback(dataclasses.replace(info, iteration=self.before + info.iteration))
+        self.raised = False
+        return answer
+
+
+def _combined(
+    first: Solution, second: Solution | None, reason: str, solver: MultiStart, failure: str = ""
+) -> Solution:
+    """It has the structure of `first`, so that it can be stacked with solutions that needed no search."""
+    search = f"a search from {solver.starts} starts"
+    remark = f" {search.capitalize()} found nothing better."
+    if second is None:
+        return dataclasses.replace(first)._after_search(remark + failure, None)
+    if second.retcode in _LIMITS:
+        failure = (
+            f" It was cut short by {'maxiters' if second.retcode == ReturnCode.MaxIters else 'maxtime'}."
+        )
+    code = _code_of_best(second)
+    chosen = first
+    if _is_better(second, code, first):
+        chosen = dataclasses.replace(second, retcode=code, _statics=first._statics, _ends=None)
+        remark = f" From u0 the solve ended {reason}, so this is the best result of {search}."
+    totals = (a + b for a, b in zip(first.stats, second.stats, strict=True))
+    stats = Stats(*totals, compiled=first.stats.compiled or second.stats.compiled)  # type: ignore[misc]
+    history = jax.tree.map(_continued, first.history, second.history)
+    return dataclasses.replace(chosen, stats=stats, history=history)._after_search(
+        remark + failure, second._ends
+    )
+
+
+def _code_of_best(search: Solution) -> ReturnCode:
+    """A search may be halted after its best start has converged."""
+    ends = search._ends
+    assert ends is not None
+    converged = np.asarray(ends.value)[np.asarray(ends.code) == ReturnCode.Success]
+    return ReturnCode.Success if np.asarray(search.objective) in converged else search.retcode
+
+
+def _is_better(search: Solution, code: ReturnCode, first: Solution) -> bool:
+    """Clearly lower; or as low, and a minimum where the first is none."""
+    ends = search._ends
+    assert ends is not None
+    converged = code == ReturnCode.Success
+    if search.violation is not None and not converged:
+        return False
+    if converged and first._notes is not None and first._notes.rootless:
+        return True
+    old, new, reduction, reltol = map(
+        np.asarray, (first.objective, search.objective, ends.reduction, ends.reltol)
+    )
+    margin = value_margin(new, reduction, reltol)
+    return bool(new < old - margin or (converged and not first.success and new <= old + margin))
+
+
+def _continued(first: Any, second: Any) -> Any:
+    return namespace(first).concatenate([first, second[1:]])
