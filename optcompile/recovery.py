@@ -13,10 +13,12 @@ from optcompile.base.context import precision, tracing
 from optcompile.core import ReturnCode
 from optcompile.core.minima import value_margin
 from optcompile.core.options import Options
-from optcompile.core.printing import on_plateau, undetermined
+from optcompile.core.printing import AT_REST, on_plateau, undetermined
 from optcompile.core.solution import Solution, Stats
+from optcompile.fitting.patterns import leaves_pattern
 from optcompile.host.hooks import CallbackInfo
-from optcompile.problem import Model
+from optcompile.problem import Instance, Model, OptimizationProblem
+from optcompile.problem.curves import CurveFitProblem, Observations
 from optcompile.problem.derivatives import NotDifferentiableError
 from optcompile.solvers import MultiStart
 from optcompile.solvers.multistart.screening import is_costly
@@ -24,7 +26,12 @@ from optcompile.solvers.multistart.screening import is_costly
 _MOST_UNKNOWNS = 64  # among more, a few dozen starts would hardly find anything
 _USUAL = MultiStart()
 _SHORT = MultiStart(starts=8)
-_LIMITS = (ReturnCode.MaxIters, ReturnCode.MaxTime)
+_HALTS = {
+    ReturnCode.MaxIters: "maxiters",
+    ReturnCode.MaxTime: "maxtime",
+    ReturnCode.Terminated: "the callback",
+}
+_PLACEHOLDERS = {0, 1}  # what people give where they have no starting value
 
 
 def may_search(model: Model, options: Options) -> bool:
@@ -34,9 +41,32 @@ def may_search(model: Model, options: Options) -> bool:
     )
 
 
-def recovered(model: Model, options: Options, first: Solution, solve: Callable[..., Solution]) -> Solution:
-    """`first`, or else the better of it and a search. `solve(solver, options)` solves the problem again."""
-    reason = _reason(model, first)
+def data_without_start(problem: OptimizationProblem, instance: Instance) -> Observations | None:
+    """Those of a curve fit, if its free unknowns all start at placeholders."""
+    if not isinstance(problem, CurveFitProblem):
+        return None
+    fixed = instance.inputs.fixed
+    for place, leaf in enumerate(instance.inputs.u0):
+        free = (
+            leaf.ravel()
+            if fixed is None
+            else np.extract(np.broadcast_to(fixed[place] == 0, leaf.shape), leaf)
+        )
+        if not _PLACEHOLDERS.issuperset(free.tolist()):
+            return None
+    if problem.noise == "poisson":
+        return problem.p._replace(sigma=np.sqrt(np.maximum(problem.y, 1)))
+    return problem.p
+
+
+def recovered(
+    model: Model, options: Options, first: Solution, data: Observations | None, solve: Callable[..., Solution]
+) -> Solution:
+    """`first`, or else the better of it and a search. `solve(solver, options)` solves the problem again.
+
+    `data` are those of a curve that had no starting values. A poor fit from real ones is the model's fault.
+    """
+    reason = _reason(model, first, data)
     left = _what_is_left(options, first.stats) if reason else None
     if reason is None or left is None or _is_linear(model):
         return first
@@ -55,16 +85,22 @@ def recovered(model: Model, options: Options, first: Solution, solve: Callable[.
     return _combined(first, second, reason, solver)
 
 
-def _reason(model: Model, solution: Solution) -> str | None:
+def _reason(model: Model, solution: Solution, data: Observations | None) -> str | None:
     """How the solve has ended, if that calls for a search."""
     if on_plateau(solution):
         return "on a plateau"
     if solution.retcode == ReturnCode.MaxIters:  # if the limit was the user's, nothing is left of it
         return "at the limit on iterations"
+    if solution.retcode == ReturnCode.InitialFailure:
+        return None if data is None else "at once, where the model is not finite"
     if model.seeks_root:  # a root is as good as any other
         notes = solution._notes
         return "at no root" if solution.retcode == ReturnCode.Stalled and notes and notes.rootless else None
-    return "with unknowns that the data do not determine" if undetermined(solution) else None
+    if undetermined(solution):
+        return "with unknowns that the data do not determine"
+    if data is None or solution.retcode not in AT_REST:
+        return None
+    return "with a pattern in its residuals" if leaves_pattern(solution.residual, data) else None
 
 
 def _is_linear(model: Model) -> bool:
@@ -105,11 +141,9 @@ def _combined(
     search = f"a search from {solver.starts} starts"
     remark = f" {search.capitalize()} found nothing better."
     if second is None:
-        return dataclasses.replace(first)._after_search(remark + failure, None)
-    if second.retcode in _LIMITS:
-        failure = (
-            f" It was cut short by {'maxiters' if second.retcode == ReturnCode.MaxIters else 'maxtime'}."
-        )
+        return _changed(first)._after_search(remark + failure, None)
+    if second.retcode in _HALTS and not failure:
+        failure = f" It was cut short by {_HALTS[second.retcode]}."
     code = _code_of_best(second)
     chosen = first
     if _is_better(second, code, first):
@@ -118,9 +152,13 @@ def _combined(
     totals = (a + b for a, b in zip(first.stats, second.stats, strict=True))
     stats = Stats(*totals, compiled=first.stats.compiled or second.stats.compiled)  # type: ignore[misc]
     history = jax.tree.map(_continued, first.history, second.history)
-    return dataclasses.replace(chosen, stats=stats, history=history)._after_search(
-        remark + failure, second._ends
-    )
+    return _changed(chosen, stats=stats, history=history)._after_search(remark + failure, second._ends)
+
+
+def _changed(solution: Solution, **fields: Any) -> Solution:
+    """A copy that still names the cause of an `InitialFailure`."""
+    copy = dataclasses.replace(solution, **fields)
+    return copy._explained_by(lambda _: solution._cause)
 
 
 def _code_of_best(search: Solution) -> ReturnCode:
@@ -143,6 +181,10 @@ def _is_better(search: Solution, code: ReturnCode, first: Solution) -> bool:
     old, new, reduction, reltol = map(
         np.asarray, (first.objective, search.objective, ends.reduction, ends.reltol)
     )
+    if first.retcode == ReturnCode.InitialFailure:
+        return code != ReturnCode.InitialFailure and bool(np.isfinite(new))
+    if new == 0 and not converged:  # by underflow
+        return False
     margin = value_margin(new, reduction, reltol)
     return bool(new < old - margin or (converged and not first.success and new <= old + margin))
 

@@ -26,9 +26,9 @@ from optcompile.host.streaming import Streaming
 from optcompile.host.threads import session_for
 from optcompile.implicit.inline import solve_inline
 from optcompile.problem import Instance, Model, OptimizationProblem, Stream, instance_of
+from optcompile.problem.curves import Observations
 from optcompile.problem.minibatches import StreamReader
-from optcompile.problem.model import WHOLE
-from optcompile.recovery import may_search, recovered
+from optcompile.recovery import data_without_start, may_search, recovered
 from optcompile.solvers import AugmentedLagrangian
 from optcompile.solvers.chain import within_epochs
 from optcompile.solvers.defaults import default_solver
@@ -58,8 +58,9 @@ def solve(problem: OptimizationProblem, solver: Solver | None = None, **options:
         problem: What to solve.
         solver: By default `InteriorPoint` for constraints (`AugmentedLagrangian` if they are too dense to
             factorise), `Adam` for minibatches or `state`, `LevenbergMarquardt` for least squares, and
-            otherwise `LBFGS`. If a fit then ends on a plateau or with undetermined unknowns, or a root
-            is not found, it goes on with `MultiStart`, keeps the better result and says so in its message.
+            otherwise `LBFGS`. If a fit then ends on a plateau, with undetermined unknowns, or poorly from
+            a start of ones, or if a root is not found, it goes on with `MultiStart`, keeps the better result
+            and says so in its message.
         **options: Those below.
 
     Other Parameters:
@@ -117,7 +118,9 @@ def _solve_on_host(request: Request, _: OptimizationProblem, instance: Instance)
     return Driver(HostLoop(instance, request), request.options).solve()
 
 
-def searched(problem: OptimizationProblem, first: Solution, options: Options) -> Solution:
+def searched(
+    problem: OptimizationProblem, first: Solution, options: Options, data: Observations | None
+) -> Solution:
     """`first`, or the result of a search if that has led nowhere."""
     instance = instance_of(problem, False)
 
@@ -125,7 +128,7 @@ def searched(problem: OptimizationProblem, first: Solution, options: Options) ->
         request = request_for(instance, solver, options)
         return PreparedSolve(instance, request, is_default=False).solve(problem, instance)
 
-    return recovered(instance.model, options, first, again)
+    return recovered(instance.model, options, first, data, again)
 
 
 def driver_for(session: Session, problem: OptimizationProblem) -> Driver:
@@ -185,9 +188,10 @@ class PreparedSolve:
         if is_over and not outputs.layout.borrowed:
             executable.spare[:] = [state]
             costs = time.perf_counter() - began, 0.0, True
-            return Solution.deferred(
-                self._statics, ReportReader(loop, instance.model.trees, outputs, code, costs)
-            )
+            reader = ReportReader(loop, instance.model.trees, outputs, code, costs)
+            solution = Solution.deferred(self._statics, reader)
+            data = data_without_start(problem, instance) if self._may_search else None
+            return solution if data is None else searched(problem, solution, self._request.options, data)
 
         session = self._session(instance)
         if session.loop is loop:
@@ -196,7 +200,10 @@ class PreparedSolve:
 
     def _driven(self, session: Session, problem: OptimizationProblem) -> Solution:
         solution = driver_for(session, problem).solve()
-        return searched(problem, solution, self._request.options) if self._may_search else solution
+        if not self._may_search:
+            return solution
+        data = data_without_start(problem, instance_of(problem, False))
+        return searched(problem, solution, self._request.options, data)
 
     def _session(self, instance: Instance) -> Session:
         if not self.loop.fits(instance):  # its sparsity pattern has grown
@@ -254,7 +261,7 @@ def read_request(instance: Instance, solver: Any, given: Mapping[str, Any]) -> R
         return request
 
     traits = request.method.traits
-    if {name.removeprefix(WHOLE) for name in traits.needs} <= {"value", "constraints"}:
+    if not traits.takes_derivatives:
         options.refuse(("abstol",), f"by {type(solver).__name__}, which takes no gradient; use reltol.")
     warn_of_idle_tolerances(options, model, traits)
     for source in instance.sources:

@@ -61,7 +61,8 @@ MISSED_ENTRY = (
 ROOT = "Converged to a root."
 NO_ROOT = (
     "This is no root, to within the tolerance: the solver came to rest where the equations are not zero, as "
-    "at a minimum of their squares. They may have no root; if they do, try another u0."
+    "at a minimum of their squares, or are zero only by underflow. They may have no root; if they do, try "
+    "another u0."
 )
 
 MESSAGES = {

@@ -42,6 +42,10 @@ class Traits(NamedTuple):
     start_evaluates: bool = True  # whether `start` calls the objective, or leaves that to the first pass
 
     @property
+    def takes_derivatives(self) -> bool:
+        return not {name.removeprefix(WHOLE) for name in self.needs} <= {"value", "constraints"}
+
+    @property
     def sees_whole_data(self) -> bool:
         """Whether it evaluates all of the minibatch data at once."""
         return any(name.startswith(WHOLE) for name in self.needs)

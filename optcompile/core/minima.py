@@ -7,11 +7,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from optcompile.base.arrays import AnyArray, PyTree, real_vectors
+from optcompile.base.arrays import AnyArray, PyTree, namespace, real_vectors
 from optcompile.base.ordering import map_in_order
 from optcompile.core.codes import ReturnCode
 
-_ROUNDING = 16  # units in the last place, within which two unknowns are equal
+_ROUNDING = 16  # units in the last place, within which two numbers are equal
+_STEPS = 64  # last steps, within which a solver may stop short of a multiple root
+_NEAR = 1e-4  # of the distance that a start moves, beyond which no tolerance makes two places one
 
 
 class Ends(NamedTuple):
@@ -46,9 +48,11 @@ class Minima:
 
 
 def value_margin(value: AnyArray, reduction: AnyArray, reltol: AnyArray) -> AnyArray:
-    """By how much two values at one minimum may differ. The second term is for a minimum of zero."""
-    noise = float(np.finfo(value.dtype).eps) ** 0.5
-    return (noise + reltol**1.5) * abs(value) + reltol**2 * abs(reduction)
+    """By how much two values at one minimum may differ, given the `reduction` that it takes to reach one."""
+    eps = float(np.finfo(value.dtype).eps)
+    significant = namespace(value, reduction).minimum(abs(value), reduction)  # without any large offset
+    at_zero = reltol**2 * reduction
+    return _ROUNDING * eps * abs(value) + (eps**0.5 + reltol**1.5) * significant + at_zero
 
 
 def distinct_minima(ends: Ends, restore: Callable[[PyTree], PyTree]) -> Minima:
@@ -84,6 +88,8 @@ def _is_same_minimum(ends: Ends, row: int, others: np.ndarray) -> np.ndarray:
     gap = np.abs(ends.value[others] - value)
     hidden = gap + eps * abs(value)
     share = (hidden / ends.reduction) ** 0.25 if ends.reduction > 0 else np.zeros_like(gap)
-    radius = np.maximum(share, eps**0.6)[:, None] * ends.distance + _ROUNDING * eps * np.abs(ends.u[row])
+    size = np.abs(ends.u[row])
+    tolerated = np.minimum(_STEPS * ends.reltol * size, _NEAR * ends.distance) + _ROUNDING * eps * size
+    radius = np.maximum(share, eps**0.6)[:, None] * ends.distance + tolerated
     same_place = ~(np.abs(ends.u[others] - ends.u[row]) > radius).any(1)
     return same_place & (gap <= value_margin(value, ends.reduction, ends.reltol))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _MOST_LEAVES = 8  # that are listed one by one, unless most are printed in full
 _MOST_ROWS = 40
 _MOST_ELEMENTS = 10  # that are printed in full
-_AT_REST = (ReturnCode.Success, ReturnCode.Stalled)
+AT_REST = (ReturnCode.Success, ReturnCode.Stalled)
 
 
 def seconds(value: float) -> str:
@@ -76,7 +76,7 @@ def message(solution: "Solution") -> str:
 def undetermined(solution: "Solution") -> list[str]:
     """The names of the unknowns that the data leave open at one solution, if it came to rest."""
     notes = solution._notes
-    if notes is None or notes.undetermined is None or solution.retcode not in _AT_REST:
+    if notes is None or notes.undetermined is None or solution.retcode not in AT_REST:
         return []
     if notes.rootless is not None and notes.rootless:  # the Jacobian is singular at any such minimum
         return []
@@ -132,7 +132,7 @@ def _batch_remarks(solution: "Solution") -> str:
     differenced = np.count_nonzero(np.asarray(notes.differences))
     counts = {"with finite differences for derivatives that were not finite": differenced}
     if _is_readable(notes.undetermined):
-        open_ended = np.asarray(notes.undetermined).any(-1) & np.isin(solution.retcode, _AT_REST)
+        open_ended = np.asarray(notes.undetermined).any(-1) & np.isin(solution.retcode, AT_REST)
         counts["with unknowns that the data do not determine"] = open_ended.sum()
     if _is_readable(notes.missed):
         counts["with derivatives outside the sparsity pattern"] = np.count_nonzero(np.asarray(notes.missed))

@@ -8,6 +8,7 @@ import numpy as np
 
 from optcompile.base.arrays import AnyArray
 from optcompile.core import ReturnCode
+from optcompile.core.minima import value_margin
 from optcompile.core.solution import Solution
 from optcompile.fitting.crossings import threshold
 from optcompile.fitting.profiles import Profile
@@ -98,10 +99,8 @@ def minima(sol: Solution, *, axes: "Axes | None" = None) -> "Figure":
             markersize=4,
             label="did not converge",
         )
-    if len(rows) and objectives.min() > 0 and objectives.max() > _DECADE * objectives.min():
-        panel.set_yscale("log")
-    elif len(rows) and np.abs(objectives).max() > _DECADE**2 * abs(objectives[0]) > 0:
-        panel.set_yscale("symlog", linthresh=abs(objectives[0]))
+    if len(rows):
+        _scale_to_steps(panel, objectives, float(ends.reduction), float(ends.reltol))
     missing = len(values) - len(rows)
     panel.set(
         xlabel="start, sorted" + f" ({missing} more failed or did not finish)" * bool(missing),
@@ -110,6 +109,21 @@ def minima(sol: Solution, *, axes: "Axes | None" = None) -> "Figure":
     panel.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     panel.legend()
     return figure
+
+
+def _scale_to_steps(panel: "Axes", objectives: np.ndarray, reduction: float, reltol: float) -> None:
+    """Logarithmic if they span decades, but never so fine that rounding looks like a step."""
+    best = objectives[0]
+    unresolved = _DECADE**2 * value_margin(best, reduction, reltol)
+    linear = max(abs(best), unresolved)
+    if np.ptp(objectives) <= unresolved:
+        height = max(abs(best), reduction) / _DECADE or 1
+        panel.set_ylim(best - height, best + height)
+    elif objectives.min() > unresolved and objectives.max() > _DECADE * objectives.min():
+        panel.set_yscale("log")
+    elif np.abs(objectives).max() > _DECADE**2 * linear > 0:
+        steps = np.abs(objectives[np.abs(objectives) > unresolved])
+        panel.set_yscale("symlog", linthresh=steps.min())
 
 
 def profile(intervals: Profile, names: Sequence[str] | None = None, *, axes: Any = None) -> "Figure":

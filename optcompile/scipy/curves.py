@@ -121,7 +121,8 @@ def curve_fit(
         problem = calls.trace(functools.partial(curve.problem, fit), x)
         if fit.needs_scipy:
             return _by_scipys_loop(fit, problem, jac)
-        return _by_levenberg_marquardt(fit, problem, jac, full_output, has_start=p0 is not None)
+        solution = fit.search(problem, curve.observations) if p0 is None else fit.solve(problem)
+        return _concluded(fit, problem, solution, jac, full_output)
 
     def uncompiled() -> Output:
         jacobian = functools.partial(curve.jacobian, fit)
@@ -181,6 +182,11 @@ class _Curve:
             factor = linalg.cholesky(sigma, lower=True)
             self.weights = linalg.solve_triangular(factor, np.eye(self.y.size), lower=True)
 
+    @property
+    def observations(self) -> Observations:
+        weights = self.weights if self.weights.ndim == 1 else self.weights.diagonal()
+        return Observations(x=self.x, y=self.y, sigma=1 / weights)
+
     def problem(self, fit: Fit, traced_x: Arguments, restore: calls.Restore) -> LeastSquaresProblem:
         def residuals(u: Array, p: PyTree) -> Array:
             x, y, weights = p
@@ -219,10 +225,10 @@ def _real(values: Any, name: str) -> np.ndarray:
 # The fit
 
 
-def _by_levenberg_marquardt(
-    fit: Fit, problem: LeastSquaresProblem, jac: Any, full_output: bool, has_start: bool
+def _concluded(
+    fit: Fit, problem: LeastSquaresProblem, solution: Solution, jac: Any, full_output: bool
 ) -> Output:
-    solution = fit.solve(problem) if has_start else fit.search(problem)
+    """SciPy's output for our solution, or else from its own loop."""
     if on_plateau(solution):  # SciPy takes other steps, which may miss it
         solution = fit.solve(problem.remake(u0=_by_scipys_loop(fit, problem, jac)[0]))
     calls.require_finite_derivatives(solution)

@@ -25,6 +25,7 @@ from optcompile.differentiating import derivatives
 from optcompile.host.hooks import CallbackInfo, solution_in
 from optcompile.problem import LeastSquaresProblem, instance_of
 from optcompile.problem.conversion import as_array, axes_of, read_aligned, read_array
+from optcompile.problem.curves import Observations
 from optcompile.problem.model import RESIDUAL_MATRIX
 from optcompile.problem.trace_checks import Arguments
 from optcompile.problem.tracing import Evaluation
@@ -213,12 +214,12 @@ class Fit:
             print(solution)
         return solution
 
-    def search(self, problem: LeastSquaresProblem) -> Solution:
+    def search(self, problem: LeastSquaresProblem, data: Observations) -> Solution:
         """The same, with the search that `optcompile.solve` makes if the start leads nowhere."""
         first = self.solve(problem)
         model = instance_of(problem).model
         options = read_options(self._stopping(), model)
-        found = searched(problem, first, options) if may_search(model, options) else first
+        found = searched(problem, first, options, data) if may_search(model, options) else first
         if found is first:
             return first
         final = self.solve(problem.remake(u0=found.u))  # for its Jacobian

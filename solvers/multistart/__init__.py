@@ -1,7 +1,7 @@
 """`MultiStart`: run a solver from many starts, and keep the best result and every minimum.
 
 `candidates.py` draws points, `screening.py` picks a start among them, and `restarts.py` runs the solver from
-each start in turn.
+each start in turn, filling the table of `runs.py`.
 """
 
 from optcompile.base.checks import check_count

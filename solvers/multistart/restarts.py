@@ -10,9 +10,8 @@ a better twin of the best result.
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -29,7 +28,7 @@ from optcompile.base.arrays import (
     unflatten_real,
 )
 from optcompile.base.hints import when
-from optcompile.base.trees import anywhere, each, select
+from optcompile.base.trees import anywhere, select
 from optcompile.core import (
     Method,
     Objective,
@@ -43,8 +42,8 @@ from optcompile.core import (
 )
 from optcompile.core.minima import Ends, value_margin
 from optcompile.core.termination.audit import audited
-from optcompile.linalg.triangular import inverse_or_zero
 from optcompile.solvers.multistart.candidates import Stream
+from optcompile.solvers.multistart.runs import Runs, merged, remoteness
 from optcompile.solvers.multistart.screening import Picker
 
 _LATER_ROUNDS = 4  # which share the second half of the starts
@@ -58,33 +57,25 @@ class _Result(NamedTuple):
     number: Array  # of its start
 
 
-class _Runs(NamedTuple):
-    """A row for each start, filled when its run ends."""
+class _Launch(NamedTuple):
+    """How a run begins."""
 
-    first: Array  # the unknowns at the start
-    first_value: Array
-    last: Array
-    last_value: Array
-    code: Array
-
-
-class _Current(NamedTuple):
-    """What is kept of the run under way."""
-
-    first: Array
-    first_value: Array
-    row: Array  # that a closing run is to take over
-    largest: Array  # magnitude of each unknown, for the test of a root
-    recorded: Array  # whether it is over, and has been ranked
+    u: Array
+    value: Array  # NaN until it is known
+    row: Array  # that it is to fill. A closing run takes over that of the start which it continues.
+    acceptable: Array  # the value up to which it becomes the best if it converges; NaN but for a closing run
+    wanted: Array  # whether it is to run at all
 
 
 class RestartState(NamedTuple):
     inner: SolverState
     start: Array  # the number of the current one. 0 is u0, and `starts` is the closing run.
     steps: Array  # taken from it
-    current: _Current
+    launch: _Launch
+    largest: Array  # magnitude of each unknown in this run, for the test of a root
+    recorded: Array  # whether this run is over, and has been ranked
     best: _Result  # of the runs that are recorded
-    runs: _Runs
+    runs: Runs
     stop: Array  # the number of the start before which a part ends
     round: Array
     incumbent: tuple[Array, Array]  # the best unknowns and value as that round began; NaN in the first
@@ -118,26 +109,19 @@ class Restarts(Method):
         inner = self.inner.start(objective, tolerances, u)
         origin = _vector(objective, u)
         unknown = objective.dtype.type(np.nan)
-        current = _Current(
-            first=origin, first_value=unknown, row=int32(0), largest=lax.abs(origin), recorded=FALSE
-        )
-        points = jnp.full((self.starts, objective.size), unknown)
-        values = jnp.full(self.starts, unknown)
-        codes = jnp.zeros(self.starts, np.int32)
+        outcome = self._outcome(objective, tolerances, inner, lax.abs(origin))
         state = RestartState(
             inner=inner,
             start=int32(0),
             steps=int32(0),
-            current=current,
-            best=_Result(
-                outcome=self._outcome(objective, tolerances, inner, current),
-                code=first_code(),
-                number=int32(self.starts),
-            ),
-            runs=_Runs(first=points, first_value=values, last=points, last_value=values, code=codes),
+            launch=_Launch(u=origin, value=unknown, row=int32(0), acceptable=unknown, wanted=TRUE),
+            largest=lax.abs(origin),
+            recorded=FALSE,
+            best=_Result(outcome=outcome, code=first_code(), number=int32(self.starts)),
+            runs=Runs.blank(objective, self.starts),
             stop=int32(UNLIMITED),
             round=int32(0),
-            incumbent=(points[0], unknown),
+            incumbent=(jnp.full_like(origin, unknown), unknown),
             origin=origin,
             known=self.picker.survey(objective.as_vector(), origin, Stream.of(self.seed).branch(0)),
         )
@@ -147,29 +131,28 @@ class Restarts(Method):
         def step(inner: SolverState) -> SolverState:
             return self.inner.advance(objective.replace(iteration=state.steps), tolerances, inner)
 
-        between = current.state.current.recorded
+        between = current.state.recorded
         state = when(between, lambda old: self._next(objective, tolerances, old), current.state)
 
         old = state.inner
-        running = ~state.current.recorded & (self._code(objective, state) == ReturnCode.Default)
+        running = ~state.recorded & (self._code(objective, state) == ReturnCode.Default)
         stepping = running & (~between | old.starting)
         inner = when(stepping, step, old)
-        largest = jnp.fmax(state.current.largest, lax.abs(_vector(objective, inner.point.u)))
-        first_value = state.current.first_value
-        first_value = jnp.where(jnp.isnan(first_value) & ~inner.starting, inner.point.value, first_value)
+        is_unknown = jnp.isnan(state.launch.value) & ~inner.starting
         state = state._replace(
             inner=inner,
             steps=state.steps + (stepping & ~old.starting & ~inner.busy),
-            current=state.current._replace(largest=largest, first_value=first_value),
+            launch=state.launch._replace(value=jnp.where(is_unknown, inner.point.value, state.launch.value)),
+            largest=jnp.fmax(state.largest, lax.abs(_vector(objective, inner.point.u))),
         )
 
-        over = ~state.current.recorded & (self._code(objective, state) != ReturnCode.Default)
+        over = ~state.recorded & (self._code(objective, state) != ReturnCode.Default)
         state = when(over, lambda old: self._recorded(objective, tolerances, old), state)
         return self._shown(objective, tolerances, state)
 
     def result(self, objective: Objective, tolerances: Tolerances, current: SolverState) -> Outcome:
         state = current.state
-        running = self._outcome(objective, tolerances, state.inner, state.current)
+        running = self._outcome(objective, tolerances, state.inner, state.largest)
         outcome = select(self._is_leading(running, state), running, state.best.outcome)
         return outcome._replace(ends=self._ends(objective, tolerances, state))
 
@@ -186,27 +169,27 @@ class Restarts(Method):
         best = state.best.outcome.point
         incumbent = select(round != state.round, (_vector(objective, best.u), best.value), state.incumbent)
 
-        def picked(_: tuple[Array, Array]) -> tuple[Array, Array]:
+        def picked(old: _Launch) -> _Launch:
             stream = Stream.of(self.seed).branch(number)
             start = self.picker.pick(
                 objective.as_vector(), state.known, state.origin, incumbent[0], number, stream
             )
-            return start.u, start.value + start.floor
+            return old._replace(u=start.u, value=start.value + start.floor, row=number)
 
-        closing = number == self.starts
-        needed, row, source = self._closing(objective, tolerances, state)
-        x, value = when(~closing, picked, (source, best.value))
-        u = objective.coordinates.encode(unflatten_real(x, objective.coordinates.like))
+        launch = when(number < self.starts, picked, state.launch)
+        launch = when(number == self.starts, lambda _: self._closing(objective, tolerances, state), launch)
 
         def begun(_: SolverState) -> SolverState:
+            u = objective.coordinates.encode(unflatten_real(launch.u, objective.coordinates.like))
             return self.begin(objective.replace(iteration=int32(0)), tolerances, u, number)
 
-        begins = ~closing | needed
         return state._replace(
-            inner=when(begins, begun, state.inner),
+            inner=when(launch.wanted, begun, state.inner),
             start=number,
             steps=int32(0),
-            current=_Current(first=x, first_value=value, row=row, largest=lax.abs(x), recorded=~begins),
+            launch=launch,
+            largest=lax.abs(launch.u),
+            recorded=~launch.wanted,
             round=round,
             incumbent=incumbent,
         )
@@ -223,54 +206,51 @@ class Restarts(Method):
         return first_code((spent, ReturnCode.MaxIters), otherwise=state.inner.code)
 
     def _outcome(
-        self, objective: Objective, tolerances: Tolerances, inner: SolverState, current: _Current
+        self, objective: Objective, tolerances: Tolerances, inner: SolverState, largest: Array
     ) -> Outcome:
+        """It must not depend on the loop's iteration, which differs among threads."""
         outcome = self.inner.result(objective.replace(iteration=int32(1)), tolerances, inner)
-        return outcome._replace(largest=current.largest if self.seeks_root else None, ends=None)
+        return outcome._replace(largest=largest if self.seeks_root else None, ends=None)
 
     def _recorded(self, objective: Objective, tolerances: Tolerances, state: RestartState) -> RestartState:
         """With the run that has just ended. Only what passes the audit counts as a minimum."""
-        outcome = self._outcome(objective, tolerances, state.inner, state.current)
+        outcome = self._outcome(objective, tolerances, state.inner, state.largest)
         code = audited(objective, tolerances, outcome, self._code(objective, state)).code
+        launch = state.launch
         closing = state.start == self.starts
-        new = _Result(outcome=outcome, code=code, number=lax.select(closing, state.current.row, state.start))
-        best = state.best
-        wins = _precedes(self._rank(new), self._rank(best))
-        as_good = outcome.point.value <= best.outcome.point.value + self._margin(tolerances, state)
-        wins |= closing & as_good & (code == ReturnCode.Success)
-        wins &= ~(closing & (best.code == ReturnCode.Success) & (code != ReturnCode.Success))
+        new = _Result(outcome=outcome, code=code, number=lax.select(closing, launch.row, state.start))
+        converged = code == ReturnCode.Success
+        wins = _precedes(self._rank(new), self._rank(state.best))
+        wins |= converged & (outcome.point.value <= launch.acceptable)
+        wins &= converged | ~(closing & (state.best.code == ReturnCode.Success))
 
-        row = _Runs(
-            first=state.current.first,
-            first_value=state.current.first_value,
+        row = Runs(
+            first=launch.u,
+            first_value=launch.value,
             last=_vector(objective, outcome.point.u),
             last_value=outcome.point.value,
             code=code,
         )
-        old = jax.tree.map(lambda rows: rows[new.number], state.runs)
-        row = select(
-            closing, select(wins, row._replace(first=old.first, first_value=old.first_value), old), row
-        )
+        old = state.runs.rows(new.number)
+        continued = select(wins, row._replace(first=old.first, first_value=old.first_value), old)
         return state._replace(
-            best=select(wins, new, best),
-            runs=jax.tree.map(
-                lambda rows, x: lax.dynamic_update_index_in_dim(rows, x, new.number, 0), state.runs, row
-            ),
-            current=state.current._replace(recorded=TRUE),
+            best=select(wins, new, state.best),
+            runs=state.runs.with_row(new.number, select(closing, continued, row)),
+            recorded=TRUE,
         )
 
     def _shown(self, objective: Objective, tolerances: Tolerances, state: RestartState) -> SolverState:
         """What the loop sees: the best point so far, and its code once the search is over."""
         running = Outcome(point=state.inner.point, optimality=state.inner.optimality)
         if objective.constrained:  # only the whole outcome has the violation
-            running = self._outcome(objective, tolerances, state.inner, state.current)
+            running = self._outcome(objective, tolerances, state.inner, state.largest)
         best = state.best.outcome
         point, optimality = select(
             self._is_leading(running, state),
             (running.point, running.optimality),
             (best.point, best.optimality),
         )
-        recorded = state.current.recorded
+        recorded = state.recorded
         code = first_code(
             (recorded & (state.start == self.starts), state.best.code),
             (recorded & (state.start + int32(1) == state.stop), ReturnCode.MaxIters),
@@ -300,39 +280,40 @@ class Restarts(Method):
     def _is_leading(self, running: Outcome, state: RestartState) -> Array:
         """Whether a run is under way, and would be the best if it ended now."""
         result = _Result(outcome=running, code=int32(ReturnCode.MaxIters), number=state.start)
-        return ~state.current.recorded & _precedes(self._rank(result), self._rank(state.best))
+        return ~state.recorded & _precedes(self._rank(result), self._rank(state.best))
 
-    def _margin(self, tolerances: Tolerances, state: RestartState) -> Array:
-        """Within which a value is as good as the best. The least first value is a cautious scale."""
-        first = lax.abs(state.runs.first_value)
-        scale = first.min(where=lax.is_finite(first), initial=np.inf)
-        scale = jnp.where(lax.is_finite(scale), scale, 0)
-        return value_margin(state.best.outcome.point.value, scale, tolerances.step)
-
-    def _closing(
-        self, objective: Objective, tolerances: Tolerances, state: RestartState
-    ) -> tuple[Array, Array, Array]:
-        """Whether a closing run is needed, the row that it continues, and its start.
+    def _closing(self, objective: Objective, tolerances: Tolerances, state: RestartState) -> _Launch:
+        """The closing run.
 
         A result that has converged is preferred to one that has not, if they are as good. A curve has twins,
         with its terms in another order or with other signs. Among those, the nearest to `u0` is preferred.
         """
         runs = state.runs
         best = state.best
+        value = best.outcome.point.value
         here = _vector(objective, best.outcome.point.u)
-        tied = runs.last_value <= best.outcome.point.value + self._margin(tolerances, state)
-        tied &= runs.code == ReturnCode.Success
-        order = _remoteness(runs.last, state.origin) if self.picker.is_curve_fit else runs.last_value
+        acceptable = value + value_margin(
+            value, self._ends(objective, tolerances, state).reduction, tolerances.step
+        )
+        tied = (runs.last_value <= acceptable) & (runs.code == ReturnCode.Success)
+        order = remoteness(runs.last, state.origin) if self.picker.is_curve_fit else runs.last_value
         twin = lax.argmin(jnp.where(tied, order, np.inf), 0, np.int32)
-        nearer = order[twin] < _remoteness(here, state.origin) - tolerances.step**0.25
+        nearer = order[twin] < remoteness(here, state.origin) - tolerances.step**0.25
         moves = anywhere(tied) & ((best.code != ReturnCode.Success) | (nearer & self.picker.is_curve_fit))
-        needed = moves | (best.code == ReturnCode.MaxIters)
-        return needed, lax.select(moves, twin, best.number), lax.select(moves, runs.last[twin], here)
+        return _Launch(
+            u=lax.select(moves, runs.last[twin], here),
+            value=value,
+            row=lax.select(moves, twin, best.number),
+            acceptable=acceptable,
+            wanted=moves | (best.code == ReturnCode.MaxIters),
+        )
 
     def _ends(self, objective: Objective, tolerances: Tolerances, state: RestartState) -> Ends:
         runs = state.runs
-        new = slice(max(self._round_ends[0], 4))  # later starts are near a minimum already
-        distance = _typical(lax.abs(runs.last[new] - runs.first[new]))
+        new = runs.rows(slice(max(self._round_ends[0], 4)))  # later starts are near a minimum already
+        reduction = new.reduction
+        if objective.loss is not None:  # squares have no arbitrary offset, so they are a scale themselves
+            reduction = jnp.fmax(reduction, state.best.outcome.point.value)
         fixed = objective.as_vector().fixed  # a tied unknown is fixed here, and follows the others
         ignored = self.picker.is_curve_fit or (fixed is not None and fixed != 0)
         return Ends(
@@ -341,8 +322,8 @@ class Restarts(Method):
             code=runs.code,
             sign=objective.dtype.type(1),
             best=state.best.number,
-            distance=jnp.where(ignored, np.inf, distance),
-            reduction=_typical(lax.abs(runs.last_value[new] - runs.first_value[new])),
+            distance=jnp.where(ignored, np.inf, new.distance),
+            reduction=reduction,
             reltol=tolerances.step,
         )
 
@@ -358,34 +339,27 @@ class Restarts(Method):
     def parts(self, current: SolverState, most: int) -> list[SolverState]:
         """The first goes on with any run that is under way."""
         state = current.state
-        first = int(state.start + state.current.recorded)
+        first = int(state.start + state.recorded)
         end = next((end for end in self._round_ends if end > first), first)
         edges = np.linspace(first, end, min(most, end - first) + 1).astype(np.int32)
-        between = state.current._replace(recorded=np.True_)
-        states = [
-            state._replace(stop=stop)
-            if start == first
-            else state._replace(start=start - 1, stop=stop, current=between)
-            for start, stop in itertools.pairwise(edges)
-        ]
-        return [current._replace(state=state) for state in states]
+        parts = []
+        for start, stop in itertools.pairwise(edges):
+            waiting = state._replace(start=start - int32(1), recorded=TRUE)
+            parts.append(current._replace(state=(state if start == first else waiting)._replace(stop=stop)))
+        return parts
 
     def joined(self, parts: Sequence[SolverState]) -> SolverState:
         """Of any runs that were halted, it keeps the lowest."""
-        halted = [part for part in parts if not part.state.current.recorded]
-        last = min(halted, key=lambda part: part.point.value, default=parts[-1])
+        halted = [part for part in parts if not part.state.recorded]
+        last = min(halted, key=lambda part: float(part.point.value), default=parts[-1])
         best = min((part.state.best for part in parts), key=self._rank)
-        runs = last.state.runs
-        for part in parts:
-            runs = each(_filled_from(part.state.runs.code != ReturnCode.Default), runs, part.state.runs)
-        state = last.state._replace(best=best, runs=runs, stop=int32(UNLIMITED))
+        runs = merged([part.state.runs for part in parts])
         return last._replace(
-            point=best.outcome.point, optimality=best.outcome.optimality, code=int32(0), state=state
+            point=best.outcome.point,
+            optimality=best.outcome.optimality,
+            code=int32(ReturnCode.Default),
+            state=last.state._replace(best=best, runs=runs, stop=int32(UNLIMITED)),
         )
-
-
-def _filled_from(wanted: np.ndarray) -> Any:
-    return lambda old, new: np.where(wanted, np.transpose(new), np.transpose(old)).T
 
 
 def _least(limit: Array | int, most: int) -> Array | int:
@@ -403,15 +377,3 @@ def _precedes(first: Sequence[Array], second: Sequence[Array]) -> Array:
 
 def _vector(objective: Objective, u: PyTree) -> Array:
     return flatten_real(objective.coordinates.decode(u), objective.dtype)
-
-
-def _remoteness(x: Array, origin: Array) -> Array:
-    """Each unknown adds up to one, which it reaches with the other sign."""
-    return (lax.abs(x - origin) * inverse_or_zero(lax.abs(x) + lax.abs(origin))).sum(-1)
-
-
-def _typical(rows: Array) -> Array:
-    """The geometric mean of those that are positive, or zero."""
-    counted = (rows > 0) & lax.is_finite(rows)
-    count = counted.sum(0, dtype=rows.dtype)
-    return jnp.where(count > 0, lax.exp(jnp.where(counted, lax.log(rows), 0).sum(0) / count), 0)

@@ -87,9 +87,7 @@ class Screening(Picker):
     @classmethod
     def of(cls, problem: ProblemInfo, inner: Traits) -> "Screening":
         model = problem.model
-        has_jacobian = bool(inner.needs - {"value", "constraints"}) and (
-            model.given("jac") or not model.given("grad")
-        )
+        has_jacobian = inner.takes_derivatives and (model.given("jac") or not model.given("grad"))
         small = model.size <= _MOST_PROJECTED and problem.has_room(4 * model.size * model.residual_count)
         is_fit = model.loss is not None
         return cls(

@@ -140,6 +140,36 @@ def test_a_plateau_leads_to_a_search():
     assert loaded.message == sol.message and loaded.minima.objective[0] == sol.objective
 
 
+NEAR = np.linspace(0, 100, 60)  # so that a peak at one does touch the data
+NEAR_BEST = [BEST[0], (BEST[1] - 400) / 3, BEST[2] / 3, BEST[3]]
+
+
+@pytest.mark.parametrize("order", [np.arange(60), np.random.default_rng(0).permutation(60)])
+def test_a_poor_minimum_from_ones_leads_to_a_search(short, order):
+    problem = PROBLEM.remake(x=NEAR[order], y=Y[order])
+    poor = oc.solve(problem, oc.LevenbergMarquardt())
+    sol = oc.solve(problem)
+    assert poor.success and poor.objective > 100 * sol.objective and "with a pattern" in sol.message
+    assert_allclose(np.abs(values(sol)), NEAR_BEST, rtol=1e-5)
+    assert "search" not in oc.solve(problem.remake(u0=poor.u)).message
+
+
+@pytest.mark.parametrize(("noise", "wiggle"), [(0, 0), (0.5, 0), (0, 0.01)])
+def test_a_good_fit_from_ones_needs_no_search(noise, wiggle):
+    x = NEAR / 20
+    y = 3 * np.exp(-x / 2) + wiggle * np.sin(3 * x) + np.random.default_rng(0).normal(0, noise, x.size)
+    sol = oc.solve(oc.CurveFitProblem(lambda u, x: u[0] * jnp.exp(-x / u[1]), [1, 1], x, y))
+    assert sol.success and "search" not in sol.message
+
+
+def test_an_overflow_at_ones_leads_to_a_search_and_a_faulty_model_is_still_named(short):
+    x = 10 * NEAR
+    problem = oc.CurveFitProblem(lambda u, x: u[0] * jnp.exp(u[1] * x), [1, 1], x, 5 * np.exp(-x / 100))
+    assert_allclose(oc.solve(problem).u, [5, -0.01])
+    sol = oc.solve(problem.remake(model=lambda u, x: u[0] * jnp.sin(u[1] * x) / x))
+    assert sol.retcode is ReturnCode.InitialFailure and "NaN came from a division" in sol.message
+
+
 @pytest.mark.parametrize("noise", [0, 0.1])
 def test_a_redundant_fit_keeps_its_result(short, noise):
     problem = oc.CurveFitProblem(lambda u, x: u[0] * u[1] * x, [1, 1], X, 6 * X + noise * np.sin(X))
@@ -159,6 +189,8 @@ def test_a_root_is_searched_for(short):
     sol = oc.solve(problem)
     assert sol.success and sol.u == pytest.approx(np.roots([1, -4, 4.1, 1]).real.min())
     assert sol.message.startswith("Converged to a root. From u0 the solve ended at no root")
+    none = oc.solve(oc.NonlinearProblem(lambda u: jnp.exp(-(u**2)) * (u**2 + u + 0.5), -0.4))
+    assert not none.success and none.residual > 0
     assert "search" not in oc.solve(oc.NonlinearProblem(lambda u: u.sum() - 1, [3, 4])).message
 
 
@@ -168,6 +200,8 @@ def test_the_limits_cover_the_search_too(short):
     sol = oc.solve(PROBLEM, maxiters=first + 60)
     assert sol.stats.iterations == first + 60 and "cut short by maxiters" in sol.message
     assert sol.success and sol.u["centre"] == pytest.approx(BEST[1])
+    sol = oc.solve(PROBLEM, callback=lambda info: info.iteration > first + 3)
+    assert "cut short by the callback" in sol.message
 
 
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, ValueError])
@@ -212,5 +246,6 @@ def test_curve_fit_searches_only_without_p0(short):
     assert_allclose(np.abs(popt), BEST, rtol=1e-5)
     assert_allclose(np.abs(pcov), np.abs(COVARIANCE), rtol=1e-3, atol=1e-4)
     assert "a search from" in message
+    assert_allclose(np.abs(curve_fit(model, NEAR, Y)[0]), NEAR_BEST, rtol=1e-5)
     with pytest.raises(RuntimeError, match="plateau"):
         curve_fit(model, X, Y, np.ones(4))

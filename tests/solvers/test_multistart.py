@@ -99,6 +99,11 @@ def test_close_minima_are_told_apart_and_a_flat_one_is_not_split():
     assert len(flat) == 1 and flat.count[0] > 1
 
 
+def test_a_multiple_root_is_listed_once():
+    roots = oc.solve(oc.NonlinearProblem(lambda u: u**3 - 3 * u + 2, 3.0), SEARCH).minima
+    assert_allclose(np.sort(roots.u), [-2, 1], rtol=1e-6)
+
+
 def test_neither_a_plateau_nor_a_minimum_of_the_squares_is_listed():
     well = oc.OptimizationProblem(lambda u: -jnp.exp(-((u - 3) ** 2)), 90.0, lb=-100, ub=100)
     assert_allclose(oc.solve(well, oc.MultiStart(starts=8)).minima.u, [3])

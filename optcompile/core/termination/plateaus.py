@@ -36,7 +36,7 @@ def _factors() -> np.ndarray:
     return factors[np.argsort(np.abs(np.log(factors.astype(complex))))]
 
 
-_FACTORS = _factors()
+FACTORS = _factors()
 _SAMPLES = 8  # numbers from each of so many arrays of data, the largest
 _GRADUAL = 4**4  # the most that a change grows from one probe to the next, as a fourth power
 _ALIKE = 0.25  # the difference of two changes, over their sum
@@ -58,11 +58,17 @@ class _Probes(NamedTuple):
         return self.far > 2 * self.near
 
 
+def scaling_move(x: Array, factor: Array) -> Array:
+    """It multiplies `x` by about `factor`. Unequal powers keep the effects of unknowns from cancelling."""
+    unequal = lax.sign(factor) * lax.abs(factor) ** (1 + jitter(x, int32(0)) / 64)
+    return jnp.where(x == 0, 1, x) * (unequal - 1)
+
+
 def is_plateau(objective: Objective, u: PyTree, value: Array, flat: PyTree) -> Array:
     """Whether the `flat` unknowns act on more outputs anywhere that is tried, within the bounds."""
     # The probes in order: the solution itself, the least move, the factors, and numbers from the data.
     least_move = 1 + objective.eps**0.6
-    factors = np.minimum([1, least_move, *_FACTORS], np.finfo(objective.dtype).max).astype(objective.dtype)
+    factors = np.minimum([1, least_move, *FACTORS], np.finfo(objective.dtype).max).astype(objective.dtype)
     numbers = jnp.concatenate([factors, _samples(objective.arrays, objective.dtype)])
 
     def evaluate(index: Array, side: int) -> tuple[Array, Array]:
@@ -70,9 +76,7 @@ def is_plateau(objective: Objective, u: PyTree, value: Array, flat: PyTree) -> A
         number = numbers[index]
 
         def moved(x: Array, moves: Array) -> Array:
-            # Unequal powers keep the effects of two unknowns from cancelling.
-            factor = lax.sign(number) * lax.abs(number) ** (1 + jitter(x, int32(0)) / 64)
-            move = jnp.where(index < len(factors), jnp.where(x == 0, 1, x) * (factor - 1), number - x)
+            move = jnp.where(index < len(factors), scaling_move(x, number), number - x)
             return jnp.where(moves & lax.is_finite(number), x + side * move, x)
 
         out = objective.call("value", objective.project(each(moved, u, flat)))

@@ -9,6 +9,8 @@ An equation is met in any of three cases. All need only values, at irregular mov
 3. A move within the tolerance halves it, or changes its sign. That alone would pass a system whose equations
    could each be met, but not all at once. So the same must hold for their sum, weighted by their values. At a
    minimum of the squares that has no slope at all, and the moves stop growing once they show that.
+
+An equation that is zero only because it has underflowed is not met: see `underflow.py`.
 """
 
 from typing import NamedTuple
@@ -24,6 +26,7 @@ from optcompile.base.hints import when
 from optcompile.base.trees import dot, inf_norm
 from optcompile.core.objective import Objective
 from optcompile.core.termination import verdict
+from optcompile.core.termination.underflow import has_underflowed
 from optcompile.core.tolerances import ROUNDING, Tolerances
 from optcompile.linalg.triangular import inverse_or_zero
 
@@ -45,6 +48,7 @@ def within_abstol(value: AnyArray, abstol: AnyArray) -> AnyArray:
 
 class _Findings(NamedTuple):
     probes: Array
+    zero: Array  # the equations that are exactly so at the point
     remaining: Array  # the equations' values, but zero for those that are met in the first two ways
     shrinks: Array  # those that fell when the negligible unknowns were halved
     halves: Array  # those that a move has halved
@@ -96,6 +100,7 @@ def _is_root(objective: Objective, tolerances: Tolerances, u: Array, largest: Ar
         alike = (sum_change * old.sum_change > 0) & (lax.abs(old.sum_change) > _TURNED)
         return _Findings(
             probes=probe + 1,
+            zero=jnp.where(probe == 0, there == 0, old.zero),
             remaining=jnp.where(within_rounding | vanishing, 0, here),
             shrinks=(probe == _HALVED) & (lax.abs(there) < lax.abs(here)),
             halves=old.halves | (moved & (lax.sign(here) * change <= -lax.abs(here) / 2)),
@@ -114,6 +119,7 @@ def _is_root(objective: Objective, tolerances: Tolerances, u: Array, largest: Ar
     nowhere = jnp.zeros(like.shape, bool)
     start = _Findings(
         probes=int32(0),
+        zero=nowhere,
         remaining=jnp.full(like.shape, np.inf, like.dtype),
         shrinks=nowhere,
         halves=nowhere,
@@ -121,4 +127,7 @@ def _is_root(objective: Objective, tolerances: Tolerances, u: Array, largest: Ar
         sum_change=like.dtype.type(0),
         sum_turns=FALSE,
     )
-    return is_met(lax.while_loop(undecided, probed, start))
+    end = lax.while_loop(undecided, probed, start)
+    met = is_met(end)
+    doubtful = end.zero & met & (tolerances.abstol == 0)
+    return met & ~has_underflowed(objective, u, doubtful)
