@@ -13,7 +13,7 @@ from optcompile.base.context import precision, tracing
 from optcompile.core import ReturnCode
 from optcompile.core.minima import value_margin
 from optcompile.core.options import Options
-from optcompile.core.printing import AT_REST, on_plateau, undetermined
+from optcompile.core.printing import AT_REST, is_readable, on_plateau, undetermined
 from optcompile.core.solution import Solution, Stats
 from optcompile.fitting.patterns import leaves_pattern
 from optcompile.host.hooks import CallbackInfo
@@ -47,13 +47,13 @@ def data_without_start(problem: OptimizationProblem, instance: Instance) -> Obse
         return None
     fixed = instance.inputs.fixed
     for place, leaf in enumerate(instance.inputs.u0):
-        free = (
-            leaf.ravel()
-            if fixed is None
-            else np.extract(np.broadcast_to(fixed[place] == 0, leaf.shape), leaf)
-        )
-        if not _PLACEHOLDERS.issuperset(free.tolist()):
+        if not is_readable(leaf):
             return None
+        free = np.asarray(leaf) if fixed is None else np.where(fixed[place], 0, leaf)
+        if not _PLACEHOLDERS.issuperset(free.ravel().tolist()):
+            return None
+    if not all(map(is_readable, instance.arrays)):
+        return None
     if problem.noise == "poisson":
         return problem.p._replace(sigma=np.sqrt(np.maximum(problem.y, 1)))
     return problem.p

@@ -17,6 +17,7 @@ from optcompile.core.options import HOST_OPTIONS, Options, read_options, warn_of
 from optcompile.core.plan import Request
 from optcompile.core.solution import Solution, Statics
 from optcompile.core.solver import check_solver
+from optcompile.fitting.patterns import leaves_pattern
 from optcompile.host.archive import saved_solver
 from optcompile.host.checkpoints import Checkpointing
 from optcompile.host.driver import Driver
@@ -191,7 +192,9 @@ class PreparedSolve:
             reader = ReportReader(loop, instance.model.trees, outputs, code, costs)
             solution = Solution.deferred(self._statics, reader)
             data = data_without_start(problem, instance) if self._may_search else None
-            return solution if data is None else searched(problem, solution, self._request.options, data)
+            if data is None or not leaves_pattern(solution.residual, data):
+                return solution
+            return searched(problem, solution, self._request.options, data)
 
         session = self._session(instance)
         if session.loop is loop:

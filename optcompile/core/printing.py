@@ -119,8 +119,8 @@ def _remarks(solution: "Solution") -> str:
     return text
 
 
-def _is_readable(array: Any) -> bool:
-    """Whether there is such a note, and no part of it is on another host."""
+def is_readable(array: Any) -> bool:
+    """Whether there is such an array, and no part of it is on another host."""
     return array is not None and (getattr(array, "is_fully_addressable", True) or array.is_fully_replicated)
 
 
@@ -131,14 +131,14 @@ def _batch_remarks(solution: "Solution") -> str:
         return ""
     differenced = np.count_nonzero(np.asarray(notes.differences))
     counts = {"with finite differences for derivatives that were not finite": differenced}
-    if _is_readable(notes.undetermined):
+    if is_readable(notes.undetermined):
         open_ended = np.asarray(notes.undetermined).any(-1) & np.isin(solution.retcode, AT_REST)
         counts["with unknowns that the data do not determine"] = open_ended.sum()
-    if _is_readable(notes.missed):
+    if is_readable(notes.missed):
         counts["with derivatives outside the sparsity pattern"] = np.count_nonzero(np.asarray(notes.missed))
-    if _is_readable(notes.rootless):
+    if is_readable(notes.rootless):
         counts["at rest where there is no root"] = np.count_nonzero(np.asarray(notes.rootless))
-    if _is_readable(notes.plateau):
+    if is_readable(notes.plateau):
         counts["on a plateau"] = np.count_nonzero(np.asarray(notes.plateau))
     return "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
 

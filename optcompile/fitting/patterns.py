@@ -12,18 +12,19 @@ _SIGNIFICANT = 3  # standard errors of that correlation
 
 def leaves_pattern(residual: AnyArray, data: Observations) -> bool:
     """Whether the residuals are not small, and neighbours are alike: Durbin and Watson's test (1950)."""
-    y = np.ravel(data.y)
-    misfit = np.ravel(residual)
-    if data.sigma is not None:
-        misfit = misfit * np.broadcast_to(data.sigma, np.shape(data.y)).ravel()
-    points = np.flatnonzero(np.abs(misfit) > 0)  # the others are left out of the fit
-    if not points.size or _squares(misfit[points]) <= _UNEXPLAINED * _squares(y[points] - y[points].mean()):
+    residual = np.asarray(residual)
+    used = abs(residual) > 0  # the others are left out of the fit
+    if residual.shape != data.y.shape or not np.count_nonzero(used):
         return False
-    if is_array(data.x) and np.shape(data.x) == y.shape:
-        points = points[np.argsort(np.asarray(data.x)[points], kind="stable")]
-    ordered = np.ravel(residual)[points]
+    y = np.asarray(data.y)[used]
+    misfit = residual if data.sigma is None else residual * np.asarray(data.sigma)
+    if _squares(misfit[used]) <= _UNEXPLAINED * _squares(y - y.sum() / y.size):
+        return False
+    ordered = residual[used]
+    if is_array(data.x) and data.x.shape == residual.shape == (residual.size,):
+        ordered = ordered[np.asarray(data.x)[used].argsort(kind="stable")]
     correlation = np.vdot(ordered[1:], ordered[:-1]).real / _squares(ordered)
-    return bool(correlation > max(_CORRELATED, _SIGNIFICANT / points.size**0.5))
+    return bool(correlation > max(_CORRELATED, _SIGNIFICANT / ordered.size**0.5))
 
 
 def _squares(values: np.ndarray) -> float:

@@ -121,7 +121,7 @@ def test_a_signal_of_zero_does_not_shrink_the_backgrounds_error(kind):
         )
     else:
         problem = oc.CurveFitProblem(model, start, x, y, noise=kind, lb={"signal": 0})
-    sol = oc.solve(problem)
+    sol = oc.solve(problem, None if kind == "objective" else oc.LevenbergMarquardt())
     errors = oc.uncertainty(problem, sol)
     held = oc.uncertainty(problem.remake(u0=sol.u, fixed=["centre", "width"]), sol)
     assert errors.at_bound["signal"] and not errors.identifiable["centre"]

@@ -194,10 +194,10 @@ def cooling(t, a, k, c):
 def test_a_plateau_names_the_unknowns_that_it_leaves_open():
     t = np.linspace(45, 2400, 80)
     y = 22 + 63 * np.exp(-t / 520)
-    sol = oc.solve(oc.LeastSquaresProblem(lambda u: cooling(t, **u) - y, dict.fromkeys("akc", 1.0)))
-    assert "do not determine a, k here" in sol.message
+    problem = oc.LeastSquaresProblem(lambda u: cooling(t, **u) - y, dict.fromkeys("akc", 1.0))
+    assert "do not determine a, k here" in oc.solve(problem, oc.LevenbergMarquardt()).message
     with pytest.raises(RuntimeError, match=r"do not determine u\[0\], u\[1\] here"):
-        curve_fit(cooling, t, y)
+        curve_fit(cooling, t, y, np.ones(3))
 
 
 @pytest.mark.slow
