@@ -63,6 +63,7 @@ def test_a_minimum_that_is_no_root_says_so():
         (lambda u: (u - 2) * jnp.exp(-(u**2) / 10), -431.0, False),
         (lambda u: (u - 500) * jnp.exp(-((u - 500) ** 2)), np.float32(1), False),
         (lambda u: jnp.array([u[0] - 1, 1 / (1 + jnp.exp(u[1]))]), [0.0, 800.0], False),
+        (lambda u: u[:1] + u[1], np.float32([2e-38, -2e-38]), True),
         (lambda u: jnp.maximum(u, 0) ** 3, np.float32(-3), True),
         (lambda u: jnp.array([u[0] * u[1] ** 20, 0 * u[0]]), [0.0, 0.0], True),
     ],

@@ -33,6 +33,7 @@ def has_underflowed(objective: Objective, u: Array, zero: Array) -> Array:
     """Whether that is why some equations are `zero` at the vector `u`."""
     factors = jnp.asarray(np.append(1 + objective.eps**0.5, FACTORS), u.dtype)
     threshold = float(np.finfo(u.dtype).tiny) ** _TINY_EXPONENT
+    u = jnp.where(lax.abs(u) < threshold, 0, u)  # beside a root at zero, multiples of it would underflow too
 
     def probed(old: _Edge) -> _Edge:
         bisecting = old.magnitude > 0
