@@ -18,6 +18,7 @@ nav:
   - blackbox.md
   - batches.md
   - constraints.md
+  - kinks.md
   - sparsity.md
   - roots.md
   - training.md

@@ -15,6 +15,7 @@ WORKLOADS = (
     "tall",
     "fitting",
     "starts",
+    "kinks",
     "train",
     "control",
     "sparse",

@@ -21,6 +21,7 @@ from optcompile.fitting.patterns import leaves_pattern
 from optcompile.host.archive import saved_solver
 from optcompile.host.checkpoints import Checkpointing
 from optcompile.host.driver import Driver
+from optcompile.host.hooks import Hook
 from optcompile.host.host_loop import HostLoop
 from optcompile.host.session import FIRST_SLICE, ReportReader, Session, check_start
 from optcompile.host.streaming import Streaming
@@ -29,7 +30,8 @@ from optcompile.implicit.inline import solve_inline
 from optcompile.problem import Instance, Model, OptimizationProblem, Stream, instance_of
 from optcompile.problem.curves import Observations
 from optcompile.problem.minibatches import StreamReader
-from optcompile.recovery import data_without_start, may_search, recovered
+from optcompile.recovery.kinks import UNWATCHED, KinkWatch, may_rewrite
+from optcompile.recovery.search import data_without_start, may_search, recovered
 from optcompile.solvers import AugmentedLagrangian
 from optcompile.solvers.chain import within_epochs
 from optcompile.solvers.defaults import default_solver
@@ -61,7 +63,8 @@ def solve(problem: OptimizationProblem, solver: Solver | None = None, **options:
             factorise), `Adam` for minibatches or `state`, `LevenbergMarquardt` for least squares, and
             otherwise `LBFGS`. If a fit then ends on a plateau, with undetermined unknowns, or poorly from
             a start of ones, or if a root is not found, it goes on with `MultiStart`, keeps the better result
-            and says so in its message.
+            and says so in its message. Any solve that stalls or crawls at a kink goes on with `Epigraph`
+            likewise.
         **options: Those below.
 
     Other Parameters:
@@ -123,26 +126,31 @@ def searched(
     problem: OptimizationProblem, first: Solution, options: Options, data: Observations | None
 ) -> Solution:
     """`first`, or the result of a search if that has led nowhere."""
+    return recovered(instance_of(problem, False), options, first, data, functools.partial(_again, problem))
+
+
+def _again(problem: OptimizationProblem, instance: Instance, solver: Solver, options: Options) -> Solution:
+    request = request_for(instance, solver, options)
+    return PreparedSolve(instance, request, is_default=False).solve(problem, instance)
+
+
+def solve_as_default(problem: OptimizationProblem, solver: Solver, **options: Any) -> Solution:
+    """For a drop-in, whose user has not chosen our solver: another may follow it."""
     instance = instance_of(problem, False)
-
-    def again(solver: Solver, options: Options) -> Solution:
-        request = request_for(instance, solver, options)
-        return PreparedSolve(instance, request, is_default=False).solve(problem, instance)
-
-    return recovered(instance.model, options, first, data, again)
+    return _prepare(instance, read_request(instance, solver, options), is_default=True)(problem, instance)
 
 
-def driver_for(session: Session, problem: OptimizationProblem) -> Driver:
+def driver_for(session: Session, problem: OptimizationProblem, *last: Hook) -> Driver:
     """With the hooks that feed a stream and keep checkpoints."""
     streams = [Streaming(session, problem, x) for x in session.instance.sources if isinstance(x, Stream)]
     saving = [] if session.options.checkpoint is None else [Checkpointing(session, *streams)]
-    return Driver(session, session.options, first=streams, last=saving)
+    return Driver(session, session.options, first=streams, last=[*saving, *last])
 
 
 class PreparedSolve:
     """A request with its compiled loop, for instances that differ only in values. It holds none of them.
 
-    If its solver `is_default`, a search may follow it.
+    If its solver `is_default`, a search or `Epigraph` may follow it.
     """
 
     def __init__(
@@ -157,6 +165,9 @@ class PreparedSolve:
         self._needs_driver = bool(options.history or options.asked(HOST_OPTIONS) or instance.model.streamed)
         self._first_slice: _FirstSlice | None = None
         self._may_search = is_default and may_search(instance.model, options)
+        self._may_rewrite = (
+            is_default and request.method.traits.takes_derivatives and may_rewrite(instance.model)
+        )
 
     def solve(self, problem: OptimizationProblem, instance: Instance) -> Solution:
         """A session and its driver take longer than a small solve, so the first slice may run alone."""
@@ -171,7 +182,8 @@ class PreparedSolve:
         began = time.perf_counter()
         first = self._first_slice
         if first is None or first.pace is not pace or first.loop is not loop:
-            first = self._first_slice = _FirstSlice(loop, pace, self._limit)
+            latest_pause = UNWATCHED if self._may_rewrite else self._limit
+            first = self._first_slice = _FirstSlice(loop, pace, self._limit, latest_pause)
         arguments = first.arguments(instance)
         try:
             state, outputs = executable.run(executable.blank_state(), arguments)
@@ -182,7 +194,7 @@ class PreparedSolve:
             driver.hand_over(interrupt)
             raise
         # A negative code is a pause, and a failure at the start gets its diagnosis from the session.
-        is_over = code > 0 and code != _INITIAL_FAILURE
+        is_over = code == _SUCCESS if self._may_rewrite else code > 0 and code != _INITIAL_FAILURE
         if self._may_search and is_over:
             doubts = executable.layout.places.report.notes.undetermined
             is_over = code == _SUCCESS and (doubts is None or not np.count_nonzero(outputs.array(doubts)))
@@ -202,7 +214,11 @@ class PreparedSolve:
         return self._driven(session, problem)
 
     def _driven(self, session: Session, problem: OptimizationProblem) -> Solution:
-        solution = driver_for(session, problem).solve()
+        if self._may_rewrite:
+            watch = KinkWatch(session.instance, self._request.options, functools.partial(_again, problem))
+            solution = watch.concluded(driver_for(session, problem, watch).solve())
+        else:
+            solution = driver_for(session, problem).solve()
         if not self._may_search:
             return solution
         data = data_without_start(problem, instance_of(problem, False))
@@ -217,10 +233,10 @@ class PreparedSolve:
 class _FirstSlice:
     """The arguments of a first slice that runs alone, for as long as the loop's pace stays the same."""
 
-    def __init__(self, loop: CompiledLoop, pace: Pace, limit: int) -> None:
+    def __init__(self, loop: CompiledLoop, pace: Pace, limit: int, latest_pause: int) -> None:
         self.loop = loop
         self.pace = pace
-        pause = min(pace.iterations_in(FIRST_SLICE), limit)
+        pause = min(pace.iterations_in(FIRST_SLICE), limit, latest_pause)
         self.controls = Controls(entry=START, pause=pause, limit=limit, work=pace.work_in(FIRST_SLICE))
         self._executable = loop.slice
         self._settings = loop.slice.controlled(loop.settings, self.controls)

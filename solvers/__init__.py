@@ -4,6 +4,7 @@ from optcompile.solvers.augmented_lagrangian import AugmentedLagrangian
 from optcompile.solvers.bfgs import BFGS
 from optcompile.solvers.chain import Chain
 from optcompile.solvers.cmaes import CMAES
+from optcompile.solvers.epigraph import Epigraph
 from optcompile.solvers.first_order import Adam, GradientDescent, Optax
 from optcompile.solvers.host_scipy import SciPy
 from optcompile.solvers.interior_point import InteriorPoint
@@ -21,6 +22,7 @@ __all__ = [
     "Adam",
     "AugmentedLagrangian",
     "Chain",
+    "Epigraph",
     "GradientDescent",
     "InteriorPoint",
     "Jaxopt",

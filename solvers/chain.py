@@ -147,6 +147,11 @@ class Stages(Method):
             stochastic=True,
         )
 
+    @property
+    def can_pause(self) -> bool:
+        """In the last stage. An earlier one ends where it would pause."""
+        return self.methods[-1].can_pause
+
     def _limit(self, index: int) -> Any:
         cap = self.caps[index]
         return self.methods[index].traits.maxiters if cap is None else cap
@@ -179,6 +184,9 @@ class Stages(Method):
             running = (current.state.stage == index) & ~self._is_over(current.state, index)
             current = when(running, functools.partial(self._iterate, objective, tolerances, index), current)
         code = self._code(current.state)
+        *earlier, last = current.state.stages
+        resumable = last._replace(code=jnp.maximum(last.code, 0))  # a pause is the loop's to lift
+        current = current._replace(state=current.state._replace(stages=(*earlier, resumable)))
         # The start of a later stage belongs to that stage's first iteration.
         busy = current.busy & ~starting & (code == ReturnCode.Default)
         return current._replace(code=code, phase=jnp.where(busy, TRYING, IDLE))
@@ -203,7 +211,7 @@ class Stages(Method):
         view = _View(self.methods[index], objective, tolerances, current.point.state)
         old = current.state.stages[index]
         new = view.method.advance(view.objective, tolerances, old)
-        iterated = ~new.busy & ~old.starting
+        iterated = ~new.busy & ~old.starting & (new.code >= 0)
         state = current.state._replace(count=current.state.count + iterated.astype(np.int32))
         return _with_stage(current, state, index, view, new)._replace(phase=jnp.where(iterated, IDLE, TRYING))
 

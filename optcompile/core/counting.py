@@ -21,7 +21,7 @@ from jax.extend import core
 from optcompile.base.arrays import Leaves, PyTree, int32
 from optcompile.base.primitives import CALLS, called_jaxpr, scan_counts, solve_of
 from optcompile.problem.fingerprint import equations
-from optcompile.problem.model import MATRICES, WHOLE
+from optcompile.problem.model import MATRICES, bare
 
 T = TypeVar("T")
 Functions = Mapping[str, Callable[..., Any]]
@@ -70,7 +70,7 @@ class _Metered:
 
 def metered(functions: Functions) -> Functions:
     """The functions of an objective, with their operations added to `Counts.work` as they run."""
-    return {name: f if name.removeprefix(WHOLE) in MATRICES else _Metered(f) for name, f in functions.items()}
+    return {name: f if bare(name) in MATRICES else _Metered(f) for name, f in functions.items()}
 
 
 def unmetered(functions: Functions) -> Functions:

@@ -15,7 +15,7 @@ from optcompile.core.fields import Fields
 from optcompile.core.minima import Ends
 from optcompile.core.objective import Form, Objective, Point
 from optcompile.core.tolerances import Tolerances
-from optcompile.problem.model import WHOLE
+from optcompile.problem.model import SMOOTH, WHOLE, bare
 
 DEFAULT_MAXITERS = 10_000
 
@@ -43,7 +43,12 @@ class Traits(NamedTuple):
 
     @property
     def takes_derivatives(self) -> bool:
-        return not {name.removeprefix(WHOLE) for name in self.needs} <= {"value", "constraints"}
+        return not set(map(bare, self.needs)) <= {"value", "constraints"}
+
+    @property
+    def rewrites_kinks(self) -> bool:
+        """Whether its solution may lie where the problem has no derivative."""
+        return any(SMOOTH in name for name in self.needs)
 
     @property
     def sees_whole_data(self) -> bool:
@@ -131,6 +136,11 @@ class Method(Fields):
         its state unchanged, with the code `NEEDS_FALLBACK`.
         """
         return None
+
+    @property
+    def can_pause(self) -> bool:
+        """Whether it can go on after the code `NEEDS_PATTERN`, even if that came from a method within it."""
+        return not is_nested(self)
 
     def start(self, objective: Objective, tolerances: Tolerances, u: PyTree) -> SolverState:
         raise NotImplementedError

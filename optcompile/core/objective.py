@@ -83,6 +83,12 @@ class Coordinates:
     sharded: bool  # if so, joining the leaves would gather them
     form: Form
 
+    @classmethod
+    def of_vector(cls, like: Array) -> "Coordinates":
+        """For functions whose unknowns are one such vector, which a method takes as it is."""
+        unknowns = Raveling.of_vector(like)
+        return cls(unknowns, list(unknowns.likes), like.dtype, sharded=False, form="vector")
+
     @property
     def size(self) -> int:
         """The number of real unknowns."""

@@ -59,6 +59,10 @@ class ProblemInfo:
         """The deterministic problem that sees all of the minibatch data at once."""
         return dataclasses.replace(self, instance=self.instance.replace(model=self.model.on_whole_data()))
 
+    def smoothed(self) -> Self:
+        """The problem with its kinks rewritten."""
+        return dataclasses.replace(self, instance=self.instance.smoothed())
+
     def require_support(self, solver: object, constraints: bool = False, minibatches: bool = False) -> None:
         """Refuse a problem with a feature that the solver does not name. `minibatches` covers `state` too."""
         name = type(solver).__name__

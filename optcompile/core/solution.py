@@ -102,6 +102,7 @@ class Statics(NamedTuple):
     messages: tuple[tuple[ReturnCode, str], ...]
     u: Template | None  # where a module has leaves other than arrays
     state: Template | None
+    kinks_rewritten: bool = False
 
     @classmethod
     def of(cls, model: Model, request: Request) -> "Statics":
@@ -113,6 +114,7 @@ class Statics(NamedTuple):
             messages=tuple(messages.items()),
             u=None if model.unknowns.template.plain else model.unknowns.template,
             state=None if model.state is None or model.state.plain else model.state,
+            kinks_rewritten=request.method.traits.rewrites_kinks,
         )
 
     def _template(self, name: str) -> Template | None:
@@ -176,13 +178,18 @@ class Solution(Storable):
         self.__dict__["_find_cause"] = find
         return self
 
-    # Neither is part of the pytree
-    _remark = ""  # on a search that followed the solve
-    _searched = None  # the `Ends` of that
+    # None of these is part of the pytree
+    _remark = ""  # on a second solve that followed the first
+    _searched = None  # the `Ends` of that, if it was a search
+    _by_epigraph = False  # whether it was by `Epigraph`, and gave this solution
 
-    def _after_search(self, remark: str, ends: Ends | None) -> Self:
-        self.__dict__.update(_remark=remark, _searched=ends)
+    def _with_remark(self, remark: str, searched: Ends | None = None, by_epigraph: bool = False) -> Self:
+        self.__dict__.update(_remark=self._remark + remark, _searched=searched, _by_epigraph=by_epigraph)
         return self
+
+    @property
+    def _kinks_rewritten(self) -> bool:
+        return self._by_epigraph or self._statics.kinks_rewritten
 
     @property
     def success(self) -> Any:
@@ -263,9 +270,8 @@ class Solution(Storable):
             return value
 
     def _fields_to_store(self) -> dict[str, PyTree]:
-        return {
-            name: getattr(self, name) for name in (*_FIELDS, "_statics", "_cause", "_remark", "_searched")
-        }
+        others = "_statics", "_cause", "_remark", "_searched", "_by_epigraph"
+        return {name: getattr(self, name) for name in (*_FIELDS, *others)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"_notes": None, "_ends": None} | state)

@@ -125,6 +125,11 @@ def errors_of(
             "sol has no multipliers for the constraints in cons; pass the problem's own solution."
         )
     model = batch.instance.model
+    if sol._kinks_rewritten and (model.loss is None or model.constrained):
+        raise ValueError(
+            "sol is by Epigraph, and at a kink there is no curvature to give errors. Take them from a "
+            "bootstrap, by solve_batch with Epigraph() on resampled data."
+        )
     absolute_sigma = checks.check_flag("absolute_sigma", absolute_sigma)
     _check_errordef(model, errordef)
     leaves = _read_unknowns(model, sol, batch.shape)

@@ -1,22 +1,17 @@
 """The cause of an `InitialFailure`: the data that held a NaN or an infinity, or the line that made it."""
 
 import contextlib
-import itertools
-import linecache
 from collections.abc import Callable
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn
 
 from optcompile.base.arrays import AnyArray, Leaves, PyTree, is_inexact, leaf_names
 from optcompile.base.context import precision, tracing
 from optcompile.interpreter.origins import find_origin
 from optcompile.interpreter.program import Node
 from optcompile.problem import Instance, Model
-from optcompile.problem import tracing as user_tracing
-from optcompile.problem.tracing import Function, users_own
-from optcompile.xla.internals import stack_of
+from optcompile.problem.tracing import Function, shown, users_frame
 
 _MOST_WORK = 200_000  # operations in one evaluation; following them takes a few seconds
 
@@ -101,20 +96,9 @@ def _source(node: Node, model: Model) -> str:
     black_box = bool(model.blackboxes) and name in ("pure_callback", "bitcast_convert_type")  # its unpacking
     operation = "a black box" if black_box else _OPERATIONS.get(name, f"`{name}`")
     for equation in reversed((*node.callers, node.equation)):
-        line = _users_line(equation)
-        if line is not None:
+        frame = users_frame(equation)
+        if frame is not None:
             if equation.primitive.name == "jit":
                 operation = f"`{equation.params['name'].lstrip('_')}`"
-            return f"{operation} at {line}"
+            return f"{operation} at {shown(frame)}"
     return operation if black_box else ""
-
-
-def _users_line(equation: JaxprEqn) -> str | None:
-    """The place and text of the innermost line of the user's own code, within our call of it."""
-    within = itertools.takewhile(lambda frame: frame.file_name != user_tracing.__file__, stack_of(equation))
-    frame = users_own(list(within)[::-1], lambda frame: frame.file_name)
-    if not frame:
-        return None
-    place = f"{frame.file_name}, line {frame.line_num}"
-    code = linecache.getline(frame.file_name, frame.line_num).strip()
-    return f"{place}: `{code}`" if code else place

@@ -52,6 +52,11 @@ def solve_inline(instance: Instance, request: Request) -> Solution:
         return run(args.consts, args.operands, args.limit)
 
     def rule(primals: tuple[_Arguments], tangents: tuple[_Arguments]) -> tuple[Report, Report]:
+        if plan.method.traits.rewrites_kinks:
+            raise TypeError(
+                "A solution by Epigraph cannot be differentiated. Round off the kinks, as sqrt(r**2 + small) "
+                "does for abs(r), or state them by cons, and use another solver."
+            )
         (args,) = primals
         report = solve(args)
         leaves = [None if _is_zero(x) else x for x in jax.tree.leaves(tangents)]

@@ -15,6 +15,7 @@ All take `(u, data, state)`, and are in terms of minimising:
 | `residual_pushforward` | a direction's leaves | for least squares: as `pushforward`, for the residuals |
 | `residual_pullback` | a weight for each real residual | for least squares: as `pullback` |
 | `tie_pullback` | a weight for each real tied unknown | as `pullback`, for the values of those |
+| `terms_of_kinks` | a sign for each constraint | `epigraph.Terms` |
 | `jacobian` | | for least squares: `Evaluation`, and the columns of `problem.losses` |
 | `misfit_jacobian` | | the same for residuals that are linear in the model, as those of counts are not |
 """
@@ -34,6 +35,7 @@ from optcompile.base.arrays import Leaves, PyTree, cast, flatten_real, is_inexac
 from optcompile.base.hints import kept_in_loop
 from optcompile.base.primitives import CUSTOM_RULES
 from optcompile.problem.blackbox import calls_in, differenced
+from optcompile.problem.epigraph import Rewriting
 from optcompile.problem.finite_differences import Region, Samples, hessian_product, jacobian_product
 from optcompile.problem.tracing import Box, Data, Domain, Evaluation, Function, Roots
 
@@ -105,6 +107,25 @@ class Traces:
         counts = tuple(len(jax.tree.leaves(x)) for x in (*self.args, *self.output))
         kind = self.loss, self.masked, self.seeks_root, self.likelihood
         return tuple(self.roots), counts, self.real, self.modes, self.eps, kind
+
+    @functools.cached_property
+    def rewriting(self) -> Rewriting:
+        return Rewriting(self["value"], self["constraints"] if "cons" in self.roots else None, self.real)
+
+    @functools.cached_property
+    def smooth(self) -> "Traces":
+        """Those of the problem with its kinks rewritten."""
+        traces = Traces(self.rewriting.roots(), self.real, "min", self.autodiff, None, self.masked)
+        traces.eps = self.eps
+        return traces
+
+    def _with_kinks(self) -> Function:
+        return self.rewriting.function
+
+    def _terms_of_kinks(self) -> Function:
+        gradients = (functools.partial(self._gradient_of, mode=mode) for mode in self.modes)
+        ways = [functools.partial(self.rewriting.terms_at, gradient) for gradient in gradients]
+        return self.differentiate("with_kinks", ways, self.rewriting.function.output[1])
 
     def _data(self, p: Leaves) -> Data:
         return Data(p, None, [])

@@ -9,10 +9,21 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, is_array, leaf_names, real_size
+from optcompile.base.arrays import (
+    AnyArray,
+    Leaves,
+    PyTree,
+    cast,
+    flatten_real,
+    is_array,
+    leaf_names,
+    namespace,
+    real_size,
+)
 from optcompile.base.context import is_tracer, precision, target, tracing
 from optcompile.problem.blackbox import BlackBox
 from optcompile.problem.derivatives import Traces
+from optcompile.problem.epigraph import Rewriting
 from optcompile.problem.fingerprint import Key
 from optcompile.problem.minibatches import Feed
 from optcompile.problem.operands import Template, holds, is_integer, is_narrowed, narrowing_loss
@@ -20,6 +31,7 @@ from optcompile.problem.tracing import Box, Data, Function
 from optcompile.problem.unknowns import Raveling, Ties
 
 WHOLE = "whole."  # before a function's name: that function on all of the minibatch data at once
+SMOOTH = "smooth."  # likewise, and after any `WHOLE`: that of the problem with its kinks rewritten
 
 # A solver that lists one of these among its needs gets that matrix through a `linalg.structure.Structure`.
 KKT = "kkt"  # the constraints' Jacobian, with the Lagrangian's Hessian
@@ -27,6 +39,8 @@ RESIDUAL_MATRIX = "residual_matrix"  # the residuals' Jacobian
 MATRICES = (KKT, RESIDUAL_MATRIX)
 
 _INEXACT = "has integers that {} cannot hold. Subtract an offset, or convert them to float64."
+
+_PARTLY = 0.3  # of a term; with a half, the slopes of `u` and `abs(u)` would cancel
 
 _OF_CONSTRAINTS = ("constraints", "pullback", "pushforward", "constraint_hvp")
 _KKT_PARTS = ("gradient", "hvp", *_OF_CONSTRAINTS)
@@ -64,17 +78,23 @@ class Sparsity:
         given: The argument `sparsity`: None, `"auto"` or a boolean `csr_array`.
         structures: For each of `MATRICES` that has been examined, its structure; or None for the solver's
             dense form. A pattern that filled up during a solve has a dense structure instead.
-        version: How many times that has changed.
+        smooth: That of the problem with its kinks rewritten, once it is needed.
     """
 
     def __init__(self, given: Any = None) -> None:
         self.given = given
-        self.version = 0
         self.structures: dict[str, Any] = {}
+        self.smooth: Sparsity | None = None
+        self._changes = 0
+
+    @property
+    def version(self) -> int:
+        """How many times a structure has changed."""
+        return self._changes + self.smooth.version if self.smooth else self._changes
 
     def learn(self, name: str, structure: Any) -> None:
         self.structures = self.structures | {name: structure}
-        self.version += 1
+        self._changes += 1
 
     def sparse(self, name: str) -> Any:
         """The structure of this matrix if it is known to be sparse, or else None."""
@@ -267,6 +287,37 @@ class Model:
             raise self.whole
         return dataclasses.replace(self, traces=self.whole, feeds=(), state=None)
 
+    @property
+    def rewriting(self) -> Rewriting:
+        with precision(self.x64), tracing():
+            return self.traces.rewriting
+
+    def smoothed(self) -> Self:
+        """The model of `problem/epigraph.py`, which has one vector of unknowns."""
+        with precision(self.x64), tracing():
+            traces = self.traces.smooth
+        self.sparsity.smooth = self.sparsity.smooth or Sparsity()
+        return dataclasses.replace(
+            self,
+            unknowns=Raveling.of_vector(traces.args[0][0]),
+            traces=traces,
+            whole=traces,
+            sense="min",
+            constrained="cons" in traces.roots,
+            sparsity=self.sparsity.smooth,
+            ties=None,
+        )
+
+    def having(self, name: str) -> Self:
+        """The model to which the function of this name belongs, by its prefixes."""
+        model = self.on_whole_data() if name.startswith(WHOLE) else self
+        return model.smoothed() if SMOOTH in name else model
+
+
+def bare(name: str) -> str:
+    """A function's name without its prefixes."""
+    return name.rpartition(".")[2]
+
 
 @dataclasses.dataclass(eq=False)
 class Instance:
@@ -316,6 +367,27 @@ class Instance:
     def unconstrained(self) -> "Instance":
         return self.replace(model=dataclasses.replace(self.model, constrained=False))
 
+    def smoothed(self) -> "Instance":
+        """For the smooth problem's pattern. Each term is partly rewritten, so that both forms show."""
+        model = self.model
+        layout = model.rewriting.layout
+        inputs = self.inputs
+        x, *box = (flatten_real(x, model.real, namespace(*x)) for x in (inputs.u0, *(inputs.box or ())))
+        ones = np.ones(layout.terms, model.real)
+        free = np.arange(layout.terms) >= layout.split
+        lower, upper = layout.box(box, free)
+        smooth = Inputs(
+            u0=[layout.extended(x, ones, free)],
+            box=([lower], [upper]),
+            fixed=None,
+            data=layout.data(inputs.data, _PARTLY * ones),
+            seeds=[],
+            state=inputs.state,
+            constraint_bounds=None,
+            multipliers=None,
+        )
+        return self.replace(model=model.smoothed(), inputs=smooth)
+
 
 def _shardings(arrays: Leaves) -> list[Any]:
     return [
@@ -343,14 +415,11 @@ class Functions:
 
     def __init__(self, model: Model, names: Collection[str]) -> None:
         self.version = model.sparsity.version
-        matrices = [name for name in sorted(names) if name.removeprefix(WHOLE) in MATRICES]
-        self.structures = {name: model.sparsity.structures.get(name.removeprefix(WHOLE)) for name in matrices}
+        matrices = [name for name in sorted(names) if bare(name) in MATRICES]
+        self.structures = {name: model.having(name).sparsity.structures.get(bare(name)) for name in matrices}
         self.sparse = any(self.structures.values())
         self._x64 = model.x64
-        self._traces = {
-            name: (model.on_whole_data() if name.startswith(WHOLE) else model).traces
-            for name in _needed(names, self.structures, model.constrained)
-        }
+        self._traces = {name: model.having(name).traces for name in _needed(names, self.structures, model)}
 
         distinct = list(dict.fromkeys(self._traces.values()))
         keyed = [root for traces in distinct for root in traces.roots.values()]
@@ -383,15 +452,16 @@ class Functions:
 
     def _traced(self) -> dict[str, Function]:
         with precision(self._x64), tracing():
-            return {name: traces[name.removeprefix(WHOLE)] for name, traces in self._traces.items()}
+            return {name: traces[bare(name)] for name, traces in self._traces.items()}
 
 
-def _needed(names: Collection[str], structures: Mapping[str, Any], constrained: bool) -> list[str]:
+def _needed(names: Collection[str], structures: Mapping[str, Any], model: Model) -> list[str]:
     """The names, with each matrix replaced by the functions from which it is assembled."""
     needed = set()
     for name in names:
-        prefix = WHOLE if name.startswith(WHOLE) else ""
-        parts: tuple[str, ...] = (name.removeprefix(WHOLE),)
+        prefix = name.removesuffix(bare(name))
+        constrained = model.having(name).constrained
+        parts: tuple[str, ...] = (bare(name),)
         if name == prefix + KKT:
             parts = _KKT_PARTS
         elif name == prefix + RESIDUAL_MATRIX:

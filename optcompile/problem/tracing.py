@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import linecache
 import os
 import sys
 import sysconfig
@@ -17,6 +18,7 @@ import numpy as np
 from jax import Array
 from jax._src import config  # JAX does not promise to keep these two
 from jax._src.interpreters import partial_eval
+from jax.extend.core import JaxprEqn
 
 from optcompile.base.arrays import AnyArray, Leaves, PyTree, spec
 from optcompile.base.context import is_tracer
@@ -222,8 +224,27 @@ def call_user(name: str, fn: Callable[..., Any], *args: Any) -> Any:
 def users_own(frames: Sequence[T], file_of: Callable[[T], str]) -> T | None:
     """Of a stack that starts at our call, the last frame outside any library, or else the one we called."""
     foreign = [frame for frame in frames if not file_of(frame).startswith(_OURS_AND_JAX)]
-    own = [frame for frame in foreign if not file_of(frame).startswith(_LIBRARIES)] or foreign[:1]
+    own = [frame for frame in foreign if not is_in_library(file_of(frame))] or foreign[:1]
     return own[-1] if own else None
+
+
+def is_in_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES)
+
+
+def users_frame(equation: JaxprEqn) -> Any:
+    """That of `users_own`, within our call of the user's code, in which an equation was traced; or None."""
+    stack = equation.source_info.traceback  # JAX does not promise to keep this
+    frames: list[Any] = stack.frames if stack else []
+    within = itertools.takewhile(lambda frame: frame.file_name != __file__, frames)
+    return users_own(list(within)[::-1], lambda frame: frame.file_name)
+
+
+def shown(frame: Any) -> str:
+    """The place and the text of the line in such a frame."""
+    place = f"{frame.file_name}, line {frame.line_num}"
+    code = linecache.getline(frame.file_name, frame.line_num).strip()
+    return f"{place}: `{code}`" if code else place
 
 
 def user_line(error: BaseException) -> str:

@@ -63,6 +63,10 @@ class Raveling:
         )
         return cls(template, tuple(map(spec, leaves)), joined)
 
+    @classmethod
+    def of_vector(cls, like: AnyArray) -> "Raveling":
+        return cls.of(*Template.split(spec(like), lambda _: True))
+
     @functools.cached_property
     def dtypes(self) -> list[np.dtype]:
         return [x.dtype for x in self.likes]

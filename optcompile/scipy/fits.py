@@ -29,7 +29,7 @@ from optcompile.problem.curves import Observations
 from optcompile.problem.model import RESIDUAL_MATRIX
 from optcompile.problem.trace_checks import Arguments
 from optcompile.problem.tracing import Evaluation
-from optcompile.recovery import may_search
+from optcompile.recovery.search import may_search
 from optcompile.scipy import calls
 from optcompile.solving import searched, solve
 from optcompile.xla.functions import Compiled
@@ -226,7 +226,7 @@ class Fit:
         final = dataclasses.replace(
             final, stats=found.stats._replace(fevals=found.stats.fevals + final.stats.fevals)
         )
-        return final._after_search(found._remark, None)
+        return final._with_remark(found._remark)
 
     def _stopping(self) -> dict[str, Any]:
         changed = {

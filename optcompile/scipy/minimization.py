@@ -24,7 +24,7 @@ from optcompile.scipy import calls, minimize_result
 from optcompile.scipy.minimize_problem import Statement, read_bounds, read_constraints, read_start
 from optcompile.solvers import BFGS, LBFGS, NelderMead, TrustRegionNewton
 from optcompile.solvers.host_scipy import METHODS, SciPyLoop, canonical_name, methods_with
-from optcompile.solving import solve, solver_for
+from optcompile.solving import solve_as_default, solver_for
 
 # Our solver for each of SciPy's methods, where there are no constraints.
 _COUNTERPARTS: dict[str, Callable[[], Solver]] = {
@@ -247,13 +247,15 @@ def _solve_within_limits(
     unlike_scipy = settings.method == "Nelder-Mead" or problem.cons is not None
     if most_evaluations < np.inf or (unlike_scipy and maxiters is not None):
         # SciPy's loop may follow this run, and the callback must see only one.
-        solution = solve(problem, solver, maxiters=maxiters, **tolerances)
+        solution = solve_as_default(problem, solver, maxiters=maxiters, **tolerances)
         out_of_iterations = unlike_scipy and solution.retcode == ReturnCode.MaxIters
         if out_of_iterations or solution.stats.fevals > most_evaluations:
             return None
         if not observed:
             return solution
-    return solve(problem, solver, callback=observe if observed else None, maxiters=maxiters, **tolerances)
+    return solve_as_default(
+        problem, solver, callback=observe if observed else None, maxiters=maxiters, **tolerances
+    )
 
 
 # SciPy's loop on compiled functions

@@ -97,7 +97,9 @@ def as_result(
         result.nhev = stats.gevals - stats.fevals
         if method in ("dogleg", "trust-exact") or (has_hess and method != "Newton-CG"):
             result.hess = objective.hessian(x)
-    result.solver = f"optcompile.{type(solver).__name__}"
+    result.solver = (
+        "optcompile.Epigraph" if solution._kinks_rewritten else f"optcompile.{type(solver).__name__}"
+    )
     return result
 
 

@@ -18,7 +18,7 @@ from optcompile.linalg.dense import Dense
 from optcompile.linalg.sparse import analysed
 from optcompile.linalg.sparse_matrix import PROBES, detect
 from optcompile.problem import Inputs, Instance
-from optcompile.problem.model import KKT, MATRICES, RESIDUAL_MATRIX
+from optcompile.problem.model import KKT, MATRICES, RESIDUAL_MATRIX, SMOOTH
 from optcompile.xla.functions import Compiled
 
 # Unknowns from which a pattern is looked for unasked. Below them a dense factorisation was as quick.
@@ -48,7 +48,11 @@ def examine(mode: str, instance: Instance, name: str) -> None:
 def examine_again(instance: Instance, needs: Collection[str], u: Leaves, mode: str) -> bool:
     """After a solve has met an entry outside a pattern, at `u`. Returns whether any was found."""
     sparse = [name for name in MATRICES if name in needs and instance.model.sparsity.sparse(name)]
-    return sum(_learn(instance, name, u, mode, again=True) for name in sparse) > 0
+    found = [_learn(instance, name, u, mode, again=True) for name in sparse]
+    if SMOOTH + KKT in needs and not instance.model.changing:
+        smooth = instance.with_inputs(u0=u).smoothed()
+        found.append(examine_again(smooth, [KKT], smooth.inputs.u0, mode))
+    return any(found)
 
 
 def _learn(instance: Instance, name: str, u: Leaves, mode: str, again: bool) -> bool:

@@ -11,7 +11,7 @@ import jax
 import jaxlib
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr
 from jax.extend.mlir import ir
 from jax.stages import Compiled, Lowered
 
@@ -29,12 +29,6 @@ TESTED_VERSIONS = frozenset({"0.10.2", "0.11.2", "0.12.1", "0.12.2"})
 
 def is_tested() -> bool:
     return jaxlib.__version__ in TESTED_VERSIONS
-
-
-def stack_of(equation: JaxprEqn) -> Sequence[Any]:
-    """The Python frames in which an equation was traced, the innermost first."""
-    traceback = equation.source_info.traceback
-    return traceback.frames if traceback else ()
 
 
 # The CPU

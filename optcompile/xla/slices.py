@@ -21,7 +21,7 @@ from optcompile.base.context import precision, tracing
 from optcompile.base.trees import select
 from optcompile.core.fields import is_constant
 from optcompile.core.loop import Loop, LoopState, Position
-from optcompile.core.method import complete, is_nested
+from optcompile.core.method import complete
 from optcompile.core.plan import Operands, Plan, Request
 from optcompile.core.report import Report, summarize
 from optcompile.problem import Instance
@@ -218,7 +218,7 @@ class Slices:
         placement = Placement.of(arrays)
         if not (fallback or placement.sharded):
             plan = plan.before_fallback()
-        redetects = plan.sparse and not is_nested(plan.method)  # an outer method would not pass the pause on
+        redetects = plan.sparse and plan.method.can_pause
         self.plan = dataclasses.replace(plan, sharded=placement.sharded, redetects=redetects)
 
         self.large = not is_small(self._u0, placement)

@@ -63,7 +63,6 @@ def test_a_minimum_that_is_no_root_says_so():
         (lambda u: (u - 2) * jnp.exp(-(u**2) / 10), -431.0, False),
         (lambda u: (u - 500) * jnp.exp(-((u - 500) ** 2)), np.float32(1), False),
         (lambda u: jnp.array([u[0] - 1, 1 / (1 + jnp.exp(u[1]))]), [0.0, 800.0], False),
-        (lambda u: u[:1] + u[1], np.float32([2e-38, -2e-38]), True),
         (lambda u: jnp.maximum(u, 0) ** 3, np.float32(-3), True),
         (lambda u: jnp.array([u[0] * u[1] ** 20, 0 * u[0]]), [0.0, 0.0], True),
     ],
@@ -72,6 +71,11 @@ def test_zero_is_no_root_if_it_comes_from_underflow(f, u0, is_root):
     sol = oc.solve(oc.NonlinearProblem(f, u0), oc.LevenbergMarquardt())
     assert not np.any(sol.residual) and sol.success == is_root
     assert is_root or "underflow" in sol.message
+
+
+def test_a_root_at_zero_may_be_reached_at_the_edge_of_underflow():
+    problem = oc.NonlinearProblem(lambda u: u[0] + u[1], [1.0, 2.0]).remake(u0=np.array([3e-308, -3e-308]))
+    assert oc.solve(problem, oc.LevenbergMarquardt()).success
 
 
 def test_abstol_is_on_the_equations_and_not_on_the_gradient():

@@ -42,7 +42,7 @@ PROBLEM = oc.CurveFitProblem(peak, ONES, X, Y)
 @pytest.fixture
 def short(monkeypatch):
     """The default's search has fewer starts, which an interpreted test feels."""
-    monkeypatch.setattr("optcompile.recovery._USUAL", FEW)
+    monkeypatch.setattr("optcompile.recovery.search._USUAL", FEW)
 
 
 def values(sol):

@@ -2,24 +2,20 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import Any
 
-import jax
 import numpy as np
 
-from optcompile.base.arrays import namespace
 from optcompile.base.context import precision, tracing
 from optcompile.core import ReturnCode
 from optcompile.core.minima import value_margin
 from optcompile.core.options import Options
 from optcompile.core.printing import AT_REST, is_readable, on_plateau, undetermined
-from optcompile.core.solution import Solution, Stats
+from optcompile.core.solution import Solution
 from optcompile.fitting.patterns import leaves_pattern
-from optcompile.host.hooks import CallbackInfo
 from optcompile.problem import Instance, Model, OptimizationProblem
 from optcompile.problem.curves import CurveFitProblem, Observations
 from optcompile.problem.derivatives import NotDifferentiableError
+from optcompile.recovery.joining import SolveAgain, Watcher, joined, what_is_left
 from optcompile.solvers import MultiStart
 from optcompile.solvers.multistart.screening import is_costly
 
@@ -60,20 +56,21 @@ def data_without_start(problem: OptimizationProblem, instance: Instance) -> Obse
 
 
 def recovered(
-    model: Model, options: Options, first: Solution, data: Observations | None, solve: Callable[..., Solution]
+    instance: Instance, options: Options, first: Solution, data: Observations | None, solve: SolveAgain
 ) -> Solution:
-    """`first`, or else the better of it and a search. `solve(solver, options)` solves the problem again.
+    """`first`, or else the better of it and a search.
 
     `data` are those of a curve that had no starting values. A poor fit from real ones is the model's fault.
     """
+    model = instance.model
     reason = _reason(model, first, data)
-    left = _what_is_left(options, first.stats) if reason else None
+    left = what_is_left(options, first.stats) if reason else None
     if reason is None or left is None or _is_linear(model):
         return first
     solver = _SHORT if is_costly(model) else _USUAL
-    watcher = _Watcher(options.callback, first.stats.iterations)
+    watcher = Watcher(options.callback, first.stats.iterations)
     try:
-        second = solve(solver, left._replace(callback=options.callback and watcher))
+        second = solve(instance, solver, left._replace(callback=options.callback and watcher))
     except BaseException as error:
         so_far = getattr(error, "solution", None)
         if isinstance(error, Exception) and not watcher.raised:  # at a point that the user never asked for
@@ -110,30 +107,6 @@ def _is_linear(model: Model) -> bool:
     return False
 
 
-def _what_is_left(options: Options, spent: Stats) -> Options | None:
-    """Of the user's limits. A checkpoint belongs to the first solver, so a resumed solve searches again."""
-    maxiters = None if options.maxiters is None else options.maxiters - spent.iterations
-    maxtime = None if options.maxtime is None else options.maxtime - spent.time
-    if any(x is not None and x <= 0 for x in (maxiters, maxtime)):
-        return None
-    return options._replace(maxiters=maxiters, maxtime=maxtime, checkpoint=None, checkpoint_every=None)
-
-
-@dataclasses.dataclass
-class _Watcher:
-    """The user's callback, for which the search goes on counting iterations."""
-
-    callback: Any
-    before: int
-    raised: bool = False
-
-    def __call__(self, info: CallbackInfo) -> Any:
-        self.raised = True
-        answer = self.callback(dataclasses.replace(info, iteration=self.before + info.iteration))
-        self.raised = False
-        return answer
-
-
 def _combined(
     first: Solution, second: Solution | None, reason: str, solver: MultiStart, failure: str = ""
 ) -> Solution:
@@ -141,7 +114,7 @@ def _combined(
     search = f"a search from {solver.starts} starts"
     remark = f" {search.capitalize()} found nothing better."
     if second is None:
-        return _changed(first)._after_search(remark + failure, None)
+        return first._with_remark(remark + failure)
     if second.retcode in _HALTS and not failure:
         failure = f" It was cut short by {_HALTS[second.retcode]}."
     code = _code_of_best(second)
@@ -149,16 +122,7 @@ def _combined(
     if _is_better(second, code, first):
         chosen = dataclasses.replace(second, retcode=code, _statics=first._statics, _ends=None)
         remark = f" From u0 the solve ended {reason}, so this is the best result of {search}."
-    totals = (a + b for a, b in zip(first.stats, second.stats, strict=True))
-    stats = Stats(*totals, compiled=first.stats.compiled or second.stats.compiled)  # type: ignore[misc]
-    history = jax.tree.map(_continued, first.history, second.history)
-    return _changed(chosen, stats=stats, history=history)._after_search(remark + failure, second._ends)
-
-
-def _changed(solution: Solution, **fields: Any) -> Solution:
-    """A copy that still names the cause of an `InitialFailure`."""
-    copy = dataclasses.replace(solution, **fields)
-    return copy._explained_by(lambda _: solution._cause)
+    return joined(chosen, first, second)._with_remark(remark + failure, searched=second._ends)
 
 
 def _code_of_best(search: Solution) -> ReturnCode:
@@ -187,7 +151,3 @@ def _is_better(search: Solution, code: ReturnCode, first: Solution) -> bool:
         return False
     margin = value_margin(new, reduction, reltol)
     return bool(new < old - margin or (converged and not first.success and new <= old + margin))
-
-
-def _continued(first: Any, second: Any) -> Any:
-    return namespace(first).concatenate([first, second[1:]])
