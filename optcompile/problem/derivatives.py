@@ -15,7 +15,7 @@ All take `(u, data, state)`, and are in terms of minimising:
 | `residual_pushforward` | a direction's leaves | for least squares: as `pushforward`, for the residuals |
 | `residual_pullback` | a weight for each real residual | for least squares: as `pullback` |
 | `tie_pullback` | a weight for each real tied unknown | as `pullback`, for the values of those |
-| `terms_of_kinks` | a sign for each constraint | `epigraph.Terms` |
+| `terms_of_kinks` | a sign for each constraint, and a share | `epigraph.Terms` |
 | `jacobian` | | for least squares: `Evaluation`, and the columns of `problem.losses` |
 | `misfit_jacobian` | | the same for residuals that are linear in the model, as those of counts are not |
 """
@@ -125,7 +125,8 @@ class Traces:
     def _terms_of_kinks(self) -> Function:
         gradients = (functools.partial(self._gradient_of, mode=mode) for mode in self.modes)
         ways = [functools.partial(self.rewriting.terms_at, gradient) for gradient in gradients]
-        return self.differentiate("with_kinks", ways, self.rewriting.function.output[1])
+        share = jax.ShapeDtypeStruct((), self.real)
+        return self.differentiate("with_kinks", ways, self.rewriting.function.output[1], share)
 
     def _data(self, p: Leaves) -> Data:
         return Data(p, None, [])

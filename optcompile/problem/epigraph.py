@@ -32,12 +32,14 @@ from optcompile.base.arrays import (
 from optcompile.problem.kinks import Kinks, Substitute
 from optcompile.problem.tracing import Data, Evaluation, Function, Roots
 
+_ROUNDINGS = 8  # units in the last place of the largest weight
+
 
 class Terms(NamedTuple):
     """At one point. The first three have an entry for each term."""
 
     values: Array
-    spreads: Array  # the mean distance of the pieces from their maxima, over the term's whole kink
+    sizes: Array  # the mean magnitude of the terms of its kink; NaN if that is curved
     weights: Array  # positive if the problem rises with the term, and negative if it falls
     leaders: Leaves  # for each kink, which pieces are maxima
 
@@ -153,28 +155,43 @@ class Rewriting:
         return roots
 
     def terms_at(
-        self, gradient_of: Callable[..., Any], bound: Any, u: Leaves, data: Data, state: Leaves, signs: Array
+        self,
+        gradient_of: Callable[..., Any],
+        bound: Any,
+        u: Leaves,
+        data: Data,
+        state: Leaves,
+        signs: Array,
+        share: Array,
     ) -> Terms:
         """The weights are slopes of the objective plus `signs` times the constraints.
 
-        A piece that is not the maximum here may be so at the solution, so each gets a share of the slope.
+        A piece that is not the maximum here may be so at the solution. So this `share` of each term's slope
+        is spread over all its pieces.
         """
 
         def total(offsets: Leaves) -> tuple[Array, Any]:
             by_kink = self._by_kink(offsets[0])
+            curved = iter(self.kinks.curved)
             seen = []
 
             def substitute(pieces: Array, maxima: Array) -> Array:
-                finite = lax.is_finite(pieces)
-                spread = jnp.where(finite, maxima - pieces, 0).mean()
-                seen.append((maxima, jnp.full(maxima.shape, spread), pieces == maxima))
-                blend = (maxima + jnp.where(finite, pieces, 0).mean(0)) / 2
+                size = np.nan if next(curved) else _finite(lax.abs(maxima)).mean()
+                seen.append((maxima, jnp.full_like(maxima, size), pieces == maxima))
+                blend = cast((1 - share) * maxima + share * _finite(pieces).mean(0), maxima.dtype)
                 change = blend - lax.stop_gradient(blend) + cast(next(by_kink), maxima.dtype)
                 return lax.stop_gradient(maxima) + change
 
             value, constraints, _ = self._evaluate(bound, flatten_real(u, self.real), data, state, substitute)
             return value + signs @ constraints, list(zip(*seen, strict=True))
 
-        (weights,), (values, spreads, leaders) = gradient_of(total, [jnp.zeros(self.layout.terms, self.real)])
+        (weights,), (values, sizes, leaders) = gradient_of(total, [jnp.zeros(self.layout.terms, self.real)])
         joined = functools.partial(flatten_real, dtype=self.real)
-        return Terms(values=joined(values), spreads=joined(spreads), weights=weights, leaders=list(leaders))
+        # A term that cancels, as the maximum that is taken off before a softmax, is left with rounding.
+        rounding = _ROUNDINGS * np.finfo(self.real).eps * _finite(lax.abs(weights)).max()
+        weights = jnp.where(lax.abs(weights) <= rounding, 0, weights)
+        return Terms(values=joined(values), sizes=joined(sizes), weights=weights, leaders=list(leaders))
+
+
+def _finite(x: Array) -> Array:
+    return jnp.where(lax.is_finite(x), x, 0)

@@ -23,7 +23,8 @@ _SIGNS = {"abs": 1, "max": 1, "reduce_max": 1, "min": -1, "reduce_min": -1}
 KINKS = frozenset({*_SIGNS, "clamp"})
 
 _LOOPS = ("scan", "while", "cond")
-_WITHOUT_SLOPE = frozenset({"stop_gradient", "sign", "floor", "ceil", "round"})
+_STEPS = frozenset({"sign", "floor", "ceil", "round"})
+_COPIES = ("broadcast_in_dim", "convert_element_type")
 # For these, the magnitude of the result is the same operation on the magnitudes of the operands; or for
 # `neg`, that of its operand.
 _KEEP_MAGNITUDES = frozenset(
@@ -83,6 +84,7 @@ class Kinks:
             the unknowns, which then are the first terms.
         linear: Whether all pieces are linear in the unknowns and in other terms.
         sizes: The number of terms in each kink, in the order of evaluation.
+        curved: For each kink, whether its terms enter a nonlinear function, which may have a domain.
         pieces: Of all terms but those magnitudes.
     """
 
@@ -94,6 +96,7 @@ class Kinks:
         self._steps: list[_Step] = []
         self._arguments = [next(self._numbers) for _ in varying]
         self._results = self._inline(closed, self._arguments, ())
+        self._makers = {number: step for step in self._steps for number in step.results}
         self._unknowns = None if unknowns is None else self._arguments[unknowns]
         self._varying = self._reached(itertools.compress(self._arguments, varying))
         self._multiples = set() if unknowns is None else self._only_through(_KEEP_MAGNITUDES)
@@ -102,12 +105,15 @@ class Kinks:
         kinks = [x for x in self._steps if self._is_kink(x)]
         self._at_zero = {x.results[0] for x in kinks if self._is_at_zero(x)}
         self._general = {x.results[0]: x for x in kinks if x.results[0] not in self._at_zero | compared}
+        before_curve = self._before_curves()
         self.linear = self._only_through(_PIECEWISE_LINEAR).issuperset(self._general)
         self.of_unknowns = bool(self._at_zero)
         self.sizes = [x.size for x in self._general.values()]
+        self.curved = [number in before_curve for number in self._general]
         self.pieces = sum(x.pieces for x in self._general.values())
         if self.of_unknowns:
             self.sizes.insert(0, closed.in_avals[unknowns].size)
+            self.curved.insert(0, False)
         self._largest = max(kinks, key=lambda step: step.pieces, default=None)
 
     def _inline(self, closed: Any, arguments: list[int], callers: tuple[core.JaxprEqn, ...]) -> list[int]:
@@ -143,42 +149,51 @@ class Kinks:
                 reached.update(step.results)
         return reached
 
+    def _is_among(self, step: _Step, names: Collection[str]) -> bool:
+        """Whether it is one of these operations on real numbers, and no product of varying operands."""
+        factors = [x in self._varying for x in step.operands]
+        is_product = step.name in ("mul", "dot_general") and all(factors)
+        is_quotient = step.name == "div" and factors[1]
+        is_real = all(map(_is_real, step.equation.outvars))
+        return step.name in names and is_real and not (is_product or is_quotient)
+
     def _only_through(self, names: Collection[str]) -> set[int]:
-        """What follows from the unknowns by these operations alone, with no product of two such operands."""
+        """What follows from the unknowns by such operations alone."""
+        others = (x for step in self._steps if not self._is_among(step, names) for x in step.results)
+        return self._varying - self._reached(self._varying.intersection(others))
 
-        def is_other(step: _Step) -> bool:
-            factors = [x in self._varying for x in step.operands]
-            is_product = step.name in ("mul", "dot_general") and all(factors)
-            is_quotient = step.name == "div" and factors[1]
-            is_real = all(map(_is_real, step.equation.outvars))
-            return any(factors) and (step.name not in names or is_product or is_quotient or not is_real)
-
-        others = (x for step in filter(is_other, self._steps) for x in step.results)
-        return self._varying - self._reached(others)
+    def _before_curves(self) -> set[int]:
+        """What gives a slope to the results through a nonlinear operation."""
+        found: set[int] = set()
+        for step in reversed(self._steps):
+            is_curve = self._sloped.intersection(step.results) and not self._is_among(step, _PIECEWISE_LINEAR)
+            if is_curve or found.intersection(step.results):
+                found.update(step.operands)
+        return found
 
     def _trace_backwards(self, results: list[int]) -> tuple[set[int], set[int]]:
         """What gives a slope to the results, and what reaches them through a comparison or an index."""
         sloped = set(results)
         compared: set[int] = set()
         for step in reversed(self._steps):
-            for number, variable in zip(step.results, step.equation.outvars, strict=True):
-                has_slope = (
-                    jnp.issubdtype(spec(variable.aval).dtype, jnp.inexact) and step.name not in _WITHOUT_SLOPE
-                )
-                if number in sloped and has_slope:
-                    sloped.update(step.operands)
-                elif number in compared or (number in sloped and step.name != "stop_gradient"):
-                    is_isnan = step.name == "ne" and len(set(step.operands)) == 1
-                    compared.update(() if is_isnan else step.operands)
-                if number in compared and has_slope:
-                    compared.update(step.operands)
+            pairs = zip(step.results, step.equation.outvars, strict=True)
+            types = [spec(variable.aval).dtype for number, variable in pairs if number in sloped]
+            has_slope = step.name not in _STEPS and any(jnp.issubdtype(x, jnp.inexact) for x in types)
+            is_isnan = step.name == "ne" and len(set(step.operands)) == 1
+            if step.name == "stop_gradient" or is_isnan:
+                continue
+            if has_slope:
+                sloped.update(step.operands)
+            if (types and not has_slope) or compared.intersection(step.results):
+                compared.update(step.operands)
         return sloped, compared
 
     def _is_kink(self, step: _Step) -> bool:
         if step.name not in _SIGNS or not all(map(_is_real, step.equation.invars)):
             return False
         is_empty = any(spec(x.aval).size == 0 for x in step.equation.invars)
-        return step.results[0] in self._varying and step.results[0] in self._sloped and not is_empty
+        counts = step.results[0] in self._varying and step.results[0] in self._sloped and not is_empty
+        return counts and not (step.name == "abs" and self._is_positive(step.operands[0]))
 
     def _is_at_zero(self, step: _Step) -> bool:
         """Whether it is `abs` of multiples of unknowns, or their maximum or minimum with zero."""
@@ -189,11 +204,18 @@ class Kinks:
 
     def _is_zero(self, number: int) -> bool:
         """Whether the trace holds it as a literal zero, perhaps of another type or shape."""
-        for step in reversed(self._steps):
-            if number in step.results and step.name in ("convert_element_type", "broadcast_in_dim"):
-                number = step.operands[0]
-        value = self._constants.get(number, 1)
+        value = self._constants.get(self._source(number, _COPIES), 1)
         return not isinstance(value, jax.Array) and not jnp.ndim(value) and bool(value == 0)
+
+    def _is_positive(self, number: int) -> bool:
+        """Whether it is a sum of exponentials, of which `logsumexp` takes the magnitude."""
+        source = self._makers.get(self._source(number, (*_COPIES, "reduce_sum")))
+        return source is not None and source.name == "exp"
+
+    def _source(self, number: int, through: Collection[str]) -> int:
+        while number in self._makers and self._makers[number].name in through:
+            number = self._makers[number].operands[0]
+        return number
 
     def largest(self) -> str:
         """The user's line with the kink that has the most pieces."""
@@ -249,7 +271,8 @@ class Kinks:
                 magnitudes.update(zip(step.results, sizes, strict=True))
             elif self._at_zero.intersection(step.results):
                 ((x, size),) = ((values[x], magnitudes[x]) for x in step.operands if x in magnitudes)
-                results = [size if step.name == "abs" else (x + _SIGNS[step.name] * size) / 2]
+                term = size if step.name == "abs" else (x + _SIGNS[step.name] * size) / 2
+                results = [jnp.broadcast_to(term, results[0].shape)]
             elif step.results and step.results[0] in self._general:
                 (result,) = results
                 sign = _SIGNS[step.name]

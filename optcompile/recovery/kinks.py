@@ -20,16 +20,17 @@ from optcompile.problem.derivatives import NotDifferentiableError
 from optcompile.problem.kinks import KINKS
 from optcompile.recovery.joining import SolveAgain, Watcher, joined, what_is_left
 from optcompile.solvers import Epigraph
-from optcompile.solvers.epigraph import SURVEY, Survey, obstacle, survey
+from optcompile.solvers.epigraph import obstacle
+from optcompile.solvers.epigraph.survey import SURVEY, Survey, survey
 from optcompile.solvers.interior_point import is_affordable
 from optcompile.xla.detection import examine
 from optcompile.xla.functions import Compiled
 
 _FIRST_LOOK = 512  # the iteration at which a solve may be crawling; each later look is at twice the last
+_RECENT = 8  # iterations before a look, whose movement shows which kinks the solver keeps crossing
+UNWATCHED = _FIRST_LOOK - _RECENT - 1  # iterations that may run before the hook is made
 
 _FAILURES = (ReturnCode.Stalled, ReturnCode.MaxIters, ReturnCode.Infeasible)
-_RECENT = 8  # iterations before a look, whose movement shows which kinks the solver keeps crossing
-UNWATCHED = _FIRST_LOOK - _RECENT - 1  # iterations
 _REACH = 1e-3  # of an unknown: a kink as near as this may hold it too
 _FEW_UNKNOWNS = 64  # with more, rounds would hardly settle the terms that the problem rises with
 _MOST_NEWTON_STEPS = 1000
@@ -51,15 +52,15 @@ class KinkWatch(Hook):
         self._due = _FIRST_LOOK
         self._earlier: Leaves | None = None  # the unknowns, just before a look
         self._second: Solution | None = None
+        self._iterations_left: int | None = None  # for that, of the user's `maxiters`
         self._remark = ""
 
     def next_pause(self, job: Job) -> int:
         while self._due <= job.iteration:
             self._due *= 2
         earlier = self._due - _RECENT
-        return (
-            UNLIMITED if self._remark else min(earlier if job.iteration < earlier else self._due, UNLIMITED)
-        )
+        pause = earlier if job.iteration < earlier else self._due
+        return UNLIMITED if self._remark else min(pause, UNLIMITED)
 
     def attend(self, job: Job) -> ReturnCode | None:
         if job.iteration == self._due - _RECENT:
@@ -72,27 +73,35 @@ class KinkWatch(Hook):
         job.paused += job.seconds - began  # the second solution has its own time
         second = self._second
         is_over = second is not None and (
-            second.retcode in (ReturnCode.Terminated, ReturnCode.MaxTime)
-            or (second.success and self._is_better(second, first))
+            self._was_halted(second) or (second.success and self._is_better(second, first))
         )
         return ReturnCode.Stalled if is_over else None
 
     def concluded(self, first: Solution) -> Solution:
         """The better of the default solver's solution and any by `Epigraph`."""
-        if first.retcode not in _FAILURES or on_plateau(first):
-            return first
-        if not self._remark:
+        needs_search = self._instance.model.loss is not None and on_plateau(first)
+        has_failed = first.retcode in _FAILURES and not needs_search
+        if has_failed and not self._remark:
             self._attempt(first, None)
         second = self._second
         if second is None:
-            return first._with_remark(self._remark)
-        was_halted = second.retcode in (ReturnCode.Terminated, ReturnCode.MaxTime)
+            return first._with_remark(self._remark) if has_failed else first
+        if not has_failed:
+            return joined(first, first, second)
         if not self._is_better(second, first):
-            chosen = dataclasses.replace(first, retcode=second.retcode) if was_halted else first
-            return joined(chosen, first, second)._with_remark(self._remark)
-        chosen = dataclasses.replace(second, _statics=first._statics, _notes=first._notes)
+            if not self._was_halted(second):
+                return joined(first, first, second)._with_remark(self._remark)
+            halted = dataclasses.replace(first, retcode=second.retcode)
+            return joined(halted, first, second)._with_remark(" Epigraph had just taken over, at a kink.")
+        notes = jax.tree.map(lambda x: 0 * x, first._notes) if on_plateau(first) else first._notes
+        chosen = dataclasses.replace(second, _statics=first._statics, _notes=notes)
         remark = f" {first._statics.solver} stopped at a kink, so this is the result of Epigraph."
         return joined(chosen, first, second)._with_remark(remark, by_epigraph=True)
+
+    def _was_halted(self, second: Solution) -> bool:
+        """By the user."""
+        at_limit = second.retcode == ReturnCode.MaxIters and second.stats.iterations == self._iterations_left
+        return at_limit or second.retcode in (ReturnCode.Terminated, ReturnCode.MaxTime)
 
     def _arrays(self, solution: Solution) -> Leaves:
         unknowns = self._instance.model.unknowns
@@ -112,6 +121,7 @@ class KinkWatch(Hook):
             return
         if not self._is_at_kink(instance, first, earlier):
             return
+        self._iterations_left = options.maxiters
         smooth = problem.smoothed()
         if smooth.model.constrained:
             if not is_affordable(smooth):
@@ -155,8 +165,8 @@ class KinkWatch(Hook):
 
 def _surveyed(objective: Objective, u: Leaves, earlier: Leaves, multipliers: Leaves) -> Survey:
     x = flatten_real(u, objective.dtype)
-    reach = 2 * abs(x - flatten_real(earlier, x.dtype)) + _REACH * abs(x)
+    sizes = jnp.maximum(abs(x), _REACH * abs(x).max())
+    reach = 2 * abs(x - flatten_real(earlier, x.dtype)) + _REACH * sizes
     reach = jnp.where(reach > 0, reach, objective.eps)
-    return survey(
-        objective.as_vector(), x, reach, flatten_real(multipliers, x.dtype) if multipliers else None
-    )
+    vector = flatten_real(multipliers, x.dtype) if multipliers else None
+    return survey(objective.as_vector(), x, reach, vector)

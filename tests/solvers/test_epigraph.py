@@ -5,11 +5,13 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import scipy.optimize
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
+from sklearn.datasets import load_breast_cancer, load_diabetes
 from sklearn.linear_model import ElasticNet, Lasso
 
 import optcompile as oc
@@ -182,6 +184,28 @@ def test_an_elastic_net_with_a_free_intercept_has_exact_zeros(penalty):
     np.testing.assert_allclose([*sol.u["w"], sol.u["c"]], [*expected.coef_, expected.intercept_], atol=1e-7)
 
 
+def test_a_lasso_whose_columns_differ_in_scale():
+    design, y = load_diabetes(return_X_y=True, scaled=False)
+    expected = Lasso(2.0, tol=1e-14, max_iter=10**6).fit(design, y)
+    sol = solved(lambda u: ((design @ u[1:] + u[0] - y) ** 2).mean() / 2 + 2 * abs(u[1:]).sum(), np.zeros(11))
+    assert (sol.u[1:] == 0).tolist() == (expected.coef_ == 0).tolist() and not sol.u.all()
+    np.testing.assert_allclose(sol.u, [expected.intercept_, *expected.coef_], rtol=1e-6)
+
+
+def test_a_maximum_with_zero_may_broadcast():
+    sol = solved(lambda u: jnp.maximum(u[:, None], jnp.zeros((2, 3))).sum() + ((u - 5) ** 2).sum(), [0, 0])
+    np.testing.assert_allclose(sol.u, 3.5)
+
+
+@pytest.mark.parametrize("solver", [EPIGRAPH, None])
+def test_a_clip_that_guards_a_logarithm(solver):
+    problem = oc.OptimizationProblem(
+        lambda u: u[0] - jnp.log(jnp.clip(u[0], 1e-12, 10)) + abs(u[1]), [0.5, 0.7]
+    )
+    sol = oc.solve(problem, solver)
+    assert sol.success and sol.u.tolist() == [pytest.approx(1), 0]
+
+
 def test_bounds_are_hard_and_fixed_unknowns_stay():
     target = np.array([3.0, -3.0, 0.5, 0.5, -3.0], np.float32)
     low, high = np.array([[-1, -1, 0.25, -9, -9], [1, 9, 9, -0.5, 9]], np.float32)
@@ -337,6 +361,16 @@ def test_a_slow_smooth_problem_with_abs_goes_on_unchanged():
     sol = oc.solve(problem, maxiters=530)
     named = oc.solve(problem, oc.LBFGS(), maxiters=530)
     assert sol.stats[:3] == named.stats[:3] and sol.stats.iterations == 530 and "Epigraph" not in sol.message
+
+
+def test_kinks_that_cancel_do_not_interrupt_a_slow_solve():
+    design, labels = load_breast_cancer(return_X_y=True)
+    problem = oc.OptimizationProblem(
+        lambda u: optax.huber_loss(design @ u, 2.0 * labels - 1, delta=0.3).sum(), np.zeros(30)
+    )
+    seen = []
+    sol = oc.solve(problem, reltol=0, maxiters=530, callback=lambda info: seen.append(info.iteration))
+    assert seen == list(range(1, 531)) and sol.stats.iterations == 530
 
 
 def test_the_drop_in_goes_on_too():

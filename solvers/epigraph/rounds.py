@@ -1,4 +1,4 @@
-"""`Epigraph`: solve the smooth problem of `problem/epigraph.py`, and check its solution against the user's.
+"""Solve the smooth problem of `problem/epigraph.py`, and check its solution against the user's.
 
     repeat:
         rewrite the terms that the problem rises with at u
@@ -9,7 +9,6 @@ One round suffices for a convex problem. Otherwise the problem may rise with a t
 it at another, where the smooth problem gains by parting the new unknown from its term.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,29 +24,18 @@ from optcompile.core import (
     Method,
     Objective,
     Outcome,
-    ProblemInfo,
     ReturnCode,
-    Solver,
     SolverState,
     Tolerances,
     Traits,
     first_code,
 )
 from optcompile.core.objective import Coordinates
-from optcompile.core.solver import inner_method, method_of
-from optcompile.problem import Model
-from optcompile.problem.epigraph import Layout, Terms
+from optcompile.problem.epigraph import Layout
 from optcompile.problem.model import SMOOTH
-from optcompile.solvers.chain import Stages
 from optcompile.solvers.constraints import Box, violations
-from optcompile.solvers.defaults import default_solver
-from optcompile.solvers.interior_point import InteriorPoint
-from optcompile.solvers.lbfgs import LBFGS
+from optcompile.solvers.epigraph.survey import SURVEY, survey, terms_at
 
-SURVEY = ("terms_of_kinks", "constraints")  # the functions that `survey` needs
-
-_NUMBERS_EACH = 100  # in memory, at the least, for each new constraint
-_APPROACH = 20  # iterations of L-BFGS on a nonlinear problem as written
 _MOST_ROUNDS = 12
 _PATIENCE = 100  # iterations, after which a round looks whether it has the right terms
 _GROWTH = 1e4  # of an unknown, after which the scales that a round began with no longer suit
@@ -59,105 +47,9 @@ _MESSAGES = {
     ReturnCode.Stalled: (
         "With the kinks rewritten, no point was found that is a minimum of the problem as written. There may "
         "be other kinks, as from `where`, `sort` or the root of a sum of squares; write those with `abs` or "
-        "`maximum` if you can. Or try another u0, or CMAES()."
+        "`maximum` if you can. Or scale the unknowns alike, try another u0, or use CMAES()."
     ),
 }
-
-
-class Epigraph(Solver):
-    """For kinks: `abs`, `maximum`, `minimum`, `max`, `min`, `relu`, `clip`, and the 1- and infinity-norms.
-
-    It replaces each by a new unknown and smooth constraints, and gives that problem to `InteriorPoint`; or to
-    `LBFGS` if all kinks lie where an unknown is zero, as in lasso, and there is no `cons`. Such zeros are
-    exact. The solution is in your own unknowns and constraints. `Success` means that it solves the smooth
-    problem, and that this agrees there with the problem as written.
-
-    Example:
-        >>> import numpy as np, optcompile as oc
-        >>> def lasso(u, y):
-        ...     return ((u - y) ** 2).sum() / 2 + abs(u).sum()
-        >>> problem = oc.OptimizationProblem(lasso, np.zeros(3), np.array([3.0, 0.5, -2.0]))
-        >>> oc.solve(problem, oc.Epigraph()).u.round(6)
-        array([ 2.,  0., -1.])
-    """
-
-    def _method(self, problem: ProblemInfo) -> Method:
-        problem.require_support(self, constraints=True)
-        model = problem.model
-        if reason := obstacle(problem):
-            raise ValueError(reason)
-        layout = model.rewriting.layout
-        if not layout.terms:
-            return method_of(default_solver(problem), problem)
-        smooth = problem.smoothed()
-        if not smooth.model.constrained:
-            return Rounds(inner=inner_method(LBFGS(), smooth, "solver"), layout=layout)
-        try:
-            rounds = Rounds(inner=inner_method(InteriorPoint(), smooth, "solver"), layout=layout)
-        except ValueError as error:  # its one refusal
-            raise ValueError(_too_large(model)) from error
-        if model.constrained or model.rewriting.kinks.linear:
-            return rounds
-        # Far from the solution, the smooth problem has too little curvature to keep Newton's steps short.
-        return Stages(methods=(inner_method(LBFGS(), problem, "solver"), rounds), caps=(_APPROACH, None))
-
-
-def obstacle(problem: ProblemInfo) -> str | None:
-    """Why the kinks cannot be rewritten, if so."""
-    model = problem.model
-    if model.blackboxes:
-        return "Epigraph cannot rewrite a function that holds a blackbox; use NelderMead() or CMAES()."
-    if line := model.rewriting.kinks.hidden():
-        return (
-            f"Epigraph cannot rewrite a kink inside scan, cond or another loop of JAX's, as at {line}. "
-            "Return the values from the loop and take abs or maximum outside it, or write the loop in Python."
-        )
-    return None if problem.has_room(_NUMBERS_EACH * model.rewriting.layout.pieces) else _too_large(model)
-
-
-def _too_large(model: Model) -> str:
-    return (
-        f"Epigraph needs {model.rewriting.layout.terms:,} more unknowns for the kinks, most of them at "
-        f"{model.rewriting.kinks.largest()}. Its Newton system would not fit in memory. Use fewer data, or "
-        "round off the kink, as sqrt(r**2 + small) does for abs(r), and use LBFGS()."
-    )
-
-
-# The kinks near a point
-
-
-class Survey(NamedTuple):
-    weights: Array  # as in `Terms`
-    jumps: Array  # the same for the terms that have a kink within reach, and zero for the others
-
-
-def survey(objective: Objective, x: Array, reach: Array, multipliers: Array | None = None) -> Survey:
-    """From the terms at `x`, and this far to either side of it."""
-    step = reach * jitter(x, int32(0))
-    signs = _signs(objective, x, multipliers)
-    terms = _terms_at(objective, [x, objective.project(x - step), objective.project(x + step)], signs)
-    crossed = jnp.concatenate([~(leaders[1] & leaders[2]).any(0) for leaders in terms.leaders])
-    # A weight that vanishes at the kink, as that of `abs(r) ** 2` does, leaves the slope continuous.
-    persists = lax.abs(terms.weights).min(0) > lax.abs(terms.weights).max(0) / 2
-    return Survey(weights=terms.weights[0], jumps=jnp.where(crossed & persists, terms.weights[0], 0))
-
-
-def _terms_at(objective: Objective, points: Sequence[Array], signs: Array) -> Terms:
-    """With a leading axis for the points."""
-    return lax.map(lambda x: objective.call("terms_of_kinks", x, signs), jnp.stack(points))
-
-
-def _signs(objective: Objective, x: Array, multipliers: Array | None) -> Array:
-    """For each constraint, 1 if its upper limit matters and -1 if its lower one does."""
-    limits = Box.of_constraints(objective)
-    upper = lax.is_finite(limits.upper)
-    if multipliers is not None:
-        constraints = objective.constraints(x)
-        violation = violations(objective, constraints)
-        is_violated = lax.abs(violation) > objective.eps**0.5 * lax.abs(constraints)
-        pressure = jnp.where(is_violated, violation, -multipliers)
-        upper = jnp.where(pressure == 0, upper, pressure > 0)
-    return jnp.where(upper, 1, -1).astype(x.dtype)
 
 
 class _State(NamedTuple):
@@ -232,15 +124,16 @@ class Rounds(Method):
         """A round that begins well within the new constraints.
 
         `InteriorPoint` takes its scales from the start. So a new unknown begins as large as the operands of
-        its term, even where those cancel, as a baseline and the data do.
+        its term, even where those cancel, as a baseline and the data do. One that enters a nonlinear function
+        begins at its term, where that is defined.
         """
         beside = objective.project(x + _NUDGE * x * jitter(x, int32(0)))
-        terms = _terms_at(objective, [x, beside], _signs(objective, x, None))
+        terms = terms_at(objective, [x, beside])
         values = terms.values[0]
         rewritten = terms.weights[0] > 0 if rewritten is None else rewritten
         rewritten &= lax.is_finite(values)
-        operands = jnp.nan_to_num(lax.abs(terms.values[1] - values) / _NUDGE, posinf=0)
-        z = self.layout.extended(x, values + terms.spreads[0] + operands, rewritten)
+        margins = terms.sizes[0] + lax.abs(terms.values[1] - values) / _NUDGE
+        z = self.layout.extended(x, values + jnp.nan_to_num(margins, posinf=0), rewritten)
         inner = self.inner.start(self._smooth(objective, rewritten), tolerances, z)
         return _State(inner=inner, rewritten=rewritten, origin=x, rounds=rounds + 1, unreviewed=int32(0))
 
@@ -303,11 +196,14 @@ class Rounds(Method):
             return _Sample(out.value, self._users_part(smooth.constraints(z)), forces)
 
         points = [x, objective.project(x + reach * jitter(x, int32(0))), state.origin]
-        terms = _terms_at(objective, points, _signs(objective, x, None)).values
+        terms = terms_at(objective, points).values
         points = [layout.extended(*pair, state.rewritten) for pair in zip(points, terms, strict=True)]
         samples = lax.map(sampled, jnp.stack([outcome.point.u, *points]))
         found, true, beside, first = map(_Sample._make, zip(*samples, strict=True))
         rounding = each(lambda a, b: lax.abs(a - b) + objective.eps**_ROUNDING * lax.abs(a), true, beside)
+
+        # The verdict rests on the user's own functions, and not on their rewritten forms.
+        true = true._replace(value=objective.call("value", x).value, constraints=objective.constraints(x))
 
         allowed = rounding.value + tolerances.step * lax.abs(true.value) + tolerances.abstol * layout.pieces
         agrees = lax.abs(true.value - found.value) <= allowed
