@@ -184,6 +184,7 @@ class Solution(Storable):
     _by_epigraph = False  # whether it was by `Epigraph`, and gave this solution
 
     def _with_remark(self, remark: str, searched: Ends | None = None, by_epigraph: bool = False) -> Self:
+        by_epigraph |= self._by_epigraph
         self.__dict__.update(_remark=self._remark + remark, _searched=searched, _by_epigraph=by_epigraph)
         return self
 

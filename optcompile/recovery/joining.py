@@ -46,6 +46,7 @@ def joined(chosen: Solution, first: Solution, second: Solution) -> Solution:
     stats = Stats(*totals, compiled=first.stats.compiled or second.stats.compiled)  # type: ignore[misc]
     history = jax.tree.map(_continued, first.history, second.history)
     copy = dataclasses.replace(chosen, stats=stats, history=history)
+    copy = copy._with_remark(chosen._remark, by_epigraph=chosen._by_epigraph)
     return copy._explained_by(lambda _: chosen._cause)
 
 
