@@ -13,7 +13,17 @@ import optcompile as oc
 from tests.running import Checks
 
 ROOT = Path(__file__).parent.parent
-SLOW = {"batches", "blackbox", "differentiation", "fitting", "profiles", "roots", "sparsity", "training"}
+SLOW = {
+    "batches",
+    "blackbox",
+    "differentiation",
+    "fitting",
+    "kinks",
+    "profiles",
+    "roots",
+    "sparsity",
+    "training",
+}
 COMPILED = {"README", "batches", "caching", "training"}
 PAGES = [
     pytest.param(

@@ -51,6 +51,7 @@ def check(sol, target):
 TARGETS = np.float32([[1, 2.5, -1], [-2, 1, 0.5], [2.2, -1, 1]])
 
 
+@pytest.mark.slow
 def test_bounds_history_and_new_values(solver, compiles):
     sol = oc.solve(problem_for(TARGETS[0], solver), solver, **OPTIONS)
     check(sol, TARGETS[0])

@@ -123,6 +123,7 @@ def test_two_peaks_in_any_units_and_their_twins_count_once(x_decades, y_decades,
 # With no solver named
 
 
+@pytest.mark.slow
 def test_a_plateau_leads_to_a_search():
     assert "plateau" in oc.solve(PROBLEM, oc.LevenbergMarquardt()).message
     seen = []

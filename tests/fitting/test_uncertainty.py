@@ -141,6 +141,7 @@ AGREEING = {
 
 @pytest.mark.parametrize("case", AGREEING)
 @pytest.mark.compiled
+@pytest.mark.slow
 def test_numpy_and_the_compiled_linear_algebra_agree(case, monkeypatch):
     posed = AGREEING[case]()
     sol = oc.solve(posed, oc.GradientDescent(0.1), maxiters=0, compile="auto")

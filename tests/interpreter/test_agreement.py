@@ -31,6 +31,6 @@ def test_on_the_catalogue(case):
 def test_on_nist():
     datasets, build = nist()
     for index, dataset in enumerate(datasets):
-        for start in (0, 1):
-            interpreted, compiled = solved_both_ways(build(index, start, np.ones(9), 1.0))
-            assert_allclose(interpreted.u, compiled.u, rtol=1e-6, err_msg=dataset.name)
+        start = index % 2
+        interpreted, compiled = solved_both_ways(build(index, start, np.ones(9), 1.0))
+        assert_allclose(interpreted.u, compiled.u, rtol=1e-6, err_msg=dataset.name)

@@ -125,6 +125,7 @@ def test_a_run_is_interpreted_at_first_and_compiled_later(compiles):
 
 
 @pytest.mark.parametrize("size", [1, 40_000], ids=["a packed state", "a large one"])
+@pytest.mark.slow
 def test_a_loop_of_small_solves_soon_compiles_and_stays_so(size, compiles):
     offset = next(_offsets)
     problem = oc.OptimizationProblem(lambda u, p: jnp.sum((u - p) ** 2) / 2 + offset, np.zeros(size), 0.0)

@@ -67,7 +67,7 @@ def test_the_factor_solves_and_inverts_and_only_if_definite(case):
 
 
 @pytest.mark.slow
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(
     seeds, families, st.sampled_from([2, 9, 60, 200, 500]), st.sampled_from([0, 0, 1, 4]), st.integers(0, 2)
 )

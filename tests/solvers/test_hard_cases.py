@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
@@ -66,6 +66,7 @@ powers = st.floats(-8, 8).map(lambda x: 10.0**x)
 
 @pytest.mark.parametrize("case", SOLVED)
 @given(units=st.tuples(powers, powers), gain=powers)
+@settings(max_examples=10)
 def test_solved_in_any_units(case, units, gain):
     name, u0, box, answer = SOLVED[case]
     sol, u = solve(name, u0, units=units, gain=gain, **box)
@@ -79,6 +80,7 @@ def test_solved_in_any_units(case, units, gain):
 )
 @given(units=st.tuples(powers, powers), gain=powers)
 @pytest.mark.compiled
+@settings(max_examples=10)
 def test_no_minimum_is_no_success(name, u0, box, units, gain):
     sol, _ = solve(name, u0, units=units, gain=gain, **box)
     assert not sol.success

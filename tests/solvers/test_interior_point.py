@@ -157,6 +157,7 @@ def test_a_subclass_may_add_fields():
 
 
 @pytest.mark.compiled
+@pytest.mark.slow
 def test_every_iterate_reports_the_true_objective_and_slicing_changes_nothing(compiles):
     whole, seen = oc.solve(SCALABLE, IP), []
     with compiles(0):
