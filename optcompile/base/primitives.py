@@ -37,6 +37,14 @@ def is_jax_primitive(primitive: Any) -> bool:
     return primitive in _EXPORTED or primitive.name in _UNEXPORTED
 
 
+def applied(equation: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """The results of an equation on other operands."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return result if primitive.multiple_results else [result]
+
+
 def called_jaxpr(params: Mapping[str, Any]) -> Any:
     """Of one of `CALLS`."""
     return params["jaxpr" if "jaxpr" in params else "call_jaxpr"]

@@ -19,7 +19,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from optcompile.base.arrays import Leaves, PyTree, int32
-from optcompile.base.primitives import CALLS, called_jaxpr, scan_counts, solve_of
+from optcompile.base.primitives import CALLS, applied, called_jaxpr, scan_counts, solve_of
 from optcompile.problem.fingerprint import equations
 from optcompile.problem.model import MATRICES, bare
 
@@ -118,9 +118,7 @@ def _replay(
             replay = functools.partial(_replay, metering or _is_metered(equation))
             results, counts = _CONSTRUCTS[primitive.name](replay, equation.params, operands, counts)
         else:
-            with equation.ctx.manager:
-                result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-            results = result if primitive.multiple_results else [result]
+            results = applied(equation, operands)
             work += _work(equation) if metering else 0
         values.update(zip(equation.outvars, results, strict=True))
     if work:

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.extend import core
 
 from optcompile.base.arrays import Leaves, spec
-from optcompile.base.primitives import CALLS, CUSTOM_RULES, called_jaxpr, scan_counts
+from optcompile.base.primitives import CALLS, CUSTOM_RULES, applied, called_jaxpr, scan_counts
 from optcompile.problem.tracing import is_in_library, shown, users_frame
 
 _SIGNS = {"abs": 1, "max": 1, "reduce_max": 1, "min": -1, "reduce_min": -1}
@@ -264,10 +264,10 @@ class Kinks:
 
         for step in self._steps:
             operands = [values[x] for x in step.operands]
-            results = _applied(step.equation, operands)
+            results = applied(step.equation, operands)
             if self.of_unknowns and self._multiples.intersection(step.results):
                 sizes = list(map(magnitude, step.operands))
-                sizes = sizes if step.name == "neg" else _applied(step.equation, sizes)
+                sizes = sizes if step.name == "neg" else applied(step.equation, sizes)
                 magnitudes.update(zip(step.results, sizes, strict=True))
             elif self._at_zero.intersection(step.results):
                 ((x, size),) = ((values[x], magnitudes[x]) for x in step.operands if x in magnitudes)
@@ -293,13 +293,6 @@ def _body(equation: core.JaxprEqn) -> Any:
     body = called_jaxpr(equation.params)
     is_opaque = name in CUSTOM_RULES and not body.jaxpr.debug_info.func_src_info.startswith(_RECTIFIERS)
     return None if is_opaque else body
-
-
-def _applied(equation: core.JaxprEqn, operands: Leaves) -> Leaves:
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        result = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    return result if primitive.multiple_results else [result]
 
 
 def _pieces(equation: core.JaxprEqn, operands: Leaves) -> Array:
