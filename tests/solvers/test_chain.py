@@ -146,3 +146,15 @@ def test_a_stage_that_needs_a_deterministic_objective_gets_all_data_whatever_its
 def test_the_refusal_of_minibatches_suggests_a_chain_that_can_be_written():
     with pytest.raises(ValueError, match=r"Chain\(\[\(Adam\(\), 1000\), LBFGS\(\)\]\)"):
         oc.solve(mean_of_batches(), oc.MultiStart(oc.LBFGS()))
+
+
+@pytest.mark.parametrize("last", [oc.LevenbergMarquardt(), oc.InteriorPoint()])
+def test_the_last_stage_widens_a_pattern(last):
+    def residual(u, coupling):
+        return u + coupling * jnp.roll(u, 1) ** 2 - 2
+
+    problem = oc.LeastSquaresProblem(residual, np.full(40, 0.5), 0.0, sparsity="auto")
+    chain = oc.Chain([(oc.Adam(0.01), 2), last])
+    assert oc.solve(problem, chain).success
+    sol = oc.solve(problem.remake(p=0.25), chain)
+    assert sol.success and np.allclose(sol.u, 2 * np.sqrt(3) - 2)
