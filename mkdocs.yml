@@ -8,6 +8,7 @@ validation:
 nav:
   - index.md
   - fitting.md
+  - noise.md
   - starts.md
   - profiles.md
   - inputs.md

@@ -14,6 +14,7 @@ WORKLOADS = (
     "refit",
     "tall",
     "fitting",
+    "errors_in_x",
     "starts",
     "kinks",
     "train",

@@ -1,32 +1,37 @@
-"""Confidence intervals from the bootstrap: 10,000 fits, each to the data resampled with replacement."""
+"""Three ways to an interval: the linear errors, the profile, and a bootstrap of 4,000 fits as one batch."""
 
-import jax.numpy as jnp
 import numpy as np
 
 import optcompile as oc
 
-# Simulated reaction rates, whose noise grows with the rate.
+
+def rate(u, concentration):
+    return u["fastest"] * concentration / (u["half"] + concentration)
+
+
+# Simulated reaction rates. They stop short of saturation, so the intervals are lopsided.
 rng = np.random.default_rng(0)
-truth = {"fastest": 10.0, "half": 2.0}
-concentration = np.linspace(0.2, 12, 40)
-rate = truth["fastest"] * concentration / (truth["half"] + concentration) * rng.normal(1, 0.05, 40)
+truth = {"fastest": 10.0, "half": 4.0}
+concentration = np.linspace(0.2, 4, 40)
+measured = rate(truth, concentration) + rng.normal(0, 0.4, 40)
 
+problem = oc.CurveFitProblem(rate, {"fastest": 5.0, "half": 2.0}, concentration, measured)
+sol = oc.solve(problem)
+errors = oc.uncertainty(problem, sol)
+interval = oc.profile(problem, sol, level=0.95)
 
-def residual(u, counts):
-    """A point that is drawn twice counts twice, so only the counts differ between the fits."""
-    return jnp.sqrt(counts) * (u["fastest"] * concentration / (u["half"] + concentration) - rate)
+# Each fit of the bootstrap draws its points from the measured ones, with replacement.
+drawn = rng.integers(40, size=(4000, 40))
+fits = oc.solve_batch(problem.remake(u0=sol.u), x=concentration[drawn], y=measured[drawn])
+assert fits.success.all()
 
-
-counts = rng.multinomial(len(rate), np.full(len(rate), 1 / len(rate)), size=10_000)
-counts[0] = 1  # the data as they are
-problem = oc.LeastSquaresProblem(residual, {"fastest": 5.0, "half": 1.0}, np.ones(len(rate)))
-sol = oc.solve_batch(problem, p=counts)
-print(sol)
-assert sol.success.all()
-
-for name, values in sol.u.items():
-    low, high = np.percentile(values[1:], [2.5, 97.5])
-    print(
-        f"{name:8} {values[0]:6.3f}, 95% interval from {low:.3f} to {high:.3f} (true value {truth[name]:g})"
-    )
-    assert low < truth[name] < high
+for name, value in sol.u.items():
+    ends = {
+        "linear": value + 1.96 * errors.stderr[name] * np.array([-1, 1]),
+        "profile": (interval.lower[name], interval.upper[name]),
+        "bootstrap": np.percentile(fits.u[name], [2.5, 97.5]),
+    }
+    print(f"{name} = {value:.2f} (true value {truth[name]:g}), with 95% intervals")
+    for method, (low, high) in ends.items():
+        print(f"  {method:10} {low:6.2f} to {high:5.2f}")
+        assert low < truth[name] < high

@@ -37,6 +37,7 @@ from optcompile.implicit.inline import solve_inline
 from optcompile.interpreter import WorkLimitError
 from optcompile.problem import OptimizationProblem
 from optcompile.problem.blackbox import deferring_errors
+from optcompile.problem.observations import ARGUMENTS
 from optcompile.problem.problem import check_problem
 from optcompile.solving import read_request
 from optcompile.xla.builder import build
@@ -60,6 +61,9 @@ def solve_batch(
     x: PyTree = None,
     y: Any = None,
     sigma: Any = None,
+    cov: Any = None,
+    sigma_x: PyTree = None,
+    priors: Mapping[str, Any] | None = None,
     devices: Any = None,
     schedule: str = "auto",
     **options: Any,
@@ -85,6 +89,9 @@ def solve_batch(
         x: For a `CurveFitProblem`, in the place of `p`.
         y: Likewise. Each fit leaves out its own missing points.
         sigma: Likewise. It may also be one number for each fit.
+        cov: Likewise. Fits whose matrices or gaps differ each store a factor of it.
+        sigma_x: Likewise, and as `sigma`.
+        priors: For least squares, in the place of the problem's. A mean or an `sd` may vary from fit to fit.
         devices: The JAX devices to spread the fits over; by default those that hold the arrays. If they
             belong to several processes, each must make the same call, and each gets all results.
         schedule: `"sequential"` solves one fit after another on each core. `"vectorized"` advances many
@@ -99,10 +106,11 @@ def solve_batch(
         array([1., 2., 3.])
     """
     check_problem(problem)
-    own = "u0", "p", "lb", "ub", "mask", "x", "y", "sigma", "devices", "schedule"
+    own = "u0", "p", "lb", "ub", "mask", "priors", *ARGUMENTS, "devices", "schedule"
     checks.check_names(options, (*Options._fields, *own), "option")
     with deferring_interrupts(once=True):  # until the job runs, and has a solution to hand over
-        batch = read_batch(problem, u0, p, lb, ub, mask, devices, schedule, x=x, y=y, sigma=sigma)
+        curves = {"x": x, "y": y, "sigma": sigma, "cov": cov, "sigma_x": sigma_x}
+        batch = read_batch(problem, u0, p, lb, ub, mask, devices, schedule, priors=priors, **curves)
         return solve_all(batch, solver, options)
 
 

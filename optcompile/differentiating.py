@@ -16,7 +16,7 @@ from optcompile.core.problem_info import require_room
 from optcompile.problem import Model, OptimizationProblem, instance_of
 from optcompile.problem.conversion import read_array
 from optcompile.problem.model import WHOLE
-from optcompile.problem.unknowns import element_order
+from optcompile.problem.names import element_order
 from optcompile.xla.functions import Compiled
 
 

@@ -16,9 +16,10 @@ from optcompile.fitting.crossings import Fits, Refitter
 from optcompile.fitting.profiles import Profile, Quantities
 from optcompile.fitting.uncertainty import errors_of, read_fits
 from optcompile.problem import OptimizationProblem
+from optcompile.problem.observations import ARGUMENTS
 from optcompile.problem.problem import axes_of_unknowns
 
-_OF_BATCH = ("u0", "p", "lb", "ub", "mask", "x", "y", "sigma")
+_OF_BATCH = ("u0", "p", "lb", "ub", "mask", "priors", *ARGUMENTS)
 _OF_SOLVE = ("maxiters", "reltol", "abstol")
 _OWN = ("level", "absolute_sigma", "errordef", "derived", "compile")  # to suggest for a misspelt option
 
@@ -77,7 +78,7 @@ def profile(
     fits = read_fits(problem, sol, data, compile)
     batch = fits.placed(devices, schedule)
     solved = batch if batch.shape else fits  # the errors of one fit are no batch, so they have no devices
-    errors = errors_of(problem, solved, sol, absolute_sigma, errordef, derived, data.get("sigma"))
+    errors = errors_of(problem, solved, sol, absolute_sigma, errordef, derived)
     model = batch.instance.model
     if model.changing:
         raise ValueError(

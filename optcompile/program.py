@@ -19,6 +19,8 @@ from optcompile.core.report import whole_solve
 from optcompile.core.solution import Solution
 from optcompile.problem import OptimizationProblem, instance_of
 from optcompile.problem.bounds import children_of
+from optcompile.problem.curves import as_arguments
+from optcompile.problem.noise import Observations
 from optcompile.solving import PreparedSolve, read_request, solve
 from optcompile.xla.builder import trace
 from optcompile.xla.placement import lacking_precision
@@ -121,8 +123,8 @@ class Program:
         """The whole solve, to be saved with `serialize()` and run where only JAX is installed.
 
         Its `call(u0, p)` returns a dict with `u`, `objective` and `retcode`. A named tuple or a module
-        among them is a dict of its arrays. Bounds, options and closed-over arrays are built in. A curve fit
-        leaves out the NaN points of each call's data. A `float64` solve must be called with
+        among them is a dict of its arrays. Bounds, options, `priors`, `cov` and closed-over arrays are built
+        in. A curve fit leaves out the NaN points of each call's data. A `float64` solve must be called with
         `jax_enable_x64` on.
 
         Args:
@@ -169,7 +171,9 @@ def _export(
     # Each leaf's number in its place, since a dict orders its entries differently from what it stands for.
     unknowns = model.unknowns
     u_places = _plain(unknowns.template.only(range(len(unknowns.likes))))
-    p_places = _plain(model.p.only(range(len(inputs.data.p))))
+    places = model.p.only(range(len(inputs.data.p)))
+    is_curve = isinstance(places, Observations)
+    p_places = _plain(as_arguments(places) if is_curve else places)
 
     def in_order(places: PyTree, tree: PyTree) -> list[AnyArray]:
         numbered = dict(zip(jax.tree.leaves(places), jax.tree.leaves(tree), strict=True))
@@ -182,9 +186,10 @@ def _export(
         built_in = inputs._replace(u0=[], data=inputs.data._replace(p=[]))
         operands = jax.tree.map(_constant, plan.operands(built_in))
         data = operands.inputs.data._replace(p=in_order(p_places, p))
-        if data.masks and not model.feeds:  # the gaps in a curve's data decide them
-            remade = problem.remake(p=model.p.fill(data.p))
-            data = data._replace(masks=instance_of(remade).inputs.data.masks)
+        if is_curve:  # the gaps in its data decide the masks and any whitener, which is last
+            whole = model.p.fill(data.p + inputs.data.p[len(data.p) :])
+            remade = instance_of(problem.remake(p=whole)).inputs.data
+            data = data._replace(p=remade.p, masks=remade.masks)
         start = unknowns.join(in_order(u_places, u0))
         operands = operands._replace(inputs=operands.inputs._replace(u0=start, data=data))
         report = whole_solve(plan, operands, int32(request.limit(model)))

@@ -28,8 +28,8 @@ from optcompile.host.streaming import Streaming
 from optcompile.host.threads import session_for
 from optcompile.implicit.inline import solve_inline
 from optcompile.problem import Instance, Model, OptimizationProblem, Stream, instance_of
-from optcompile.problem.curves import Observations
 from optcompile.problem.minibatches import StreamReader
+from optcompile.problem.noise import Observations
 from optcompile.recovery.kinks import UNWATCHED, KinkWatch, may_rewrite
 from optcompile.recovery.search import data_without_start, may_search, recovered
 from optcompile.solvers import AugmentedLagrangian

@@ -15,6 +15,7 @@ from optcompile.base.context import transforming
 from optcompile.base.modes import default_mode
 from optcompile.base.results import with_leading
 from optcompile.base.units import check_units, units_in
+from optcompile.batch.curves import Curves, read_curves
 from optcompile.problem import (
     CurveFitProblem,
     Instance,
@@ -23,6 +24,7 @@ from optcompile.problem import (
     OptimizationProblem,
     bounds,
     instance_of,
+    observations,
 )
 from optcompile.problem.conversion import (
     Axes,
@@ -34,9 +36,11 @@ from optcompile.problem.conversion import (
     read_aligned,
     read_columns,
 )
-from optcompile.problem.curves import stacked_curves
+from optcompile.problem.curves import used_points
 from optcompile.problem.operands import holds, is_integer, is_operand
+from optcompile.problem.priors import placeholders, read_priors, through_ties
 from optcompile.problem.problem import axes_of_unknowns
+from optcompile.problem.tracing import Priors
 
 _SCHEDULES = ("auto", "sequential", "vectorized")
 
@@ -117,6 +121,12 @@ class _FitAxes:
         self.common()  # which refuses a mismatch before anything is broadcast against it
         return array
 
+    def stacking_for(self, fits: Shape) -> bounds.Stacking:
+        """`stack`, once the curves have shown these leading axes."""
+        if fits:
+            self.by_name["p.y"] = fits
+        return self.stack
+
     def refuse_ambiguous(self) -> None:
         """Refuse an array with the shape for one fit, if it could also be one number for each fit."""
         fits = self.common()
@@ -139,26 +149,41 @@ def read_batch(
     devices: Any = None,
     schedule: str = "auto",
     fits: Shape | None = None,
-    **curves: Any,
+    priors: PyTree = None,
+    **curve_data: Any,
 ) -> Batch:
     """The batch for the arguments of `solve_batch`. Without the solution's `fits`, something has to vary.
 
     The problem is remade for one fit, with a placeholder for each array that varies.
     """
-    check_units(units_in((u0, p, lb, ub)), "u0, p and the bounds")
-    given = {name: x for name, x in {"lb": lb, "ub": ub, "mask": mask, **curves}.items() if x is not None}
+    check_units(units_in((u0, p, lb, ub, priors)), "u0, p and the bounds")
+    optional = {"lb": lb, "ub": ub, "mask": mask, "priors": priors, **curve_data}
+    given = {name: x for name, x in optional.items() if x is not None}
     fit_axes = _FitAxes(given.keys())
     if fits is not None:
         fit_axes.by_name["the solution"] = fits
     with_fixed = None if problem.fixed is None else instance_of(problem)
-    problem, p, present = _read_curves(problem, p, given, fit_axes)
+    curves = _read_curves(problem, p, given, fit_axes)
+    if curves:
+        problem = curves.problem
+        p = curves.p
     if mask is not None and instance_of(problem).model.loss is None:
         raise ValueError("mask needs a LeastSquaresProblem; for another objective, put the weights in p.")
+    if priors is not None:
+        if instance_of(problem).model.loss is None:
+            raise ValueError("priors needs a LeastSquaresProblem; add the terms to any other objective.")
+        problem = problem.remake(priors=placeholders(priors))
 
     problem, starts, data = _read_starts_and_data(problem, u0, p, fit_axes)
     model = instance_of(problem).model
     model.check_data(data, stacked=True)
-    changes, masks = _read_mask(problem, mask, present, fit_axes)
+    if curves:
+        mask = used_points(problem.mask if mask is None else mask, curves.present, problem.y, fit_axes.stack)
+    changes, masks = _read_mask(problem, mask, fit_axes)
+    if curves and curves.cov is not None:
+        whitener = observations.whiteners(curves.cov, mask, problem.y)
+        changes["p"], varying = _split(problem.p._replace(whitener=whitener), problem.p, "p", fit_axes)
+        data |= varying
     box: list[Leaves] = []
     if lb is not None or ub is not None:
         changes["lb"], changes["ub"], box = _read_box(problem, lb, ub, fit_axes)
@@ -167,12 +192,16 @@ def read_batch(
         flags = with_fixed.model.unknowns.split(with_fixed.inputs.fixed or ())
         instance = instance.with_inputs(fixed=model.unknowns.join(flags))
 
+    of_priors: Stacks = {}
+    if priors is not None:
+        instance, of_priors = _with_priors(instance, priors, axes_of_unknowns(problem), fit_axes)
+
     fit_axes.refuse_ambiguous()
     shape = fit_axes.common()
     if starts and model.unknowns.joined:
         shared = model.unknowns.split(instance.inputs.u0)
         starts = dict(enumerate(model.unknowns.join(starts.get(index, x) for index, x in enumerate(shared))))
-    stacks = _by_place(instance, shape, starts, data, masks, box)
+    stacks = _by_place(instance, shape, starts, data, masks, box, of_priors)
     if with_fixed and fits is None:  # for error bars, the starts need not be given
         leaves = instance.arrays
         bounds.check_fixed(
@@ -183,7 +212,13 @@ def read_batch(
 
 
 def _by_place(
-    instance: Instance, shape: Shape, starts: Stacks, data: Stacks, masks: Stacks, box: list[Leaves]
+    instance: Instance,
+    shape: Shape,
+    starts: Stacks,
+    data: Stacks,
+    masks: Stacks,
+    box: list[Leaves],
+    of_priors: Stacks,
 ) -> Stacks:
     """All stacks by their place among the leaves of the inputs, with the axes of the fits as one."""
     leaves = instance.arrays
@@ -191,6 +226,7 @@ def _by_place(
     stacks = {places.u0[index]: x for index, x in starts.items()}
     stacks |= {places.data.p[index]: x for index, x in data.items()}
     stacks |= {places.data.masks[index]: x for index, x in masks.items()}
+    stacks |= {places.data.priors[index]: x for index, x in of_priors.items()}  # type: ignore[index]
     limits = zip(jax.tree.leaves(places.box), jax.tree.leaves(box), strict=False)
     stacks |= {place: x for place, x in limits if x.ndim > leaves[place].ndim}
     flattened = with_leading(list(stacks.values()), len(shape), (math.prod(shape),))
@@ -225,19 +261,29 @@ def _leading_axes(array: AnyArray, shape: Shape, name: str) -> Shape:
 
 def _read_curves(
     problem: OptimizationProblem, p: PyTree, given: Mapping[str, Any], fit_axes: _FitAxes
-) -> tuple[OptimizationProblem, PyTree, AnyArray | None]:
-    """The problem and `p`. For a curve fit, `p` holds `x`, `y` and `sigma`, and flags say where data are."""
+) -> Curves | None:
     if not isinstance(problem, CurveFitProblem):
         for name in given:
-            if name not in ("lb", "ub", "mask"):
+            if name in observations.ARGUMENTS:
                 raise TypeError(f"{name} is for a CurveFitProblem; give this problem's data as p.")
-        return problem, p, None
+        return None
     if p is not None:
         raise TypeError("A CurveFitProblem takes no p; give the fits' data as x, y and sigma.")
-    problem, p, present = stacked_curves(problem, given)
-    if "sigma" in given and np.shape(given["sigma"]) == problem.y.shape:
-        fit_axes.stack(p.sigma, problem.y.shape, "sigma")
-    return problem, p, present
+    return read_curves(problem, given, fit_axes.stacking_for)
+
+
+def _with_priors(
+    instance: Instance, given: PyTree, labels: Sequence[Axes], fit_axes: _FitAxes
+) -> tuple[Instance, Stacks]:
+    """The instance with the priors that all fits share, and the stacks by their place in `Priors`."""
+    model = instance.model
+    priors = through_ties(read_priors(given, model.unknowns, model.real, labels, fit_axes.stack), model)
+    data = instance.inputs.data
+    if priors is None or data.priors is None:
+        return instance, {}
+    stacks = {index: x for index, x in enumerate(priors) if x.ndim > 1}
+    shared = Priors(*(data.priors[index] if index in stacks else x for index, x in enumerate(priors)))
+    return instance.with_inputs(data=data._replace(priors=shared)), stacks
 
 
 def _read_starts_and_data(
@@ -334,22 +380,14 @@ def _parts(node: Any) -> Mapping[Any, Any]:
 
 
 def _read_mask(
-    problem: OptimizationProblem, mask: PyTree, present: AnyArray | None, fit_axes: _FitAxes
+    problem: OptimizationProblem, mask: PyTree, fit_axes: _FitAxes
 ) -> tuple[dict[str, PyTree], Stacks]:
     """The arguments of `remake` for one fit, and the stacks by their place among the mask's leaves."""
-    residual = instance_of(problem).model.traces.output.residual
-
-    def read(flags: PyTree) -> Leaves:
-        return bounds.read_flags(flags, residual, True, "mask", "the residual", (), fit_axes.stack)
-
-    if isinstance(problem, CurveFitProblem):
-        mask = problem.mask if mask is None else mask
-        (mask,) = read(True if mask is None else mask)
-        mask = mask if present is None else present & mask
     if mask is None:
         return {}, {}
+    residual = instance_of(problem).model.traces.output.residual
     likes, tree = jax.tree.flatten(residual)
-    flags = read(mask)
+    flags = bounds.read_flags(mask, residual, True, "mask", "the residual", (), fit_axes.stack)
     stacks = {index: x for index, x in enumerate(flags) if x.ndim > likes[index].ndim}
     shared = [True if index in stacks else x for index, x in enumerate(flags)]
     return {"mask": jax.tree.unflatten(tree, shared)}, stacks

@@ -290,7 +290,7 @@ class Objective:
 
     def weighted(self, out: Evaluation | Point, columns: Array, floor: Array) -> tuple[Array, Array]:
         """The columns and the residuals, weighted for the loss."""
-        return weighted(self.loss, jax.tree.leaves(out.residual), self.data.scale, columns, floor)
+        return weighted(self.loss, out.residual, self.data.scale, columns, floor)
 
     @property
     def sparse_residuals(self) -> Structure | None:

@@ -9,7 +9,7 @@ from optcompile.base.arrays import PyTree, is_array, leaf_names
 from optcompile.base.context import is_tracer
 from optcompile.base.ordering import user_order
 from optcompile.core.codes import MESSAGES, MISSED_ENTRY, NO_ROOT, ReturnCode
-from optcompile.problem.unknowns import element_names, element_order
+from optcompile.problem.names import element_names, element_order
 
 if TYPE_CHECKING:
     from optcompile.core.solution import Solution

@@ -20,13 +20,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optcompile.base.arrays import AnyArray, Leaves, flatten_real, namespace, real_mask
+from optcompile.base.arrays import AnyArray, Leaves, flatten_real, namespace
 from optcompile.core import Objective
 from optcompile.core.differences import with_differences
 from optcompile.core.objective import by_axes
 from optcompile.linalg.dense import Dense, DenseMatrix
 from optcompile.linalg.triangular import singular_pairs
-from optcompile.problem.losses import loss_weights
+from optcompile.problem.losses import counted_residuals, loss_weights
 from optcompile.problem.tracing import Evaluation
 
 _ROUNDINGS = 32  # within which a singular value or an eigenvalue is zero
@@ -127,12 +127,11 @@ class Scatter(NamedTuple):
 
     @classmethod
     def of(cls, objective: Objective, out: Evaluation) -> "Scatter":
-        leaves = jax.tree.leaves(out.residual)
-        counted = real_mask(objective.data.masks, leaves) if objective.data.masks else None
+        counted = counted_residuals(out.residual, objective.data)
         if objective.loss is None or objective.loss == "linear":
             return cls(value=out.value, counted=counted)
         residuals = objective.residuals(out)
-        weights, curvatures = loss_weights(objective.loss, leaves, objective.data.scale)
+        weights, curvatures = loss_weights(objective.loss, out.residual, objective.data.scale)
         return cls(
             value=out.value,
             counted=counted,
@@ -243,6 +242,7 @@ def quadratic_model(objective: Objective, unknowns: Leaves, multipliers: Array |
     out, leaves = objective.call("gradient", u)
     gradient = objective.coordinates.encode(leaves)
     hessian = _hessian(objective, u)
+    counted = counted_residuals(out.residual, objective.data)
     jacobian = None
     if multipliers is not None:
         jacobian = _active_jacobian(objective, u, multipliers)
@@ -254,7 +254,7 @@ def quadratic_model(objective: Objective, unknowns: Leaves, multipliers: Array |
         value=out.value,
         gradient=gradient,
         hessian=hessian,
-        points=sum(x.sum(dtype=np.int32) for x in objective.data.masks) if objective.loss else None,
+        points=None if counted is None else counted.sum(dtype=np.int32),
         constraints=None if jacobian is None else jacobian.entries,
     )
 

@@ -38,9 +38,9 @@ from optcompile.fitting.each_fit import each_fit
 from optcompile.fitting.report import Goodness, Noise
 from optcompile.fitting.sparse_covariance import SparseSpread, dense_correlation
 from optcompile.problem import instance_of
+from optcompile.problem.names import element_names, element_order, element_ranges
 from optcompile.problem.operands import Template
 from optcompile.problem.problem import DerivedQuantity
-from optcompile.problem.unknowns import element_names, element_order, element_ranges
 
 
 class Estimate(NamedTuple):
@@ -78,7 +78,7 @@ class TiedErrors(NamedTuple):
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["_u", "_measured", "_success", "_tied", "_derived"],
+    data_fields=["_u", "_measured", "_success", "_tied", "_derived", "_parts"],
     meta_fields=["_unknowns"],
 )
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -98,6 +98,7 @@ class Uncertainty(Storable):
     _unknowns: Unknowns
     _tied: TiedErrors | None = None
     _derived: tuple[Estimate, ...] = ()
+    _parts: report.Parts | None = None
 
     @property
     def names(self) -> list[str]:
@@ -218,7 +219,8 @@ class Uncertainty(Storable):
         host = jax.device_get(self)
         if np.ndim(host._success):
             return report.of_batch(host._rows(), host._success)
-        return report.of_fit(host._rows(), host._success, host._goodness, element_order(self._tree))
+        order = element_order(self._tree)
+        return report.of_fit(host._rows(), host._success, host._goodness, order, host._parts)
 
     # Vectors and matrices by real unknown, in JAX's order of the leaves, with the tied unknowns filled in
 

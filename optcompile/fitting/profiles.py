@@ -14,7 +14,7 @@ from optcompile.fitting import report
 from optcompile.fitting.crossings import Ends, Fits, Rays, Refitter, crossings, threshold
 from optcompile.fitting.errors import Uncertainty
 from optcompile.problem.conversion import Axes, as_arrays
-from optcompile.problem.unknowns import Names, Selection, element_order, element_ranges
+from optcompile.problem.names import ANY, Names, Selection, element_order, element_ranges
 
 _GUESS = 0.1  # of a quantity's size, in the place of a standard error that it lacks
 _LOWER = 1e-2  # of the rise at one standard error: a point that is lower by more is a better minimum
@@ -110,29 +110,32 @@ class Quantities:
 
     def named(self, name: str, argument: str) -> dict[str, int]:
         """The columns that a name stands for."""
-        if selection := self._names.find(name):
-            return self._selected(name, selection)
+        if selections := self._names.select(name):
+            return self._selected(name, selections)
         derived = {self._printed[i]: i for i in self._derived_columns}
         found = {x: i for x, i in derived.items() if x == name or x.startswith((f"{name}[", f"{name}."))}
         if not found:
             raise ValueError(f"{argument} has {name!r}, which is not in u0; {self._names.hint(name)}.")
         return found
 
-    def _selected(self, name: str, selection: Selection) -> dict[str, int]:
+    def _selected(self, name: str, selections: list[Selection]) -> dict[str, int]:
         """A single unknown keeps the user's spelling."""
         likes = self._errors._unknowns.likes
-        if any(likes[leaf].dtype.kind == "c" for leaf in selection.leaves):
+        chosen = [(leaf, x.index) for x in selections for leaf in x.leaves]
+        if any(likes[leaf].dtype.kind == "c" for leaf, _ in chosen):
             raise ValueError(
                 f"{name!r} is complex, so it has no interval; make its two parts separate unknowns."
             )
         ranges = element_ranges(likes)
-        parts = [ranges[leaf].reshape(likes[leaf].shape)[selection.index] for leaf in selection.leaves]
+        parts = [ranges[leaf].reshape(likes[leaf].shape)[index] for leaf, index in chosen]
         places = self._order[np.isin(self._order, np.concatenate(parts, axis=None))]
         free = [i for i in places if not self._fixed[i]]
         if not free:
             raise ValueError(f"{name!r} is fixed, so it has no interval; free it, or leave it out.")
         columns = [self._size + self._tied.index(i) if i in self._tied else i for i in free]
-        return {name: columns[0]} if len(places) == 1 else {self._printed[i]: i for i in columns}
+        if len(places) == 1 and ANY not in name:
+            return {name: columns[0]}
+        return {self._printed[i]: i for i in columns}
 
 
 class Curve(NamedTuple):

@@ -16,6 +16,7 @@ from optcompile.fitting.covariance import Measured
 _MOST_ROWS = 40  # of unknowns; beyond them only those with a flag are listed, as many again
 _MOST_PAIRS = 10
 _STRONG = 0.5  # a correlation that is worth listing
+_LARGE_PULL = 3
 
 ON_BOUND = "on a bound"
 UNDETERMINED = "not identifiable"
@@ -31,7 +32,18 @@ class Noise(NamedTuple):
 
     rows: int = 0  # real residuals, those that are left out included; 0 if that is not known
     counts: bool = False  # whether they are Poisson's
-    weighted: bool = False  # whether it has their `sigma`
+    weighted: bool = False  # whether it has their `sigma` or `cov`
+    sets: tuple[tuple[str, int], ...] = ()  # of a joint fit: each name, with its place in `Parts`
+    priors: tuple[int, ...] = ()  # the places of the real unknowns that have one
+
+
+class Parts(NamedTuple):
+    """Of the chi-squared, for each data set and for each prior."""
+
+    chi2: AnyArray | None
+    points: AnyArray | None
+    mean: AnyArray | None
+    sd: AnyArray | None
 
 
 class Goodness(NamedTuple):
@@ -124,7 +136,11 @@ class Goodness(NamedTuple):
         if self.robust:
             lines.append("The loss is robust: the errors discount outliers, but chi2 counts them in full")
         if (missing := self.noise.rows - int(self.points)) > 0:
-            lines.append(f"{missing:,} of {self.noise.rows:,} points left out")
+            lines.append(f"{missing:,} of {self.noise.rows - len(self.noise.priors):,} points left out")
+        if self.noise.priors:
+            lines.append(
+                f"Each prior counts as one more point in the {statistic}, and the errors are not scaled"
+            )
         if self.noise.counts:
             lines.append("Errors from the Poisson likelihood; p is rough where means are below about 5")
         elif self.scaled and dof:
@@ -147,7 +163,7 @@ class Rows(NamedTuple):
 # Printed reports
 
 
-def of_fit(rows: Rows, success: bool, goodness: Goodness, order: np.ndarray) -> str:
+def of_fit(rows: Rows, success: bool, goodness: Goodness, order: np.ndarray, parts: Parts | None) -> str:
     """Each unknown with its error and flags. `order` has the place of each in the correlation matrix."""
     measured = goodness.measured
     lines = [] if success else ["The solve did not converge, so these errors may mean nothing."]
@@ -162,9 +178,36 @@ def of_fit(rows: Rows, success: bool, goodness: Goodness, order: np.ndarray) -> 
         notes = ", ".join(flag for flag, where in rows.flags.items() if where[i])
         cells.append((name, number(value, error), f"{error:.4g}", percent, notes))
     lines += table(("unknown", "value", "stderr", "relative", ""), cells)
+    if parts is not None:
+        lines += _of_sets(goodness.noise, parts) + _of_priors(rows, goodness.noise, order, parts)
     if measured.correlation is not None:
         lines += _strongest_correlations(rows.names, measured.correlation[np.ix_(order, order)])
     return "\n".join(lines)
+
+
+def _of_sets(noise: Noise, parts: Parts) -> list[str]:
+    if parts.chi2 is None or parts.points is None:
+        return []
+    cells = []
+    for name, place in noise.sets:
+        chi2 = parts.chi2[place]
+        points = parts.points[place]
+        cells.append((name, f"{points:,}", f"{chi2:.6g}", f"{chi2 / points:.4g}" if points else "", ""))
+    return table(("data set", "points", "deviance" if noise.counts else "chi2", "per point", ""), cells)
+
+
+def _of_priors(rows: Rows, noise: Noise, order: np.ndarray, parts: Parts) -> list[str]:
+    """A pull is the distance of the fitted value from the prior's mean, in units of its `sd`."""
+    if parts.mean is None or parts.sd is None:
+        return []
+    cells = []
+    for row, mean, sd in sorted(
+        zip(np.argsort(order)[list(noise.priors)], parts.mean, parts.sd, strict=True)
+    ):
+        pull = (rows.value[row] - mean) / sd
+        note = "at odds with the data" if abs(pull) > _LARGE_PULL else ""
+        cells.append((rows.names[row], number(mean, sd), f"{sd:.4g}", f"{pull:+.2f}", note))
+    return table(("prior", "mean", "sd", "pull", ""), cells)
 
 
 def _strongest_correlations(names: list[str], correlation: np.ndarray) -> list[str]:

@@ -21,12 +21,12 @@ from optcompile.core.solution import Solution
 from optcompile.fitting.covariance import Measured, from_hessian, from_jacobian, linear_model, quadratic_model
 from optcompile.fitting.each_fit import each_fit, each_fit_in_stages
 from optcompile.fitting.errors import Estimate, Uncertainty, Unknowns, tied_errors
-from optcompile.fitting.report import Noise
+from optcompile.fitting.parts import noise_of, parts_needed, parts_of_chi2
 from optcompile.fitting.sparse_covariance import from_sparse_jacobian
 from optcompile.linalg.dense import Dense
-from optcompile.problem import CurveFitProblem, Instance, Model, OptimizationProblem, instance_of
+from optcompile.problem import Instance, Model, OptimizationProblem, instance_of
 from optcompile.problem.model import RESIDUAL_MATRIX
-from optcompile.problem.unknowns import Names
+from optcompile.problem.names import Names
 from optcompile.xla.detection import examine, examine_again
 
 _LOG_LIKELIHOOD = 0.5  # its errordef, and that of half a sum of squares
@@ -50,6 +50,9 @@ def uncertainty(
     x: PyTree = None,
     y: Any = None,
     sigma: Any = None,
+    cov: Any = None,
+    sigma_x: PyTree = None,
+    priors: Mapping[str, Any] | None = None,
     devices: Any = None,
     schedule: str = "auto",
     compile: str | None = None,
@@ -64,7 +67,7 @@ def uncertainty(
         sol: Its solution, from `solve` or `solve_batch`. If the data do not reproduce `sol.objective`, it is
             refused; under `jit` its errors are NaN.
         absolute_sigma: For least squares: whether the residuals are already divided by their true standard
-            deviations. If not, the noise is estimated from their scatter.
+            deviations. If not, the noise is estimated from their scatter. With priors it never is.
         errordef: For a general objective: its rise at one standard error. That is 0.5 for a negative
             log-likelihood, and 1 for a chi-squared.
         derived: Functions of the unknowns, by name, for more rows in the report.
@@ -76,6 +79,9 @@ def uncertainty(
         x: Likewise.
         y: Likewise.
         sigma: Likewise.
+        cov: Likewise.
+        sigma_x: Likewise.
+        priors: Likewise.
         devices: For a batch, as in `solve_batch`.
         schedule: Likewise.
         compile: As in `solve`.
@@ -86,9 +92,10 @@ def uncertainty(
         >>> round(float(oc.uncertainty(problem, oc.solve(problem)).stderr["mean"]), 4)
         1.0801
     """
-    given = {"u0": u0, "p": p, "lb": lb, "ub": ub, "mask": mask, "x": x, "y": y, "sigma": sigma}
+    given = {"u0": u0, "p": p, "lb": lb, "ub": ub, "mask": mask, "priors": priors}
+    given |= {"x": x, "y": y, "sigma": sigma, "cov": cov, "sigma_x": sigma_x}
     batch = read_fits(problem, sol, given | {"devices": devices, "schedule": schedule}, compile)
-    return errors_of(problem, batch, sol, absolute_sigma, errordef, derived, sigma)
+    return errors_of(problem, batch, sol, absolute_sigma, errordef, derived)
 
 
 def read_fits(problem: OptimizationProblem, sol: Solution, given: Mapping[str, Any], compile: Any) -> Batch:
@@ -117,9 +124,7 @@ def errors_of(
     absolute_sigma: bool,
     errordef: float,
     derived: Mapping[str, Callable[[PyTree], PyTree]] | None,
-    sigma: Any,
 ) -> Uncertainty:
-    """`sigma` is that which the batch was given, if any."""
     if problem.cons is not None and sol.multipliers is None:
         raise ValueError(
             "sol has no multipliers for the constraints in cons; pass the problem's own solution."
@@ -130,7 +135,7 @@ def errors_of(
             "sol is by Epigraph, and at a kink there is no curvature to give errors. Take them from a "
             "bootstrap, by solve_batch with Epigraph() on resampled data."
         )
-    absolute_sigma = checks.check_flag("absolute_sigma", absolute_sigma)
+    absolute_sigma = checks.check_flag("absolute_sigma", absolute_sigma) or bool(model.traces.priors)
     _check_errordef(model, errordef)
     leaves = _read_unknowns(model, sol, batch.shape)
     success = namespace(sol.success).asarray(sol.success)
@@ -151,20 +156,23 @@ def errors_of(
         program = functools.partial(tied_errors, len(model.ties.places))
         tied = each_fit(program, ["tie_pullback"], batch, u, measured.spread)
         measured = measured._replace(on_bound=measured.on_bound | _tied_on_bound(model, u, len(rows)))
-    measured, tied = with_leading((measured, tied), len(rows), batch.shape)
+    noise = noise_of(batch.instance)
+    parts = each_fit(parts_of_chi2, parts_needed(noise), batch, u) if noise.sets or noise.priors else None
+    measured, tied, parts = with_leading((measured, tied, parts), len(rows), batch.shape)
 
-    weighted = isinstance(problem, CurveFitProblem) and not (problem.sigma is None and sigma is None)
     unknowns = Unknowns(
         template=model.unknowns.template,
         likes=model.unknowns.likes,
         absolute_sigma=absolute_sigma,
         on_device=not transforming() and any(isinstance(x, jax.Array) for x in u),
-        noise=Noise(rows=model.residual_count, counts=model.traces.likelihood, weighted=weighted),
+        noise=noise,
         tied=tuple(model.ties.places.tolist()) if model.ties else (),
         box=_domain_of_blackbox(batch.instance),
         matrices_follow_u0=True,
     )
-    errors = Uncertainty(_u=leaves, _measured=measured, _success=success, _unknowns=unknowns, _tied=tied)
+    errors = Uncertainty(
+        _u=leaves, _measured=measured, _success=success, _unknowns=unknowns, _tied=tied, _parts=parts
+    )
     return errors if derived is None else _with_derived(errors, derived, batch.mode)
 
 

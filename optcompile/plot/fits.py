@@ -1,9 +1,11 @@
 """Data beside the model that was fitted to them."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
@@ -20,6 +22,7 @@ from optcompile.fitting.each_fit import each_fit
 from optcompile.fitting.errors import Uncertainty
 from optcompile.fitting.uncertainty import check_own_data
 from optcompile.plot.diagnostics import panels, refuse_batch
+from optcompile.plot.panels import CurveFunction, Data, Panel, by_part, of_problem, read_data
 from optcompile.problem import CurveFitProblem, instance_of
 from optcompile.problem.tracing import evaluated
 
@@ -27,42 +30,13 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-CurveFunction = Callable[[PyTree, AnyArray], AnyArray]
-
 _EVEN_POINTS = 400  # of a curve, beside those that divide the gaps between the data
 _MOST_DIVISIONS = 8  # of each gap
 _MOST_POINTS = 4000  # that those divisions may make
 _SAME = 1e-4  # of the curve's range: within it, the model gives the same at a point whatever its neighbours
-_ONE_SIGMA = 0.6827
+_COLUMNS = 3  # of panels
+_MOST_PANELS = 24
 _DOTS: dict[str, Any] = {"fmt": "o", "markersize": 3, "color": "0.25", "elinewidth": 0.7, "ecolor": "0.55"}
-
-
-class _Data(NamedTuple):
-    x: Any
-    y: np.ndarray
-    sigma: np.ndarray | None
-    fitted: np.ndarray  # which points were
-    counts: bool = False
-
-    def residuals(self, curve: np.ndarray) -> tuple[np.ndarray, str]:
-        """With their name."""
-        with np.errstate(all="ignore"):
-            if self.counts:
-                deviance = 2 * scipy.special.kl_div(self.y, curve)
-                return np.sign(self.y - curve) * np.sqrt(deviance), "deviance residual"
-            if self.sigma is None:
-                return self.y - curve, "residual"
-            return (self.y - curve) / self.sigma, "residual / sigma"
-
-    def error_bars(self) -> np.ndarray | None:
-        """Of the fitted points. Counts get Garwood's intervals (1936), as lengths below and above."""
-        if not self.counts:
-            return None if self.sigma is None else self.sigma[self.fitted]
-        counts = self.y[self.fitted]
-        tail = (1 - _ONE_SIGMA) / 2
-        lower = np.nan_to_num(scipy.special.gammaincinv(counts, tail))
-        upper = scipy.special.gammaincinv(counts + 1.0, 1 - tail)
-        return np.maximum([counts - lower, upper - counts], 0)
 
 
 class _Curves(NamedTuple):
@@ -90,6 +64,8 @@ def fit(
     problem whose `y` is an image gets three panels: the data, the fit and the residuals. The first form
     refuses a result that was fitted to other data; the second draws it beside any.
 
+    Each data set of a joint fit gets panels of its own, and so does each part of complex data.
+
     Args:
         model: The problem; or `model(u, x)`, the curve at the points `x`.
         x: Where the data were taken, as a vector.
@@ -97,10 +73,12 @@ def fit(
         result: What `uncertainty` returned; or the solution itself, for no band.
         sigma: The data's standard deviations, drawn as error bars. The residuals are divided by them.
         mask: Which points were fitted.
-        components: Parts of the model, such as single peaks, by name. Each takes `(u, x)`.
+        components: Parts of the model, such as single peaks, by name. Each takes `(u, x)`. In a joint fit
+            it returns the same structure as the model, from which it may leave out sets.
         prediction: Whether to add the band that holds a new observation, with the chance `level`.
         level: The chance that the band covers the true curve at a given `x`.
-        axes: Two Matplotlib axes to draw on, or three for an image, in place of a new figure.
+        axes: Two Matplotlib axes to draw on, or three for an image, in place of a new figure. For several
+            curves, give the upper axes of all and then the lower ones.
     """
     checks.check_number("level", level, strict=True, below=1)
     if isinstance(model, CurveFitProblem):
@@ -109,10 +87,9 @@ def fit(
             x = None
         if not all(given is None for given in (x, y, sigma, mask)):
             raise TypeError("A problem has its own x, y, sigma and mask; call fit(problem, result).")
-        data = _data_of_problem(model)
     else:
         checks.check_callable("model", model)
-        data = _read_data(x, y, sigma, mask)
+        data = read_data(x, y, sigma, mask)
     if not isinstance(result, Uncertainty | Solution):
         raise TypeError(f"result must come from uncertainty(problem, sol) or from solve, not {result!r:.60}.")
     refuse_batch("result", _success(result))
@@ -122,65 +99,57 @@ def fit(
     if not isinstance(components, Mapping) or not all(map(callable, components.values())):
         raise TypeError(f"components must be a dict of functions of (u, x), not {components!r:.60}.")
     if isinstance(model, CurveFitProblem):
-        _check_own_data(model, data, result)
-        model = model.model
-        if data.y.ndim == 2 and not (components or prediction):
-            return _draw_images(model, data, result, axes)
-    if data.y.ndim != 1 or getattr(data.x, "shape", None) != data.y.shape or np.iscomplexobj(data.y):
+        residual = _checked_residual(model, result)
+        shown = list(of_problem(model, [model.model, *components.values()], residual))
+    else:
+        shown = list(by_part(Panel("", data, [model, *components.values()])))
+    if len(shown) > _MOST_PANELS:
         raise ValueError(
-            f"x and y must be real vectors of one length, but have shapes {getattr(data.x, 'shape', 'none')} "
-            f"and {data.y.shape}; plot one real curve at a time."
+            f"This fit needs {len(shown)} panels, and a figure has room for {_MOST_PANELS}. Plot its data "
+            "sets one at a time, as fit(model, x, y, result)."
         )
-    if not data.fitted.any():
+    are_images = isinstance(model, CurveFitProblem) and all(panel.data.y.ndim == 2 for panel in shown)
+    if are_images and not (components or prediction):
+        return _draw_images(shown, result, axes)
+    for panel in shown:
+        _check_curve(panel.data)
+    if not any(panel.data.fitted.any() for panel in shown):
         raise ValueError("x and y hold no finite point to plot.")
-    return _draw_curves(
-        model, components, data._replace(x=np.asarray(data.x)), result, prediction, level, axes
-    )
+    figure, pairs = _pairs_of_axes(axes, len(shown))
+    for panel, pair in zip(shown, pairs, strict=True):
+        _draw_curves(panel, list(components), result, prediction, level, *pair)
+    return figure
 
 
-def _data_of_problem(problem: CurveFitProblem) -> _Data:
-    fitted = np.asarray(instance_of(problem).inputs.data.masks[0])
-    sigma = None if problem.sigma is None else np.asarray(problem.sigma)
-    return _Data(problem.x, np.asarray(problem.y), sigma, fitted, counts=problem.noise == "poisson")
+def _check_curve(data: Data) -> None:
+    if data.y.ndim != 1 or getattr(data.x, "shape", None) != data.y.shape or np.iscomplexobj(data.x):
+        raise ValueError(
+            f"x and y must be vectors of one length, and x real, but have shapes "
+            f"{getattr(data.x, 'shape', 'none')} and {data.y.shape}; plot one curve at a time."
+        )
 
 
-def _read_data(x: Any, y: Any, sigma: Any, mask: Any) -> _Data:
-    if x is None or y is None:
-        raise TypeError("Call fit(problem, result) with a CurveFitProblem, or fit(model, x, y, result).")
-    x, y, errors, flags = map(_masked, (x, y, sigma, mask))
-    for name, array in (("sigma", errors), ("mask", flags)):
-        if array.shape not in ((), y.shape):
-            raise ValueError(
-                f"{name} has shape {array.shape}; give one number, or one for each of y's {y.size}."
-            )
-    missing = np.ma.getmaskarray(y) | np.ma.getmaskarray(errors) | np.ma.getmaskarray(flags)
-    if x.shape == y.shape:  # any other is refused later
-        missing |= np.ma.getmaskarray(x)
-    sigma = None if sigma is None else np.broadcast_to(errors.data, y.shape)
-    return _Data(np.asarray(x.data), np.asarray(y.data), sigma, fitted=(flags.data != 0) & ~missing)
-
-
-def _masked(array: Any) -> np.ma.MaskedArray:
-    """With what is not finite masked too. An argument that was left out is one."""
-    return np.ma.masked_invalid(np.ma.array(1 if array is None else array))
-
-
-def _check_own_data(problem: CurveFitProblem, data: _Data, result: Uncertainty | Solution) -> None:
+def _checked_residual(problem: CurveFitProblem, result: Uncertainty | Solution) -> PyTree:
+    """That of the result, which must be a fit to the problem's own data."""
     instance = instance_of(problem)
     unknowns = instance.model.unknowns
     leaves = unknowns.template.arrays(result.u) if isinstance(result, Solution) else result._u
     claimed = result.objective if isinstance(result, Solution) else result._measured.value
     u = unknowns.join(map(cast, leaves, unknowns.dtypes))
-    found = each_fit(_objective, ["value"], Batch(instance, {}, (), mode=AUTO), u)
+    found, residuals = each_fit(_evaluation, ["value"], Batch(instance, {}, (), mode=AUTO), u)
+    residual = instance.model.trees["residual"].unflatten(residuals)
     # There is no Jacobian to show how much the model's terms cancel, so half of its digits may be rounding.
-    sizes = data.residuals(2.0 * data.y)[0][data.fitted]
+    parts = (panel.data._replace(distances=None) for panel in of_problem(problem, [], residual))
+    sizes = np.concatenate([data.residuals(2.0 * data.y)[0][data.fitted] for data in parts])
     coarsest = max(instance.model.eps, float(jnp.finfo(claimed.dtype).eps))
     rounding = coarsest**0.5 * (np.linalg.norm(sizes) + np.sqrt(2 * np.abs(found)))
     check_own_data(np.asarray(claimed), found, rounding * (rounding + np.sqrt(2 * np.abs(found))))
+    return residual
 
 
-def _objective(objective: Objective, u: Leaves) -> Array:
-    return objective.call("value", u).value
+def _evaluation(objective: Objective, u: Leaves) -> tuple[Array, Leaves]:
+    out = objective.call("value", u)
+    return out.value, jax.tree.leaves(out.residual)
 
 
 def _success(result: Uncertainty | Solution) -> AnyArray:
@@ -235,7 +204,7 @@ def _quantile(errors: Uncertainty, level: float) -> float:
 
 
 def _prediction_band(
-    data: _Data, residuals: np.ndarray, errors: Uncertainty, level: float, curves: _Curves
+    data: Data, residuals: np.ndarray, errors: Uncertainty, level: float, curves: _Curves
 ) -> tuple[np.ndarray, np.ndarray]:
     """`curve +- t sqrt(stderr^2 + noise^2)`. Counts with an uncertain mean are taken as negative binomial."""
     curve = curves.values[0]
@@ -253,7 +222,12 @@ def _prediction_band(
     if data.sigma is not None:
         x = data.x[data.fitted]
         order = np.argsort(x)
-        noise = noise * np.interp(curves.x, x[order], data.sigma[data.fitted][order])
+        sigma = np.interp(curves.x, x[order], data.sigma[data.fitted][order])
+        if data.sigma_x is not None:
+            places, first = np.unique(curves.x, return_index=True)
+            slope = np.interp(curves.x, places, np.gradient(curve[first], places))
+            sigma = np.hypot(sigma, slope * np.interp(curves.x, x[order], data.sigma_x[data.fitted][order]))
+        noise = noise * sigma
     half = _quantile(errors, level) * np.hypot(curves.stderr, noise)
     return curve - half, curve + half
 
@@ -261,29 +235,54 @@ def _prediction_band(
 # Drawing
 
 
+def _pairs_of_axes(axes: Any, count: int) -> tuple["Figure", list[tuple["Axes", "Axes"]]]:
+    """For each curve, those of the data and of the residuals."""
+    rows = 1 if axes is not None else math.ceil(count / _COLUMNS)
+    columns = math.ceil(count / rows)
+    size = (6.4, 5) if count == 1 else (4.8 * columns, 4.4 * rows)
+    layout = {"nrows": 2 * rows, "ncols": columns, "height_ratios": (3, 1) * rows, "figsize": size}
+    figure, every = panels(axes, 2 * rows * columns, **layout)
+    grid = np.array(every).reshape(rows, 2, columns)
+    pairs = [(top, bottom) for row in grid for top, bottom in row.T]
+    for top, bottom in pairs[count:]:
+        top.remove()
+        bottom.remove()
+    for top, bottom in pairs[:count] if axes is None else ():
+        top.sharex(bottom)
+        top.tick_params(labelbottom=False)
+    return figure, pairs[:count]
+
+
 def _draw_curves(
-    model: CurveFunction,
-    components: Mapping[str, CurveFunction],
-    data: _Data,
+    panel: Panel,
+    components: list[str],
     result: Uncertainty | Solution,
     prediction: bool,
     level: float,
-    axes: Any,
-) -> "Figure":
-    functions = [model, *components.values()]
+    top: "Axes",
+    bottom: "Axes",
+) -> None:
+    functions = panel.functions
+    data = panel.data._replace(x=np.asarray(panel.data.x))
+    if panel.title:
+        top.set_title(panel.title)
+    if not data.fitted.any():
+        top.text(0.5, 0.5, "all points left out", ha="center", transform=top.transAxes)
+        return
     at_data = _evaluate(functions, data.x, data.x.shape, result)
     residuals, residual_label = data.residuals(at_data.values[0])
     curves = _refined(functions, at_data, result)
     curve, *parts = curves.values
 
-    figure, (top, bottom) = panels(axes, 2, nrows=2, sharex=True, height_ratios=(3, 1), figsize=(6.4, 5))
-    top.errorbar(data.x[data.fitted], data.y[data.fitted], data.error_bars(), label="data", **_DOTS)
+    x_bars = None if data.sigma_x is None else data.sigma_x[data.fitted]
+    top.errorbar(data.x[data.fitted], data.y[data.fitted], data.error_bars(), x_bars, label="data", **_DOTS)
     if _success(result):
         (line,) = top.plot(curves.x, curve, zorder=3, label="fit")
     else:
         (line,) = top.plot(curves.x, curve, zorder=3, label="fit, not converged", color="C3", ls="--")
     for name, part in zip(components, parts, strict=True):
-        top.plot(curves.x, part, "--", linewidth=1, label=name, zorder=3)
+        if not np.isnan(part).all():
+            top.plot(curves.x, part, "--", linewidth=1, label=name, zorder=3)
 
     def shade(low: np.ndarray, high: np.ndarray, kind: str, alpha: float) -> None:
         label = f"{100 * level:g}% {kind}"
@@ -300,10 +299,9 @@ def _draw_curves(
     bottom.axhline(0, color=line.get_color())
     bottom.errorbar(data.x[data.fitted], residuals[data.fitted], **_DOTS)
     bottom.set_ylabel(residual_label)
-    return figure
 
 
-def _draw_left_out(panel: "Axes", data: _Data) -> None:
+def _draw_left_out(panel: "Axes", data: Data) -> None:
     """They may be wild, so they do not set the scale."""
     view = panel.get_ylim()
     seen = ~data.fitted & np.isfinite(data.y)
@@ -313,18 +311,31 @@ def _draw_left_out(panel: "Axes", data: _Data) -> None:
     panel.set_ylim(view)
 
 
-def _draw_images(model: CurveFunction, data: _Data, result: Uncertainty | Solution, axes: Any) -> "Figure":
-    (image,) = _evaluate([model], data.x, data.y.shape, result).values
+def _draw_images(shown: list[Panel], result: Uncertainty | Solution, axes: Any) -> "Figure":
+    figure, every = panels(axes, 3 * len(shown), nrows=len(shown), ncols=3, figsize=(11, 3.4 * len(shown)))
+    for panel, row in zip(shown, np.array(every).reshape(-1, 3), strict=True):
+        _draw_image(panel, result, figure, *row)
+    return figure
+
+
+def _draw_image(
+    panel: Panel,
+    result: Uncertainty | Solution,
+    figure: "Figure",
+    left: "Axes",
+    middle: "Axes",
+    right: "Axes",
+) -> None:
+    data = panel.data
+    (image,) = _evaluate(panel.functions, data.x, data.y.shape, result).values
     residuals, residual_label = data.residuals(image)
     residuals = np.where(data.fitted, residuals, np.nan)
     y = np.where(data.fitted, data.y, np.nan)
     scale = {"vmin": np.nanmin([y, image]), "vmax": np.nanmax([y, image])}
     most = np.nanmax(np.abs(residuals))
-    figure, (left, middle, right) = panels(axes, 3, ncols=3, figsize=(11, 3.4))
     left.imshow(y, origin="lower", **scale)
     figure.colorbar(middle.imshow(image, origin="lower", **scale), ax=[left, middle])
     figure.colorbar(right.imshow(residuals, origin="lower", cmap="RdBu_r", vmin=-most, vmax=most), ax=right)
-    left.set(title="data", facecolor="0.6")
+    left.set(title=panel.title or "data", facecolor="0.6")
     middle.set(title="fit" if _success(result) else "fit, not converged", facecolor="0.6")
     right.set(title=residual_label, facecolor="0.6")
-    return figure

@@ -3,8 +3,9 @@
 | Step | Where |
 | --- | --- |
 | A constructor checks its options | `problem`, `curves` |
-| It copies its arguments as arrays | `conversion`, `minibatches` |
-| `construction.instantiate` lays those out for a program, | `unknowns`, `operands`, `bounds` |
+| It copies its arguments as arrays | `conversion`, `minibatches`, `observations`, `data_sets` |
+| A curve fit turns its model into residuals | `noise`, `orthogonal`, `feet` |
+| `construction.instantiate` lays the arrays out, | `unknowns`, `names`, `operands`, `bounds`, `priors` |
 | traces the user's functions, | `calls`, `tracing`, `blackbox` |
 | checks the traces, | `trace_checks`, `stand_ins` |
 | and returns an `Instance` | `model` |

@@ -31,8 +31,8 @@ from optcompile.problem.conversion import (
     read_columns,
 )
 from optcompile.problem.model import Inputs, Model
+from optcompile.problem.names import ANY, Names, element_names, element_ranges
 from optcompile.problem.tracing import Box
-from optcompile.problem.unknowns import Names, element_names, element_ranges
 
 # From an array, the shape for one fit and the array's name, to that array with a leading axis of fits.
 Stacking = Callable[[AnyArray, tuple[int, ...], str], AnyArray]
@@ -137,12 +137,17 @@ def read_fixed(fixed: PyTree, model: Model, axes: Sequence[Axes]) -> Leaves | No
     is_list = isinstance(listed, Collection) and not isinstance(listed, Mapping | jax.Array)
     if is_list and getattr(listed, "ndim", 1) == 1 and all(isinstance(x, str) for x in listed):
         names = Names(model.unknowns.tree, axes)
-        selections = {names.find(name): name for name in map(str, listed)}  # one name for each
-        if None in selections:
-            name = selections[None]
-            raise ValueError(f"fixed names {name!r}, which is not in u0; {names.hint(name)}.")
-        fixed = dict.fromkeys(selections.values(), True)
-    flags = model.unknowns.join(read_flags(fixed, model.unknowns.tree, False, "fixed", "u0", axes))
+        flags = [np.zeros(x.shape, bool) for x in model.unknowns.likes]
+        for name in map(str, listed):
+            places = names.select(name)
+            if not places:
+                raise ValueError(f"fixed names {name!r}, which is not in u0; {names.hint(name)}.")
+            for place in places:
+                for leaf in place.leaves:
+                    flags[leaf][place.index] = True
+    else:
+        flags = read_flags(fixed, model.unknowns.tree, False, "fixed", "u0", axes)
+    flags = model.unknowns.join(flags)
     if tied is None:
         return flags
     if any(any_visible(np.any, x & y) for x, y in zip(flags, tied, strict=True)):
@@ -214,7 +219,8 @@ class _Entry(NamedTuple):
     value: Any
     name: str
     target: str
-    breadth: int  # the number of leaves that the user gave this value to
+    breadth: int  # the number of leaves that the user gave this value to, or to each match of its name
+    stars: int = 0  # in its name
 
 
 class _Place(NamedTuple):
@@ -255,11 +261,11 @@ def spread(
     arrays: Leaves = [None] * len(likes)
     entries = _entries(prefix, _Place(tree, 0, name, target), axes, stacking is not None)
     seen: dict[Any, _Entry] = {}
-    for entry in sorted(entries, key=lambda x: (len(x.index), -x.breadth)):
+    for entry in sorted(entries, key=lambda x: (len(x.index), -x.breadth, -x.stars)):
         leaf = entry.leaf
         index = entry.index
         shape = likes[entry.leaf].shape
-        other = seen.setdefault((leaf, index, entry.breadth), entry)
+        other = seen.setdefault((leaf, index, entry.breadth, entry.stars), entry)
         if other is not entry:
             raise ValueError(f"{other.name} and {entry.name} name the same part of {target}; give only one.")
         value = _without_none(entry.value, default)
@@ -300,13 +306,22 @@ def _entries(prefix: PyTree, place: _Place, axes: Sequence[Axes], stacked: bool)
             yield from _entries(given[key], inner, axes, stacked)
         start += len(jax.tree.leaves(child))
     for key in (key for key in given if key not in children):
-        found = names().find(key) if isinstance(key, str) else None
+        found = names().select(key) if isinstance(key, str) else None
         if not found:
             raise ValueError(f"{name} has the unknown key {key!r} for {target}; {names().hint(str(key))}.")
         if isinstance(given[key], Mapping):
             raise ValueError(f"{name}[{key!r}] is a dict; after a dotted name, give a number or an array.")
-        for leaf in found.leaves:
-            yield _Entry(first + leaf, found.index, given[key], f"{name}[{key!r}]", key, len(found.leaves))
+        for part in found:
+            for leaf in part.leaves:
+                yield _Entry(
+                    leaf=first + leaf,
+                    index=part.index,
+                    value=given[key],
+                    name=f"{name}[{key!r}]",
+                    target=key,
+                    breadth=len(part.leaves),
+                    stars=key.count(ANY),
+                )
 
 
 def _keyed(prefix: PyTree, place: _Place, names: Callable[[], Names]) -> Mapping[Any, Any] | None:
@@ -321,7 +336,7 @@ def _keyed(prefix: PyTree, place: _Place, names: Callable[[], Names]) -> Mapping
     axes = axes_of(prefix)
     labels = axes[0].labels if len(axes) == 1 else None
     if labels is not None and labels.is_unique:
-        by_name = any(isinstance(label, str) and names().find(label) for label in labels)
+        by_name = any(isinstance(label, str) and names().select(label) for label in labels)
         return dict(zip(labels, np.asarray(prefix).tolist(), strict=True)) if by_name else None
     return None
 

@@ -48,6 +48,8 @@ class Caller:
         """The traces for arguments of these shapes and types."""
         args = u, p, state
         roots = {"f": self._traced(self._residual if "loss" in self.given else self._objective, args)}
+        if "misfit" in self.given:
+            roots["misfit"] = self._traced(dataclasses.replace(self, name="misfit")._residual, args)
         if self.given["grad"] is not None:
             roots["grad"] = self._traced(self._grad, args)
         if self.given["cons"] is not None:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base.arrays import (
-    AnyArray,
     Leaves,
     PyTree,
     cast,
@@ -30,18 +29,19 @@ from optcompile.problem.finite_differences import LEAST_SIZE
 from optcompile.problem.minibatches import Feed, Minibatches, Stream, batch_specs, expand_sources
 from optcompile.problem.model import Inputs, Instance, Model, Sparsity
 from optcompile.problem.operands import Template, read_operands
+from optcompile.problem.priors import read_priors, through_ties
 from optcompile.problem.trace_checks import (
     check_agreement,
     check_broadcasting,
     check_closures,
     check_truncation,
 )
-from optcompile.problem.tracing import Box, Data, Domain, Roots, afresh
+from optcompile.problem.tracing import Box, Data, Domain, Priors, Roots, afresh
 from optcompile.problem.unknowns import Raveling, Ties
 
 # The arguments whose remakes share a model, and all that can change without a new trace.
 DATA = frozenset({"u0", "p", "multipliers"})
-VALUES = DATA | {"lb", "ub", "fixed", "lcons", "ucons", "state", "loss_scale", "mask"}
+VALUES = DATA | {"lb", "ub", "fixed", "lcons", "ucons", "state", "loss_scale", "mask", "priors"}
 
 
 class Statement(NamedTuple):
@@ -54,11 +54,23 @@ class Statement(NamedTuple):
     x64: bool
     traces_type: type[Traces]
     masked: bool  # whether the functions take a mask for the residuals
-    present: AnyArray | None = None  # the points of a curve that have all their data, unless all do
+    present: PyTree = None  # the points of a curve that have all their data, unless all do
+    priors: Priors | None = None  # once they have been read
+
+    @property
+    def prior_count(self) -> int:
+        return len(self.priors.places) if self.priors else 0
 
     def traces(self, roots: Roots, real: np.dtype) -> Traces:
-        loss = self.given.get("loss")
-        return self.traces_type(roots, real, self.given["sense"], self.given["autodiff"], loss, self.masked)
+        return self.traces_type(
+            roots,
+            real,
+            sense=self.given["sense"],
+            autodiff=self.given["autodiff"],
+            loss=self.given.get("loss"),
+            masked=self.masked,
+            priors=self.prior_count,
+        )
 
 
 def instantiate(
@@ -87,9 +99,16 @@ def instantiate(
         data = _read_data(statement, start.real, changed, old, p_types)
         box = old.inputs.box if old and changed.isdisjoint(("lb", "ub")) else _read_box(statement, start)
         start = start._replace(box=box)
+        priors = read_priors(statement.given.get("priors"), start.unknowns, start.real, statement.axes)
+        statement = statement._replace(priors=priors)
+        if priors and data.feeds:
+            raise ValueError(
+                "priors would count in full beside each minibatch. Give all of the data as p, or add a "
+                "weighted penalty to the residuals yourself."
+            )
 
         if old and _traces_hold(statement, data, changed, old):
-            model = old.model if changed <= DATA else _remasked(statement, old.model)
+            model = old.model if changed <= DATA else _restated(statement, old.model)
         else:
             model = _new_model(statement, start, data, original_p, changed)
             model = _with_least_sizes(model, start.u0, old) if model.blackboxes else model
@@ -259,9 +278,11 @@ def _traces_hold(statement: Statement, data: _Operands, changed: Set[str], old: 
     )
 
 
-def _remasked(statement: Statement, model: Model) -> Model:
-    """A copy with or without a mask, as the problem is. The user's functions are not traced again."""
-    if model.traces.masked == statement.masked:
+def _restated(statement: Statement, model: Model) -> Model:
+    """A copy for the problem's mask and priors. The user's functions are not traced again."""
+    if model.traces.priors != statement.prior_count:  # the Jacobian has other rows
+        model = dataclasses.replace(model, sparsity=Sparsity(model.sparsity.given))
+    elif model.traces.masked == statement.masked:
         return dataclasses.replace(model)
     traces = statement.traces(model.traces.roots, model.real)
     whole = model.whole if model.feeds else traces
@@ -340,7 +361,7 @@ def _check_sparsity(model: Model) -> None:
     pattern = model.sparsity.given
     if isinstance(pattern, str | None):
         return
-    rows = {"residuals": model.residual_count, "constraints": model.constraint_count}
+    rows = {"residuals": model.residual_count - model.traces.priors, "constraints": model.constraint_count}
     shapes = {(count, model.size): what for what, count in rows.items() if count}
     if not model.feeds and pattern.shape not in shapes:
         wanted = " or ".join(f"{shape} for the {what}" for shape, what in shapes.items())
@@ -384,7 +405,7 @@ def _read_inputs(
         fixed = bounds.read_fixed(given["fixed"], model, statement.axes)
     if old and model is old.model:
         constraint_bounds = old.inputs.constraint_bounds
-        _, scale, masks, domain = old.inputs.data
+        _, scale, masks, domain, _ = old.inputs.data
     else:
         constraint_bounds = bounds.read_constraint_bounds(given["lcons"], given["ucons"], model)
         scale = cast(operands.as_operand(given["loss_scale"], model.real), model.real) if model.loss else None
@@ -396,7 +417,9 @@ def _read_inputs(
         u0=_nan_if_rounded(start.u0, data.p, model),
         box=start.box,
         fixed=fixed,
-        data=Data(p=data.p, scale=scale, masks=masks, domain=domain),
+        data=Data(
+            p=data.p, scale=scale, masks=masks, domain=domain, priors=through_ties(statement.priors, model)
+        ),
         seeds=[np.uint32(0) if isinstance(source, Stream) else source.seed for source in data.sources],
         state=data.state,
         constraint_bounds=constraint_bounds,
@@ -408,10 +431,12 @@ def _read_masks(statement: Statement, residual: PyTree) -> Leaves:
     if not statement.masked:
         return []
     if statement.given["mask"] is None:
-        masks = [np.ones(residual.shape, bool)]  # of a curve, which has one array
+        masks = [np.ones(x.shape, bool) for x in jax.tree.leaves(residual)]
     else:
         masks = bounds.read_flags(statement.given["mask"], residual, True, "mask", "the residual")
-    return masks if statement.present is None else [statement.present & masks[0]]
+    if statement.present is None:
+        return masks
+    return [present & mask for present, mask in zip(jax.tree.leaves(statement.present), masks, strict=True)]
 
 
 def _nan_if_rounded(u0: Leaves, p: Leaves, model: Model) -> Leaves:

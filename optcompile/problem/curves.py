@@ -1,90 +1,58 @@
 """`CurveFitProblem`: a model, and the observations that it should match."""
 
-import dataclasses
-import functools
-import itertools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+import contextlib
+from collections.abc import Callable, Mapping, Set
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optcompile.base import checks
-from optcompile.base.arrays import AnyArray, PyTree, is_inexact, namespace
+from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, is_array, is_inexact
+from optcompile.base.context import is_tracer, precision
 from optcompile.base.ordering import map_in_order
-from optcompile.base.units import check_units, units_in
+from optcompile.problem import bounds, observations
+from optcompile.problem.blackbox import BlackBox
 from optcompile.problem.construction import Statement
 from optcompile.problem.conversion import (
-    Axis,
-    as_array,
     axes_in,
-    axes_of,
     check_labels,
-    column_names,
     is_labelled,
-    is_masked,
+    is_list_of_numbers,
     numeric_shape,
-    read_aligned,
     read_data,
+    read_unknowns,
 )
+from optcompile.problem.data_sets import DataSets
 from optcompile.problem.losses import CountTraces, LeastSquaresTraces
 from optcompile.problem.model import Model
-from optcompile.problem.operands import is_operand
+from optcompile.problem.noise import Observations, Residual
+from optcompile.problem.observations import ARGUMENTS
 from optcompile.problem.problem import LeastSquaresProblem
-from optcompile.problem.tracing import call_user
+from optcompile.problem.trace_checks import shifted
+from optcompile.problem.tracing import afresh, evaluated
 
 _NOT_FOR_CURVES = ("p", "residual", "jac", "grad", "state", "has_aux")
-_BY_POINT = ("x", "y", "sigma", "mask")
-
-
-class Observations(NamedTuple):
-    """The `p` of a `CurveFitProblem`. What is missing is NaN."""
-
-    x: PyTree
-    y: AnyArray
-    sigma: AnyArray | None
-
-
-@dataclasses.dataclass(frozen=True)
-class _Residual:
-    """The residual function. For counts it gives the means, which `CountTraces` takes further."""
-
-    model: Callable[..., Any]
-    noise: str
-
-    def __call__(self, u: PyTree, p: Observations) -> AnyArray:
-        curve = call_user("model", self.model, u, p.x)
-        if not (is_operand(curve) or numeric_shape(curve)):
-            raise TypeError(f"model must return one array, shaped like y, not {curve!r:.60}.")
-        curve = as_array(curve)
-        if curve.shape not in ((), p.y.shape):
-            raise ValueError(
-                f"model(u, x) has shape {curve.shape}, but y has shape {p.y.shape}. They must be equal: "
-                "flatten a column with `.ravel()`, or give many curves to solve_batch as y."
-            )
-        if curve.dtype.kind == "c" and p.y.dtype.kind != "c":
-            raise TypeError(
-                "model(u, x) is complex, but y is real. Return the `.real` or the `jnp.abs` of the model, "
-                "whichever was measured; if the imaginary parts are known to be zero, pass `y + 0j`."
-            )
-        if self.noise == "poisson":
-            return jnp.broadcast_to(curve, p.y.shape)
-        return curve - p.y if p.sigma is None else (curve - p.y) / p.sigma
 
 
 class CurveFitProblem(LeastSquaresProblem):
     """Fit `model(u, x)` to the observations `y`, by maximum likelihood.
 
-    Points at which `x`, `y` or `sigma` is NaN or masked are left out. `remake`, `solve_batch`, `uncertainty`
-    and `profile` take `x`, `y` and `sigma` in the place of `p`.
+    Points at which `x`, `y` or an error is NaN or masked are left out. `remake`, `solve_batch`, `uncertainty`
+    and `profile` take `x`, `y`, `sigma`, `cov` and `sigma_x` in the place of `p`.
 
     Args:
-        model: Returns an array shaped like `y`.
+        model: Returns an array shaped like `y`; in a joint fit, a dict or a list of them.
         u0: The start, as for `OptimizationProblem`.
         x: What the model depends on: an array, or a tuple or dict of them, such as the grids of an image.
-        y: The observations, in any shape.
-        sigma: Their standard deviations: one number, or one for each.
+        y: The observations, in any shape; or, for a joint fit, a dict or a list of data sets. `x` and the
+            errors may then have an entry for each.
+        sigma: Their standard deviations: one number, or one for each. If it is complex, its two parts are
+            those of the two parts of `y`.
+        cov: Their covariance matrix, in the place of `sigma`.
+        sigma_x: The standard deviations of `x`: one number, or shaped like `x`, with `None` for any part that
+            is exact. It needs `sigma`, and a model that acts point by point.
         noise: `"gaussian"`, or `"poisson"` for counts, whose means the model then gives. The objective is
             half the chi-squared, or half the deviance.
         **options: Those of `LeastSquaresProblem`, but for `jac`, `grad`, `state` and `has_aux`.
@@ -96,31 +64,32 @@ class CurveFitProblem(LeastSquaresProblem):
         2.0
     """
 
-    _present: AnyArray | None = None  # which points have all their data; None if all do
-    _labels: Mapping[str, list[Axis]] = {}  # that came with the data, by argument
-    _units: Mapping[str, list[Any]] = {}  # likewise
+    _present: PyTree = None  # by set, which points have all their data; None if all do
+    _cov: PyTree = None
+    _marks: observations.Marks = {}  # noqa: RUF012  it is replaced, never changed
 
     def __init__(
         self,
-        model: Callable[[PyTree, PyTree], AnyArray],
+        model: Callable[[PyTree, PyTree], PyTree],
         u0: PyTree,
         x: PyTree,
         y: Any,
         *,
         sigma: Any = None,
+        cov: Any = None,
+        sigma_x: PyTree = None,
         noise: str = "gaussian",
         **options: Any,
     ) -> None:
         _refuse_others(options)
-        data = {"x": x, "y": y, "sigma": sigma}
-        self._remember(data | options)
         residual = _residual(model, noise)
-        p = _checked(Observations(**_read(data)), noise)
-        self._present = _present(p, p)
+        sets = _sets_in(y, lambda: _returns_list(model, u0, x))
+        data = {"x": x, "y": y, "sigma": sigma, "cov": cov, "sigma_x": sigma_x, "mask": options.get("mask")}
+        p = self._observe(data, Observations(None, None, None), sets, noise)
         super().__init__(residual, u0, _with_labels(p, x), **options)
 
     @property
-    def model(self) -> Callable[[PyTree, PyTree], AnyArray]:
+    def model(self) -> Callable[[PyTree, PyTree], PyTree]:
         return self.residual.model
 
     @property
@@ -132,30 +101,43 @@ class CurveFitProblem(LeastSquaresProblem):
         return self.p.x
 
     @property
-    def y(self) -> AnyArray:
+    def y(self) -> PyTree:
         return self.p.y
 
     @property
-    def sigma(self) -> AnyArray | None:
+    def sigma(self) -> PyTree:
         return self.p.sigma
+
+    @property
+    def sigma_x(self) -> PyTree:
+        return self.p.sigma_x
+
+    @property
+    def cov(self) -> PyTree:
+        return self._cov
 
     def remake(self, **changes: Any) -> Self:
         """A copy with other constructor arguments. New values of the same shapes compile nothing."""
         new = self.__copy__()
         if isinstance(changes.get("p"), Observations):  # as `run.step` gives it
-            changes |= changes.pop("p")._asdict()
+            changes |= as_arguments(changes.pop("p"))
         _refuse_others(changes)
-        checks.check_names(changes, (*self._given, "model", "noise", *Observations._fields), "argument")
-        new._remember(changes)
+        checks.check_names(changes, (*self._given, "model", "noise", *ARGUMENTS), "argument")
         if changes.keys() & {"model", "noise"}:
             model = changes.pop("model", self.model)
             changes["residual"] = _residual(model, changes.pop("noise", self.noise))
-        data = _read({name: changes.pop(name) for name in Observations._fields if name in changes})
-        if "y" in data and "sigma" not in data and data["y"].shape != self.y.shape:
-            data["sigma"] = _as_one_number(self.sigma)
-        if data or "residual" in changes:
-            p = changes["p"] = _checked(self.p._replace(**data), changes.get("residual", self).noise)
-            new._present = _present(p, p)
+        data = {name: changes.pop(name) for name in ARGUMENTS if name in changes}
+        if data or "residual" in changes or "mask" in changes:
+            residual = changes.get("residual", self.residual)
+            sets = DataSets.of(self.y)
+            if "y" in data and not (sets.kind is dict and sets.matches(data["y"])):
+                x = data.get("x", self.x)
+                sets = _sets_in(
+                    data["y"], lambda: _returns_list(residual.model, changes.get("u0", self.u0), x)
+                )
+            if "mask" in changes:
+                data["mask"] = changes["mask"]
+            changes["p"] = new._observe(data, self.p, sets, residual.noise)
             if new._present is not None or self._present is not None or self.mask is not None:
                 changes.setdefault("mask", self.mask)
         return LeastSquaresProblem.remake(new, **changes)
@@ -163,58 +145,100 @@ class CurveFitProblem(LeastSquaresProblem):
     def __repr__(self) -> str:
         return super().__repr__().replace("(function", f"({getattr(self.model, '__name__', 'model')}", 1)
 
-    def _remember(self, given: Mapping[str, Any]) -> None:
-        """Keep the labels and units of new data, which must agree with those of the data that stay."""
-        self._labels = {**self._labels, **{x: axes_in(given[x]) for x in _BY_POINT if x in given}}
-        self._units = {**self._units, **{x: units_in(given[x]) for x in ("y", "sigma") if x in given}}
-        check_labels(itertools.chain(*self._labels.values()), "x, y, sigma and mask")
-        check_units(itertools.chain(*self._units.values()), "y and sigma", alike=True)
+    def _observe(
+        self, given: Mapping[str, Any], old: Observations, sets: DataSets, noise: str
+    ) -> Observations:
+        """The `old` data, with those that are `given` in their places."""
+        self._marks = observations.marks_with(self._marks, given, sets)
+        data = observations.read({x: given[x] for x in ("x", "y", "sigma", "cov") if x in given}, sets)
+        if "cov" in data:
+            self._cov = map_in_order(_own_copy, data.pop("cov"))
+        p = old._replace(**data)
+        resized = _outline(p.y) != _outline(old.y)
+        if resized:  # errors that are the same for all points serve the new ones too
+            p = p._replace(sigma=p.sigma if "sigma" in given else observations.as_numbers(old.sigma))
+            for name, value in (("sigma", p.sigma), ("cov", self._cov)) if sets.joint else ():
+                sets.check(name, value)
+        if "sigma_x" in given or (old.sigma_x is not None and (resized or "x" in given)):
+            sigma_x = given["sigma_x"] if "sigma_x" in given else observations.as_numbers(old.sigma_x)
+            p = p._replace(sigma_x=observations.read_sigma_x(sigma_x, p.x, p.y))
+        p = observations.checked(p, self._cov, noise)
+        self._present = observations.present(p, p, self._cov)
+        if self._cov is None:
+            return p._replace(whitener=None)
+        mask = given["mask"] if "mask" in given else self.mask  # noqa: SIM401  a new problem has none yet
+        used = used_points(mask, self._present, p.y)
+        if "cov" not in given and not resized and _same_flags(used, self._instance.inputs.data.masks):
+            return p
+        return p._replace(whitener=observations.whiteners(self._cov, used, p.y))
 
-    def _check_options(self) -> None:
-        super()._check_options()
-        if self.noise == "poisson" and self.loss != "linear":
+    def _build(self, changed: Set[str], old: Self | None = None) -> None:
+        self._check_noise()
+        super()._build(changed, old)
+        if self.sigma_x is not None and not (old and old._roots is self._roots):
+            self._check_pointwise()
+
+    @property
+    def _roots(self) -> Any:
+        return self._instance.model.traces.roots
+
+    def _check_noise(self) -> None:
+        if self.loss != "linear" and self.noise == "poisson":
             raise ValueError(f"loss={self.loss!r} is for Gaussian noise; leave it out with noise='poisson'.")
+        if self.loss != "linear" and self.cov is not None:
+            raise ValueError(
+                f"loss={self.loss!r} discounts single points, but cov spreads each over many residuals. "
+                "Leave out the loss, and make the outliers NaN."
+            )
+        if self.priors and self.noise == "gaussian" and self.sigma is None and self.cov is None:
+            raise ValueError("priors need a known noise level to be weighed against; give sigma or cov.")
+        if self.sigma_x is not None and isinstance(self.model, BlackBox):
+            raise ValueError(
+                "sigma_x needs the model's derivatives by x, which a blackbox lacks. Write the model in "
+                "jax.numpy; or, for small errors, add `(slope * sigma_x) ** 2` to the square of sigma."
+            )
+
+    def _check_pointwise(self) -> None:
+        model = self._instance.model
+        inputs = self._instance.inputs
+
+        def is_coupled(u: Leaves, p: Leaves) -> AnyArray:
+            unknowns = model.unknowns.fill(model.ties(u) if model.ties else u)
+            return self.residual.is_coupled(unknowns, model.p.fill(map(cast, p, model.types)))
+
+        def at_hand(array: AnyArray) -> np.ndarray:
+            return np.ones(array.shape, array.dtype) if is_tracer(array) else np.asarray(array)
+
+        u, box, p = jax.tree.map(at_hand, (inputs.u0, inputs.box, inputs.data.p))
+        with precision(model.x64), afresh():
+            coupled = evaluated(is_coupled, shifted(u, box), p)
+        if not is_tracer(coupled) and coupled:
+            raise ValueError(
+                "sigma_x needs a model that acts point by point, but this one's value at a point depends on "
+                "the x of others, as in a convolution or `x - x.mean()`. Work out any such offset "
+                "beforehand, or leave out sigma_x."
+            )
 
     def _statement(self, x64: bool) -> Statement:
         statement = super()._statement(x64)
         return statement._replace(
+            given=self._given if self.sigma_x is None else self._given | {"misfit": self.residual.vertical},
             traces_type=CountTraces if self.noise == "poisson" else LeastSquaresTraces,
             masked=True,  # so that data with gaps compile nothing new
             present=self._present,
         )
 
 
-class _InBatch(CurveFitProblem):
-    """Its data may be placeholders, so they are not checked. The batch says which points are present."""
+def as_arguments(p: Observations) -> dict[str, PyTree]:
+    """The arguments from which these follow, but for `cov`."""
+    return {"x": p.x, "y": p.y, "sigma": p.sigma} | ({} if p.sigma_x is None else {"sigma_x": p.sigma_x})
 
-    remake = LeastSquaresProblem.remake  # type: ignore[assignment]
 
-
-def stacked_curves(
-    problem: CurveFitProblem, given: Mapping[str, Any]
-) -> tuple[CurveFitProblem, Observations, AnyArray | None]:
-    """For the arguments `given` to a batch: one fit's problem, the `p` of all, and their points with data."""
-    if "sigma" in given and problem.sigma is None:
-        problem = problem.remake(sigma=1.0)
-    one = problem.p
-    shape = problem.y.shape
-    p = one._replace(**_read({name: given[name] for name in Observations._fields if name in given}))
-    if p.y.shape[p.y.ndim - len(shape) :] != shape:
-        raise ValueError(
-            f"y has shape {p.y.shape}, but one fit's has shape {shape}. Put the axes that run over the fits "
-            "first, as with `np.moveaxis(cube, 0, -1)`."
-        )
-    fits = p.y.shape[: p.y.ndim - len(shape)]
-    sigma = p.sigma
-    if sigma is not None and sigma.shape not in (shape, p.y.shape):
-        sigma = sigma.reshape(fits + (1,) * len(shape)) if fits and sigma.shape == fits else sigma
-        wanted = shape if not sigma.ndim else sigma.shape[: sigma.ndim - len(shape)] + shape
-        p = p._replace(sigma=_broadcast(sigma, wanted, p.y.shape))
-    _check_values(p, problem.noise)
-    placeholder = object.__new__(_InBatch)
-    placeholder.__dict__.update(problem.__dict__, _present=None)
-    placeholder._remember(given)
-    return placeholder, p, _present(p, one)
+def used_points(mask: PyTree, present: PyTree, y: PyTree, stacking: bounds.Stacking | None = None) -> PyTree:
+    """By set, those that are present and not masked."""
+    flags = bounds.read_flags(mask, y, True, "mask", "the residual", (), stacking)
+    used = jax.tree.unflatten(jax.tree.structure(y), flags)
+    return used if present is None else jax.tree.map(lambda a, b: b & a, used, present)
 
 
 def places_of_x(model: Model) -> tuple[int, ...]:
@@ -231,122 +255,58 @@ def _refuse_others(options: Mapping[str, Any]) -> None:
             )
 
 
-def _residual(model: Any, noise: Any) -> _Residual:
+def _residual(model: Any, noise: Any) -> Residual:
     checks.check_callable("model", model)
     checks.check_choice("noise", noise, ("gaussian", "poisson"))
-    return _Residual(model, noise)
+    return Residual(model, noise)
 
 
-def _filled(value: Any) -> Any:
-    if type(value) is np.ndarray or not is_masked(value):
-        return value
-    array = np.ma.array(value)
-    return np.ma.filled(array if is_inexact(array) else array.astype(float), np.nan)
+def _sets_in(y: Any, returns_list: Callable[[], bool]) -> DataSets:
+    """A list of equally long rows may be one array, or data sets. What the model returns decides."""
+    if isinstance(y, Mapping) and not y:
+        raise ValueError("y is empty; give at least one observation.")
+    if not isinstance(y, list | tuple):
+        return DataSets.of(y)
+    if not y or len(numeric_shape(y) or (0, 0)) == 1:
+        return DataSets()
+    shapes = {getattr(item, "shape", None) or numeric_shape(item) or () for item in y}
+    return DataSets.of(y) if shapes != {()} and (len(shapes) > 1 or returns_list()) else DataSets()
 
 
-def _read(given: Mapping[str, Any]) -> dict[str, Any]:
-    """As arrays, with NaN for what a mask hides. The problem copies them, unless it is for a batch."""
-    dimensions = [getattr(x, "dims", ()) for x in jax.tree.leaves([given.get("x"), given.get("y")])]
-    if len(set(map(frozenset, dimensions))) < len(set(dimensions)):
-        raise ValueError("x and y have their dimensions in different orders; pass `x.transpose(*y.dims)`.")
-    data = {}
-    for name, value in given.items():
-        if name == "x" and not _is_one_array(value):
-            data[name] = read_data(map_in_order(_filled, value), name)
-        elif name == "sigma" and value is None:
-            data[name] = None
-        else:
-            axes = axes_of(given.get("y")) if name == "sigma" else ()  # an image may have them transposed
-            data[name] = read_aligned(_filled(value), name, axes, target="y")
-    return data
+def _returns_list(model: Callable[..., Any], u0: PyTree, x: PyTree) -> bool:
+    def call() -> Any:
+        arrays = map_in_order(lambda leaf: read_data(observations.filled(leaf), "x"), x, is_list_of_numbers)
+        data = read_unknowns(u0, None)[0], arrays
+        return model(*map_in_order(lambda leaf: jnp.asarray(leaf) if is_inexact(leaf) else leaf, data))
 
-
-def _is_one_array(x: PyTree) -> bool:
-    return numeric_shape(x) is not None or (hasattr(x, "shape") and not column_names(x))
+    with contextlib.suppress(Exception):  # building the problem will say what is wrong
+        result = jax.eval_shape(call)
+        return isinstance(result, list | tuple) and any(item.shape for item in result)
+    return False
 
 
 def _with_labels(p: Observations, x: PyTree) -> Observations:
     """With `x` as the user has it, so that the model's trace is checked against that."""
-    return p._replace(x=map_in_order(_filled, x)) if any(map(is_labelled, jax.tree.leaves(x))) else p
-
-
-def _as_one_number(sigma: AnyArray | None) -> AnyArray | None:
-    """If it is the same for all points, so that it also serves other ones."""
-    if isinstance(sigma, np.ndarray) and np.all(sigma == sigma.flat[0]):
-        return np.asarray(sigma.flat[0])
-    return sigma
-
-
-def _broadcast(sigma: AnyArray, shape: tuple[int, ...], y: tuple[int, ...]) -> AnyArray:
-    if sigma.ndim and (
-        sigma.ndim != len(shape) or any(n not in (1, m) for n, m in zip(sigma.shape, shape, strict=True))
-    ):
-        raise ValueError(
-            f"sigma has shape {sigma.shape}, but y has shape {y}; give one number, or one for each point."
-        )
-    return namespace(sigma).broadcast_to(sigma if is_inexact(sigma) else sigma.astype(float), shape)
-
-
-def _checked(p: Observations, noise: str) -> Observations:
-    if not p.y.size:
-        raise ValueError("y is empty; give at least one observation.")
-    if p.sigma is not None and p.sigma.shape != p.y.shape:
-        p = p._replace(sigma=_broadcast(p.sigma, p.y.shape, p.y.shape))
-    _check_values(p, noise)
+    if not any(map(is_labelled, jax.tree.leaves(x))):
+        return p
+    with contextlib.suppress(ValueError):  # the labels of two data sets need not agree
+        check_labels(axes_in(x), "x")
+        return p._replace(x=map_in_order(observations.filled, x))
     return p
 
 
-def _check_values(p: Observations, noise: str) -> None:
-    def refuse(name: str, test: Callable[[np.ndarray], np.ndarray], remedy: str) -> None:
-        array = getattr(p, name)
-        if namespace(array, p.y) is not np:
-            return
-        wrong = test(np.asarray(array))
-        if name == "sigma" and wrong.any():  # it does not count where y is missing
-            wrong = wrong & ~np.isnan(np.asarray(p.y))
-        if wrong.any():
-            index = np.unravel_index(np.argmax(wrong), wrong.shape)
-            value = np.broadcast_to(array, wrong.shape)[index]
-            raise ValueError(f"{name}{list(map(int, index))} is {value}, but {remedy}.")
-
-    if noise == "poisson":
-        if p.sigma is not None:
-            raise ValueError("sigma is for Gaussian noise; leave it out with noise='poisson'.")
-        refuse("y", lambda y: y < 0, "counts cannot be negative; put any background in the model")
-    elif p.sigma is not None:
-        if p.sigma.dtype.kind == "c":
-            raise TypeError("sigma is complex; give real numbers, each for both parts of its point.")
-        refuse(
-            "sigma",
-            lambda sigma: sigma <= 0,
-            "it must be positive. Make it NaN to leave that point out; for counts, use noise='poisson'",
-        )
+def _own_copy(array: AnyArray) -> AnyArray:
+    if not isinstance(array, np.ndarray):
+        return array
+    array = array.copy()
+    array.flags.writeable = False
+    return array
 
 
-def _present(p: Observations, one: Observations) -> AnyArray | None:
-    """The points that have all their data, or None if all do. `one` has the shapes of a single fit."""
-    gaps = []
-    for array, like in zip(jax.tree.leaves(p), jax.tree.leaves(one), strict=False):
-        if not is_inexact(array):
-            continue
-        xp = namespace(array)
-        missing = ~xp.isfinite(array) if array is p.sigma else xp.isnan(array)
-        if xp is np and not missing.any():
-            continue
-        found = _by_point(missing, np.shape(like), one.y.shape)
-        if found is not None:
-            gaps.append(found)
-    return ~functools.reduce(lambda a, b: a | b, gaps) if gaps else None
+def _outline(y: PyTree) -> Any:
+    return y.shape if is_array(y) else jax.tree.map(np.shape, y)
 
 
-def _by_point(flags: AnyArray, own: tuple[int, ...], shape: tuple[int, ...]) -> AnyArray | None:
-    """Flags of an array that has the shape `own` in one fit, for each point; None if it is not by point."""
-    fits = flags.shape[: flags.ndim - len(own)]
-    extra = len(own) - len(shape)
-    if extra > 0 and own[extra:] == shape:  # a row for each variable
-        return flags.any(tuple(range(len(fits), len(fits) + extra)))
-    if extra > 0:  # a column for each
-        return flags.any(tuple(range(-extra, 0))) if own[: len(shape)] == shape else None
-    if any(n not in (1, m) for n, m in zip(own[::-1], shape[::-1], strict=False)):
-        return None
-    return namespace(flags).broadcast_to(flags.reshape(fits + (1,) * -extra + own), fits + shape)
+def _same_flags(flags: PyTree, others: Leaves) -> bool:
+    pairs = zip(jax.tree.leaves(flags), others, strict=True)
+    return all(not (is_tracer(a) or is_tracer(b)) and np.array_equal(a, b) for a, b in pairs)

@@ -17,7 +17,8 @@ All take `(u, data, state)`, and are in terms of minimising:
 | `tie_pullback` | a weight for each real tied unknown | as `pullback`, for the values of those |
 | `terms_of_kinks` | a sign for each constraint, and a share | `epigraph.Terms` |
 | `jacobian` | | for least squares: `Evaluation`, and the columns of `problem.losses` |
-| `misfit_jacobian` | | the same for residuals that are linear in the model, as those of counts are not |
+| `misfit_jacobian` | | the same for residuals that are linear in the model, unlike those of counts |
+| `chi2_by_set` | | for least squares: the chi-squared, or the deviance, of each array of residuals |
 """
 
 import contextlib
@@ -64,7 +65,14 @@ class Traces:
     likelihood = False  # whether the residuals only stand for one, so that errors are from the Hessian
 
     def __init__(
-        self, roots: Roots, real: np.dtype, sense: str, autodiff: str, loss: str | None, masked: bool
+        self,
+        roots: Roots,
+        real: np.dtype,
+        sense: str,
+        autodiff: str,
+        loss: str | None,
+        masked: bool,
+        priors: int = 0,
     ) -> None:
         self.roots = roots
         self.real = real
@@ -72,6 +80,7 @@ class Traces:
         self.autodiff = autodiff
         self.loss = loss
         self.masked = masked  # whether the data may hold NaN where a mask discards the result
+        self.priors = priors  # how many real unknowns have one
         self.output = roots["f"].output
         self.calls = {name: calls for name, root in roots.items() if (calls := calls_in(root))}
         u, p, state = roots["f"].args
@@ -105,7 +114,7 @@ class Traces:
     def recipe(self) -> Hashable:
         """All that the functions depend on, beside what the roots compute."""
         counts = tuple(len(jax.tree.leaves(x)) for x in (*self.args, *self.output))
-        kind = self.loss, self.masked, self.seeks_root, self.likelihood
+        kind = self.loss, self.masked, self.priors, self.seeks_root, self.likelihood
         return tuple(self.roots), counts, self.real, self.modes, self.eps, kind
 
     @functools.cached_property

@@ -1,7 +1,8 @@
 """The functions of a least-squares problem, derived from its residuals and its loss.
 
 The Jacobian is held as `columns`: one row for each real unknown, one entry for each real residual, both in
-the order of `flatten_real`. The entries of masked residuals are zero.
+the order of `flatten_real`. The entries of masked residuals are zero. The pulls of any priors follow the
+other residuals.
 """
 
 import functools
@@ -17,7 +18,7 @@ from optcompile.base.arrays import Leaves, PyTree, cast, flatten_real, real_mask
 from optcompile.base.reductions import is_tall
 from optcompile.base.trees import anywhere
 from optcompile.problem.derivatives import Bound, Traces
-from optcompile.problem.tracing import Data, Evaluation, Function
+from optcompile.problem.tracing import Data, Evaluation, Function, Priors, Roots, WithPriors
 
 # rho(z) for z = (residual / loss_scale)^2, as in SciPy's `least_squares`.
 LOSSES: dict[str, Callable[[Array], Array]] = {
@@ -43,7 +44,15 @@ class LeastSquaresTraces(Traces):
 
     def _data(self, p: Leaves) -> Data:
         masks = [jax.ShapeDtypeStruct(x.shape, bool) for x in jax.tree.leaves(self.output.residual)]
-        return Data(p, jax.ShapeDtypeStruct((), self.real), masks if self.masked else [])
+        vector = jax.ShapeDtypeStruct((self.priors,), self.real)
+        return Data(
+            p=p,
+            scale=jax.ShapeDtypeStruct((), self.real),
+            masks=masks if self.masked else [],
+            priors=Priors(places=vector.update(dtype=np.int32), mean=vector, sd=vector)
+            if self.priors
+            else None,
+        )
 
     def _modes(self) -> tuple[str, ...]:
         forward = self.masked and sum(map(real_size, self.args[0])) <= _FORWARD_WITH_MASK
@@ -70,7 +79,30 @@ class LeastSquaresTraces(Traces):
                 value=cast(total / 2, self.real), residual=jax.tree.unflatten(treedef, leaves)
             )
 
-        return Function(value, self.args, [self.roots["f"]])
+        def with_priors(of_data: Bound, pulls: Bound, *args: Any) -> Evaluation:
+            out = of_data(*args)
+            residual = WithPriors(data=out.residual, pulls=pulls(*args))
+            return out._replace(value=out.value + jnp.sum(residual.pulls**2) / 2, residual=residual)
+
+        of_data = Function(value, self.args, [self.roots["f"]])
+        return Function(with_priors, self.args, [of_data, self["pulls"]]) if self.priors else of_data
+
+    def _pulls(self) -> Function:
+        def pulls(*args: Any) -> Array:
+            *tied, u, data, state = args
+            values = flatten_real([*u, *(fn(u, data, state) for fn in tied)], self.real)
+            return (values[data.priors.places] - data.priors.mean) / data.priors.sd
+
+        return Function(pulls, self.args, [self["tied"]] if "tied" in self.roots else [])
+
+    def _chi2_by_set(self) -> Function:
+        def chi2(residual: Bound, u: Leaves, data: Data, state: Leaves) -> Array:
+            out = self._call("f", residual, u, data, state)
+            leaves, losses = self._terms(jax.tree.leaves(out.residual), data)
+            squares = losses if self.likelihood else map(_square, leaves)
+            return jnp.stack([cast(jnp.sum(x), self.real) for x in squares])
+
+        return Function(chi2, self.args, [self.roots["f"]])
 
     def _residuals(self) -> Function:
         def residuals(value: Bound, *args: Any) -> Array:
@@ -79,26 +111,35 @@ class LeastSquaresTraces(Traces):
         return Function(residuals, self.args, [self["value"]])
 
     def _jacobian(self) -> Function:
-        def given(value: Bound, jac: Bound, u: Leaves, data: Data, state: Leaves) -> Any:
-            out = value(u, data, state)
+        def given(value: Bound, jac: Bound, *args: Any) -> Any:
+            *of_priors, u, data, state = args
             columns = jac(u, data.p, state)
             if data.masks:
-                columns = jnp.where(real_mask(data.masks, jax.tree.leaves(out.residual)), columns, 0)
-            return out, columns
+                columns = jnp.where(real_mask(data.masks, jax.tree.leaves(self.output.residual)), columns, 0)
+            if of_priors:
+                more, _ = self.forward_jacobian(lambda u: (of_priors[0](u, data, state), None), u)
+                columns = jnp.concatenate([columns, more], axis=1)
+            return value(u, data, state), columns
 
-        if "jac" in self.roots:
-            return Function(given, self.args, [self["value"], self.roots["jac"]])
-        return _automatic_jacobian(self)
+        if "jac" not in self.roots:
+            return _automatic_jacobian(self)
+        of_priors = [self["pulls"]] if self.priors else []
+        return Function(given, self.args, [self["value"], self.roots["jac"], *of_priors])
 
     def _misfit_jacobian(self) -> Function:
-        return self["jacobian"]
+        if "misfit" not in self.roots:
+            return self["jacobian"]
+        return self._as(LeastSquaresTraces, self.roots | {"f": self.roots["misfit"]})["jacobian"]
+
+    def _as(self, kind: type[Traces], roots: Roots) -> Traces:
+        return kind(roots, self.real, self.sense, self.autodiff, self.loss, self.masked, self.priors)
 
     def _gradient(self) -> Function:
         def from_columns(
             differentiated: Bound, u: Leaves, data: Data, state: Leaves
         ) -> tuple[Evaluation, Leaves]:
             out, columns = differentiated(u, data, state)
-            columns, residuals = weighted(self.loss, jax.tree.leaves(out.residual), data.scale, columns, 1)
+            columns, residuals = weighted(self.loss, out.residual, data.scale, columns, 1)
             return out, unflatten_real((columns * residuals).sum(1), u)
 
         if "jac" in self.roots and "grad" not in self.roots:
@@ -112,7 +153,7 @@ class RootTraces(LeastSquaresTraces):
 
 def _automatic_jacobian(traces: Traces) -> Function:
     """The function `jacobian`, in the cheaper of the modes that the residuals support."""
-    rows = sum(map(real_size, jax.tree.leaves(traces.output.residual)))
+    rows = sum(map(real_size, jax.tree.leaves(traces.output.residual))) + traces.priors
     size = sum(map(real_size, traces.args[0]))
 
     def jacobian(mode: str, value: Bound, u: Leaves, *rest: PyTree) -> tuple[Evaluation, Array]:
@@ -139,17 +180,17 @@ def _automatic_jacobian(traces: Traces) -> Function:
 
 
 def weighted(
-    loss: Any, leaves: Leaves, scale: Array | None, columns: Array, floor: Array | float
+    loss: Any, residual: PyTree, scale: Array | None, columns: Array, floor: Array | float
 ) -> tuple[Array, Array]:
     """Columns `J` and residuals `r` such that `J'r` is the gradient, and `J'J` the Gauss-Newton Hessian.
 
     With a `floor` of one this is reweighted least squares, which is safe far from the fit. Towards zero it is
     the correction of Triggs and others (2000), which converges faster.
     """
-    residuals = flatten_real(leaves, columns.dtype)
+    residuals = flatten_real(jax.tree.leaves(residual), columns.dtype)
     if loss == "linear":
         return columns, residuals
-    slope, curvature = loss_weights(loss, leaves, scale)
+    slope, curvature = loss_weights(loss, residual, scale)
     weight = jnp.sqrt(jnp.maximum(curvature, floor * slope))
     return columns * weight, residuals * slope / jnp.where(weight > 0, weight, 1)
 
@@ -158,16 +199,20 @@ def _square(x: Array) -> Array:
     return x.real**2 + x.imag**2 if x.dtype.kind == "c" else x**2
 
 
-def loss_weights(loss: str, residuals: Leaves, scale: Array | None) -> tuple[Array, Array]:
+def loss_weights(loss: str, residuals: PyTree, scale: Array | None) -> tuple[Array, Array]:
     """For each real residual, the loss's slope over that residual, and its curvature: 1 if linear."""
     assert scale is not None
+    if isinstance(residuals, WithPriors):
+        ones = jnp.ones_like(residuals.pulls)
+        of_data = loss_weights(loss, residuals.data, scale)
+        return jnp.concatenate([of_data[0], ones]), jnp.concatenate([of_data[1], ones])
 
     def slope(z: Array) -> Array:
         return jax.jvp(LOSSES[loss], (z,), (jnp.ones_like(z),))[1]
 
     slopes = []
     curvatures = []
-    for residual in residuals:
+    for residual in jax.tree.leaves(residuals):
         z = cast(_square(residual / scale), scale.dtype)
         first, second = jax.jvp(slope, (z,), (z,))  # rho'(z) and z rho''(z)
         # All of the second term is along a complex residual, so its two parts have half each on average.
@@ -175,6 +220,14 @@ def loss_weights(loss: str, residuals: Leaves, scale: Array | None) -> tuple[Arr
         slopes += [first] * parts
         curvatures += [first + 2 / parts * second] * parts
     return flatten_real(slopes, scale.dtype), flatten_real(curvatures, scale.dtype)
+
+
+def counted_residuals(residual: PyTree, data: Data) -> Array | None:
+    """Which real residuals are not masked; None if there is no mask."""
+    if not data.masks:
+        return None
+    of_priors = [jnp.ones(data.priors.places.shape, bool)] if data.priors else []
+    return real_mask(data.masks + of_priors, jax.tree.leaves(residual))
 
 
 # Counts
@@ -192,35 +245,40 @@ class CountTraces(LeastSquaresTraces):
 
     For a mean `m` and a count `y`, the deviance is `2 (m - y + y log(y / m))`: twice the negative
     log-likelihood, less that of a perfect model (Baker and Cousins, 1984). A residual is its signed square
-    root. The user's function gives the means, and the counts are the last array of `p`.
+    root. The user's function gives the means, and the counts are the last arrays of `p`.
     """
 
     likelihood = True
 
     def _terms(self, leaves: Leaves, data: Data) -> tuple[Leaves, Leaves]:
-        (mean,) = leaves
-        (counted,) = data.masks
-        counts = jnp.where(counted, cast(data.p[-1], mean.dtype), 1)
-        mean = jnp.where(counted, mean, 1)
-        mean = jnp.where(mean < 0, np.nan, mean)
-        empty = counts == 0
-        residual = _signed_root(jnp.where(empty, 1, mean), jnp.where(empty, 1, counts))
-        square = jnp.where(empty, 2 * mean, residual**2)
-        return [jnp.where(empty, jnp.sqrt(2 * (mean + _OFFSET)), residual)], [square]
+        residuals, squares = zip(*map(_deviance, leaves, _counts(leaves, data), data.masks), strict=True)
+        return list(residuals), list(squares)
 
     def _misfit_jacobian(self) -> Function:
-        return _NeymanTraces(self.roots, self.real, self.sense, self.autodiff, self.loss, self.masked)[
-            "jacobian"
-        ]
+        return self._as(_NeymanTraces, self.roots)["jacobian"]
 
 
 class _NeymanTraces(LeastSquaresTraces):
     """Counts with their square roots for errors. That is biased, but linear wherever the means are."""
 
     def _terms(self, leaves: Leaves, data: Data) -> tuple[Leaves, Leaves]:
-        (mean,) = leaves
-        counts = cast(data.p[-1], mean.dtype)
-        return super()._terms([(mean - counts) / jnp.sqrt(jnp.maximum(counts, 1))], data)
+        pairs = zip(leaves, _counts(leaves, data), strict=True)
+        return super()._terms([(mean - y) / jnp.sqrt(jnp.maximum(y, 1)) for mean, y in pairs], data)
+
+
+def _counts(means: Leaves, data: Data) -> Leaves:
+    return [cast(y, mean.dtype) for y, mean in zip(data.p[-len(means) :], means, strict=True)]
+
+
+def _deviance(mean: Array, counts: Array, counted: Array) -> tuple[Array, Array]:
+    """The residuals, and each bin's share of it."""
+    counts = jnp.where(counted, counts, 1)
+    mean = jnp.where(counted, mean, 1)
+    mean = jnp.where(mean < 0, np.nan, mean)
+    empty = counts == 0
+    residual = _signed_root(jnp.where(empty, 1, mean), jnp.where(empty, 1, counts))
+    square = jnp.where(empty, 2 * mean, residual**2)
+    return jnp.where(empty, jnp.sqrt(2 * (mean + _OFFSET)), residual), square
 
 
 def _signed_root(mean: Array, counts: Array) -> Array:

@@ -119,6 +119,15 @@ def read_sparsity(given: Any) -> Any:
     return scipy.sparse.csr_array(matrix != 0)
 
 
+class _WithoutPulls(NamedTuple):
+    """The structure of the residuals that a solution shows: those of the data alone."""
+
+    structure: Any
+
+    def unflatten(self, leaves: Iterable[AnyArray]) -> PyTree:
+        return self.structure.unflatten(list(leaves)[:-1])
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
     """The traced functions of a problem, and its structure. Remakes with a new `u0` or `p` share one.
@@ -201,8 +210,8 @@ class Model:
 
     @functools.cached_property
     def residual_count(self) -> int:
-        """The number of real residuals."""
-        return sum(map(real_size, jax.tree.leaves(self.traces.output.residual)))
+        """The number of real residuals, with those of the priors."""
+        return sum(map(real_size, jax.tree.leaves(self.traces.output.residual))) + self.traces.priors
 
     @functools.cached_property
     def constraint_count(self) -> int:
@@ -219,7 +228,9 @@ class Model:
         out = self.traces.output
         state = self.state and self.state.only(out.state)
         fields = {"state": state, "aux": out.aux, "residual": out.residual, "multipliers": self.constraints}
-        trees = {name: jax.tree.structure(x) for name, x in fields.items()}
+        trees: dict[str, Any] = {name: jax.tree.structure(x) for name, x in fields.items()}
+        if self.traces.priors:
+            trees["residual"] = _WithoutPulls(trees["residual"])
         return trees | {"u": self.ties or self.unknowns, "grad": self.unknowns}
 
     def check_data(self, given: Mapping[int, Any], stacked: bool = False) -> None:

@@ -190,7 +190,11 @@ class OptimizationProblem:
     def __repr__(self) -> str:
         name = getattr(self._given[self._FUNCTION], "__name__", "function")
         size = sum(x.size for x in self._instance.model.u)
-        extras = [x for x in ("lb", "ub", "fixed", "tied", "cons", "state") if self._given[x] is not None]
+        extras = [
+            x
+            for x in ("lb", "ub", "fixed", "tied", "priors", "cons", "state")
+            if self._given.get(x) is not None
+        ]
         having = f", with {', '.join(extras)}" if extras else ""
         return f"{type(self).__name__}({name}, {size} unknowns in {self._instance.model.real}{having})"
 
@@ -228,6 +232,8 @@ class LeastSquaresProblem(OptimizationProblem):
         loss: `"linear"`, `"soft_l1"`, `"huber"`, `"cauchy"` or `"arctan"`, as in SciPy's `least_squares`.
         loss_scale: The size of residual at which a robust loss starts to discount it.
         mask: Booleans shaped like the residuals. Those where it is false count for nothing.
+        priors: Gaussian terms by name, such as `{"rate": (mean, sd)}`. The residuals must then be divided by
+            their true standard deviations, and `uncertainty` does not scale the errors.
         jac: `jac(u, p)`, the Jacobian of `residual`, in place of automatic differentiation for every solver.
             It returns a matrix with a row for each residual and a column for each unknown, or the pytree
             that `jax.jacobian` would. A dict with unsorted keys, as `u0` or the residuals, needs the latter.
@@ -253,10 +259,11 @@ class LeastSquaresProblem(OptimizationProblem):
         loss: str = "linear",
         loss_scale: float = 1.0,
         mask: PyTree = None,
+        priors: Mapping[str, Any] | None = None,
         jac: Callable[..., Any] | None = None,
         **options: Any,
     ) -> None:
-        self._given = {"loss": loss, "loss_scale": loss_scale, "mask": mask, "jac": jac}
+        self._given = {"loss": loss, "loss_scale": loss_scale, "mask": mask, "priors": priors, "jac": jac}
         super().__init__(residual, u0, p, **options)
 
     def _check_options(self) -> None:
@@ -268,6 +275,8 @@ class LeastSquaresProblem(OptimizationProblem):
                     "sparsity cannot be honoured with jac, which gives a dense matrix. Leave out jac, and "
                     "the sparse Jacobian comes from automatic differentiation; or leave out sparsity."
                 )
+        if self.priors and self.grad is not None:
+            raise ValueError("grad would lack the terms of the priors; leave it out, or give jac.")
         checks.check_choice("loss", self.loss, LOSSES)
         checks.check_number("loss_scale", self.loss_scale, strict=True)
         if self.sense != "min":
@@ -301,6 +310,11 @@ class NonlinearProblem(LeastSquaresProblem):
 
     def __init__(self, f: Callable[..., Any], u0: PyTree, p: PyTree = None, **options: Any) -> None:
         super().__init__(f, u0, p, **options)
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        if self.priors is not None:
+            raise ValueError("priors are for a fit, and would move a root; use LeastSquaresProblem.")
 
 
 class DerivedQuantity(LeastSquaresProblem):

@@ -221,7 +221,7 @@ def check_agreement(caller: Caller, roots: Roots, own: PyTree, box: Box | None) 
     if not thorough and (size > _MOST_NUMBERS or any(map(_is_long, roots.values()))):
         return
 
-    args = _shifted(u, box), p, state
+    args = shifted(u, box), p, state
     known = [x if isinstance(x, jax.Array) else moved for x, moved in zip(u, args[0], strict=True)], p
     plain = _PlainCaller(**vars(caller), known=known, own=own)
     references = _plain_traces(plain, likes)
@@ -229,7 +229,7 @@ def check_agreement(caller: Caller, roots: Roots, own: PyTree, box: Box | None) 
         references |= _plain_traces(dataclasses.replace(plain, verbatim=True), likes)
     for name, root in roots.items():
         if name not in ("tied", "hessp") and not _has_effects(root):
-            label = caller.name if name == "f" else name
+            label = caller.name if name in ("f", "misfit") else name
             with contextlib.suppress(NoRuleError, WorkLimitError):
                 _compare(label, root, references.get(name), args, thorough, large)
 
@@ -251,7 +251,8 @@ def _is_long(function: Function) -> bool:
     return any(itertools.islice(equations(function.closed), _MOST_EQUATIONS, None))
 
 
-def _shifted(u: Leaves, box: Box | None) -> list[np.ndarray]:
+def shifted(u: Leaves, box: Box | None) -> list[np.ndarray]:
+    """A point near the start and within the bounds, with no zeros or ones."""
     generator = np.random.default_rng(0)
     moved = []
     for place, leaf in enumerate(u):
@@ -463,6 +464,7 @@ def check_unchanged(
     """
     model = old.model
     kept = {x: root for x, root in model.traces.roots.items() if (name if x == "f" else x) not in changed}
+    kept.pop("misfit", None)  # a part of "f"
     # An object that is passed in `p` again is meant to be read again, whatever has become of it.
     mutated = "p" in changed and any(x is y for x in model.p.mutables for y in new.p.mutables)
     if not kept or mutated:

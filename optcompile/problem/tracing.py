@@ -56,6 +56,21 @@ class Domain(NamedTuple):
     high: Leaves
 
 
+class Priors(NamedTuple):
+    """Gaussian terms, one for each real unknown that has one."""
+
+    places: AnyArray  # among the real unknowns, which are followed by the computed values of the tied ones
+    mean: AnyArray
+    sd: AnyArray
+
+
+class WithPriors(NamedTuple):
+    """The residuals of a problem that has priors. No mask or loss applies to the pulls."""
+
+    data: PyTree
+    pulls: AnyArray
+
+
 class Data(NamedTuple):
     """What a problem's functions read, beside the unknowns and the state."""
 
@@ -63,6 +78,7 @@ class Data(NamedTuple):
     scale: AnyArray | None  # of a least-squares loss
     masks: Leaves  # one for each leaf of the residual, or none
     domain: Domain | None = None
+    priors: Priors | None = None
 
 
 class Evaluation(NamedTuple):
@@ -99,7 +115,11 @@ class Function:
     def __call__(self, consts: list[AnyArray], *args: PyTree) -> PyTree:
         operands = [*consts[self._own :], *jax.tree.leaves(args)]
         results = jax.core.eval_jaxpr(self.closed.jaxpr, consts[: self._own], *operands)
-        return self._output_tree.unflatten(results)
+        # JAX gives a constant scalar as a Python number.
+        return self._output_tree.unflatten(
+            np.asarray(x, like.dtype) if isinstance(x, int | float | complex) else x
+            for x, like in zip(results, self.closed.out_avals, strict=True)
+        )
 
     def operands(self, *args: PyTree) -> Leaves:
         """The arguments of `closed`."""

@@ -1,13 +1,10 @@
-"""The unknowns: how the leaves of `u0` become a program's arrays, their names, and ties between them."""
+"""The unknowns: how the leaves of `u0` become a program's arrays, and ties between them."""
 
-import collections
 import contextlib
 import dataclasses
-import difflib
 import functools
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,15 +17,13 @@ from optcompile.base.arrays import (
     Leaves,
     PyTree,
     flatten_real,
-    leaf_names,
     real_mask,
-    real_size,
     spec,
     unflatten_real,
 )
 from optcompile.base.context import is_tracer, precision, x64_enabled
-from optcompile.base.ordering import user_order
 from optcompile.problem.conversion import Axes, as_arrays
+from optcompile.problem.names import Names, Selection
 from optcompile.problem.operands import Template
 from optcompile.problem.tracing import Box, Function, call_user, evaluated
 
@@ -144,100 +139,6 @@ def _without_compiling(fn: Callable[[Any, Leaves], Leaves], arrays: Leaves) -> L
         return jax.device_put(fn(np, list(map(np.asarray, arrays))), where)
 
 
-# Names, such as `peak.width` or `centre[0]`: as reports print them and users type them
-
-
-_ROOT = re.compile(r"^u(\.|(?=\[)|$)")
-_INDEXED = re.compile(r"(.*)\[\s*(-?\d+(?:\s*,\s*-?\d+)*)\s*\]")
-_LISTED = 12  # names in a message
-
-
-def _printed(path: str) -> str:
-    return path if path[:1].isidentifier() else f"u.{path}" if path else "u"
-
-
-def element_names(tree: PyTree, parts: tuple[str, str] = (".real", ".imag")) -> list[str]:
-    """A name for each real unknown, in the order of `flatten_real`. `parts` end those of a complex one."""
-    return [
-        f"{_printed(path)}{list(index) or ''}{part}"
-        for path, leaf in zip(leaf_names(tree), jax.tree.leaves(tree), strict=True)
-        for part in (parts if leaf.dtype.kind == "c" else ("",))
-        for index in np.ndindex(leaf.shape)
-    ]
-
-
-def element_ranges(tree: PyTree) -> list[np.ndarray]:
-    """For each leaf, the places of its real unknowns in the order of `flatten_real`."""
-    ends = np.cumsum([0, *map(real_size, jax.tree.leaves(tree))])
-    return list(map(np.arange, ends[:-1], ends[1:]))
-
-
-def element_order(tree: PyTree) -> np.ndarray:
-    """The places of the real unknowns, in the order in which the user wrote them."""
-    return np.concatenate(list(map(element_ranges(tree).__getitem__, user_order(tree))))
-
-
-class Selection(NamedTuple):
-    """What a name stands for: consecutive leaves, or part of one."""
-
-    leaves: range
-    index: tuple[int, ...] = ()  # type: ignore[assignment]
-
-
-class Names:
-    """Looks up the names within a pytree of arrays, whose leaves may have labelled `axes`."""
-
-    def __init__(self, tree: PyTree, axes: Sequence[Axes] = ()) -> None:
-        self._likes = jax.tree.leaves(tree)
-        self._paths = leaf_names(tree)
-        covered = collections.defaultdict(list)
-        for leaf, path in enumerate(self._paths):
-            for end in {0, len(path), *(dot.start() for dot in re.finditer(r"\.", path))}:
-                covered[path[:end]].append(leaf)
-        self._known = {name: Selection(range(x[0], x[-1] + 1)) for name, x in covered.items()}
-        # A key may hold a dot, and then its siblings can lie between the leaves that begin alike.
-        self._known = {name: x for name, x in self._known.items() if len(x.leaves) == len(covered[name])}
-        self._known |= {path: Selection(range(leaf, leaf + 1)) for leaf, path in enumerate(self._paths)}
-        self._labels = {
-            f"{path}.{label}".removeprefix("."): Selection(range(leaf, leaf + 1), (place,))
-            for leaf, (path, own) in enumerate(zip(self._paths, axes, strict=False))
-            if own and own[0].labels is not None and own[0].labels.is_unique
-            for place, label in enumerate(own[0].labels)
-        }
-
-    def find(self, name: str) -> Selection | None:
-        """A leading `u.` may be left out, and an item of a list may be written `peaks[0]` or `peaks.0`."""
-        for text in (name, _ROOT.sub("", name)):
-            if found := self._whole(text) or self._labels.get(text):
-                return found
-            indexed = _INDEXED.fullmatch(text)
-            stem = self._whole(indexed[1]) if indexed else None
-            if indexed and stem:
-                index = [int(x) for x in indexed[2].split(",")]
-                shape = self._likes[stem.leaves[0]].shape
-                pairs = list(zip(index, shape, strict=False))
-                if len(stem.leaves) == 1 and len(pairs) == len(index) and all(-n <= i < n for i, n in pairs):
-                    return stem._replace(index=tuple(i % n for i, n in pairs))
-        return None
-
-    def _whole(self, text: str) -> Selection | None:
-        return self._known.get(text) or self._known.get(re.sub(r"\[(\d+)\]", r".\1", text).removeprefix("."))
-
-    def hint(self, name: str) -> str:
-        """What to write in the place of a name that was not found."""
-        stem, _, part = name.rpartition(".")
-        if part in ("real", "imag") and self.find(stem):
-            return "the two parts of a complex unknown go together, so make them separate unknowns"
-        known = list(self._labels)
-        for path, like in zip(map(_printed, self._paths), self._likes, strict=True):
-            ends = f"{path}{[0] * like.ndim} to {path}{[n - 1 for n in like.shape]}"
-            known.append(ends if like.ndim else path)
-        if len(known) > _LISTED:
-            near = difflib.get_close_matches(name, known, _LISTED, cutoff=0)
-            return f"the nearest of its names are {', '.join(near)}"
-        return f"its names are {', '.join(known)}"
-
-
 # Ties
 
 
@@ -269,14 +170,16 @@ class Ties:
         flags = [np.zeros(x.shape, bool) for x in unknowns.likes]
         ties = []
         for name, fn in tied.items():
-            place = names.find(name)
-            if place is None:
+            matches = [_Tie(name, place, fn) for place in names.select(name)]
+            if not matches:
                 raise ValueError(f"tied names {name!r}, which is not in u0; {names.hint(name)}.")
+            # One of several may be the unknown to which the others are tied.
+            ties += [tie for tie in matches if not self._is_identity(tie)] if matches[1:] else matches
+        for name, place, _ in ties:
             for leaf in place.leaves:
                 if flags[leaf][place.index].any():
                     raise ValueError(f"tied names {name!r} twice, in whole or in part; give it one tie.")
                 flags[leaf][place.index] = True
-            ties.append(_Tie(name, place, fn))
         self.flags = unknowns.join(flags)
         self.places = np.flatnonzero(real_mask(self.flags, u0, np))
         ties = self._ordered(ties, unknowns.split(u0))
@@ -333,6 +236,17 @@ class Ties:
         values = list(map(jnp.broadcast_to, values, shapes))
         return [x.astype(like.dtype) for x, like in zip(values, likes, strict=True)]
 
+    def _generic_point(self) -> Leaves:
+        generator = np.random.default_rng(0)
+        return [generator.uniform(0.5, 1, x.shape).astype(x.dtype) for x in self.unknowns.likes]
+
+    def _is_identity(self, tie: _Tie) -> bool:
+        point = self._generic_point()
+        with jax.ensure_compile_time_eval():
+            values = evaluated(functools.partial(self._evaluated, tie), point)
+        pairs = zip(values, tie.place.leaves, strict=True)
+        return all(not is_tracer(x) and np.array_equal(x, point[leaf][tie.place.index]) for x, leaf in pairs)
+
     def _applied(self, leaves: Leaves, tie: _Tie) -> Leaves:
         values = self._evaluated(tie, leaves)
         if self.box is not None:
@@ -348,8 +262,7 @@ class Ties:
 
         A tie may be NaN at the start in any case, as a ratio of zeros is, so another point is tried too.
         """
-        generator = np.random.default_rng(0)
-        other = [generator.uniform(0.5, 1, x.shape).astype(x.dtype) for x in start]
+        other = self._generic_point()
         points = [other] if any(map(is_tracer, start)) else [start, other]
 
         def gaps(tie: _Tie, leaves: Leaves) -> int:
@@ -374,7 +287,7 @@ class Ties:
                 ready = ready_among(ties)
                 if not ready:
                     raise ValueError(
-                        f"In tied, {' and '.join(repr(tie.name) for tie in ties)} cannot be computed, since "
+                        f"In tied, {' and '.join({repr(x.name): 0 for x in ties})} cannot be computed, since "
                         "a tie reads its own result. Write each in terms of unknowns that are free."
                     )
                 done += ready

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 
+import jax
 import numpy as np
 
 from optcompile.base.context import precision, tracing
@@ -13,8 +14,9 @@ from optcompile.core.printing import AT_REST, is_readable, on_plateau, undetermi
 from optcompile.core.solution import Solution
 from optcompile.fitting.patterns import leaves_pattern
 from optcompile.problem import Instance, Model, OptimizationProblem
-from optcompile.problem.curves import CurveFitProblem, Observations
+from optcompile.problem.curves import CurveFitProblem
 from optcompile.problem.derivatives import NotDifferentiableError
+from optcompile.problem.noise import Observations
 from optcompile.recovery.joining import SolveAgain, Watcher, joined, what_is_left
 from optcompile.solvers import MultiStart
 from optcompile.solvers.multistart.screening import is_costly
@@ -51,7 +53,7 @@ def data_without_start(problem: OptimizationProblem, instance: Instance) -> Obse
     if not all(map(is_readable, instance.arrays)):
         return None
     if problem.noise == "poisson":
-        return problem.p._replace(sigma=np.sqrt(np.maximum(problem.y, 1)))
+        return problem.p._replace(sigma=jax.tree.map(lambda y: np.sqrt(np.maximum(y, 1)), problem.y))
     return problem.p
 
 

@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy import linalg, optimize
+from scipy import optimize
 from scipy.optimize import OptimizeWarning
 
-from optcompile.base.arrays import AnyArray, PyTree
 from optcompile.base.checks import warn
 from optcompile.base.units import check_units, units_in
 from optcompile.core import ReturnCode
@@ -21,7 +21,7 @@ from optcompile.core.solution import Solution
 from optcompile.differentiating import derivatives
 from optcompile.problem import LeastSquaresProblem
 from optcompile.problem.conversion import as_array, axes_in, check_labels, is_masked
-from optcompile.problem.curves import Observations
+from optcompile.problem.noise import Observations, whitened, whitener_of
 from optcompile.problem.trace_checks import Arguments
 from optcompile.scipy import calls
 from optcompile.scipy.calls import EPS
@@ -164,56 +164,45 @@ def _without_missing(xdata: Any, ydata: Any, sigma: Any, omit_nan: bool) -> tupl
 
 
 class _Curve:
-    """The residuals `W (f(x, *u) - y)`, where the weights `W` make the errors independent and of size one."""
+    """The residuals of `problem/noise.py` for SciPy's form of a model, and their Jacobian."""
 
     def __init__(
         self, f: Callable[..., Any], jac: Any, x: Any, ydata: Any, sigma: Any, by_columns: bool
     ) -> None:
         self.f = f
         self.jac = (lambda *args: jnp.asarray(jac(*args)).T) if by_columns else jac
-        self.x = x
-        self.y = _real(ydata, "ydata")
+        y = _real(ydata, "ydata")
         sigma = np.asarray(1 if sigma is None else sigma, float)
         if sigma.size == 1:  # so that all fits share one program
-            sigma = np.full(self.y.size, sigma.item())
+            sigma = np.full(y.size, sigma.item())
         if sigma.ndim == 1:
-            self.weights = 1 / sigma
+            self.observations = Observations(x, y, sigma)
         else:
-            factor = linalg.cholesky(sigma, lower=True)
-            self.weights = linalg.solve_triangular(factor, np.eye(self.y.size), lower=True)
-
-    @property
-    def observations(self) -> Observations:
-        weights = self.weights if self.weights.ndim == 1 else self.weights.diagonal()
-        return Observations(x=self.x, y=self.y, sigma=1 / weights)
+            self.observations = Observations(x, y, None, whitener=whitener_of(sigma, np.ones(y.size, bool)))
 
     def problem(self, fit: Fit, traced_x: Arguments, restore: calls.Restore) -> LeastSquaresProblem:
-        def residuals(u: Array, p: PyTree) -> Array:
-            x, y, weights = p
-            return _whitened(weights, as_array(self.f(restore(x), *u)) - y)
+        def residuals(u: Array, p: Observations) -> Array:
+            return whitened(as_array(self.f(restore(p.x), *u)) - p.y, p.sigma, p.whitener)
 
-        def jacobian(u: Array, p: PyTree) -> Array:
-            x, _, weights = p
-            rows = as_array(self.jac(restore(x), *u))
-            return _whitened(weights, rows if rows.ndim == 2 else rows.reshape(-1, u.size), matrix=True)
+        def jacobian(u: Array, p: Observations) -> Array:
+            rows = as_array(self.jac(restore(p.x), *u))
+            columns = (rows if rows.ndim == 2 else rows.reshape(-1, u.size)).T
+            return jax.vmap(lambda column: whitened(column, p.sigma, p.whitener), out_axes=1)(columns)
 
-        return fit.problem(residuals, jacobian, Observations(x=traced_x, y=self.y, sigma=self.weights))
+        return fit.problem(residuals, jacobian, self.observations._replace(x=traced_x))
 
     # The same in NumPy, for a model that cannot be traced
 
     def residuals(self, u: np.ndarray) -> np.ndarray:
-        return _whitened(self.weights, _real(self.f(self.x, *u), "f(x, *params)") - self.y).ravel()
+        p = self.observations
+        return whitened(_real(self.f(p.x, *u), "f(x, *params)") - p.y, p.sigma, p.whitener).ravel()
 
     def jacobian(self, fit: Fit, u: np.ndarray) -> np.ndarray:
-        if fit.has_jac:
-            return _whitened(self.weights, np.reshape(self.jac(self.x, *u), (-1, u.size)), matrix=True)
-        return _differenced_jacobian(self.residuals, fit.low, fit.high, u)
-
-
-def _whitened(weights: AnyArray, rows: AnyArray, matrix: bool = False) -> AnyArray:
-    if weights.ndim == 2:
-        return weights @ rows
-    return (weights[:, None] if matrix else weights) * rows
+        if not fit.has_jac:
+            return _differenced_jacobian(self.residuals, fit.low, fit.high, u)
+        p = self.observations
+        columns = np.reshape(self.jac(p.x, *u), (-1, u.size)).T
+        return np.column_stack([whitened(column, p.sigma, p.whitener) for column in columns])
 
 
 def _real(values: Any, name: str) -> np.ndarray:

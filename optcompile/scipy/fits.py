@@ -25,8 +25,8 @@ from optcompile.differentiating import derivatives
 from optcompile.host.hooks import CallbackInfo, solution_in
 from optcompile.problem import LeastSquaresProblem, instance_of
 from optcompile.problem.conversion import as_array, axes_of, read_aligned, read_array
-from optcompile.problem.curves import Observations
 from optcompile.problem.model import RESIDUAL_MATRIX
+from optcompile.problem.noise import Observations
 from optcompile.problem.trace_checks import Arguments
 from optcompile.problem.tracing import Evaluation
 from optcompile.recovery.search import may_search

@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable, Collection
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import Array
 
 from optcompile.base.arrays import AnyArray, Leaves, flatten_real, is_inexact, is_key, unflatten_real
@@ -19,6 +21,7 @@ from optcompile.linalg.sparse import analysed
 from optcompile.linalg.sparse_matrix import PROBES, detect
 from optcompile.problem import Inputs, Instance
 from optcompile.problem.model import KKT, MATRICES, RESIDUAL_MATRIX, SMOOTH
+from optcompile.problem.priors import own_places
 from optcompile.xla.functions import Compiled
 
 # Unknowns from which a pattern is looked for unasked. Below them a dense factorisation was as quick.
@@ -61,7 +64,7 @@ def _learn(instance: Instance, name: str, u: Leaves, mode: str, again: bool) -> 
     sparsity = model.sparsity
     rows = model.constraint_count if name == KKT else model.residual_count
     products = _prober(instance, name, u, mode, at_u_too=again)
-    jacobian = sparsity.pattern((rows, model.size))
+    jacobian = sparsity.pattern((rows, model.size)) if name == KKT else _given_for_residuals(instance)
     if again or jacobian is None:
         jacobian = detect(functools.partial(products, 0), (rows, model.size))
     patterns = [jacobian]
@@ -80,6 +83,17 @@ def _learn(instance: Instance, name: str, u: Leaves, mode: str, again: bool) -> 
     if changed or not again:
         sparsity.learn(name, structure)
     return changed
+
+
+def _given_for_residuals(instance: Instance) -> Any:
+    """The user's pattern, if any, with a row for each prior."""
+    model = instance.model
+    priors = instance.inputs.data.priors
+    pattern = model.sparsity.pattern((model.residual_count - model.traces.priors, model.size))
+    if pattern is None or priors is None:
+        return pattern
+    identity = scipy.sparse.eye_array(model.size, dtype=bool, format="csr")
+    return scipy.sparse.vstack([pattern, identity[own_places(priors, model)]], format="csr")
 
 
 def _prober(

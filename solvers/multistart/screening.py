@@ -155,7 +155,8 @@ class Screening(Picker):
 
 def is_costly(model: Model) -> bool:
     """Whether an evaluation takes long, or may: a black box, an adaptive solver, or very many points."""
-    root = model.traces.roots["f"]
+    roots = model.traces.roots
+    root = roots.get("misfit", roots["f"])  # errors in `x` add a loop, but a short one
     return bool(root.primitives & UNBOUNDED_COST) or model.size * operations(root.closed) > _COSTLY
 
 

@@ -121,11 +121,11 @@ def test_units_that_agree_are_dropped():
 # Complex numbers
 
 
-def test_a_complex_model_needs_complex_data_and_real_errors():
+def test_a_complex_model_needs_complex_data_and_so_do_complex_errors():
     with pytest.raises(TypeError, match=r"complex, but y is real.*y \+ 0j"):
         CURVE.remake(model=lambda u, x: jnp.exp(1j * u * x))
-    with pytest.raises(TypeError, match="sigma is complex"):
-        CURVE.remake(y=Y + 0j, sigma=SIGMA * (1 + 1j))
+    with pytest.raises(TypeError, match="sigma is complex, but y is real"):
+        CURVE.remake(sigma=SIGMA * (1 + 1j))
     assert_allclose(oc.solve(CURVE.remake(u0=1j, y=Y + 0j)).u, SLOPE)
 
 
