@@ -14,7 +14,7 @@ Arrays have the points as their last axis. Shifts have a row for each variable.
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ import numpy as np
 from jax import Array, lax
 
 from optcompile.base.arrays import PyTree, int32
+
+T = TypeVar("T")
 
 _NODES = (-3.5, -2, -0.9, 0, 0.9, 2, 3.5)  # of the polygon. A true `x` is seldom farther away.
 _APART = 0.5  # in those units: feet that are closer come of the polygon's own corners
@@ -51,10 +53,10 @@ class _Tangent(NamedTuple):
         """Of half that square."""
         return _product(self.misfit, self.slopes) + self.shifts
 
-    def length(self, step: Array) -> Array:
+    def squared_length(self, step: Array) -> Array:
         """Along the curve."""
         rise = (self.slopes * step).sum(0)
-        return jnp.sqrt(_product(rise, rise) + (step**2).sum(0))
+        return _product(rise, rise) + (step**2).sum(0)
 
     def distance(self) -> Array:
         """From the point to this tangent. Unlike the root of `square`, it is smooth through zero.
@@ -65,7 +67,7 @@ class _Tangent(NamedTuple):
         intercept = self.misfit - (self.slopes * self.shifts).sum(0)
         steepness = _product(self.slopes, self.slopes).sum(0)
         if intercept.dtype.kind != "c":
-            return intercept * lax.rsqrt(1 + steepness)
+            return intercept / jnp.sqrt(1 + steepness)
         alpha = 1 + steepness / 2
         beta = (self.slopes**2).sum(0) / 2
         root = jnp.sqrt(1 + steepness + ((steepness / 2) ** 2 - _product(beta, beta)))  # of the determinant
@@ -78,6 +80,10 @@ def _by_rows(fn: Callable[[Array], PyTree], shifts: Array) -> tuple[PyTree, PyTr
         jnp.eye(len(shifts), dtype=shifts.dtype)[..., None], (len(shifts), *shifts.shape)
     )
     return jax.vmap(lambda unit: jax.jvp(fn, (shifts,), (unit,)), out_axes=(None, 0))(units)
+
+
+def _where(flags: Array, new: T, old: T) -> T:
+    return jax.tree.map(functools.partial(jnp.where, flags), new, old)
 
 
 def _product(a: Array, b: Array) -> Array:
@@ -103,32 +109,42 @@ class Curve(NamedTuple):
         across = _step_within(best, _SHRINK * end.radius) + _SHRINK * self.resolution * jnp.sign(best.step)
         aside = jnp.where(best.length > 0, jnp.where(end.is_blocked, -across, across), 0)
         there = self.tangent(best.shifts + jnp.where(best.has_converged, newton, aside))
-        return jnp.where(best.has_converged, there.distance(), _where_stuck(here, there, aside))
+        smooth = there.distance()
+        is_stuck = ~best.has_converged & lax.is_finite(best.square)
+        return lax.cond(
+            is_stuck.any(),
+            lambda: jnp.where(is_stuck, _where_stuck(here, there, aside), smooth),
+            lambda: smooth,
+        )
 
 
 # Where to start
 
 
-def _starts(curve: Curve) -> tuple[Array, Array]:
-    """The two best local feet on polygons along each variable; and whether each point has them."""
+class _Foot(NamedTuple):
+    shifts: Array
+    square: Array  # infinite where there is none
+
+
+def _starts(curve: Curve) -> tuple[Array, Array, Array]:
+    """The two best local feet on polygons along each variable; and whether the second is a rival."""
     origin = jnp.zeros_like(curve.resolution)
     centre = lax.stop_gradient(curve.misfit(origin))
     vertical = jnp.sqrt(_product(centre, centre))  # no foot is farther than this
     scale = jnp.where(vertical < _NODES[-1], vertical / _NODES[-1], 1)
     nodes = [at * scale for at in _NODES]
-    squares = jnp.full((2, *centre.shape), np.inf, origin.dtype)
-    shifts = jnp.stack([origin, origin])
+    first = second = _Foot(shifts=origin, square=jnp.full_like(scale, np.inf))
     for unit in np.eye(len(origin), dtype=origin.dtype)[..., None]:
         misfits = [
             lax.stop_gradient(curve.misfit(unit * d)) if at else centre
             for at, d in zip(_NODES, nodes, strict=True)
         ]
         for square, place in _local_feet(nodes, misfits):
-            ranks = square < squares
-            squares = _inserted(ranks, square, squares)
-            shifts = _inserted(ranks, unit * place, shifts)
-    has_rival = lax.is_finite(squares[1]) & (((shifts[0] - shifts[1]) ** 2).sum(0) > (_APART * scale) ** 2)
-    return shifts, jnp.stack([jnp.ones_like(has_rival), has_rival])
+            new = _Foot(shifts=unit * place, square=square)
+            second = _where(square < first.square, first, _where(square < second.square, new, second))
+            first = _where(square < first.square, new, first)
+    apart = ((first.shifts - second.shifts) ** 2).sum(0) > (_APART * scale) ** 2
+    return first.shifts, second.shifts, lax.is_finite(second.square) & apart
 
 
 def _local_feet(nodes: list[Array], misfits: list[Array]) -> Iterator[tuple[Array, Array]]:
@@ -144,14 +160,6 @@ def _local_feet(nodes: list[Array], misfits: list[Array]) -> Iterator[tuple[Arra
         place = d + share * run
         misfit = e + share * rise
         yield jnp.where(is_minimum, place**2 + _product(misfit, misfit), np.inf), place
-
-
-def _inserted(beats: Array, new: Array, pair: Array) -> Array:
-    """The first and the second, after a newcomer that `beats` either."""
-    first, second = pair
-    return jnp.stack(
-        [jnp.where(beats[0], new, first), jnp.where(beats[0], first, jnp.where(beats[1], new, second))]
-    )
 
 
 # Newton's method
@@ -185,9 +193,9 @@ def _probe(curve: Curve, shifts: Array) -> _Probe:
     newton, is_convex = _solved(hessian, -gradient)
     # Elsewhere go downhill as far as the foot can be. A point that is level with a peak must take a side.
     downhill = jnp.where(gradient == 0, np.finfo(shifts.dtype).eps, -gradient)
-    downhill *= jnp.sqrt(tangent.square) / tangent.length(downhill)
+    downhill *= jnp.sqrt(tangent.square / tangent.squared_length(downhill))
     step = jnp.where(is_convex, newton, downhill)
-    length = tangent.length(step)
+    length = jnp.sqrt(tangent.squared_length(step))
     tolerance = np.finfo(shifts.dtype).eps ** _CONVERGED_EXPONENT * jnp.sqrt(tangent.square)
     return _Probe(
         shifts=tangent.shifts,
@@ -217,17 +225,14 @@ def _step_within(probe: _Probe, radius: Array) -> Array:
 
 def _nearest(curve: Curve) -> _Search:
     """The better result of the two searches."""
-    starts, wanted = _starts(curve)
+    first, second, has_rival = _starts(curve)
 
     def with_search(number: Array, old: _Search) -> _Search:
-        new = _searched(curve, starts[number], wanted[number])
-        return _where(wanted[number] & ((new.best.square < old.best.square) | (number == 0)), new, old)
+        wanted = (number == 0) | has_rival
+        new = _searched(curve, jnp.where(number == 0, first, second), wanted)
+        return _where((number == 0) | (wanted & (new.best.square < old.best.square)), new, old)
 
-    return lax.fori_loop(int32(0), 1 + wanted[1].any().astype(np.int32), with_search, _blank(starts[0]))
-
-
-def _where(flags: Array, new: _Search, old: _Search) -> _Search:
-    return jax.tree.map(functools.partial(jnp.where, flags), new, old)
+    return lax.fori_loop(int32(0), 1 + has_rival.any().astype(np.int32), with_search, _blank(first))
 
 
 def _blank(shifts: Array) -> _Search:
@@ -288,10 +293,10 @@ def _where_stuck(here: _Tangent, there: _Tangent, step: Array) -> Array:
     tolerance = np.finfo(step.dtype).eps ** _CONVERGED_EXPONENT
     rise = (near.slopes * step).sum(0)
     turn = (far.slopes * step).sum(0) - rise
-    is_corner = _product(turn, turn) > (tolerance * near.length(step)) ** 2
+    is_corner = _product(turn, turn) > tolerance**2 * near.squared_length(step)
     jump = far.misfit - near.misfit
     is_jump = (_product(jump, jump) > tolerance * near.square) & (
-        near.length(step) ** 2 < tolerance**3 * near.square
+        near.squared_length(step) < tolerance**3 * near.square
     )
     is_vertex = (is_corner | is_jump) & (_product(near.misfit, near.misfit) > 0)
 
