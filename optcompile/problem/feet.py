@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from optcompile.base.arrays import PyTree, int32
+from optcompile.base.arrays import TRUE, PyTree, int32
 
 T = TypeVar("T")
 
@@ -149,7 +149,7 @@ def _starts(curve: Curve) -> tuple[Array, Array, Array]:
 
 def _local_feet(nodes: list[Array], misfits: list[Array]) -> Iterator[tuple[Array, Array]]:
     """For each side of a polygon: the squared distance of a local foot, or else infinity; and its shift."""
-    falling = np.True_  # whether the distance falls up to the side's first node
+    falling = TRUE  # whether the distance falls up to the side's first node
     for side, ((d, e), (next_d, next_e)) in enumerate(itertools.pairwise(zip(nodes, misfits, strict=True))):
         run = next_d - d
         rise = next_e - e
