@@ -206,6 +206,7 @@ def _of_priors(rows: Rows, noise: Noise, order: np.ndarray, parts: Parts) -> lis
     ):
         pull = (rows.value[row] - mean) / sd
         note = "at odds with the data" if abs(pull) > _LARGE_PULL else ""
+        note = "fixed" if rows.flags["fixed"][row] else note
         cells.append((rows.names[row], number(mean, sd), f"{sd:.4g}", f"{pull:+.2f}", note))
     return table(("prior", "mean", "sd", "pull", ""), cells)
 

@@ -112,7 +112,7 @@ def fit(
     if are_images and not (components or prediction):
         return _draw_images(shown, result, axes)
     for panel in shown:
-        _check_curve(panel.data)
+        _check_curve(panel)
     if not any(panel.data.fitted.any() for panel in shown):
         raise ValueError("x and y hold no finite point to plot.")
     figure, pairs = _pairs_of_axes(axes, len(shown))
@@ -121,11 +121,14 @@ def fit(
     return figure
 
 
-def _check_curve(data: Data) -> None:
+def _check_curve(panel: Panel) -> None:
+    data = panel.data
     if data.y.ndim != 1 or getattr(data.x, "shape", None) != data.y.shape or np.iscomplexobj(data.x):
+        names = f"x and y of {panel.title}" if panel.title else "x and y"
         raise ValueError(
-            f"x and y must be vectors of one length, and x real, but have shapes "
-            f"{getattr(data.x, 'shape', 'none')} and {data.y.shape}; plot one curve at a time."
+            f"{names} must be vectors of one length, and x real, but have shapes "
+            f"{getattr(data.x, 'shape', 'none')} and {data.y.shape}. In a joint fit, give x an entry for "
+            "each data set; or plot one curve at a time, as fit(model, x, y, result)."
         )
 
 

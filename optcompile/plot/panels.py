@@ -98,7 +98,7 @@ def by_part(panel: Panel) -> Iterator[Panel]:
         yield Panel(
             title=f"{panel.title}, {name}" if panel.title else name,
             data=data._replace(
-                y=getattr(data.y, part),
+                y=np.where(np.isnan(data.y), np.nan, getattr(data.y, part)),
                 sigma=getattr(data.sigma, part) if np.iscomplexobj(data.sigma) else data.sigma,
                 distances=None if data.distances is None else getattr(data.distances, part),
             ),

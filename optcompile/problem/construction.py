@@ -29,7 +29,7 @@ from optcompile.problem.finite_differences import LEAST_SIZE
 from optcompile.problem.minibatches import Feed, Minibatches, Stream, batch_specs, expand_sources
 from optcompile.problem.model import Inputs, Instance, Model, Sparsity
 from optcompile.problem.operands import Template, read_operands
-from optcompile.problem.priors import read_priors, through_ties
+from optcompile.problem.priors import check_counted_once, read_priors, through_ties
 from optcompile.problem.trace_checks import (
     check_agreement,
     check_broadcasting,
@@ -116,6 +116,7 @@ def instantiate(
 
         inputs = _read_inputs(statement, model, start, data, changed, old)
         bounds.check_fixed(model, inputs)
+        check_counted_once(priors, model)
         return Instance(model=model, inputs=inputs, sources=data.sources, on_device=start.on_device)
 
 

@@ -265,6 +265,8 @@ def _sets_in(y: Any, returns_list: Callable[[], bool]) -> DataSets:
     """A list of equally long rows may be one array, or data sets. What the model returns decides."""
     if isinstance(y, Mapping) and not y:
         raise ValueError("y is empty; give at least one observation.")
+    if isinstance(y, Mapping) and len({isinstance(key, str) for key in y}) > 1:
+        raise ValueError(f"y has the keys {list(y)!r:.60}, which JAX cannot sort; make them all strings.")
     if not isinstance(y, list | tuple):
         return DataSets.of(y)
     if not y or len(numeric_shape(y) or (0, 0)) == 1:
@@ -280,7 +282,7 @@ def _returns_list(model: Callable[..., Any], u0: PyTree, x: PyTree) -> bool:
         return model(*map_in_order(lambda leaf: jnp.asarray(leaf) if is_inexact(leaf) else leaf, data))
 
     with contextlib.suppress(Exception):  # building the problem will say what is wrong
-        result = jax.eval_shape(call)
+        result = call() if isinstance(model, BlackBox) else jax.eval_shape(call)
         return isinstance(result, list | tuple) and any(item.shape for item in result)
     return False
 

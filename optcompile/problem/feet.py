@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 _NODES = (-3.5, -2, -0.9, 0, 0.9, 2, 3.5)  # of the polygon. A true `x` is seldom farther away.
 _APART = 0.5  # in those units: feet that are closer come of the polygon's own corners
+_INSIDE = 1e-6  # of a side: a start keeps off the nodes, since the curve may end at one
 _MOST_ITERATIONS = 100  # a smooth curve takes about four, and closing in on a corner about fifty
 _SHRINK = 4  # of a refused step
 _CLOSE = 1e-2  # of the distance: within it, a much shorter Newton step shows progress that rounding may hide
@@ -103,19 +104,23 @@ class Curve(NamedTuple):
     def distances(self) -> Array:
         end = lax.stop_gradient(_nearest(self))
         best = end.best
-        here = self.tangent(best.shifts)
+        # A search that is stuck has met a corner, or the curve's end. Look at both sides, or twice before it.
+        has_slope = lax.is_finite(best.length)
+        is_stuck = has_slope & ~best.has_converged & (best.length > 0)
+        reach = _step_within(best, _SHRINK * end.radius) + _SHRINK * self.resolution * jnp.sign(best.step)
+        reach = jnp.where(is_stuck, reach, 0)
+        aside = jnp.where(end.is_blocked, -reach, 2 * reach)
+
+        here = self.tangent(best.shifts - reach)
         newton, _ = _solved(jnp.where(best.has_converged, best.hessian, 1), -here.gradient)
-        # Where the search is stuck, look across the corner; or back, if the curve ends there.
-        across = _step_within(best, _SHRINK * end.radius) + _SHRINK * self.resolution * jnp.sign(best.step)
-        aside = jnp.where(best.length > 0, jnp.where(end.is_blocked, -across, across), 0)
-        there = self.tangent(best.shifts + jnp.where(best.has_converged, newton, aside))
+        there = self.tangent(best.shifts - reach + jnp.where(best.has_converged, newton, aside))
         smooth = there.distance()
-        is_stuck = ~best.has_converged & lax.is_finite(best.square)
-        return lax.cond(
-            is_stuck.any(),
-            lambda: jnp.where(is_stuck, _where_stuck(here, there, aside), smooth),
-            lambda: smooth,
-        )
+
+        def with_exceptions() -> Array:
+            found = jnp.where(is_stuck, _where_stuck(here, there, aside, best.is_convex), smooth)
+            return jnp.where(has_slope, found, here.misfit)  # as of `sqrt(x)` at an exact zero
+
+        return lax.cond((~best.has_converged).any(), with_exceptions, lambda: smooth)
 
 
 # Where to start
@@ -156,7 +161,7 @@ def _local_feet(nodes: list[Array], misfits: list[Array]) -> Iterator[tuple[Arra
         share = -(d * run + _product(e, rise)) / (run**2 + _product(rise, rise))
         is_minimum = ((share > 0) | falling) & ((share < 1) | (side == len(nodes) - 2))
         falling = ~(share < 1)
-        share = jnp.where(share > 0, jnp.where(share < 1, share, 1), 0)
+        share = jnp.where(share > _INSIDE, jnp.where(share < 1 - _INSIDE, share, 1 - _INSIDE), _INSIDE)
         place = d + share * run
         misfit = e + share * rise
         yield jnp.where(is_minimum, place**2 + _product(misfit, misfit), np.inf), place
@@ -198,7 +203,7 @@ def _probe(curve: Curve, shifts: Array) -> _Probe:
     length = jnp.sqrt(tangent.squared_length(step))
     tolerance = np.finfo(shifts.dtype).eps ** _CONVERGED_EXPONENT * jnp.sqrt(tangent.square)
     return _Probe(
-        shifts=tangent.shifts,
+        shifts=shifts,
         square=tangent.square,
         hessian=hessian,
         step=step,
@@ -283,7 +288,7 @@ def _searched(curve: Curve, origin: Array, wanted: Array) -> _Search:
     return lax.while_loop(unfinished, improved, (int32(0), _blank(origin)))[1]
 
 
-def _where_stuck(here: _Tangent, there: _Tangent, step: Array) -> Array:
+def _where_stuck(here: _Tangent, there: _Tangent, step: Array, is_convex: Array) -> Array:
     """The distance to a corner, a jump or the curve's end, if one shows within a tiny `step`.
 
     Otherwise only rounding has held up the search. A corner moves with the unknowns, to where the tangents
@@ -298,7 +303,9 @@ def _where_stuck(here: _Tangent, there: _Tangent, step: Array) -> Array:
     is_jump = (_product(jump, jump) > tolerance * near.square) & (
         near.squared_length(step) < tolerance**3 * near.square
     )
-    is_vertex = (is_corner | is_jump) & (_product(near.misfit, near.misfit) > 0)
+    is_smooth = is_convex & lax.is_finite(far.square) & ~is_corner & ~is_jump
+    is_vertex = ~is_smooth & (_product(near.misfit, near.misfit) > 0)
+    is_corner &= lax.is_finite(_product(turn, turn))
 
     gap = (there.misfit - far.misfit) - (here.misfit - near.misfit)  # zero, but for its derivative
     turn = jnp.where(is_corner, turn, 1)

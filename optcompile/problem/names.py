@@ -90,15 +90,18 @@ class Names:
                     return stem._replace(index=tuple(i % n for i, n in pairs))
         return None
 
-    def select(self, name: str) -> list[Selection]:
-        """All that a name stands for, in which `*` is any one key or index. It is empty for no match."""
+    def select(self, name: str, singly: bool = False) -> list[Selection]:
+        """All that a name stands for, in which `*` is any one key or index. It is empty for no match.
+
+        Stars at the end of an index leave their axes whole, unless the entries are wanted `singly`.
+        """
         if found := self.find(name):
             return [found]
         if ANY not in name:
             return []
-        return list(self._matches(_ROOT.sub("", name))) or list(self._matches(name))
+        return list(self._matches(_ROOT.sub("", name), singly)) or list(self._matches(name, singly))
 
-    def _matches(self, name: str) -> Iterator[Selection]:
+    def _matches(self, name: str, singly: bool) -> Iterator[Selection]:
         dotted = _BRACKETS.sub(lambda index: "." + index[1].replace(" ", "").replace(",", "."), name)
         keys = dotted.removeprefix(".").split(".")
 
@@ -111,7 +114,7 @@ class Names:
         labels = {} if keys[-1] == ANY else self._labels  # the indices below cover all of them
         yield from (found for known, found in (self._known | labels).items() if beyond(known) == [])
         for leaf, path in enumerate(self._paths):
-            for index in _indices(beyond(path), self._likes[leaf].shape):
+            for index in _indices(beyond(path), self._likes[leaf].shape, singly):
                 yield Selection(range(leaf, leaf + 1), index)
 
     def _whole(self, text: str) -> Selection | None:
@@ -134,11 +137,11 @@ class Names:
         return f"its names are {', '.join(known)}"
 
 
-def _indices(keys: list[str] | None, shape: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
-    """Those into an array of this shape for which the keys stand. Stars at the end leave their axes whole."""
+def _indices(keys: list[str] | None, shape: tuple[int, ...], singly: bool) -> Iterator[tuple[int, ...]]:
+    """Those into an array of this shape for which the keys stand."""
     if not keys or len(keys) > len(shape):
         return iter(())
-    while keys and keys[-1] == ANY:
+    while keys and keys[-1] == ANY and not singly:
         keys = keys[:-1]
     along = (
         [i for i in range(length) if key in (ANY, str(i), str(i - length))]

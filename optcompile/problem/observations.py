@@ -33,7 +33,7 @@ ARGUMENTS = ("x", "y", "sigma", "sigma_x", "cov")
 Shape = tuple[int, ...]
 
 _EXACT = -np.inf  # stands for an entry that `sigma_x` leaves out
-_ROUNDINGS = 8  # for each point, within which a pivot of the correlation matrix is zero
+_ROUNDINGS = 8  # within which a pivot of the correlation matrix is zero
 
 
 # Reading
@@ -53,15 +53,22 @@ def read(given: Mapping[str, Any], sets: DataSets) -> dict[str, Any]:
         return _read_set(given, "")
     for name in given.keys() - {"x"}:
         sets.check(name, given[name])
-    names = [name for name in given if given[name] is not None and (name != "x" or sets.covers(given["x"]))]
-    rows = zip(sets.rows(*map(given.get, names)), sets.suffixes, strict=False)
-    found = [_read_set(dict(zip(names, row, strict=True)), suffix) for row, suffix in rows]
-    data = dict.fromkeys(given) | {name: sets.join(x[name] for x in found) for name in names}
-    if "x" in names:  # which may have further entries
-        others = _read_set({"x": sets.replaced(given["x"], [None] * len(found))}, "")["x"]
-        data["x"] = sets.replaced(others, sets.split(data["x"]))
-    elif "x" in given:
-        data |= _read_set({"x": given["x"]}, "")
+    by_set = {name: value for name, value in given.items() if value is not None}
+    data = dict.fromkeys(given)
+    if "x" in given:  # what is shared of it
+        shared = given["x"]
+        if sets.covers(shared):
+            shared = sets.replaced(shared, [None] * len(sets.keys))
+        else:
+            by_set.pop("x", None)
+        data |= _read_set({"x": shared}, "")
+    found = [
+        _read_set({name: sets.split(value)[place] for name, value in by_set.items()}, suffix)
+        for place, suffix in enumerate(sets.suffixes)
+    ]
+    for name in by_set:
+        own = [one[name] for one in found]
+        data[name] = sets.replaced(data["x"], own) if name == "x" else sets.join(own)
     return data
 
 
@@ -93,6 +100,8 @@ def read_sigma_x(given: PyTree, x: PyTree, y: PyTree, stacking: Stacking | None 
     if given is None:
         return None
     if sets.joint:
+        if sets.kind is dict and isinstance(given, Mapping):  # a set that it leaves out is exact
+            given = dict.fromkeys(sets.keys) | dict(given)
         sets.check("sigma_x", given)
         if not sets.covers(x):
             raise ValueError(f"With sigma_x each data set needs its own x; give x as {sets.structure}.")
@@ -219,7 +228,7 @@ def _check_combination(p: Observations, cov: PyTree, noise: str) -> None:
         raise ValueError(f"{given[0]} is for Gaussian noise; leave it out with noise='poisson'.")
     if "cov" in given and "sigma" in given:
         raise ValueError(
-            "cov takes the place of sigma, whose squares are its diagonal; give only one of them."
+            "cov takes the place of sigma, whose squares are its diagonal; pass sigma=None with it."
         )
     if "cov" in given and "sigma_x" in given:
         raise ValueError("sigma_x needs points that are independent; give sigma in the place of cov.")
@@ -273,16 +282,35 @@ def _check_matrix(cov: AnyArray, points: int, suffix: str, stacked: bool) -> Non
 def present(p: Observations, one: Observations, cov: PyTree) -> PyTree:
     """By set, the points that have all their data; or None if all do. `one` has one fit's shapes."""
     sets = DataSets.of(p.y)
-    pairs = zip(sets.rows(*p[:4]), sets.rows(*one[:4]), sets.split(cov), strict=True)
-    found = [_present(Observations(*own), Observations(*like), matrix) for own, like, matrix in pairs]
+    is_shared = sets.joint and not sets.covers(one.x)
+    if is_shared and len(jax.tree.leaves(one.x)) > 1:
+        _refuse_gaps(p.x, sets)
+    pairs = zip(_by_set(p, sets), _by_set(one, sets), sets.split(cov), strict=True)
+    found = [_present(*row) for row in pairs]
     if all(x is None for x in found):
         return None
     return sets.join(np.True_ if x is None else x for x in found)
 
 
+def _by_set(p: Observations, sets: DataSets) -> list[Observations]:
+    return [Observations(*row) for row in sets.rows(p.x, p.y, p.sigma, p.sigma_x)]
+
+
+def _refuse_gaps(x: PyTree, sets: DataSets) -> None:
+    for name, array in zip(leaf_names({"x": x}), jax.tree.leaves(x), strict=True):
+        if is_inexact(array):
+            remedy = (
+                f"it is not known to which data sets that belongs. Give x as {sets.structure}, or make y NaN"
+            )
+            _refuse(name, array, np.isnan, remedy)
+
+
 def _present(p: Observations, one: Observations, cov: AnyArray | None) -> AnyArray | None:
-    values = list(zip(jax.tree.leaves(p[:2]), jax.tree.leaves(one[:2]), strict=False))
-    errors = list(zip(jax.tree.leaves(p[2:]), jax.tree.leaves(one[2:]), strict=False))
+    def with_likes(own: PyTree, likes: PyTree) -> list[tuple[AnyArray, AnyArray]]:
+        return list(zip(jax.tree.leaves(own), jax.tree.leaves(likes), strict=False))
+
+    values = with_likes((p.x, p.y), (one.x, one.y))
+    errors = with_likes((p.sigma, p.sigma_x), (one.sigma, one.sigma_x))
     if cov is not None:
         errors.append((cov.diagonal(0, -2, -1).reshape(cov.shape[:-2] + one.y.shape), one.y))
     gaps = []
@@ -342,15 +370,19 @@ def _whitener(cov: AnyArray, used: AnyArray, y: AnyArray, suffix: str) -> AnyArr
         return whitener_of(xp.where(asymmetric.any((-2, -1), keepdims=True), np.nan, cov), used)
     remedy = "a covariance matrix is symmetric and finite. To leave a point out, make its variance NaN"
     _refuse("cov" + suffix, cov, lambda _: asymmetric, remedy)
+    least = _ROUNDINGS * (
+        y.size * np.finfo(float).eps + y.size**0.5 * eps
+    )  # of our arithmetic, and of its own
     try:
         whitener = whitener_of(cov, used)
         # These are the inverse pivots of the correlation matrix.
-        is_definite = np.all(whitener.diagonal(0, -2, -1) ** 2 * variances < 1 / (_ROUNDINGS * y.size * eps))
+        is_definite = np.all(whitener.diagonal(0, -2, -1) ** 2 * variances < 1 / least)
     except np.linalg.LinAlgError:
         is_definite = np.False_
     if not is_definite:
         raise ValueError(
             f"cov{suffix} is not positive definite, to within its rounding. One that is estimated from fewer "
-            "samples than points never is. Add each point's independent variance to its diagonal."
+            "samples than points never is. Add each point's independent variance to its diagonal, and "
+            "compute it in float64."
         )
     return whitener

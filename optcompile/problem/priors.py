@@ -9,6 +9,7 @@ from optcompile.base.arrays import AnyArray, Leaves, PyTree, flatten_real, names
 from optcompile.problem.bounds import Stacking, spread
 from optcompile.problem.conversion import Axes, any_visible
 from optcompile.problem.model import Model
+from optcompile.problem.names import element_names
 from optcompile.problem.tracing import Priors
 from optcompile.problem.unknowns import Raveling
 
@@ -52,6 +53,19 @@ def through_ties(priors: Priors | None, model: Model) -> Priors | None:
     return priors._replace(places=places[priors.places])
 
 
+def check_counted_once(priors: Priors | None, model: Model) -> None:
+    """Refuse priors on two unknowns that a tie makes equal, as one name with a star easily gives."""
+    if priors is None or model.ties is None:
+        return
+    copies = model.ties.copies(priors.places)
+    if copies.size:
+        names = [element_names(model.unknowns.tree)[place] for place in copies[:2]]
+        raise ValueError(
+            f"priors has both {names[0]} and {names[1]}, which are tied to be equal, so that knowledge would "
+            "count twice. Give the prior to only one of them."
+        )
+
+
 def own_places(priors: Priors, model: Model) -> np.ndarray:
     """The inverse of `through_ties`."""
     tied = model.ties.places if model.ties else np.zeros(0, int)
@@ -63,9 +77,12 @@ def _each_pair(fn: Callable[[Any], Any], given: Any, name: str = "priors") -> Py
         return {key: _each_pair(fn, value, f"{name}[{key!r}]") for key, value in given.items()}
     if given is None:
         return None
-    is_pair = isinstance(given, tuple | list) and len(given) == 2 and all(x is not None for x in given)
-    if not is_pair:
-        raise TypeError(f"{name} must be a tuple (mean, sd), not {given!r:.60}.")
+    is_pair = isinstance(given, tuple | list) and len(given) == 2
+    if not is_pair or any(x is None or isinstance(x, tuple | Mapping) for x in given):
+        raise TypeError(
+            f"{name} must be a tuple (mean, sd), not {given!r:.60}. For an array either may be an array; or "
+            "name each entry, as in 'u[0]' or 'peaks[0].width'."
+        )
     return fn(given)
 
 

@@ -170,11 +170,12 @@ class Ties:
         flags = [np.zeros(x.shape, bool) for x in unknowns.likes]
         ties = []
         for name, fn in tied.items():
-            matches = [_Tie(name, place, fn) for place in names.select(name)]
-            if not matches:
+            places = names.select(name)
+            if not places:
                 raise ValueError(f"tied names {name!r}, which is not in u0; {names.hint(name)}.")
-            # One of several may be the unknown to which the others are tied.
-            ties += [tie for tie in matches if not self._is_identity(tie)] if matches[1:] else matches
+            if len(singles := names.select(name, singly=True)) > 1:
+                places = self._without_source(fn, name, singles) or places
+            ties += [_Tie(name, place, fn) for place in places]
         for name, place, _ in ties:
             for leaf in place.leaves:
                 if flags[leaf][place.index].any():
@@ -236,16 +237,48 @@ class Ties:
         values = list(map(jnp.broadcast_to, values, shapes))
         return [x.astype(like.dtype) for x, like in zip(values, likes, strict=True)]
 
-    def _generic_point(self) -> Leaves:
-        generator = np.random.default_rng(0)
+    def copies(self, places: np.ndarray) -> np.ndarray:
+        """Some among these real unknowns that the ties make equal, if there are any."""
+        if any(map(is_tracer, jax.tree.leaves((self._function.consts, self.box)))):
+            return places[:0]
+
+        def values(seed: int) -> np.ndarray:
+            point = self.unknowns.join(self._generic_point(seed))
+            point = point if self.box is None else list(map(_within, point, *self.box))
+            with jax.ensure_compile_time_eval():
+                return flatten_real(list(map(np.asarray, self._function.evaluate(point))), float, np)[places]
+
+        first, second = map(values, range(2))
+        varies = first != second  # or else bounds hold it
+        _, groups, counts = np.unique(
+            (first + 1j * second)[varies], return_inverse=True, return_counts=True, equal_nan=False
+        )
+        repeated = groups[(counts[groups] > 1) & np.isin(places[varies], self.places)]
+        return places[varies][groups == repeated[0]] if repeated.size else places[:0]
+
+    def _generic_point(self, seed: int = 0) -> Leaves:
+        generator = np.random.default_rng(seed)
         return [generator.uniform(0.5, 1, x.shape).astype(x.dtype) for x in self.unknowns.likes]
 
-    def _is_identity(self, tie: _Tie) -> bool:
+    def _without_source(
+        self, fn: Callable[[PyTree], PyTree], name: str, places: list[Selection]
+    ) -> list[Selection]:
+        """If a tie copies one of the unknowns that its name matches, the others; or else none."""
         point = self._generic_point()
-        with jax.ensure_compile_time_eval():
-            values = evaluated(functools.partial(self._evaluated, tie), point)
-        pairs = zip(values, tie.place.leaves, strict=True)
-        return all(not is_tracer(x) and np.array_equal(x, point[leaf][tie.place.index]) for x, leaf in pairs)
+        values: Leaves = []
+        with jax.ensure_compile_time_eval(), contextlib.suppress(ValueError):  # it may be for a whole array
+            values = evaluated(functools.partial(self._evaluated, _Tie(name, places[0], fn)), point)
+
+        def is_source(place: Selection) -> bool:
+            own = [point[leaf][place.index] for leaf in place.leaves]
+            return (
+                len(own) == len(values)
+                and not any(map(is_tracer, values))
+                and all(map(np.array_equal, own, values))
+            )
+
+        others = [place for place in places if not is_source(place)]
+        return others if len(others) < len(places) else []
 
     def _applied(self, leaves: Leaves, tie: _Tie) -> Leaves:
         values = self._evaluated(tie, leaves)
@@ -300,6 +333,15 @@ def _clipped(x: jax.Array, low: AnyArray, high: AnyArray) -> jax.Array:
     if unbounded or x.dtype.kind == "c":
         return x
     return jnp.where(x < low, low, jnp.where(x > high, high, x))
+
+
+def _within(x: np.ndarray, low: AnyArray, high: AnyArray) -> np.ndarray:
+    """A number between a half and one, moved into the bounds."""
+    if x.dtype.kind == "c":
+        return x
+    low, high = map(np.asarray, (low, high))
+    inside = np.where(np.isfinite(high), high - x * np.minimum(high - low, 1), np.maximum(low, 0) + x)
+    return inside.astype(x.dtype)
 
 
 def _with_values(leaves: Leaves, place: Selection, values: Leaves) -> Leaves:

@@ -159,6 +159,24 @@ def test_each_point_finds_the_nearest_part_of_a_rough_curve(name):
     assert_allclose(ours.grad(TRUTH), slopes, atol=0.02 * np.abs(slopes).max())
 
 
+ROOT = DECAY.remake(model=lambda u, x: u[0] * jnp.sqrt(x) + u[1], u0=[2.0, 3.0], sigma=0.1, sigma_x=0.05)
+
+
+@pytest.mark.parametrize("first", [-0.04, 0.0, 0.09])
+def test_a_point_below_the_start_of_a_square_root_goes_to_that_start(first):
+    x = np.append(first, X[1:])
+    y = np.append(0.7, 2 * np.sqrt(TRUE_X[1:]) + 1 + NOISE[0, 1:])
+    sol = oc.solve(ROOT.remake(x=x, y=y))
+    assert sol.success
+    assert_allclose(sol.residual[0], np.hypot((sol.u[1] - 0.7) / 0.1, first / 0.05), rtol=1e-5)
+
+
+def test_an_exact_x_needs_no_slope():
+    x = np.append(0, X[1:])
+    problem = ROOT.remake(x=x, y=2 * np.sqrt(x) + 1 + NOISE[0], sigma_x=0)
+    assert_allclose(oc.solve(problem).u, np.polyfit(np.sqrt(x), problem.y, 1))
+
+
 def test_second_derivatives_are_exact():
     ours = oc.derivatives(DECAY)
     assert_allclose(ours.hessian(TRUTH), scipy.optimize.approx_fprime(TRUTH, ours.grad, 1e-7), rtol=1e-5)

@@ -77,6 +77,12 @@ def test_the_drop_in_gives_the_same_and_gaps_can_be_filled_again():
     assert errors.pvalue is not None
 
 
+def test_a_float32_matrix_with_a_large_common_error():
+    cov = np.float32(1) + np.eye(600, dtype=np.float32) / 4096
+    errors = fitted(oc.CurveFitProblem(lambda u, x: u, 2.0, None, np.ones(600), cov=cov), absolute_sigma=True)
+    assert_allclose(errors.stderr**2, 1 + 1 / 4096 / 600)
+
+
 def test_each_fit_of_a_batch_has_its_own_gaps_matrix_and_prior():
     kept = np.arange(12) != np.arange(3)[:, None]
     means = np.array([1.8, 2.0, 2.3])
@@ -232,6 +238,12 @@ def test_a_list_is_data_sets_if_the_model_returns_one(cut):
     )
 
 
+def test_a_black_box_may_return_a_list():
+    model = oc.blackbox(lambda u, x: [line(u, own) for own in x])
+    problem = oc.CurveFitProblem(model, START, np.split(X, 2), np.split(Y, 2))
+    assert_allclose(list(oc.solve(problem).u.values()), np.polyfit(X, Y, 1), rtol=1e-6)
+
+
 def test_a_list_of_rows_is_one_array_otherwise():
     problem = oc.CurveFitProblem(line, START, X.reshape(2, 6), [Y[:6], Y[6:]])
     assert_allclose(list(oc.solve(problem).u.values()), np.polyfit(X, Y, 1))
@@ -276,6 +288,13 @@ def changed(matrix, index, value):
         (CORRELATED, {"sigma_x": 0.1}, "sigma_x needs points that are independent"),
         (WEIGHTED, {"sigma": None, "priors": {"slope": (2, 1)}}, "known noise level"),
         (WEIGHTED, {"priors": {"slope": 2}}, r"priors\['slope'\] must be a tuple"),
+        (WEIGHTED, {"priors": {"slope": [(2, 1), (1, 1)]}}, "name each entry"),
+        (
+            WEIGHTED,
+            {"tied": {"offset": lambda u: u["slope"]}, "priors": {"*": (2, 1)}, "lb": 1.5},
+            "count twice",
+        ),
+        (JOINT, {"x": {"t": np.full(9, np.nan), "f": X}}, r"x.t\[0\] is nan, but it is not known"),
         (WEIGHTED, {"priors": [(2, 1)]}, "priors must be a dict"),
         (WEIGHTED, {"priors": {"slope": (2, 0)}}, "positive sd"),
         (WEIGHTED, {"priors": {"slop": (2, 1)}}, "its names are offset, slope"),

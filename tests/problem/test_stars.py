@@ -56,6 +56,16 @@ def test_all_may_be_tied_to_one_of_them():
     assert_allclose([found[x] for x in NAMES[:4]], [2, 0, 2, 2], atol=1e-9)
 
 
+@pytest.mark.parametrize(
+    ("tie", "expected"), [(lambda u: u[1], [2, 2, 2]), (lambda u: np.arange(3.0), [0, 1, 2])]
+)
+def test_a_tie_for_the_entries_of_an_array(tie, expected):
+    problem = oc.LeastSquaresProblem(
+        lambda u: [u["w"] - np.arange(1, 4), u["c"]], {"w": np.ones(3), "c": 1.0}
+    )
+    assert_allclose(oc.solve(problem.remake(tied={"w[*]": lambda u: tie(u["w"])})).u["w"], expected)
+
+
 def test_the_labels_of_a_series():
     start = {name: pd.Series({"rate": 1.0, "size": 1.0}) for name in "ab"}
     assert_allclose(list(values(TO_ZERO.remake(u0=start, fixed="*.size")).values()), [0, 1, 0, 1], atol=1e-9)
