@@ -30,13 +30,18 @@ from benchmarks.harness.timing import (
     selected,
     speedup,
 )
-from benchmarks.peak import START, X, peak, peak_jacobian, residual, simulate
+from benchmarks.peak import NOISE, START, X, peak, peak_jacobian, residual, simulate, three_peaks
 
 FITS = 20_000
 MILLION = 1_000_000
 SCIPY_FITS = 1_000  # a loop's time is proportional to its length, so these two run a part and are scaled
 MAP_FITS = 2_000
 SPOILED_EVERY = 100
+
+WIDE_FITS = 4_000
+WIDE_CHECKED = 320
+WIDE_X = np.linspace(0, 10, 256)
+WIDE_START = np.array([2, 2.5, 0.5, 3, 5, 0.6, 1.5, 7.5, 0.4, 0.3])
 
 ERROR_ALLOWED = 1e-4
 SHARE_REQUIRED = 0.999
@@ -95,14 +100,16 @@ def scipy_loop(y: np.ndarray, **options: Any) -> Call:
     return lambda: np.array([fit(args=(curve,))[0] for curve in y[:SCIPY_FITS]])
 
 
-def jax_peer(solve: peers.Solve, block: int | None, y: np.ndarray, check: Check) -> Call:
+def jax_peer(
+    solve: peers.Solve, block: int | None, misfit: peers.Function, start: np.ndarray, data: Any, check: Check
+) -> Call:
     """Fits under `vmap` in blocks of this size, or one at a time."""
 
     def solve_all(f: peers.Function, u0: jax.Array, data: Any, tolerance: jax.Array) -> jax.Array:
         x, curves = data
         return jax.lax.map(lambda curve: solve(f, u0, (x, curve), tolerance), curves, batch_size=block)
 
-    at_tolerance = peers.jitted(solve_all, residual, START, (X, y))
+    at_tolerance = peers.jitted(solve_all, misfit, start, data)
     return at_tolerance(loosest_tolerance(at_tolerance, check))
 
 
@@ -123,7 +130,9 @@ def contenders(y: np.ndarray, check: Check) -> list[Contender]:
         entries.append(Contender(C_CODE, functools.partial(c_code.on_each_core, X, y, START), units=FITS))
     for name in sorted(peers.LEVENBERG_MARQUARDT.keys() - {"Optimistix, QR"}):  # that one is slower here
         for form, (block, fits, rounds) in FORMS.items():
-            prepare = functools.partial(jax_peer, peers.LEVENBERG_MARQUARDT[name], block, y[:fits], check)
+            prepare = functools.partial(
+                jax_peer, peers.LEVENBERG_MARQUARDT[name], block, residual, START, (X, y[:fits]), check
+            )
             entries.append(Contender(f"{name}, {form}", prepare, x64=True, units=fits, rounds=rounds))
     return entries
 
@@ -168,6 +177,46 @@ def measure_spoiled(y: np.ndarray, report: Report) -> None:
                 f"Time with {name} fits over that of both apart (10% for noise)", slowdown, "at most", 1.1
             ),
         ]
+
+
+def measure_wider(only: str, report: Report) -> None:
+    generator = np.random.default_rng(0)
+    truth = WIDE_START * generator.uniform(0.95, 1.05, (WIDE_FITS, len(WIDE_START)))
+    y = three_peaks(truth.T[..., None], WIDE_X) + generator.normal(0, NOISE, (WIDE_FITS, len(WIDE_X)))
+
+    def misfit(u: Any, data: Any, xp: Any = jnp) -> Any:
+        return three_peaks(u, data[0], xp) - data[1]
+
+    def by_scipy(**options: Any) -> np.ndarray:
+        fit = functools.partial(scipy.optimize.leastsq, misfit, WIDE_START, **options)
+        return np.array([fit(args=((WIDE_X, curve), np))[0] for curve in y[:WIDE_CHECKED]])
+
+    exact = by_scipy(xtol=1e-14, ftol=1e-14)
+
+    def check(u: np.ndarray) -> tuple[bool, str]:
+        share = np.mean(np.abs(np.asarray(u)[:WIDE_CHECKED] - exact).max(1) < ERROR_ALLOWED)
+        return bool(share >= SHARE_REQUIRED), f"{share:.1%} right"
+
+    problem = oc.LeastSquaresProblem(misfit, WIDE_START, (WIDE_X, y[0]))
+    entries = [
+        Contender(OURS, lambda: lambda: oc.solve_batch(problem, p=(WIDE_X, y)).u, units=WIDE_FITS),
+        Contender(f"{SCIPY}, differences", lambda: by_scipy, units=WIDE_CHECKED, rounds=2),
+    ]
+    some = WIDE_X, y[:WIDE_CHECKED]
+    for name in sorted(peers.LEVENBERG_MARQUARDT.keys() - {"Optimistix, QR"}):
+        for form, (block, _, _) in list(FORMS.items())[:2]:
+            prepare = functools.partial(
+                jax_peer, peers.LEVENBERG_MARQUARDT[name], block, misfit, WIDE_START, some, check
+            )
+            entries.append(Contender(f"{name}, {form}", prepare, x64=True, units=WIDE_CHECKED))
+    timings = race(entries, check, only, rounds=5)
+    title = f"{WIDE_FITS:,} fits of three peaks and a constant to {len(WIDE_X)} points"
+    report.tables.append(timing_table(title, timings, "Time per fit"))
+    report.notes.append(
+        f"Of the fits of three peaks, the first {WIDE_CHECKED} are checked, and timed for the peers."
+    )
+    over_peers = speedup(timings, SCIPY), speedup(timings, *peers.JAX_PEERS)
+    report.speedups.append(Speedup(f"batch: {WIDE_FITS:,} fits of three peaks", *over_peers))
 
 
 def peak_host_bytes() -> int:
@@ -226,7 +275,7 @@ def run(only: str) -> Report:
                 "Time over the C code's",
                 ratio(fastest(timings, OURS), fastest(timings, C_CODE)),
                 "at most",
-                2.2,
+                1.7,
             ),
             Target("Speed over the fastest JAX peer", over_jax, "at least", 3),
         ],
@@ -238,6 +287,7 @@ def run(only: str) -> Report:
             "and runs if `cc` and `../shared/tools/peak_fit.c` are there."
         ],
     )
+    measure_wider(only, report)
     if selected(OURS, only):
         measure_errors(y, report)
         measure_spoiled(y, report)

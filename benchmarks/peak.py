@@ -18,6 +18,10 @@ def peak(u: Any, x: Any, xp: Any = np) -> Any:
     return height * xp.exp(-((x - centre) ** 2) / (2 * width**2)) + baseline
 
 
+def three_peaks(u: Any, x: Any, xp: Any = np) -> Any:
+    return u[9] + sum(u[i] * xp.exp(-0.5 * ((x - u[i + 1]) / u[i + 2]) ** 2) for i in (0, 3, 6))
+
+
 def residual(u: jax.Array, data: tuple[jax.Array, jax.Array]) -> jax.Array:
     x, y = data
     return peak(u, x, jnp) - y

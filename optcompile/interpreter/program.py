@@ -71,6 +71,7 @@ class Flattened:
 
     Attributes:
         size: The number of slots.
+        arguments: Their slots.
         constants: For some of them, a value and its abstract type.
         nodes: The equations that the outputs need, or that have an effect.
         outputs: Their slots.
@@ -81,7 +82,8 @@ class Flattened:
         self.size = _FIRST_ARGUMENT + len(closed.in_avals)
         self.constants: dict[int, tuple[AnyArray, ShapedArray]] = {}
         self.nodes: list[Node] = []
-        self.outputs = self._inline(closed, range(_FIRST_ARGUMENT, self.size), callers)
+        self.arguments = range(_FIRST_ARGUMENT, self.size)
+        self.outputs = self._inline(closed, self.arguments, callers)
         self.last_reader: dict[int, Node | None] = dict.fromkeys(self.outputs)
         self._drop_dead_code()
 
@@ -407,3 +409,11 @@ CONTROL_RULES: dict[str, Callable[[JaxprEqn, Prepare], Operation]] = {
     "scan": _scan,
     "pure_callback": _callback,
 }
+
+
+def constant_results(node: Node, operands: Sequence[AnyArray]) -> list[AnyArray]:
+    """Those of one equation that holds no jaxpr."""
+    equation = node.equation
+    types = Types([type_of(x.aval) for x in equation.invars], [type_of(x.aval) for x in equation.outvars])
+    result = _operation(equation, types)(*map(to_value, operands, (x.aval for x in equation.invars)))
+    return result if equation.primitive.multiple_results else [result]

@@ -17,6 +17,7 @@ from jax import Array
 from optcompile.base.arrays import Leaves, PyTree, cast, flatten_real, real_mask, real_size, unflatten_real
 from optcompile.base.reductions import is_tall
 from optcompile.base.trees import anywhere
+from optcompile.problem.columns import matrix_of, may_pay
 from optcompile.problem.derivatives import Bound, Traces
 from optcompile.problem.tracing import Data, Evaluation, Function, Priors, Roots, WithPriors
 
@@ -155,14 +156,20 @@ def _automatic_jacobian(traces: Traces) -> Function:
     """The function `jacobian`, in the cheaper of the modes that the residuals support."""
     rows = sum(map(real_size, jax.tree.leaves(traces.output.residual))) + traces.priors
     size = sum(map(real_size, traces.args[0]))
+    tall = is_tall(size, rows)
 
     def jacobian(mode: str, value: Bound, u: Leaves, *rest: PyTree) -> tuple[Evaluation, Array]:
         def residuals(u: Leaves) -> tuple[Array, Evaluation]:
             out = value(u, *rest)
             return flatten_real(jax.tree.leaves(out.residual), traces.real), out
 
+        if mode == "forward" and may_pay(traces["value"], size, is_stored=not tall):
+            x = flatten_real(u, traces.real)
+            _, linear, out = jax.linearize(lambda x: residuals(unflatten_real(x, u)), x, has_aux=True)
+            if (columns := matrix_of(linear, x, is_stored=not tall)) is not None:
+                return out, columns
         if mode == "forward":
-            columns, out = traces.forward_jacobian(residuals, u, tall=is_tall(size, rows))
+            columns, out = traces.forward_jacobian(residuals, u, tall)
             return out, columns
         _, pull, out = traces.vjp(residuals, u)
 
@@ -267,6 +274,7 @@ class _NeymanTraces(LeastSquaresTraces):
 
 
 def _counts(means: Leaves, data: Data) -> Leaves:
+    """They are last, since counts are refused with any of the errors that follow `y` in `Observations`."""
     return [cast(y, mean.dtype) for y, mean in zip(data.p[-len(means) :], means, strict=True)]
 
 
