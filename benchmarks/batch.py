@@ -61,7 +61,7 @@ SCIPY, C_CODE, ON_DEVICE = (
 SPOILED = {"NaN": np.full_like(X, np.nan), "very slow": np.exp(X / 2)}
 
 
-def agreement_with_exact_fits(truth: np.ndarray, y: np.ndarray) -> Check:
+def agreement_with_exact_fits(truth: np.ndarray, y: np.ndarray, allowed: float = ERROR_ALLOWED) -> Check:
     """A check against Gauss-Newton steps from the true parameters, which favours no contender."""
     exact = truth.copy()
     for _ in range(12):
@@ -71,9 +71,9 @@ def agreement_with_exact_fits(truth: np.ndarray, y: np.ndarray) -> Check:
         exact -= np.linalg.solve(jacobian @ jacobian.mT, gradient)[..., 0]
 
     def check(u: np.ndarray) -> tuple[bool, str]:
-        u = np.array(u)
+        u = np.array(u[: len(exact)])
         u[:, 2] = np.abs(u[:, 2])  # the width's sign is arbitrary
-        share = np.mean(np.max(np.abs(u - exact[: len(u)]), axis=1) < ERROR_ALLOWED)
+        share = np.mean(np.max(np.abs(u - exact[: len(u)]), axis=1) < allowed)
         return bool(share >= SHARE_REQUIRED), f"{share:.2%} right"
 
     return check

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 from scipy import sparse
@@ -16,6 +18,7 @@ from optcompile.problems.sparse import BRATU_MAXIMA, TIMES, bratu, decays, globa
 
 CURVES, NODES, LAM = 2000, 100, 6.0
 SHARED, OWN = ("k1", "k2", "b"), ("A", "B", "C")
+SPEED = 30.0  # of the convection
 DIGITS_REQUIRED = 5
 LEAST_SQUARES, NEWTON = "SciPy least_squares", "Newton on spsolve"
 
@@ -101,37 +104,52 @@ def measure_growth(report: Report) -> None:
 # Bratu's equation
 
 
-def newton(ordering: str) -> Callable[[float], Call]:
+def convected(speed: float) -> oc.NonlinearProblem:
+    """Bratu's equation plus `speed * u * du/dx`, which makes the Jacobian unsymmetric."""
+    plain = bratu(NODES, LAM)
+
+    def equations(u: jax.Array, p: jax.Array) -> jax.Array:
+        along = jnp.pad(u, ((1, 1), (0, 0)))
+        return plain.f(u, p) + speed * u * (along[2:] - along[:-2]) * (NODES + 1) / 2
+
+    return plain.remake(f=equations) if speed else plain
+
+
+def newton(speed: float, ordering: str) -> Callable[[float], Call]:
     line = sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(NODES, NODES))
     laplacian = sparse.csc_array(sparse.kronsum(line, line) * (NODES + 1) ** 2)
+    central = sparse.diags_array([-1.0, 1.0], offsets=[-NODES, NODES], shape=laplacian.shape, format="csc")
+    central *= speed * (NODES + 1) / 2
 
     def run(tolerance: float) -> np.ndarray:
         u, step = np.zeros(NODES**2), np.inf
         while np.abs(step).max() > tolerance:
-            source = LAM * np.exp(u)
-            step = spsolve(
-                laplacian - sparse.diags_array(source, format="csc"), source - laplacian @ u, ordering
-            )
+            source, slope = LAM * np.exp(u), central @ u
+            jacobian = laplacian + sparse.diags_array(slope - source, format="csc")
+            if speed:
+                jacobian += sparse.diags_array(u, format="csc") @ central
+            step = spsolve(jacobian, source - laplacian @ u - u * slope, ordering)
             u += step
         return u
 
     return lambda tolerance: functools.partial(run, tolerance)
 
 
-def has_the_known_maximum(u: np.ndarray) -> tuple[bool, str]:
-    return abs(u.max() - BRATU_MAXIMA[NODES]) < 1e-7, f"max(u) = {u.max():.7f}"
+def race_bratu(name: str, speed: float, only: str, report: Report) -> None:
+    maximum = newton(speed, "COLAMD")(1e-12)().max() if speed else BRATU_MAXIMA[NODES]
 
+    def check(u: np.ndarray) -> tuple[bool, str]:
+        return abs(u.max() - maximum) < 1e-7, f"max(u) = {u.max():.7f}"
 
-def race_bratu(only: str, report: Report) -> None:
-    contenders = [Contender(OURS, lambda: ours(bratu(NODES, LAM)))] + [
-        tuned(f"{NEWTON}, {ordering}", functools.partial(newton, ordering), has_the_known_maximum)
+    contenders = [Contender(OURS, lambda: ours(convected(speed)))] + [
+        tuned(f"{NEWTON}, {ordering}", functools.partial(newton, speed, ordering), check)
         for ordering in ("COLAMD", "MMD_AT_PLUS_A")
     ]
-    timings = race(contenders, has_the_known_maximum, only, rounds=5)
+    timings = race(contenders, check, only, rounds=5)
     over_newton = speedup(timings, NEWTON)
-    report.tables.append(timing_table(f"Bratu's equation on {NODES} by {NODES} nodes", timings))
-    report.targets.append(Target("Bratu: time over Newton's on spsolve", ratio(1, over_newton), "at most", 2))
-    report.speedups.append(Speedup("sparse: Bratu, Newton on spsolve", over_newton))
+    report.tables.append(timing_table(f"{name}, on {NODES} by {NODES} nodes", timings))
+    report.targets.append(Target(f"{name}: speed over Newton on spsolve", over_newton, "at least", 1))
+    report.speedups.append(Speedup(f"sparse: {name}", over_newton))
 
 
 def run(only: str) -> Report:
@@ -142,7 +160,8 @@ def run(only: str) -> Report:
         "Newton's method takes whole steps, on a Jacobian written by hand."
     )
     race_the_fit(only, report)
-    race_bratu(only, report)
+    race_bratu("Bratu's equation", 0, only, report)
+    race_bratu("Bratu's with convection", SPEED, only, report)
     if selected(OURS, only):
         measure_growth(report)
     return report

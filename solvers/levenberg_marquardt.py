@@ -21,8 +21,8 @@ the paper in these ways.
 6. The undamped Gauss-Newton step decides convergence, as the Newton step of `termination/verdict.py`.
 
 `TrustRegion` is the iteration, and a `LinearModel` solves its subproblem: here by the normal equations or by
-QR, and in `sparse_jacobian.py` for a sparse `J`. The loop that calls them at each evaluation is
-`core/descent.py`.
+QR, in `sparse_jacobian.py` for a sparse `J`, and in `sparse_newton.py` for a square one of a root. The loop
+that calls them at each evaluation is `core/descent.py`.
 """
 
 from collections.abc import Callable
@@ -125,9 +125,11 @@ class LevenbergMarquardt(Solver):
         problem.require_room(self, f"the Jacobian of {model.residual_count:,} residuals", numbers)
         if pattern is None:
             return Descent.of(TrustRegion(NormalEquations()), problem)
-        from optcompile.solvers.sparse_jacobian import SparseCholesky  # which builds on this module
+        from optcompile.solvers.sparse_jacobian import SparseCholesky  # these build on this module
+        from optcompile.solvers.sparse_newton import SparseNewton
 
-        return Descent.of(TrustRegion(SparseCholesky()), problem)
+        is_square = model.seeks_root and model.loss == "linear" and model.residual_count == model.size
+        return Descent.of(TrustRegion(SparseNewton() if is_square else SparseCholesky()), problem)
 
 
 # The iteration
@@ -182,6 +184,10 @@ class LinearModel(Fields):
     def next_point(self, objective: Objective, u: Array, model: PyTree, region: Region) -> Array:
         """The minimum of the model within the region and the bounds."""
         raise NotImplementedError
+
+    def has_given_up(self, model: PyTree) -> Array:
+        """Whether only the fallback can find that point, so that `next_point` is the iterate again."""
+        return FALSE
 
     def is_stale(self, model: PyTree) -> Array:
         """Whether too little was kept to find that point, so that `next_point` is the iterate again."""
@@ -240,7 +246,10 @@ class TrustRegion(Search):
         return self.linear.next_point(objective, point.u, state.model, state.region), state
 
     def evaluate(self, objective: Objective, u: Array, state: _State) -> Evaluated:
-        return self.linear.linearize(objective, objective.project(u), state.floor)
+        evaluated = self.linear.linearize(objective, objective.project(u), state.floor)
+        return evaluated._replace(
+            needs_fallback=evaluated.needs_fallback | self.linear.has_given_up(state.model)
+        )
 
     def update(
         self, objective: Objective, trial: Trial, state: _State, line: Line

@@ -37,7 +37,7 @@ class _SparseJacobian(NamedTuple):
     missed: Array  # whether the pattern lacks an entry
 
 
-class _Planned(NamedTuple):
+class Planned(NamedTuple):
     norms: Array
     newton: Array  # the Gauss-Newton step
     newton_reduction: Array  # infinite unless that belongs to the iterate
@@ -51,9 +51,9 @@ class _Planned(NamedTuple):
 class SparseCholesky(LinearModel):
     unlimited_from_zero: ClassVar[bool] = True  # since growing the region would take many factorisations
 
-    def blank(self, u: Array) -> _Planned:
+    def blank(self, u: Array) -> Planned:
         zeros = jnp.zeros_like(u)
-        return _Planned(
+        return Planned(
             norms=zeros,
             newton=zeros,
             newton_reduction=u.dtype.type(np.inf),
@@ -89,12 +89,12 @@ class SparseCholesky(LinearModel):
             needs_fallback=lax.is_finite(point.value) & ~lax.is_finite(inf_norm(norms) + inf_norm(gradient)),
         )
 
-    def is_usable(self, objective: Objective, trial: Trial, old: _Planned) -> Array:
+    def is_usable(self, objective: Objective, trial: Trial, old: Planned) -> Array:
         return lax.is_finite(inf_norm(trial.model.norms)) & keeps_columns(objective, trial, old.norms)
 
     def kept(
-        self, objective: Objective, trial: Trial, old: _Planned, at_iterate: Array, region: Region
-    ) -> _Planned:
+        self, objective: Objective, trial: Trial, old: Planned, at_iterate: Array, region: Region
+    ) -> Planned:
         # A point is accepted by its value. If the pattern fails there, evaluating it again will report that.
         unplanned = old._replace(
             newton_reduction=jnp.where(at_iterate, np.inf, old.newton_reduction),
@@ -104,35 +104,35 @@ class SparseCholesky(LinearModel):
         complete = at_iterate & trial.finite & ~trial.model.missed
         return when(complete, lambda _: _planned(objective, trial.point.u, trial.model, region), unplanned)
 
-    def next_point(self, objective: Objective, u: Array, model: _Planned, region: Region) -> Array:
+    def next_point(self, objective: Objective, u: Array, model: Planned, region: Region) -> Array:
         return lax.select(model.stale, u, model.trial)
 
-    def is_stale(self, model: _Planned) -> Array:
+    def is_stale(self, model: Planned) -> Array:
         return model.stale
 
-    def missed_entry(self, model: _Planned) -> Array:
+    def missed_entry(self, model: Planned) -> Array:
         return model.missed
 
-    def predicted_reduction(self, model: _Planned, step: Array) -> Array:
+    def predicted_reduction(self, model: Planned, step: Array) -> Array:
         return model.reduction
 
-    def gauss_newton(self, model: _Planned) -> GaussNewton:
+    def gauss_newton(self, model: Planned) -> GaussNewton:
         return GaussNewton(
             step=model.newton, reduction=model.newton_reduction, full_rank=~anywhere(model.dependent)
         )
 
-    def dependent(self, model: _Planned) -> Array:
+    def dependent(self, model: Planned) -> Array:
         return model.dependent
 
 
-def _planned(objective: Objective, u: Array, at: _SparseJacobian, region: Region) -> _Planned:
+def _planned(objective: Objective, u: Array, at: _SparseJacobian, region: Region) -> Planned:
     assert objective.sparse_residuals is not None
     box = step_limits(objective, u, at.norms)
     weights = region.relative_scales(at.norms)
     steps = sparse_least_squares.steps(objective.sparse_residuals, at.problem, weights, region.radius, box)
     step_norm = lax.sqrt(2 * lax.abs(steps.reduction))
     perturbation = symmetry_breaking(objective, u, at.norms, step_norm, ~anywhere(steps.dependent))
-    return _Planned(
+    return Planned(
         norms=at.norms,
         newton=steps.newton,
         newton_reduction=steps.newton_reduction,

@@ -123,7 +123,7 @@ def jitted(solve: Solve, f: Function, u0: Any, p: Any) -> Callable[[float], Call
     u0, p = jax.device_put((u0, p))
 
     def at_tolerance(tolerance: float) -> Call:
-        on_device = jax.device_put(np.float64(tolerance))  # `jnp.asarray` would compile a conversion
+        on_device = jax.device_put(u0.dtype.type(tolerance))  # `jnp.asarray` would compile a conversion
         return lambda: np.asarray(program(u0, p, on_device))
 
     return at_tolerance

@@ -1,12 +1,13 @@
 """The `Structure` that keeps every entry, and the dense Cholesky factorisation `A = R'R`."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve, solve_triangular
+from jax.scipy.linalg import cho_solve, lu_factor, lu_solve, solve_triangular
 
 from optcompile.base.arrays import FALSE
 from optcompile.linalg.structure import Linear, Matrix, Structure, apply_to_rows
@@ -85,6 +86,9 @@ class Dense(Structure):
         matrix += jnp.diag(diagonal) if hessian is None else jnp.diag(diagonal) + hessian.entries
         upper = _cholesky(matrix)
         return DenseFactor(upper=upper, margin=jnp.min(diagonal_of(upper) ** 2 / diagonal_of(matrix)))
+
+    def inverse(self, square: Matrix) -> Linear:
+        return functools.partial(lu_solve, lu_factor(square.entries))
 
 
 def _apply_to_identity(product: Linear, size: int, dtype: np.dtype) -> Array:

@@ -17,6 +17,7 @@ from scipy.sparse import csr_array
 from optcompile.base.hints import computed_once
 from optcompile.linalg import supernodal, symbolic
 from optcompile.linalg.products import batched_product
+from optcompile.linalg.sparse_lu import SparseLU
 from optcompile.linalg.sparse_matrix import (
     Pattern,
     SparseMatrix,
@@ -135,6 +136,15 @@ class Sparse(Structure):
             ratios = pivots / jnp.abs(diagonal)
         margin = jnp.min(jnp.where(ratios > 0, ratios, -1), initial=1)
         return SparseFactor(blocks, middle, margin=jnp.where(margin > 0, margin, np.nan), structure=self)
+
+    def inverse(self, square: Matrix) -> Linear:
+        if not self._lu.is_regular or 2 * self._lu.schedule.entries >= _MOST_ADDRESSES:
+            return lambda vector: vector * np.nan
+        return self._lu.inverse(square.entries)
+
+    @functools.cached_property
+    def _lu(self) -> SparseLU:
+        return SparseLU(self._jacobian.marks)
 
     def to_positions(self, vector: Array, filling: float = 0) -> Array:
         """The vector padded, and in the order of elimination."""

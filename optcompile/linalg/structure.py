@@ -87,6 +87,10 @@ class Structure(abc.ABC):
     ) -> Factor:
         """Factorise `hessian + diag(diagonal) + J' diag(weights) J`, for weights that are not negative."""
 
+    @abc.abstractmethod
+    def inverse(self, square: Matrix) -> Linear:
+        """A function that solves with a square Jacobian. Its result may be inexact, or not finite."""
+
 
 def apply_to_rows(product: Linear, directions: Array, batch_size: int) -> Array:
     """The product with each direction. Many are taken in batches, since each holds its own temporaries."""

@@ -23,7 +23,7 @@ from optcompile.linalg.products import batched_product
 from optcompile.linalg.sparse_matrix import Index, add_at, as_index, take
 from optcompile.linalg.symbolic import Schedule, Stage
 
-_LAPACK_FROM = 17  # pivots in a front
+LAPACK_FROM = 17  # pivots in a front
 
 
 def factorize(schedule: Schedule, store: Array, definite: bool) -> tuple[list[Array], Array]:
@@ -35,19 +35,19 @@ def factorize(schedule: Schedule, store: Array, definite: bool) -> tuple[list[Ar
     def eliminate(
         stage: Stage, store: Array, step: Array, targets: Index
     ) -> tuple[Array, tuple[Array, Array]]:
-        panels = _read(store, stage.offset, step, (stage.batch, stage.pivots, stage.width))
+        panels = read_step(store, stage.offset, step, (stage.batch, stage.pivots, stage.width))
         inverse, pivots, upper = _factorize_panels(panels, definite)
         multipliers = -upper / pivots[:, :, None]
         update = batched_product(multipliers, upper).reshape(stage.batch, -1)
         row, column = np.triu_indices(stage.boundary)
-        store = add_at(store, targets, _take_from_each(update, row * stage.boundary + column))
+        store = add_at(store, targets, take_from_each(update, row * stage.boundary + column))
         block = jnp.concatenate([inverse.mT, batched_product(inverse, multipliers)], axis=2)
         return store, (block, pivots)
 
     blocks = []
     diagonal = []
     for stage, targets in zip(schedule.stages, schedule.updates, strict=True):
-        store, (block, pivots) = _scan_stage(eliminate, stage, store, targets)
+        store, (block, pivots) = scan_stage(eliminate, stage, store, targets)
         blocks.append(block)
         diagonal.append(pivots.ravel())
     return blocks, jnp.concatenate([*diagonal, jnp.ones(1, store.dtype)])
@@ -57,7 +57,7 @@ def _factorize_panels(panels: Array, definite: bool) -> tuple[Array, Array, Arra
     """`inv(L11)`, the pivots `D1` and `D1 L21'`, from the upper triangle of `[A11 A12]`."""
     size = panels.shape[1]
     identity = jnp.eye(size, dtype=panels.dtype)
-    if size < _LAPACK_FROM or not definite:
+    if size < LAPACK_FROM or not definite:
         square, upper = jnp.split(_gaussian_elimination(panels), [size], axis=2)
         return jnp.tril(square, -1) + identity, _nonzero(jnp.diagonal(square, axis1=1, axis2=2)), upper
     square, rest = jnp.split(panels, [size], axis=2)
@@ -98,13 +98,13 @@ def forward(schedule: Schedule, blocks: list[Array], vector: Array) -> Array:
     def substitute(
         stage: Stage, rest: Array, step: Array, block: Array, boundary: Index
     ) -> tuple[Array, Array]:
-        product = (block * _read(rest, stage.start, step, block.shape[:2])[:, :, None]).sum(1)
+        product = (block * read_step(rest, stage.start, step, block.shape[:2])[:, :, None]).sum(1)
         solved, update = jnp.split(product, [stage.pivots], axis=1)
         return add_at(rest, boundary, update), solved
 
     parts = []
     for stage, block, boundary in zip(schedule.stages, blocks, schedule.boundaries, strict=True):
-        vector, part = _scan_stage(substitute, stage, vector, block, boundary)
+        vector, part = scan_stage(substitute, stage, vector, block, boundary)
         parts.append(part.ravel())
     return jnp.concatenate([*parts, jnp.zeros(1, vector.dtype)])
 
@@ -114,13 +114,13 @@ def backward(schedule: Schedule, blocks: list[Array], vector: Array) -> Array:
 
     def substitute(stage: Stage, x: Array, step: Array, block: Array, boundary: Index) -> tuple[Array, None]:
         known = jnp.concatenate(
-            [_read(vector, stage.start, step, block.shape[:2]), take(x, boundary)], axis=1
+            [read_step(vector, stage.start, step, block.shape[:2]), take(x, boundary)], axis=1
         )
         return _write(x, stage.start, step, (block * known[:, None]).sum(2)), None
 
     x = jnp.zeros_like(vector)
     for stage, block, boundary in list(zip(schedule.stages, blocks, schedule.boundaries, strict=True))[::-1]:
-        x, _ = _scan_stage(substitute, stage, x, block, boundary, reverse=True)
+        x, _ = scan_stage(substitute, stage, x, block, boundary, reverse=True)
     return x
 
 
@@ -135,19 +135,19 @@ def inverse_diagonal(schedule: Schedule, blocks: list[Array], middle: Array) -> 
     def invert(stage: Stage, store: Array, step: Array, block: Array, sources: Index) -> tuple[Array, None]:
         in_triangle = np.zeros((stage.boundary, stage.boundary), np.int64)
         in_triangle[np.triu_indices(stage.boundary)] = np.arange(sources.shape[1])
-        z22 = _take_from_each(take(store, sources), np.maximum(in_triangle, in_triangle.T))
+        z22 = take_from_each(take(store, sources), np.maximum(in_triangle, in_triangle.T))
         b1, b2 = jnp.split(block, [stage.pivots], axis=2)
         z12 = b2 @ z22
-        z11 = (b1 * _read(middle, stage.start, step, block.shape[:2])[:, None]) @ b1.mT + z12 @ b2.mT
+        z11 = (b1 * read_step(middle, stage.start, step, block.shape[:2])[:, None]) @ b1.mT + z12 @ b2.mT
         return _write(store, stage.offset, step, jnp.concatenate([z11, z12], axis=2)), None
 
     store = jnp.zeros(schedule.entries + 1, middle.dtype)
     for stage, block, sources in list(zip(schedule.stages, blocks, schedule.updates, strict=True))[::-1]:
-        store, _ = _scan_stage(invert, stage, store, block, sources, reverse=True)
+        store, _ = scan_stage(invert, stage, store, block, sources, reverse=True)
     return take(store, schedule.diagonal)
 
 
-def _scan_stage(
+def scan_stage(
     body: Callable[..., tuple[Array, Any]], stage: Stage, carry: Array, *tables: Index, reverse: bool = False
 ) -> tuple[Array, Any]:
     """`lax.scan` of `body(stage, carry, step, *rows)`, with no loop for a single step."""
@@ -159,7 +159,7 @@ def _scan_stage(
     return lax.scan(lambda carry, rows: body(carry, *rows), carry, (steps, *tables), reverse=reverse)
 
 
-def _read(vector: Array, start: int, step: Array, shape: tuple[int, ...]) -> Array:
+def read_step(vector: Array, start: int, step: Array, shape: tuple[int, ...]) -> Array:
     """A step's array, among those of that shape which lie end to end from `start`."""
     size = math.prod(shape)
     flat = lax.dynamic_slice(vector, (start + step * size,), (size,), allow_negative_indices=False)
@@ -172,7 +172,7 @@ def _write(vector: Array, start: int, step: Array, part: Array) -> Array:
     return lax.dynamic_update_slice(vector, part.ravel(), (place,), allow_negative_indices=False)
 
 
-def _take_from_each(rows: Array, places: np.ndarray) -> Array:
+def take_from_each(rows: Array, places: np.ndarray) -> Array:
     return jax.vmap(take, (0, None))(rows, as_index(places))
 
 

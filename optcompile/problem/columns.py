@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from optcompile.base.arrays import AnyArray
+from optcompile.base.hints import kept_in_loop
 from optcompile.base.primitives import applied
 from optcompile.interpreter import elementwise
 from optcompile.interpreter.program import Flattened, Node, constant_results
@@ -78,6 +79,13 @@ def matrix_of(linear: Callable[[Array], Array], like: Array, is_stored: bool) ->
     columns = [_reached(nodes, {argument: unit}) for unit in np.eye(like.size, dtype=like.dtype)]
     if sum(_work(column.nodes) for column in columns) > _most_work(is_stored) * like.size * _work(nodes):
         return None
+    if (
+        not is_stored
+    ):  # or else XLA would compute the columns of linear unknowns before the loop, and store them
+        columns = [
+            x._replace(known={slot: kept_in_loop(part, like[0]) for slot, part in x.known.items()})
+            for x in columns
+        ]
     rows = [_replayed(column, values).get(flat.outputs[0]) for column in columns]
     return jnp.stack([_or_zeros(row, closed.out_avals[0]) for row in rows])
 
