@@ -1,4 +1,4 @@
-# Every target sets up what it needs in $(VENV). Use another Python with: make test PYTHON=python3.12 VENV=.venv312
+# Every target but gpu-check sets up what it needs in $(VENV). Use another Python with: make test PYTHON=python3.12 VENV=.venv312
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
@@ -6,13 +6,16 @@ BIN = $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-slow test-lowest lint bench docs gpu-compile
+.PHONY: demo test test-slow test-lowest lint bench docs gpu-compile gpu-check
 
 demo: $(VENV)/.plot
 	mkdir -p output && cd output && "$(abspath $(BIN))/python" ../examples/lynx_and_hare.py
 
+# Most quick tests spend longer compiling than running, so LLVM does not optimise their machine code. The tests of
+# programs and batches, and all of the targets below, compile as a user's solve does.
 test: $(VENV)/.dev
-	$(PYTEST) -m "not slow"
+	XLA_FLAGS="$(XLA_FLAGS) --xla_backend_optimization_level=0" $(PYTEST) -m "not slow" --ignore tests/xla --ignore tests/batch
+	$(PYTEST) -m "not slow" tests/xla tests/batch
 
 # The tests that take longest, kept apart so that `make test` stays under ten minutes on two cores.
 test-slow: $(VENV)/.dev
@@ -32,6 +35,10 @@ $(LOWEST)/.installed: pyproject.toml
 	$(LOWEST)/bin/python -m pip install --quiet --no-compile --constraint $(LOWEST)/pins.txt \
 	    --editable ".[jaxopt,checkpoint,plot,export]" hypothesis pandas pytest pytest-xdist
 	touch $@
+
+# Tests and times this machine's GPU within eight minutes. It installs nothing, so PYTHON must have JAX for the card.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check
 
 # Compiles the real programs for an H100, with no GPU. It needs Python 3.12 or later, and 700 MB of NVIDIA's tools.
 # Counts of kernels depend on XLA's version, so that is fixed.

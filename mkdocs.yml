@@ -5,6 +5,8 @@ theme:
 validation:
   anchors: warn
   omitted_files: warn
+not_in_nav: |
+  /benchmarks/gpu-*.md
 nav:
   - index.md
   - fitting.md

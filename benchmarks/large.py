@@ -175,8 +175,8 @@ def measure_memory(label: str, n: int, report: Report) -> None:
     ]
 
 
-def run(only: str) -> Report:
-    report = Report(
+def blank_report() -> Report:
+    return Report(
         f"{ITERATIONS} L-BFGS iterations with memory {peers.MEMORY} on the chained Rosenbrock function, "
         f"which must bring f / n below {PLATEAU}. The time is that of the whole call, divided by "
         f"{ITERATIONS}. The bare passes are `H @ v` and `c @ H` for H of shape ({2 * peers.MEMORY}, n): the "
@@ -184,6 +184,10 @@ def run(only: str) -> Report:
         f"unknown at least {BOUND}.",
         notes=["Optimistix counts each trial of its line search as a step, so it makes fewer updates."],
     )
+
+
+def run(only: str) -> Report:
+    report = blank_report()
     for label, n in SIZES.items():
         measure_time(label, n, only, report)
         if selected(OURS, only):

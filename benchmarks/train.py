@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -105,6 +106,12 @@ def agreement_with(reference: Layers) -> Check:
 
 
 def run(only: str) -> Report:
+    *_, report = by_width(only)
+    return report
+
+
+def by_width(only: str = "") -> Iterator[Report]:
+    """The report, each time that it has grown."""
     report = Report(
         f"An MLP with two hidden layers and GELU learns `y = x^2` by Adam in `float32`: {EPOCHS} epochs of "
         f"{BATCHES} batches of {BATCH_SIZE}, unshuffled, so that every contender takes the same steps. The "
@@ -128,4 +135,4 @@ def run(only: str) -> Report:
             Speedup(f"train: {shape}, against a Python loop", jax=over_python),
             Speedup(f"train: {shape}, against a fori_loop", jax=over_fori),
         ]
-    return report
+        yield report
