@@ -78,6 +78,22 @@ class _StandIn(types.ModuleType):
 sys.modules.update({f"optcompile.{path}": _StandIn(f"optcompile.{path}") for path in _MOVED})
 
 
+def former_names(namespace: Mapping[str, Any], **today: str) -> Callable[[str], Any]:
+    """The `__getattr__` of a module that pickles still look in, for classes that it has under new names."""
+
+    def look_up(name: str) -> Any:
+        if name not in today:
+            raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
+        return namespace[today[name]]
+
+    return look_up
+
+
+def with_new_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a pickled problem, with those that least squares has gained since."""
+    return {"priors": None} | given if "loss" in given else given
+
+
 # Checkpoints
 
 # From the names of format 1 to those of format 2: patterns and their replacements, to be applied in order.

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optcompile import migration
 from optcompile.base import checks
 from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, is_array, is_inexact
 from optcompile.base.context import is_tracer, precision
@@ -34,6 +35,8 @@ from optcompile.problem.trace_checks import shifted
 from optcompile.problem.tracing import afresh, evaluated
 
 _NOT_FOR_CURVES = ("p", "residual", "jac", "grad", "state", "has_aux")
+
+__getattr__ = migration.former_names(globals(), _Residual="Residual")
 
 
 class CurveFitProblem(LeastSquaresProblem):
@@ -83,7 +86,7 @@ class CurveFitProblem(LeastSquaresProblem):
     ) -> None:
         _refuse_others(options)
         residual = _residual(model, noise)
-        sets = _sets_in(y, lambda: _returns_list(model, u0, x))
+        sets = _sets_in(y, lambda: _returns_list(model, x, options | {"u0": u0}))
         data = {"x": x, "y": y, "sigma": sigma, "cov": cov, "sigma_x": sigma_x, "mask": options.get("mask")}
         p = self._observe(data, Observations(None, None, None), sets, noise)
         super().__init__(residual, u0, _with_labels(p, x), **options)
@@ -132,9 +135,7 @@ class CurveFitProblem(LeastSquaresProblem):
             sets = DataSets.of(self.y)
             if "y" in data and not (sets.kind is dict and sets.matches(data["y"])):
                 x = data.get("x", self.x)
-                sets = _sets_in(
-                    data["y"], lambda: _returns_list(residual.model, changes.get("u0", self.u0), x)
-                )
+                sets = _sets_in(data["y"], lambda: _returns_list(residual.model, x, self._given | changes))
             if "mask" in changes:
                 data["mask"] = changes["mask"]
             changes["p"] = new._observe(data, self.p, sets, residual.noise)
@@ -275,14 +276,19 @@ def _sets_in(y: Any, returns_list: Callable[[], bool]) -> DataSets:
     return DataSets.of(y) if shapes != {()} and (len(shapes) > 1 or returns_list()) else DataSets()
 
 
-def _returns_list(model: Callable[..., Any], u0: PyTree, x: PyTree) -> bool:
+def _returns_list(model: Callable[..., Any], x: PyTree, given: Mapping[str, Any]) -> bool:
+    """A black box has to be called for that, which it may not be where `u0` could lie outside its bounds."""
+    is_black_box = isinstance(model, BlackBox)
+    if is_black_box and not (given.get("lb") is None and given.get("ub") is None):
+        return False
+
     def call() -> Any:
         arrays = map_in_order(lambda leaf: read_data(observations.filled(leaf), "x"), x, is_list_of_numbers)
-        data = read_unknowns(u0, None)[0], arrays
+        data = read_unknowns(given["u0"], None)[0], arrays
         return model(*map_in_order(lambda leaf: jnp.asarray(leaf) if is_inexact(leaf) else leaf, data))
 
-    with contextlib.suppress(Exception):  # building the problem will say what is wrong
-        result = call() if isinstance(model, BlackBox) else jax.eval_shape(call)
+    with contextlib.suppress(Exception), precision(True):  # building the problem will say what is wrong
+        result = call() if is_black_box else jax.eval_shape(call)
         return isinstance(result, list | tuple) and any(item.shape for item in result)
     return False
 

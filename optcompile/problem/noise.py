@@ -109,7 +109,7 @@ def _checked_curve(curve: Any, y: AnyArray, suffix: str) -> AnyArray:
     if not (is_operand(curve) or numeric_shape(curve)):
         raise TypeError(
             f"model(u, x){suffix} must be one array, shaped like y{suffix}, not {curve!r:.60}. For a joint "
-            "fit, give y as a dict or a list of arrays, and return the same."
+            "fit, give y as a dict of arrays, and return the same."
         )
     curve = as_array(curve)
     if curve.shape not in ((), y.shape):

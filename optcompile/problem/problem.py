@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 
+from optcompile import migration
 from optcompile.base import checks
 from optcompile.base.arrays import AnyArray, PyTree
 from optcompile.base.context import own_precision, transforming, x64_enabled
@@ -216,7 +217,7 @@ class OptimizationProblem:
         return self.__dict__ | {"_given": given} | traced
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        self.__dict__.update(state, _given=migration.with_new_arguments(state["_given"]))
         x64, p_types = state["_instance"]
         self._instance = instantiate(self._statement(x64), self.p, self._given.keys(), None, p_types)
         check_loaded(self._instance.model, self.__dict__.pop("_digests", {}), self._FUNCTION)

@@ -214,6 +214,10 @@ def write_wide(_, folder):
     oc.solve(definitions.wide_bowl(), oc.LBFGS(2), maxiters=5, checkpoint=folder / "run")
 
 
+def write_problem(_, folder):
+    (folder / "curve.pkl").write_bytes(pickle.dumps(definitions.peak()))
+
+
 def archive(write, path):
     def anonymous(entry):
         return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
@@ -234,6 +238,7 @@ def main(target):
     else:
         archive(write_in_brackets, target / "brackets.tar.xz")
         archive(write_wide, target / "wide.tar.xz")
+        archive(write_problem, target / "problem.tar.xz")
     archive(write_pickles, target / "pickles.tar.xz")
     archive(write_checkpoints, target / "checkpoints.tar.xz")
 

@@ -126,6 +126,14 @@ def test_minibatches_train_as_new_ones_do(release):
     assert_allclose(old, COEFFICIENTS, atol=0.3)
 
 
+def test_a_curve_fit_can_be_remade(tmp_path):
+    definitions.unpack(SECOND, "problem.tar.xz", tmp_path)
+    problems = pickle.loads((tmp_path / "curve.pkl").read_bytes()), definitions.peak()
+    old, new = (oc.solve(problem.remake(y=2 * problem.y, lb=0)) for problem in problems)
+    assert old.success
+    assert_array_equal(flat(old.u), flat(new.u))
+
+
 QUICK = ("GradientDescent", "HeavyBall", "Chain")
 
 
