@@ -29,17 +29,8 @@ _INDEXING = frozenset(
 # Any other operation, such as a loop or a matrix product, is better done once for all columns.
 _CHEAP = _INDEXING.union(
     elementwise.RULES,
-    (
-        "broadcast_in_dim",
-        "concatenate",
-        "dynamic_slice",
-        "gather",
-        "iota",
-        "reduce_or",
-        "reduce_sum",
-        "stack",
-    ),
-    ("jit", "custom_jvp_call"),
+    ("broadcast_in_dim", "concatenate", "dynamic_slice", "gather", "iota", "stack"),
+    ("reduce_or", "reduce_sum", "jit", "custom_jvp_call"),
 )
 _SUMS = ("add", "add_any", "sub")
 
@@ -70,18 +61,15 @@ def matrix_of(linear: Callable[[Array], Array], like: Array, is_stored: bool) ->
     nodes = []
     for node in flat.nodes:
         if all(slot in values for slot in node.operands):
-            values.update(
-                zip(node.results, applied(node.equation, [values[x] for x in node.operands]), strict=True)
-            )
+            results = applied(node.equation, [values[x] for x in node.operands])
+            values.update(zip(node.results, results, strict=True))
         else:
             nodes.append(node)
 
     columns = [_reached(nodes, {argument: unit}) for unit in np.eye(like.size, dtype=like.dtype)]
     if sum(_work(column.nodes) for column in columns) > _most_work(is_stored) * like.size * _work(nodes):
         return None
-    if (
-        not is_stored
-    ):  # or else XLA would compute the columns of linear unknowns before the loop, and store them
+    if not is_stored:  # XLA would compute the columns of linear unknowns before the loop, and store them
         columns = [
             x._replace(known={slot: kept_in_loop(part, like[0]) for slot, part in x.known.items()})
             for x in columns
