@@ -11,15 +11,15 @@ PYTEST = OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesse
 demo: $(VENV)/.plot
 	mkdir -p output && cd output && "$(abspath $(BIN))/python" ../examples/lynx_and_hare.py
 
-# Most quick tests spend longer compiling than running, so LLVM does not optimise their machine code. The tests of
-# programs and batches, and all of the targets below, compile as a user's solve does.
 test: $(VENV)/.dev
-	XLA_FLAGS="$(XLA_FLAGS) --xla_backend_optimization_level=0" $(PYTEST) -m "not slow" --ignore tests/xla --ignore tests/batch
-	$(PYTEST) -m "not slow" tests/xla tests/batch
+	$(PYTEST) -m "not slow"
 
-# The tests that take longest, kept apart so that `make test` stays under ten minutes on two cores.
+# The tests that take longest, kept apart so that `make test` stays under ten minutes on two cores. Some of them
+# compile many small programs and hardly run them, so LLVM does not optimise those.
+COMPILE_BOUND = tests/core tests/implicit tests/released
 test-slow: $(VENV)/.dev
-	$(PYTEST) -m slow --dist load
+	XLA_FLAGS="$(XLA_FLAGS) --xla_backend_optimization_level=0" $(PYTEST) -m slow --dist load $(COMPILE_BOUND)
+	$(PYTEST) -m slow --dist load $(COMPILE_BOUND:%=--ignore %)
 
 # Tests that reach each dependency, with every lower bound in pyproject.toml as the exact version.
 LOWEST = .venv-lowest

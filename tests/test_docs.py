@@ -19,9 +19,12 @@ SLOW = {
     "differentiation",
     "fitting",
     "kinks",
+    "noise",
     "profiles",
     "roots",
+    "solvers",
     "sparsity",
+    "starts",
     "training",
 }
 COMPILED = {"README", "batches", "caching", "training"}

@@ -188,6 +188,7 @@ def total_of(sol, unmasked):
     return jnp.where(sol.success | unmasked, sol.u, 0).sum()
 
 
+@pytest.mark.slow
 def test_a_failure_spoils_a_derivative_only_if_it_is_used():
     def total(g, unmasked):
         return total_of(jax.vmap(lambda c: oc.solve(root(g, c)))(np.array([4.0, -1, 9])), unmasked)
@@ -244,6 +245,7 @@ def test_many_unknowns_need_no_matrix():
     assert program.memory_analysis().temp_size_in_bytes < 200 * 8 * n
 
 
+@pytest.mark.slow
 def test_second_derivatives_through_a_custom_rule():
     def solved(p):  # the minimum is at logit(p)
         sol = descend(oc.OptimizationProblem(lambda u: jax.nn.softplus(u) - p * u, 0.0), 4.0)
@@ -286,6 +288,7 @@ def forward_only(u, p):
 
 
 @pytest.mark.parametrize(("residual", "derivative"), [(reverse_only, jax.jacfwd), (forward_only, jax.jacrev)])
+@pytest.mark.slow
 def test_a_model_that_has_one_mode_of_differentiation(residual, derivative):
     def fitted(y):
         return descend(oc.OptimizationProblem(lambda u: jnp.sum(residual(u, y) ** 2), np.ones(2)), 0.2).u
@@ -303,6 +306,7 @@ class Slope:
         self.value = value
 
 
+@pytest.mark.slow
 def test_the_cache_neither_confuses_nor_keeps_custom_rules():
     def derivative(slope):
         @jax.custom_jvp
@@ -322,6 +326,7 @@ def test_the_cache_neither_confuses_nor_keeps_custom_rules():
     assert [reference() for reference in references] == [None, None]
 
 
+@pytest.mark.slow
 def test_a_traced_learning_rate_inside_an_optax_transformation():
     def solved(rate):
         problem = oc.OptimizationProblem(distance, 0.0, 1.0)

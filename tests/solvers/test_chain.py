@@ -45,6 +45,7 @@ def test_a_chain_is_its_stages_one_after_another():
     assert part.stats[:3] == tuple(np.add(first.stats[:3], five.stats[:3]))
 
 
+@pytest.mark.slow
 def test_caps_compile_nothing_and_the_default_limit_makes_room(compiles):
     oc.compile(VALLEY, adam_then_lbfgs(1), history=True)
     with compiles(0):

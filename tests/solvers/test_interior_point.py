@@ -174,6 +174,7 @@ def test_every_iterate_reports_the_true_objective_and_slicing_changes_nothing(co
     assert whole.optimality < 1e-7
 
 
+@pytest.mark.slow
 def test_a_warm_start_needs_few_iterations_and_no_compiling(compiles):
     cold = oc.solve(SCALABLE, IP)
     with compiles(0):
