@@ -50,7 +50,7 @@ class Derivatives:
 
     Matrices have a column for each number in `u`, in the order of `u0`, which for a dict is that in which
     its keys were written. A complex array counts as its real parts, then its imaginary parts. The rows of a
-    Jacobian have the order of `sol.residual`.
+    Jacobian have the order of `sol.residual`, and then there is one for each prior.
     """
 
     def __init__(self, problem: OptimizationProblem) -> None:

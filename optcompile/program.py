@@ -171,7 +171,7 @@ def _export(
     # Each leaf's number in its place, since a dict orders its entries differently from what it stands for.
     unknowns = model.unknowns
     u_places = _plain(unknowns.template.only(range(len(unknowns.likes))))
-    places = model.p.only(range(len(inputs.data.p)))
+    places = model.places_in_p
     is_curve = isinstance(places, Observations)
     p_places = _plain(as_arguments(places) if is_curve else places)
 

@@ -36,7 +36,6 @@ from optcompile.problem.conversion import (
     read_aligned,
     read_columns,
 )
-from optcompile.problem.curves import used_points
 from optcompile.problem.operands import holds, is_integer, is_operand
 from optcompile.problem.priors import placeholders, read_priors, through_ties
 from optcompile.problem.problem import axes_of_unknowns
@@ -178,7 +177,8 @@ def read_batch(
     model = instance_of(problem).model
     model.check_data(data, stacked=True)
     if curves:
-        mask = used_points(problem.mask if mask is None else mask, curves.present, problem.y, fit_axes.stack)
+        mask = problem.mask if mask is None else mask
+        mask = bounds.used_points(mask, curves.present, problem.y, fit_axes.stack)
     changes, masks = _read_mask(problem, mask, fit_axes)
     if curves and curves.cov is not None:
         whitener = observations.whiteners(curves.cov, mask, problem.y)

@@ -26,7 +26,7 @@ class Curves(NamedTuple):
     present: PyTree
 
 
-def fits_in(y: PyTree, one: PyTree) -> tuple[int, ...]:
+def _fits_in(y: PyTree, one: PyTree) -> tuple[int, ...]:
     """The leading axes of the data, if any set has them."""
     sets = DataSets.of(one)
     found = []
@@ -46,9 +46,9 @@ def read_curves(
 ) -> Curves:
     """From the arguments `given` to a batch. `stacking_for(fits)` takes errors that may vary by fit."""
     sets = DataSets.of(problem.y)
-    marks = observations.marks_with(problem._marks, given, sets)
+    observations.agreeing(problem._labels_and_units, given, sets)
     data = observations.read({x: given[x] for x in ("x", "y", "sigma", "cov") if x in given}, sets)
-    fits = fits_in(data.get("y", problem.y), problem.y)
+    fits = _fits_in(data.get("y", problem.y), problem.y)
     stacking = stacking_for(fits)
     if "sigma" in data:
         rows = zip(sets.rows(data["sigma"], problem.y), sets.suffixes, strict=True)
@@ -63,7 +63,7 @@ def read_curves(
     p = problem.p._replace(**data)
     observations.check_values(p, problem.p, cov, problem.noise)
     placeholder = object.__new__(_InBatch)
-    placeholder.__dict__.update(problem.__dict__, _present=None, _marks=marks)
+    placeholder.__dict__.update(problem.__dict__, _present=None)
     return Curves(problem=placeholder, p=p, cov=cov, present=observations.present(p, problem.p, cov))
 
 

@@ -22,7 +22,7 @@ def noise_of(instance: Instance) -> Noise:
         counts=model.traces.likelihood,
         priors=tuple(own_places(priors, model).tolist()) if priors else (),
     )
-    p = model.p.only(range(len(model.types)))
+    p = model.places_in_p
     if not isinstance(p, Observations):
         return noise
     sets = DataSets.of(p.y)

@@ -15,9 +15,7 @@ def leaves_pattern(residual: PyTree, data: Observations) -> bool:
     """In any data set."""
     if is_array(data.y):
         return _has_pattern(residual, data)
-    return any(
-        _has_pattern(own, Observations(*rest)) for own, *rest in DataSets.of(data.y).rows(residual, *data)
-    )
+    return any(map(_has_pattern, DataSets.of(data.y).split(residual), data.by_set()))
 
 
 def _has_pattern(residual: AnyArray, data: Observations) -> bool:

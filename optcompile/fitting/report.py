@@ -201,9 +201,8 @@ def _of_priors(rows: Rows, noise: Noise, order: np.ndarray, parts: Parts) -> lis
     if parts.mean is None or parts.sd is None:
         return []
     cells = []
-    for row, mean, sd in sorted(
-        zip(np.argsort(order)[list(noise.priors)], parts.mean, parts.sd, strict=True)
-    ):
+    in_table = np.argsort(order)[list(noise.priors)]
+    for row, mean, sd in sorted(zip(in_table, parts.mean, parts.sd, strict=True)):
         pull = (rows.value[row] - mean) / sd
         note = "at odds with the data" if abs(pull) > _LARGE_PULL else ""
         note = "fixed" if rows.flags["fixed"][row] else note

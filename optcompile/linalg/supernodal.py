@@ -40,7 +40,7 @@ def factorize(schedule: Schedule, store: Array, definite: bool) -> tuple[list[Ar
         multipliers = -upper / pivots[:, :, None]
         update = batched_product(multipliers, upper).reshape(stage.batch, -1)
         row, column = np.triu_indices(stage.boundary)
-        store = add_at(store, targets, take_from_each(update, row * stage.boundary + column))
+        store = add_at(store, targets, _take_from_each(update, row * stage.boundary + column))
         block = jnp.concatenate([inverse.mT, batched_product(inverse, multipliers)], axis=2)
         return store, (block, pivots)
 
@@ -135,7 +135,7 @@ def inverse_diagonal(schedule: Schedule, blocks: list[Array], middle: Array) -> 
     def invert(stage: Stage, store: Array, step: Array, block: Array, sources: Index) -> tuple[Array, None]:
         in_triangle = np.zeros((stage.boundary, stage.boundary), np.int64)
         in_triangle[np.triu_indices(stage.boundary)] = np.arange(sources.shape[1])
-        z22 = take_from_each(take(store, sources), np.maximum(in_triangle, in_triangle.T))
+        z22 = _take_from_each(take(store, sources), np.maximum(in_triangle, in_triangle.T))
         b1, b2 = jnp.split(block, [stage.pivots], axis=2)
         z12 = b2 @ z22
         z11 = (b1 * read_step(middle, stage.start, step, block.shape[:2])[:, None]) @ b1.mT + z12 @ b2.mT
@@ -172,7 +172,7 @@ def _write(vector: Array, start: int, step: Array, part: Array) -> Array:
     return lax.dynamic_update_slice(vector, part.ravel(), (place,), allow_negative_indices=False)
 
 
-def take_from_each(rows: Array, places: np.ndarray) -> Array:
+def _take_from_each(rows: Array, places: np.ndarray) -> Array:
     return jax.vmap(take, (0, None))(rows, as_index(places))
 
 

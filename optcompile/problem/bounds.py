@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 from collections.abc import Callable, Collection, Iterator, KeysView, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -126,6 +127,13 @@ def read_flags(
     if any(array.dtype != bool for array in arrays):
         raise TypeError(f"{name} must hold booleans, not {flags!r:.60}; write True or False for each entry.")
     return arrays
+
+
+def used_points(mask: PyTree, present: PyTree, residual: PyTree, stacking: Stacking | None = None) -> PyTree:
+    """Flags shaped like the residuals: which are not masked, and are among any that are `present`."""
+    flags = read_flags(mask, residual, True, "mask", "the residual", (), stacking)
+    used = jax.tree.unflatten(jax.tree.structure(residual), flags)
+    return used if present is None else jax.tree.map(operator.and_, present, used)
 
 
 def read_fixed(fixed: PyTree, model: Model, axes: Sequence[Axes]) -> Leaves | None:

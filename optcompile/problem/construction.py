@@ -431,13 +431,10 @@ def _read_inputs(
 def _read_masks(statement: Statement, residual: PyTree) -> Leaves:
     if not statement.masked:
         return []
-    if statement.given["mask"] is None:
-        masks = [np.ones(x.shape, bool) for x in jax.tree.leaves(residual)]
-    else:
-        masks = bounds.read_flags(statement.given["mask"], residual, True, "mask", "the residual")
-    if statement.present is None:
-        return masks
-    return [present & mask for present, mask in zip(jax.tree.leaves(statement.present), masks, strict=True)]
+    mask = statement.given["mask"]
+    if mask is None and statement.present is None:
+        return [np.ones(x.shape, bool) for x in jax.tree.leaves(residual)]
+    return jax.tree.leaves(bounds.used_points(mask, statement.present, residual))
 
 
 def _nan_if_rounded(u0: Leaves, p: Leaves, model: Model) -> Leaves:

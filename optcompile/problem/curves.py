@@ -69,7 +69,7 @@ class CurveFitProblem(LeastSquaresProblem):
 
     _present: PyTree = None  # by set, which points have all their data; None if all do
     _cov: PyTree = None
-    _marks: observations.Marks = {}  # noqa: RUF012  it is replaced, never changed
+    _labels_and_units: observations.LabelsAndUnits = {}  # noqa: RUF012  it is replaced, never changed
 
     def __init__(
         self,
@@ -150,16 +150,17 @@ class CurveFitProblem(LeastSquaresProblem):
         self, given: Mapping[str, Any], old: Observations, sets: DataSets, noise: str
     ) -> Observations:
         """The `old` data, with those that are `given` in their places."""
-        self._marks = observations.marks_with(self._marks, given, sets)
+        self._labels_and_units = observations.agreeing(self._labels_and_units, given, sets)
         data = observations.read({x: given[x] for x in ("x", "y", "sigma", "cov") if x in given}, sets)
         if "cov" in data:
-            self._cov = map_in_order(_own_copy, data.pop("cov"))
+            self._cov = read_data(data.pop("cov"), "cov")
         p = old._replace(**data)
         resized = _outline(p.y) != _outline(old.y)
-        if resized:  # errors that are the same for all points serve the new ones too
-            p = p._replace(sigma=p.sigma if "sigma" in given else observations.as_numbers(old.sigma))
-            for name, value in (("sigma", p.sigma), ("cov", self._cov)) if sets.joint else ():
-                sets.check(name, value)
+        if resized and "sigma" not in given:  # errors that are the same for all points serve new ones too
+            p = p._replace(sigma=observations.as_numbers(old.sigma))
+        if resized and sets.joint:
+            sets.check("sigma", p.sigma)
+            sets.check("cov", self._cov)
         if "sigma_x" in given or (old.sigma_x is not None and (resized or "x" in given)):
             sigma_x = given["sigma_x"] if "sigma_x" in given else observations.as_numbers(old.sigma_x)
             p = p._replace(sigma_x=observations.read_sigma_x(sigma_x, p.x, p.y))
@@ -168,7 +169,7 @@ class CurveFitProblem(LeastSquaresProblem):
         if self._cov is None:
             return p._replace(whitener=None)
         mask = given["mask"] if "mask" in given else self.mask  # noqa: SIM401  a new problem has none yet
-        used = used_points(mask, self._present, p.y)
+        used = bounds.used_points(mask, self._present, p.y)
         if "cov" not in given and not resized and _same_flags(used, self._instance.inputs.data.masks):
             return p
         return p._replace(whitener=observations.whiteners(self._cov, used, p.y))
@@ -235,16 +236,9 @@ def as_arguments(p: Observations) -> dict[str, PyTree]:
     return {"x": p.x, "y": p.y, "sigma": p.sigma} | ({} if p.sigma_x is None else {"sigma_x": p.sigma_x})
 
 
-def used_points(mask: PyTree, present: PyTree, y: PyTree, stacking: bounds.Stacking | None = None) -> PyTree:
-    """By set, those that are present and not masked."""
-    flags = bounds.read_flags(mask, y, True, "mask", "the residual", (), stacking)
-    used = jax.tree.unflatten(jax.tree.structure(y), flags)
-    return used if present is None else jax.tree.map(lambda a, b: b & a, used, present)
-
-
 def places_of_x(model: Model) -> tuple[int, ...]:
     """Those of a curve's variables among the arrays of `p`. Any other problem has none."""
-    places = model.p.only(range(len(model.types)))
+    places = model.places_in_p
     return tuple(jax.tree.leaves(places.x)) if isinstance(places, Observations) else ()
 
 
@@ -277,7 +271,7 @@ def _sets_in(y: Any, returns_list: Callable[[], bool]) -> DataSets:
 
 
 def _returns_list(model: Callable[..., Any], x: PyTree, given: Mapping[str, Any]) -> bool:
-    """A black box has to be called for that, which it may not be where `u0` could lie outside its bounds."""
+    """Only a call shows that of a black box. One with bounds is not called, since `u0` may lie outside."""
     is_black_box = isinstance(model, BlackBox)
     if is_black_box and not (given.get("lb") is None and given.get("ub") is None):
         return False
@@ -301,14 +295,6 @@ def _with_labels(p: Observations, x: PyTree) -> Observations:
         check_labels(axes_in(x), "x")
         return p._replace(x=map_in_order(observations.filled, x))
     return p
-
-
-def _own_copy(array: AnyArray) -> AnyArray:
-    if not isinstance(array, np.ndarray):
-        return array
-    array = array.copy()
-    array.flags.writeable = False
-    return array
 
 
 def _outline(y: PyTree) -> Any:

@@ -46,13 +46,12 @@ class LeastSquaresTraces(Traces):
     def _data(self, p: Leaves) -> Data:
         masks = [jax.ShapeDtypeStruct(x.shape, bool) for x in jax.tree.leaves(self.output.residual)]
         vector = jax.ShapeDtypeStruct((self.priors,), self.real)
+        priors = Priors(places=vector.update(dtype=np.int32), mean=vector, sd=vector)
         return Data(
             p=p,
             scale=jax.ShapeDtypeStruct((), self.real),
             masks=masks if self.masked else [],
-            priors=Priors(places=vector.update(dtype=np.int32), mean=vector, sd=vector)
-            if self.priors
-            else None,
+            priors=priors if self.priors else None,
         )
 
     def _modes(self) -> tuple[str, ...]:

@@ -222,6 +222,11 @@ class Model:
         """The structure, shapes and types of what `cons` returns."""
         return self.traces.roots["cons"].output if self.constrained else None
 
+    @property
+    def places_in_p(self) -> PyTree:
+        """The structure of `p`, with each array's number in its place."""
+        return self.p.only(range(len(self.types)))
+
     @functools.cached_property
     def trees(self) -> dict[str, Any]:
         """The user's structure for each field of a solution, which a program returns as a list."""

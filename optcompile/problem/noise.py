@@ -37,6 +37,9 @@ class Observations(NamedTuple):
     sigma_x: PyTree = None  # shaped like `x`, with None for what is exact
     whitener: PyTree = None  # the inverse of the covariance's factor
 
+    def by_set(self) -> list["Observations"]:
+        return [Observations(*row) for row in DataSets.of(self.y).rows(*self)]
+
 
 def whitened(misfit: AnyArray, sigma: AnyArray | None, whitener: AnyArray | None) -> AnyArray:
     """The residuals of one data set, in NumPy or in JAX."""

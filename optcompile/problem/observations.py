@@ -158,29 +158,29 @@ def broadcast(sigma: AnyArray, shape: Shape, y: Shape, suffix: str) -> AnyArray:
 # Labels and units, which are remembered by argument and by set
 
 
-Marks = Mapping[tuple[str, Any], tuple[list[Axis], list[Any]]]
+LabelsAndUnits = Mapping[tuple[str, Any], tuple[list[Axis], list[Any]]]
 
 
-def marks_with(old: Marks, given: Mapping[str, Any], sets: DataSets) -> Marks:
-    """Those of new data must agree with those of the data that stay."""
-    marks = {key: value for key, value in old.items() if key[0] not in given}
+def agreeing(old: LabelsAndUnits, given: Mapping[str, Any], sets: DataSets) -> LabelsAndUnits:
+    """The labels and units after new data are `given`. Theirs must agree with those of the data that stay."""
+    known = {key: value for key, value in old.items() if key[0] not in given}
     for name in given.keys() & {*ARGUMENTS, "mask"}:
         for key, value in zip(sets.keys, sets.split(given[name]), strict=True):
             labels = list(axes_of(value)) if name == "cov" else axes_in(value)
             units = [unit**0.5 if name == "cov" else unit for unit in units_in(value)]
             if labels or units:
-                marks[name, key] = [axis for axis in labels if axis.labels is not None], units
+                known[name, key] = [axis for axis in labels if axis.labels is not None], units
 
     def units_of(key: Any, *names: str) -> Iterator[Any]:
-        return (unit for name in names for unit in marks.get((name, key), ((), ()))[1])
+        return (unit for name in names for unit in known.get((name, key), ((), ()))[1])
 
-    for key in sets.keys if marks else ():
-        labels = [axis for (_, own), (axes, _) in marks.items() if own == key for axis in axes]
+    for key in sets.keys if known else ():
+        labels = [axis for (_, own), (axes, _) in known.items() if own == key for axis in axes]
         check_labels(labels, "x, y, their errors and mask")
         check_units(units_of(key, "y", "sigma"), "y and sigma", alike=True)
         check_units(units_of(key, "y", "cov"), "y and the square root of cov", alike=True)
         check_units(units_of(key, "x", "sigma_x"), "x and sigma_x", alike=len([*units_of(key, "x")]) == 1)
-    return marks
+    return known
 
 
 # Checks of the values
@@ -285,15 +285,11 @@ def present(p: Observations, one: Observations, cov: PyTree) -> PyTree:
     is_shared = sets.joint and not sets.covers(one.x)
     if is_shared and len(jax.tree.leaves(one.x)) > 1:
         _refuse_gaps(p.x, sets)
-    pairs = zip(_by_set(p, sets), _by_set(one, sets), sets.split(cov), strict=True)
+    pairs = zip(p.by_set(), one.by_set(), sets.split(cov), strict=True)
     found = [_present(*row) for row in pairs]
     if all(x is None for x in found):
         return None
     return sets.join(np.True_ if x is None else x for x in found)
-
-
-def _by_set(p: Observations, sets: DataSets) -> list[Observations]:
-    return [Observations(*row) for row in sets.rows(p.x, p.y, p.sigma, p.sigma_x)]
 
 
 def _refuse_gaps(x: PyTree, sets: DataSets) -> None:
@@ -370,13 +366,13 @@ def _whitener(cov: AnyArray, used: AnyArray, y: AnyArray, suffix: str) -> AnyArr
         return whitener_of(xp.where(asymmetric.any((-2, -1), keepdims=True), np.nan, cov), used)
     remedy = "a covariance matrix is symmetric and finite. To leave a point out, make its variance NaN"
     _refuse("cov" + suffix, cov, lambda _: asymmetric, remedy)
-    least = _ROUNDINGS * (
-        y.size * np.finfo(float).eps + y.size**0.5 * eps
-    )  # of our arithmetic, and of its own
+    of_factorisation = y.size * np.finfo(float).eps
+    of_entries = y.size**0.5 * eps
+    least_pivot = _ROUNDINGS * (of_factorisation + of_entries)
     try:
         whitener = whitener_of(cov, used)
         # These are the inverse pivots of the correlation matrix.
-        is_definite = np.all(whitener.diagonal(0, -2, -1) ** 2 * variances < 1 / least)
+        is_definite = np.all(whitener.diagonal(0, -2, -1) ** 2 * variances < 1 / least_pivot)
     except np.linalg.LinAlgError:
         is_definite = np.False_
     if not is_definite:

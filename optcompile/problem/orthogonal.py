@@ -44,7 +44,7 @@ class Variables(NamedTuple):
     y: AnyArray
 
     @property
-    def number(self) -> int:
+    def variable_count(self) -> int:
         return sum(x.size for x in jax.tree.leaves(self.sigma_x)) // self.y.size
 
     def moved(self, shifts: Array) -> PyTree:
@@ -71,7 +71,7 @@ class Variables(NamedTuple):
             return jnp.moveaxis(shifts, self._axis(sigma), 0).reshape(-1, self.y.size)
 
         found = jax.tree.leaves(jax.tree.map(rows, self.sigma_x, self.x, other, is_leaf=_is_none))
-        return jnp.concatenate([*found, jnp.zeros((number - self.number, self.y.size), np.float32)])
+        return jnp.concatenate([*found, jnp.zeros((number - self.variable_count, self.y.size), np.float32)])
 
     def _axis(self, sigma: AnyArray) -> int:
         return axis_of_variables(sigma.shape, self.y.shape) or 0
@@ -112,17 +112,17 @@ def is_coupled(misfits: Misfits, sets: list[Variables]) -> Array:
     halves = np.array([places % 2 == 0, places < len(places) // 2])
     moved = np.concatenate([[places < 0], halves, ~halves])
 
-    def spoilt(flags: Array) -> Array:
+    def has_nan_slope(flags: Array) -> Array:
         direction = jnp.where(flags, np.nan, origin)
         return jnp.isnan(jax.jvp(lambda x: _shifted_misfit(misfits, sets, x), (origin,), (direction,))[1])
 
-    found = jax.vmap(spoilt)(jnp.asarray(moved))
+    found = jax.vmap(has_nan_slope)(jnp.asarray(moved))
     return (found & ~moved & ~found[0]).any()
 
 
 def _no_shifts(sets: list[Variables]) -> Array:
     real = jnp.result_type(*jax.tree.leaves([x.sigma_x for x in sets]))
-    return jnp.zeros((max(x.number for x in sets), sum(x.y.size for x in sets)), real)
+    return jnp.zeros((max(x.variable_count for x in sets), sum(x.y.size for x in sets)), real)
 
 
 def _by_set(array: Array, sets: list[Variables]) -> Leaves:
