@@ -187,10 +187,11 @@ def implied_leaves(found: Collection[str], today: Collection[str]) -> dict[str, 
     """Leaves that a checkpoint lacks, and for which the value at a fresh start would be wrong.
 
     Format 1 has no test of a direct search. Its run is under way, and must not be opened again by a poll.
+    Neither release scaled the equations of a root, so its model and its region are those of unscaled ones.
     """
-    return {
-        x: np.zeros((), np.int32) for x in today if x.endswith(".termination.restarts") and x not in found
-    }
+    types = {".termination.restarts": "int32", ".scaling.steps_left": "int32", ".scaled.is_scaled": "bool"}
+    lacking = [x for x in today if x not in found]
+    return {x: np.zeros((), dtype) for x in lacking for end, dtype in types.items() if x.endswith(end)}
 
 
 def migrated_identity(saved: dict[str, Any], domain: Any) -> dict[str, Any]:

@@ -13,6 +13,8 @@ directly. Each pass through the loop evaluates one point, for whichever of the t
 
 from typing import ClassVar, NamedTuple
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from optcompile.base.arrays import FALSE, TRUE, UNLIMITED, PyTree, int32
@@ -81,6 +83,7 @@ class Acceptance(NamedTuple):
     stuck: Array = FALSE  # whether the test should run at once
     age: Array | None = None  # iterations since a restart, for a model that the test's scaling would help
     missed: Array | None = None  # whether a sparse Jacobian had an entry that its pattern lacks
+    may_rise: Array | None = None  # whether the search lowers some other merit, so that the value may rise
 
 
 class NewtonStep(NamedTuple):
@@ -88,7 +91,7 @@ class NewtonStep(NamedTuple):
 
     step: verdict.Step
     reliable: Array  # whether the search's model can stand for the Hessian
-    far: Array  # whether the point may be far out along an unbounded valley
+    misleading: Array  # whether it could converge at no minimum, as far out along an unbounded valley
 
 
 class Search(Fields):
@@ -280,7 +283,7 @@ class Descent(Method):
         if self.search.has_newton_step:
             newton = self.search.newton_step(objective, tolerances, current, state, progress.monitor)
             converged = verdict.has_converged(newton.step, TRUE, tolerances.step)
-            progress = progress._replace(model_converged=converged & newton.step.short & ~newton.far)
+            progress = progress._replace(model_converged=converged & newton.step.short & ~newton.misleading)
         return gradient_test.advance(objective, tolerances, progress, current, evaluated.point, finite)
 
     def _monitored(
@@ -297,6 +300,10 @@ class Descent(Method):
         """At the new iterate: the monitor, whether the test is due, and the verdict of any Newton step."""
         iterated = trial.proposed & acceptance.ends_iteration
         monitor = monitor.reaching(point)
+        if acceptance.may_rise is not None:
+            monitor = monitor._replace(
+                lowest_value=jnp.where(acceptance.may_rise, np.inf, monitor.lowest_value)
+            )
         before = trial.current.value
         small = is_small(tolerances, trial.relative_step, lax.abs(trial.point.value - before), before)
         newton = None

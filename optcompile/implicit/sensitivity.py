@@ -8,7 +8,8 @@ and the active constraints meet their bounds. These go on holding as the data ch
 
 as in Fiacco, "Introduction to Sensitivity and Stability Analysis in Nonlinear Programming" (1983). `H` is
 the Lagrangian's whole Hessian, for least squares too. The objective's own derivative needs no such system, by
-the envelope theorem: it is that of the Lagrangian, with `u` and `y` kept as they are.
+the envelope theorem: it is that of the Lagrangian, with `u` and `y` kept as they are. A root of a
+square system has a better system, in `roots.py`, unless that is singular or a bound is active.
 """
 
 from collections.abc import Callable
@@ -23,7 +24,8 @@ from optcompile.base.arrays import Leaves, PyTree, flatten_real, int32, is_inexa
 from optcompile.base.hashing import jitter
 from optcompile.core import Objective
 from optcompile.core.report import Report
-from optcompile.implicit.linearization import Neighbourhood, Smooth, linearized
+from optcompile.implicit import roots
+from optcompile.implicit.linearization import Neighbourhood, linearized
 from optcompile.linalg.structure import Factor, Linear
 from optcompile.linalg.symmetric import Preconditioner, solve_symmetric
 from optcompile.problem import Inputs, Model
@@ -36,6 +38,7 @@ _PENALTY = -0.4  # a larger one leaves fewer iterations, but more rounding
 
 class _Values(NamedTuple):
     conditions: Array  # the Lagrangian's gradient, then the constraints
+    equations: Array  # of a square system
     lagrangian: Array
     grad: Array
     extras: Leaves  # the floating-point leaves of `aux` and `residual`
@@ -81,7 +84,7 @@ def solution_tangents(
         return Objective.of(model, functions.bound(consts), inputs).frozen().as_vector()
 
     def values(x: Array, data: Leaves) -> _Values:
-        return _values(objective(data), x, y)
+        return _values(objective(data), x, y, model.is_square_system)
 
     given = objective(data)
     count = x.size
@@ -101,12 +104,22 @@ def solution_tangents(
 
     # The system has the rows of the free unknowns and the active constraints. The others are the identity's.
     linear = linearized(values, _off_zeros(given, x, around), data, around, model.traces.masked)
-    rhs = jnp.concatenate([jnp.zeros_like(x), limit_changes]) - linear(du_on_bound, changes).conditions
+    moved = linear(du_on_bound, changes)
+    rhs = jnp.concatenate([jnp.zeros_like(x), limit_changes]) - moved.conditions
     rows = jnp.concatenate([~on_bound, active])
     dual = rows & (jnp.arange(rows.size) >= count)
+    unchanged = [jnp.zeros_like(leaf) for leaf in data]
+    by_jacobian = jnp.zeros_like(rhs)
+    if structure := roots.structure_of(model, given):
+        # Both systems are solved, one with no rows, since JAX cannot transpose a `cond` under `vmap`.
+        system = roots.square_system(structure, lambda du: linear(du, unchanged).equations, x)
+        suits = system.is_regular & rows.all()
+        by_jacobian = jnp.where(suits, -system.solve(jnp.where(suits, moved.equations, 0)), 0)
+        rows &= ~suits
     preconditioner = _preconditioner(objective(lax.stop_gradient(data)), lax.stop_gradient(x), rows)
-    product = _kkt_product(given, x, data, linear, rows)
-    step = jnp.where(rows, solve_symmetric(product, jnp.where(rows, rhs, 0), dual, preconditioner), 0)
+    product = _kkt_product(given, x, lambda du: linear(du, unchanged).conditions, rows)
+    by_hessian = solve_symmetric(product, jnp.where(rows, rhs, 0), dual, preconditioner)
+    step = by_jacobian + jnp.where(rows, by_hessian, 0)
     du = du_on_bound + step[:count]
     total = linear(du, changes)
 
@@ -140,12 +153,13 @@ def _split(operands: PyTree, changes: Leaves) -> tuple[Callable[[Leaves], PyTree
     return with_data, [leaves[index] for index in places], [changes[index] for index in places]
 
 
-def _values(objective: Objective, x: Array, y: Array) -> _Values:
+def _values(objective: Objective, x: Array, y: Array, has_equations: bool) -> _Values:
     out, leaves = objective.call("gradient", x)
     grad = objective.coordinates.encode(leaves)
     constraints = objective.constraints(x)
     return _Values(
         conditions=jnp.concatenate([grad + objective.pullback(x, y), constraints]),
+        equations=objective.residuals(out) if has_equations else jnp.zeros(0, x.dtype),
         lagrangian=out.value + y @ constraints,
         grad=grad,
         extras=inexact_leaves((out.aux, out.residual)),
@@ -186,13 +200,11 @@ def _off_zeros(objective: Objective, x: Array, around: Neighbourhood) -> Array:
     return x + lax.stop_gradient(jnp.where(complex_part, offset, 0))
 
 
-def _kkt_product(objective: Objective, x: Array, data: Leaves, linear: Smooth, rows: Array) -> Linear:
-    unchanged = [jnp.zeros_like(leaf) for leaf in data]
-
+def _kkt_product(objective: Objective, x: Array, conditions: Linear, rows: Array) -> Linear:
     def product(step: Array) -> Array:
         kept = jnp.where(rows, step, 0)
         by_multipliers = jnp.pad(objective.pullback(x, kept[x.size :]), (0, step.size - x.size))
-        return jnp.where(rows, linear(kept[: x.size], unchanged).conditions + by_multipliers, step)
+        return jnp.where(rows, conditions(kept[: x.size]) + by_multipliers, step)
 
     return product
 

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve, lu_factor, lu_solve, solve_triangular
 
 from optcompile.base.arrays import FALSE
+from optcompile.linalg.products import FEW
 from optcompile.linalg.structure import Linear, Matrix, Structure, apply_to_rows
 from optcompile.linalg.triangular import diagonal_of, substitute, unsigned_range
 
@@ -88,7 +89,22 @@ class Dense(Structure):
         return DenseFactor(upper=upper, margin=jnp.min(diagonal_of(upper) ** 2 / diagonal_of(matrix)))
 
     def inverse(self, square: Matrix) -> Linear:
+        if self.shape[0] <= FEW:
+            return functools.partial(_by_elimination, square.entries)
         return functools.partial(lu_solve, lu_factor(square.entries))
+
+
+def _by_elimination(matrix: Array, vector: Array) -> Array:
+    """Gauss-Jordan elimination with partial pivoting. LAPACK would keep a loop out of one kernel."""
+    index = unsigned_range(len(vector))
+
+    def eliminate(rows: Array, j: Array) -> tuple[Array, None]:
+        pivot = lax.argmax(jnp.where(index >= j, lax.abs(rows[:, j]), -1), 0, np.uint32)
+        row = rows[pivot] / rows[pivot, j]
+        rows = jnp.where((index == pivot)[:, None], rows[j], rows)
+        return jnp.where((index == j)[:, None], row, rows - rows[:, j, None] * row), None
+
+    return lax.scan(eliminate, jnp.column_stack([matrix, vector]), index)[0][:, -1]
 
 
 def _apply_to_identity(product: Linear, size: int, dtype: np.dtype) -> Array:

@@ -185,6 +185,11 @@ class Model:
         """Whether only a zero of the residuals is a solution."""
         return self.traces.seeks_root
 
+    @property
+    def is_square_system(self) -> bool:
+        """Whether there are as many plain equations as unknowns."""
+        return self.seeks_root and self.loss == "linear" and self.residual_count == self.size
+
     @functools.cached_property
     def blackboxes(self) -> frozenset[BlackBox]:
         return frozenset(call.box for calls in self.traces.calls.values() for call in calls)

@@ -34,7 +34,7 @@ def problem():
 exponents = st.integers(-20, 20)
 
 
-@given(exponents, exponents, exponents, st.integers(-3, 3), st.sampled_from([8.0, 0.02, -1e-4, -3.0]))
+@given(exponents, exponents, exponents, exponents, st.sampled_from([8.0, 0.02, -1e-4, -3.0]))
 @pytest.mark.compiled
 def test_the_verdict_holds_in_any_units(first, second, size, imbalance, square):
     units = 10.0 ** np.array([first, second])

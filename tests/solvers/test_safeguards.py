@@ -21,7 +21,7 @@ NO_FALSE_SUCCESS = {
     "restart_test._FINE": ("NelderMead", "float32", "few_kinks_shifted", [53, 68]),
     "restart_test._UNDETERMINED": ("NelderMead", "float64", "late_decay", [4, 18, 23]),
     "restart_test.flat_axes": ("CMAES", "float64", "distant_peak_shifted", [9, 26]),
-    "TrustRegion.newton_step's far": (FIT, "float64", "steep_start", [4]),
+    "TrustRegion.newton_step's misleading": (FIT, "float64", "steep_start", [4]),
     "tolerances.Origin.is_lost": (FIT, "float64", "distant_peak", [63]),
     "TrustRegion.annotated": (FIT, "float64", "distant_peak", [128]),
 }

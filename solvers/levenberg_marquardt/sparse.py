@@ -15,15 +15,17 @@ from optcompile.base.arrays import FALSE, TRUE
 from optcompile.base.hints import when
 from optcompile.base.trees import anywhere, inf_norm
 from optcompile.core import Objective
-from optcompile.core.descent import Evaluated, Trial
+from optcompile.core.descent import Trial
 from optcompile.core.objective import counted
 from optcompile.linalg import sparse_least_squares
 from optcompile.linalg.sparse_least_squares import LinearProblem
 from optcompile.linalg.triangular import inverse_or_zero
-from optcompile.solvers.levenberg_marquardt import (
+from optcompile.solvers.levenberg_marquardt.linear_model import (
     GaussNewton,
+    Linearized,
     LinearModel,
     Region,
+    Weighting,
     keeps_columns,
     point_after,
     step_limits,
@@ -64,11 +66,11 @@ class SparseCholesky(LinearModel):
             missed=FALSE,
         )
 
-    def linearize(self, objective: Objective, u: Array, floor: Array) -> Evaluated:
+    def linearize(self, objective: Objective, u: Array, weighting: Weighting) -> Linearized:
         out = objective.call("value", u)
         jacobian, missed = objective.sparse_jacobian(u, out)
         ones = jnp.ones_like(objective.residuals(out))
-        weights, residuals = objective.weighted(out, ones, floor)
+        weights, residuals = objective.weighted(out, ones, weighting.floor)
         if objective.loss != "linear":
             jacobian = jacobian.scaled(rows=weights)
         # Reverse mode gives the gradient whatever the pattern. The matrix serves where that is not finite.
@@ -77,16 +79,22 @@ class SparseCholesky(LinearModel):
         gradient = when(anywhere(~finite), lambda g: jnp.where(finite, g, jacobian.tdot(residuals)), gradient)
         if objective.fixed is not None:
             gradient = jnp.where(objective.fixed != 0, 0, gradient)
+        point = counted(objective.point(u, out, gradient))
+        finite_gradient = lax.is_finite(inf_norm(gradient))
 
+        scaled = None
+        if weighting.scaling is not None:
+            jacobian, residuals, scaled = weighting.scaling.applied(jacobian, residuals, u)
+            gradient = scaled.gradient
         jacobian, norms = sparse_least_squares.normalized(jacobian, objective.free(u, gradient), ones)
         problem = LinearProblem(
             jacobian=jacobian, residuals=residuals, gradient=gradient * inverse_or_zero(norms), free=norms > 0
         )
-        point = counted(objective.point(u, out, gradient))
-        return Evaluated(
+        return Linearized(
             point=point,
             model=_SparseJacobian(problem=problem, norms=norms, missed=missed),
-            needs_fallback=lax.is_finite(point.value) & ~lax.is_finite(inf_norm(norms) + inf_norm(gradient)),
+            scaled=scaled,
+            needs_fallback=lax.is_finite(point.value) & ~(lax.is_finite(inf_norm(norms)) & finite_gradient),
         )
 
     def is_usable(self, objective: Objective, trial: Trial, old: Planned) -> Array:
