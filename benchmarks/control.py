@@ -241,12 +241,7 @@ def run(only: str) -> Report:
         results[nodes] = contest(swings(nodes), functools.partial(check_swing, nodes), only, rounds)
         timings, size = results[nodes].timings, f"{5 * nodes:,} unknowns"
         report.tables.append(timing_table(f"The cart-pole, {size}", timings))
-        speed = speedup(timings, IPOPT)
-        report.targets.append(
-            Target(f"Speed over Ipopt, {size}", speed, "at least", 1.5)
-            if nodes == NODES[-1]
-            else Target(f"Time over Ipopt's, {size}", ratio(1, speed), "at most", 1.2)
-        )
+        report.targets.append(Target(f"Speed over Ipopt, {size}", speedup(timings, IPOPT), "at least", 1.5))
     cases = [*results.values(), race_controllers(only, report)]
 
     ours, theirs = ([case.mean_iterations(side) for case in cases] for side in (OURS, IPOPT))

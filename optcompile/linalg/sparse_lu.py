@@ -23,8 +23,8 @@ from optcompile.linalg import supernodal, symbolic
 from optcompile.linalg.products import batched_product
 from optcompile.linalg.sparse_matrix import Index, add_at, as_index, boolean_matrix, row_numbers, take
 from optcompile.linalg.structure import Linear
-from optcompile.linalg.supernodal import LAPACK_FROM, read_step, scan_stage
-from optcompile.linalg.symbolic import Stage
+from optcompile.linalg.supernodal import read_step, scan_stage
+from optcompile.linalg.symbolic import LAPACK_FROM, Stage
 
 
 class SparseLU:

@@ -21,9 +21,9 @@ from jax.scipy.linalg import solve_triangular
 
 from optcompile.linalg.products import batched_product
 from optcompile.linalg.sparse_matrix import Index, add_at, as_index, take
-from optcompile.linalg.symbolic import Schedule, Stage
+from optcompile.linalg.symbolic import LAPACK_FROM, Schedule, Stage
 
-LAPACK_FROM = 17  # pivots in a front
+_TINY = 16  # pivots, and nodes of the boundary
 
 
 def factorize(schedule: Schedule, store: Array, definite: bool) -> tuple[list[Array], Array]:
@@ -38,9 +38,7 @@ def factorize(schedule: Schedule, store: Array, definite: bool) -> tuple[list[Ar
         panels = read_step(store, stage.offset, step, (stage.batch, stage.pivots, stage.width))
         inverse, pivots, upper = _factorize_panels(panels, definite)
         multipliers = -upper / pivots[:, :, None]
-        update = batched_product(multipliers, upper).reshape(stage.batch, -1)
-        row, column = np.triu_indices(stage.boundary)
-        store = add_at(store, targets, _take_from_each(update, row * stage.boundary + column))
+        store = add_at(store, targets, _upper_triangles(multipliers, upper))
         block = jnp.concatenate([inverse.mT, batched_product(inverse, multipliers)], axis=2)
         return store, (block, pivots)
 
@@ -51,6 +49,15 @@ def factorize(schedule: Schedule, store: Array, definite: bool) -> tuple[list[Ar
         blocks.append(block)
         diagonal.append(pivots.ravel())
     return blocks, jnp.concatenate([*diagonal, jnp.ones(1, store.dtype)])
+
+
+def _upper_triangles(left: Array, right: Array) -> Array:
+    """Of `left' right` for each front, row after row. Those of a tiny front are computed without a gather."""
+    batch, pivots, size = left.shape
+    if 0 < size <= _TINY and pivots <= _TINY:
+        return jnp.concatenate([(left[:, :, i, None] * right[:, :, i:]).sum(1) for i in range(size)], axis=1)
+    row, column = np.triu_indices(size)
+    return _take_from_each(batched_product(left, right).reshape(batch, -1), row * size + column)
 
 
 def _factorize_panels(panels: Array, definite: bool) -> tuple[Array, Array, Array]:

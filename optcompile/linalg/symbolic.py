@@ -17,6 +17,8 @@ from scipy.sparse.csgraph import breadth_first_order, connected_components
 
 from optcompile.linalg.sparse_matrix import as_index, boolean_matrix, row_numbers
 
+LAPACK_FROM = 17  # pivots in a front
+
 _SMALLEST_CUT = 7  # nodes; a smaller part is one front
 _DEEPEST = 96  # cuts that halve need far fewer; what is left at this depth is taken as dense
 _HUB_DEGREE = 10  # times the root of a part's size, the degree from which a node goes last, as in AMD
@@ -25,7 +27,8 @@ _HUB_DEGREE = 10  # times the root of a part's size, the degree from which a nod
 MULTIPLICATION_TIME = 0.1
 _STEP_TIME = 12_000
 _FRONT_TIME = 100
-_PANEL_ENTRY_TIME = 9
+_PANEL_ENTRY_TIME = 7
+_ELIMINATION_TIME = 0.3  # of an entry of a panel, for each pivot
 _UPDATE_ENTRY_TIME = 3
 _STAGE_TIME = 10_000
 _STAGE_SHARE = 0.1  # of the whole time, which a further stage must save to be worth compiling
@@ -335,7 +338,8 @@ def front_time(pivots: np.ndarray | int, boundary: np.ndarray | int) -> np.ndarr
     """The cost model's time for fronts of these sizes."""
     width = np.add(pivots, boundary, dtype=float)
     moves = _PANEL_ENTRY_TIME * pivots * width + _UPDATE_ENTRY_TIME * boundary * (boundary + 1.0) / 2
-    return _FRONT_TIME + moves + MULTIPLICATION_TIME * pivots * width**2
+    elimination = _ELIMINATION_TIME * np.minimum(pivots, LAPACK_FROM) * pivots * width
+    return _FRONT_TIME + moves + elimination + MULTIPLICATION_TIME * pivots * width**2
 
 
 def _cut_into_stages(tree: Tree, pivots: np.ndarray, boundary: np.ndarray) -> tuple[np.ndarray, float]:

@@ -241,7 +241,7 @@ def take_step(problem: BarrierProblem, model: NewtonModel, search: Search) -> St
     bound_multipliers = _stepped_bound_multipliers(problem, search.direction.primal, iterate)
 
     augment = problem.regular & ~(moved & search.armijo)
-    filter = old.filter.augmented_if(augment, problem.merit(problem.here, old.mu))
+    filter = old.filter.augmented_if(augment, problem.merit(problem.here, old.mu, problem.restoring))
     # The residual that a step leaves grows with the unknowns.
     filter = filter._replace(reference=lax.max(filter.reference, problem.extent(iterate) / NEIGHBOURHOOD))
     followed_ray = model.ray.used & moved

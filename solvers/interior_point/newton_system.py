@@ -29,8 +29,9 @@ _GROWTH = 8.0
 # Powers of the precision
 _REGULARIZED = 0.75  # an equality's regularisation, beside its row's `J inv(H) J'`
 _MOST_REGULARIZED = 0.5  # its limit, where there is no curvature
-_REFINED = 0.5  # the residual at which refinement ends
+_REFINED = 0.5  # the relative residual at which refinement ends
 
+_FINE_ENOUGH = 1e-6  # the same in any precision; two solves usually reach it
 _SHORT_CHAIN = 16  # constraints; more share that limit, at the price of more rounding in the factor
 _STEEPEST_ROW = 1e3  # in scales; it begins at 100 or less
 _MOST_REFINEMENTS = 10
@@ -123,6 +124,13 @@ def solve_regularized(
     system: System, factorization: Factorization, gradient: Array, residual: Array
 ) -> Direction:
     """By the factor alone."""
+    return _solve_once(system, factorization, gradient, residual)[0]
+
+
+def _solve_once(
+    system: System, factorization: Factorization, gradient: Array, residual: Array
+) -> tuple[Direction, Array]:
+    """Also `J` times the step."""
     size = system.size
     curvature = _shifted(system, factorization.shift)
     weights, shares = _weights(system, curvature, factorization.regularization)
@@ -134,11 +142,12 @@ def solve_regularized(
     by_first_row = (dual - gradient[size:]) / curvature[size:]
     by_second_row = change + residual - (system.relaxed + factorization.regularization) * dual
     slacks = jnp.where(shares < 0.5, by_first_row, by_second_row)
-    return Direction(primal=jnp.where(system.free, jnp.concatenate([step, slacks]), 0), dual=dual)
+    return Direction(primal=jnp.where(system.free, jnp.concatenate([step, slacks]), 0), dual=dual), change
 
 
 class _Refinement(NamedTuple):
     direction: Direction
+    change: Array  # `J` times its step
     top: Array  # this and the next: what is left of the two rows of the system
     bottom: Array
     error: Array  # their scaled norm
@@ -156,22 +165,23 @@ def solve(system: System, factorization: Factorization, gradient: Array, residua
         return inf_norm((top * system.scales / system.cost, bottom / system.scales[size:]))
 
     def refined(old: _Refinement) -> _Refinement:
-        new = each(lax.add, old.direction, solve_regularized(system, factorization, old.top, old.bottom))
+        correction = _solve_once(system, factorization, old.top, old.bottom)
+        new, change = each(lax.add, (old.direction, old.change), correction)
         step, dual = new
         products = jnp.concatenate([system.hessian.dot(step[:size]) + system.jacobian.tdot(dual), -dual])
         top = jnp.where(system.free, gradient + curvature * step + products, 0)
-        bottom = residual + system.jacobian.dot(step[:size]) - step[size:] - system.relaxed * dual
+        bottom = residual + change - step[size:] - system.relaxed * dual
         error = norm(top, bottom)
-        return _Refinement(new, top, bottom, error=error, last_error=old.error, rounds=old.rounds + 1)
+        return _Refinement(new, change, top, bottom, error=error, last_error=old.error, rounds=old.rounds + 1)
 
     def unfinished(now: _Refinement) -> Array:
         converging = (now.error < now.last_error / 2) | (now.rounds < 2)
         return (now.error > target) & converging & (now.rounds < _MOST_REFINEMENTS)
 
     first = norm(gradient, residual)
-    target = np.finfo(first.dtype).eps ** _REFINED * first
+    target = max(float(np.finfo(first.dtype).eps) ** _REFINED, _FINE_ENOUGH) * first
     zero = Direction(primal=jnp.zeros_like(gradient), dual=jnp.zeros_like(residual))
-    start = _Refinement(zero, gradient, residual, error=first, last_error=first, rounds=int32(0))
+    start = _Refinement(zero, zero.dual, gradient, residual, error=first, last_error=first, rounds=int32(0))
     end = lax.while_loop(unfinished, refined, start)
 
     # Refinement stagnates if the linearised constraints contradict each other. Each round has then added the

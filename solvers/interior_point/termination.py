@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from optcompile.base.arrays import FALSE, TRUE, int32
-from optcompile.base.hints import repeat, when
+from optcompile.base.hints import computed_once, repeat, when
 from optcompile.base.trees import anywhere, dot, inf_norm, select
 from optcompile.core import ReturnCode, SolverState
 from optcompile.core.differences import without_differences
@@ -165,7 +165,7 @@ def conclude(
 def _optimality(problem: BarrierProblem, state: InteriorState, iterate: Iterate) -> Array:
     """Inside the bounds: the Lagrangian's gradient less their multipliers, or the complementarity."""
     multipliers = jnp.where(state.restoration.active, 0, state.multipliers)
-    gradient = iterate.point.grad + problem.objective.pullback(iterate.point.u, multipliers)
+    gradient = iterate.point.grad + computed_once(problem.objective.pullback(iterate.point.u, multipliers))
     dual = jnp.concatenate([gradient, -multipliers]) - barrier.net(state.bound_multipliers)
     complementarity = state.bound_multipliers * problem.box.distances(iterate.primal)
     return inf_norm((jnp.where(problem.system.free & lax.is_finite(dual), dual, 0), complementarity))
