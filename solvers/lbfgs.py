@@ -26,7 +26,7 @@ from jax import Array, lax
 
 from optcompile.base.arrays import PyTree, int32
 from optcompile.base.checks import check_count
-from optcompile.base.hints import update_if
+from optcompile.base.hints import computed_once, update_if
 from optcompile.base.trees import dots, each, inf_norm, norm, rows_dot, rows_sum, select, with_row
 from optcompile.core import Method, Objective, Point, ProblemInfo, Solver, Traits
 from optcompile.core.codes import NO_MINIMUM
@@ -251,6 +251,7 @@ class QuasiNewton(Search):
             active = objective.blocked(each(lax.add, new.u, plain_step), plain_step)
             gradient = each(lambda g, is_active: jnp.where(is_active, 0, g), gradient, active)
 
+        gradient = computed_once(gradient)
         memory = self.hessian.updated(objective, model.memory, trial.restart, pair, gamma, gradient)
         direction = each(lambda x, scale: -x * scale, self.hessian.times(memory, gamma, gradient), scaling)
         if objective.bounded:

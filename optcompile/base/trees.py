@@ -112,7 +112,9 @@ def rows_sum(weights: Array, rows: PyTree) -> PyTree:
     """The sum of the rows, each times its weight."""
 
     def combined(rows: Array) -> Array:
-        if rows.size <= _CACHED or len(rows) > _FEW_ROWS:
+        if rows.size <= _CACHED:
+            return (jnp.expand_dims(weights, range(1, rows.ndim)) * rows).sum(0)
+        if len(rows) > _FEW_ROWS:
             return jnp.tensordot(weights, rows, 1)
         return functools.reduce(operator.add, [weights[i] * rows[i] for i in range(len(rows))])
 
