@@ -112,36 +112,6 @@ def stack_scalars(scalars: Sequence[Array]) -> Array:
     return vector
 
 
-def stacking_loop(going: Callable[[T], Array], change: Callable[[T], T], value: T) -> T:
-    """`lax.while_loop`, with the scalars of each type carried as one vector.
-
-    For a CPU, XLA compiles an operation for each array that a loop carries, with its own copy of the logic.
-    A GPU's compiler joins those itself, and would make kernels of the stacking.
-    """
-    if launches_kernels():
-        return lax.while_loop(going, change, value)
-    leaves, structure = jax.tree.flatten(value)
-    groups: dict[Any, list[int]] = {}
-    for index, like in enumerate(map(jax.typeof, leaves)):
-        if like.shape == () and like.dtype in (np.int32, np.float32, np.float64):
-            groups.setdefault(like.dtype, []).append(index)
-
-    def stacked(tree: T) -> tuple[Any, ...]:
-        rest = dict(enumerate(jax.tree.leaves(tree)))
-        return [stack_scalars([rest.pop(index) for index in group]) for group in groups.values()], rest
-
-    def unstacked(carried: tuple[Any, ...]) -> T:
-        found = dict(carried[1])
-        for group, vector in zip(groups.values(), carried[0], strict=True):
-            found.update(zip(group, jnp.unstack(vector), strict=True))
-        return jax.tree.unflatten(structure, [found[index] for index in range(len(leaves))])
-
-    end = lax.while_loop(
-        lambda c: going(unstacked(c)), lambda c: stacked(change(unstacked(c))), stacked(value)
-    )
-    return unstacked(end)
-
-
 def by_bits(fn: Callable[[Array], Array], x: Array, on_tpu: Callable[[Array], Array], wide: bool) -> Array:
     """`fn(x)`, which casts bits between floats and integers. If those are `wide`, a TPU needs another way."""
     if not wide or target().platform not in (None, "tpu"):

@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array, lax
 
 from optcompile.base.arrays import AnyArray, Leaves, PyTree, cast, flatten_real, int32
-from optcompile.base.hints import stacking_loop
 from optcompile.base.trees import select
 from optcompile.core.codes import NEEDS_FALLBACK, NEEDS_PATTERN, ReturnCode, first_code
 from optcompile.core.counting import Counts, counting, metered
@@ -122,7 +121,7 @@ class Loop:
             return now, self._recorded(carry[1], now, first.iteration)
 
         history = self._recorded(self.blank_history(self.plan.history), first, first.iteration)
-        return stacking_loop(going, body, (first, history))
+        return lax.while_loop(going, body, (first, history))
 
     def advance(self, state: LoopState) -> LoopState:
         """One pass."""

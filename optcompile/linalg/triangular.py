@@ -14,7 +14,7 @@ import functools
 import operator
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from optcompile.base.arrays import FALSE, TRUE, AnyArray, int32
-from optcompile.base.hints import computed_once, traced_once, when
+from optcompile.base.hints import traced_once, when
 from optcompile.base.trees import anywhere
 from optcompile.linalg.products import (
     FEW,
@@ -36,7 +36,7 @@ from optcompile.linalg.products import (
     to_scalars,
 )
 
-_MOST_UNROLLED = 6  # unknowns, up to which the elimination has no loop
+_MOST_IN_SCALARS = 6  # unknowns, up to which the algebra is written out on a CPU too
 _WELL_CONDITIONED = 1 / 3  # a squared pivot of unit columns must exceed the precision to this power
 _INDISTINCT = 2 / 3  # a unit column within this power of the precision of the others' span is `dependent`
 _RANK_TOLERANCE = 32  # roundings; a unit column this near to the span of those before gets a row of zeros
@@ -92,6 +92,10 @@ def unsigned_range(size: int) -> Array:
     return cast(Array, np.arange(size, dtype=np.uint32))
 
 
+def _suits_scalars(size: int) -> bool:
+    return size <= _MOST_IN_SCALARS or prefers_scalars(size)
+
+
 # Triangular systems
 
 
@@ -105,7 +109,7 @@ def solve(factor: Array, vector: Array, transposed: bool = False) -> Array:
 
 def substitute(factor: Array, vector: Array, transposed: bool = False) -> Array:
     """`solve` without a library."""
-    if prefers_scalars(len(vector)):
+    if _suits_scalars(len(vector)):
         lower = to_scalars(factor, transposed=True)
         reciprocals = [inverse_or_zero(row[i]) for i, row in enumerate(lower)]
         substitution = _forward_substitution if transposed else _back_substitution
@@ -145,7 +149,7 @@ def by_normal_equations(gram: Array, gradient: Array, wanted: Array | None = Non
     if wanted is not None:
         gram = jnp.where(wanted & wanted[:, None], gram, np.eye(len(gram), dtype=gram.dtype))
         gradient = jnp.where(wanted, gradient, 0)
-    cholesky = _cholesky_in_scalars if prefers_scalars(len(gram)) else _cholesky_in_arrays
+    cholesky = _cholesky_in_scalars if _suits_scalars(len(gram)) else _cholesky_in_arrays
     model, ill_conditioned = cholesky(gram, gradient)
     if wanted is not None:
         factor = jnp.where(wanted, model.factor, 0)
@@ -189,25 +193,20 @@ def _gauss_jordan(gram: Array, gradient: Array) -> tuple[Array, Array, Array, Ar
     j, i, k = np.ogrid[:size, : size + 2, :size]
     updated = (i > j) & np.where(i == size, k > j, k != j)
 
-    def eliminate(matrix: Array, pivot: tuple[Any, Any]) -> tuple[Array, None]:
+    def eliminate(matrix: Array, pivot: tuple[Array, Array]) -> tuple[Array, None]:
         j, updated = pivot
-        pick: Any = lax.index_in_dim if isinstance(j, int) else lax.dynamic_index_in_dim
-        row = pick(matrix, j, 0)
-        column = pick(matrix, j, 1)
-        return jnp.where(updated, matrix - column * (row * (1 / pick(row, j, 1))), matrix), None
+        row = matrix[j]
+        return jnp.where(updated, matrix - matrix[:, j, None] * (row * (1 / row[j])), matrix), None
 
     matrix = jnp.concatenate([gram, gradient[None], gradient[None]])
-    if size <= _MOST_UNROLLED:
-        for pivot in enumerate(updated):
-            matrix = computed_once(eliminate(matrix, pivot)[0])
-    else:
-        matrix = lax.scan(eliminate, matrix, (unsigned_range(size), updated))[0]
+    matrix = lax.scan(eliminate, matrix, (unsigned_range(size), updated))[0]
     pivots = diagonal_of(matrix)
     scaling = 1 / lax.sqrt(pivots)
     upper = jnp.where(np.tri(size, dtype=bool).T, matrix[:size] * scaling[:, None], 0)
     return upper, matrix[size] * scaling, -matrix[size + 1] / pivots, pivots
 
 
+@traced_once
 def _cholesky_in_scalars(gram: Array, gradient: Array) -> tuple[RFactor, Array]:
     """By bordering: each row of `L` solves a triangular system with the rows above it."""
     rows = to_scalars(gram)

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from optcompile.base.arrays import PyTree
+from optcompile.base.hints import computed_once
 from optcompile.base.trees import anywhere, dot, each, inf_norm, norm, select
 from optcompile.core import (
     Objective,
@@ -127,7 +128,7 @@ class TrustRegion(Search):
         step = state.model.norms * (trial.point.u - trial.current.u)
         predicted = linear.predicted_reduction(state.model, step)
         usable = linear.is_usable(objective, trial, state.model)
-        ratio, shrink = _ratio(objective, compared, state.model.norms, predicted, usable)
+        ratio, shrink = computed_once(_ratio(objective, compared, state.model.norms, predicted, usable))
         accepted = stepped & (ratio > _ACCEPTED)
         step_norm = norm(state.region.relative_scales(state.model.norms) * step)
         radius = lax.select(stepped, _resized(state.radius, step_norm, ratio, shrink), state.radius)
