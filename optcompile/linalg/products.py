@@ -9,6 +9,7 @@ import operator
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from optcompile.base.context import launches_kernels
@@ -20,6 +21,8 @@ SMALL = 1 << 16  # entries in a matrix that is left to plain loops
 
 _MOST_IN_SCALARS = 8  # unknowns; the Gram matrix of more would not fit in a thread's registers
 _LIBRARY_FROM = 2_000  # multiplications in a product of two matrices; fewer cost less than a call
+_HALVED_FROM = 7  # unknowns, from which the symmetry of a Gram matrix repays the indexing
+_IN_RANGE = "promise_in_bounds"
 
 ScalarMatrix = list[list[Array]]  # row after row
 
@@ -46,7 +49,20 @@ def gram_of(columns: Array) -> Array:
         return from_scalars([[scalar_dot(a, b) for b in rows] for a in rows])
     if launches_kernels():
         return (columns[:, None] * columns).sum(2)
+    if len(columns) >= _HALVED_FROM:
+        return _gram_by_diagonals(columns)
     return lax.map(lambda column: (columns * column).sum(1), columns)
+
+
+def _gram_by_diagonals(columns: Array) -> Array:
+    """Diagonal `k` has the products of each column with the one `k` further on, cyclically. Half give all."""
+    size = len(columns)
+    index = np.arange(size)
+    partners = ((index + np.arange(size // 2 + 1)[:, None]) % size).astype(np.uint32)
+    diagonals = lax.map(lambda rows: (columns * columns.at[rows].get(mode=_IN_RANGE)).sum(1), partners)
+    k = (index - index[:, None]) % size
+    places = np.where(k <= size // 2, k * size + index[:, None], (size - k) * size + index)
+    return diagonals.ravel().at[places.astype(np.uint32)].get(mode=_IN_RANGE)
 
 
 def times(square: Array, vector: Array, transposed: bool = False) -> Array:
