@@ -92,19 +92,23 @@ class Case(NamedTuple):
     lower: Callable[[type], Lowered]
     host_driven: int = 0  # the most loops that the host may drive
     most_kernels: int | None = None
+    is_grouped: bool = False  # whether several passes should run between two tests by the host
 
 
 CASES = {
     "LBFGS, 10 unknowns": Case(functools.partial(lbfgs, 10)),
     "LBFGS, 10^6 unknowns": Case(functools.partial(lbfgs, 10**6)),
-    "LBFGS in lanes": Case(lambda dtype: lanes(dtype, oc.LBFGS())),
+    "LBFGS in lanes": Case(lambda dtype: lanes(dtype, oc.LBFGS()), is_grouped=True),
     "LevenbergMarquardt": Case(lambda dtype: alone(fit(dtype), oc.LevenbergMarquardt())),
     "LevenbergMarquardt, 12 bounded unknowns": Case(many_unknowns),
     "LevenbergMarquardt under vmap": Case(under_vmap),
     "LevenbergMarquardt in lanes": Case(
-        lambda dtype: lanes(dtype, oc.LevenbergMarquardt()), most_kernels=MOST_KERNELS
+        lambda dtype: lanes(dtype, oc.LevenbergMarquardt()), most_kernels=MOST_KERNELS, is_grouped=True
     ),
-    "Adam on minibatches": Case(training),
+    "Adam on minibatches": Case(training, is_grouped=True),
+    "Adam, 100 unknowns": Case(
+        lambda dtype: alone(rosenbrock(100).problem().remake(dtype=dtype), oc.Adam()), is_grouped=True
+    ),
     "InteriorPoint, 200 unknowns": Case(
         lambda dtype: alone(control.cart_pole(40).remake(dtype=dtype), oc.InteriorPoint()), host_driven=2
     ),
@@ -112,23 +116,28 @@ CASES = {
 
 
 def measure(only: str) -> Report:
-    header = ["Program", "Type", "Kernels", "In a pass", "Copies", "Loops", "Driven by the host"]
+    header = ["Program", "Type", "Kernels", "In a pass", "Copies", "Loops", "Driven by the host", "Group"]
     report = Report(
         f"What XLA makes of each program for an {h100.DEVICE.device_kind}, on JAX {jax.__version__}, with "
-        "CUDA graphs on. A pass is through the main loop, with any loop inside it counted once.",
+        "CUDA graphs on. A pass is through the main loop, with any loop inside it counted once. A group is "
+        "the passes that would run between two tests of that loop without graphs.",
         [Table("Programs", header, [])],
     )
     for name, case in CASES.items():
         for dtype in (np.float32, np.float64) if only.lower() in name.lower() else ():
             with precision(dtype is np.float64), compiling_for(CARD.platform):
-                program = h100.compile_for_card(case.lower(dtype), ONE_GRAPH)
-            in_a_pass = max(loop.kernels for loop in program.loops)
+                program, hlo = h100.compile_for_card(case.lower(dtype), ONE_GRAPH)
+            group = h100.trips_in_a_group(hlo)
+            main = max(program.loops, key=lambda loop: loop.kernels)
+            in_a_pass = (max(main.loops, key=lambda loop: loop.kernels) if group > 1 else main).kernels
             what = f"{name}, {dtype.__name__}"
             counts = program.kernels, in_a_pass, program.copies, len(program.loops), program.host_driven
-            report.tables[0].rows.append([name, dtype.__name__, *map(str, counts)])
+            report.tables[0].rows.append([name, dtype.__name__, *map(str, [*counts, group])])
             report.targets.append(
                 Target(f"Loops the host drives: {what}", program.host_driven, "at most", case.host_driven)
             )
+            if case.is_grouped:
+                report.targets.append(Target(f"Passes in a group: {what}", group, "at least", 2))
             if case.most_kernels:
                 report.targets.append(
                     Target(f"Kernels in a pass: {what}", in_a_pass, "at most", case.most_kernels)

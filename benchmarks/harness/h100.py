@@ -14,6 +14,7 @@ from typing import Any
 
 from jax.experimental import topologies
 
+from optcompile.core.trips import GROUP
 from optcompile.xla.internals import graphs_are_sound
 
 MEMORY = 80 << 30
@@ -87,15 +88,21 @@ class Thunk:
         return sum(x.kind in ("While", "Conditional") for x in self.walk(into_graphs=False))
 
 
-def compile_for_card(lowered: Any, options: Mapping[str, Any]) -> Thunk:
-    """The whole program. Like the library, it does without graphs where they would be unsound."""
+def compile_for_card(lowered: Any, options: Mapping[str, Any]) -> tuple[Thunk, str]:
+    """The whole program, and its HLO. Like the library, it does without graphs that would be unsound."""
     with tempfile.TemporaryDirectory() as folder:
         compiled = lowered.compile(compiler_options={**options, "xla_dump_to": folder})
         if options and not graphs_are_sound(compiled):
             return compile_for_card(lowered, {})
         # Some versions write it twice. The longer name is that after the graphs were formed.
         dump = max(Path(folder).glob("*.thunk_sequence*.txt"), key=lambda path: len(path.name))
-        return _parsed(dump.read_text())
+        return _parsed(dump.read_text()), compiled.as_text()
+
+
+def trips_in_a_group(hlo: str) -> int:
+    """The passes between two tests of the main loop, as XLA knows them. It tests no loop of known length."""
+    found = re.search(rf' while\(.*{GROUP}\)?/while".*"known_trip_count":{{"n":"(\d+)"', hlo)
+    return int(found[1]) if found else 1
 
 
 def _parsed(dump: str) -> Thunk:

@@ -98,6 +98,16 @@ def flagged_loop(change: Callable[[T], tuple[Array, T]], going: Array, value: T)
     return lax.while_loop(lambda c: c[0] > 0, lambda c: numbered(*change(c[1])), numbered(going, value))[1]
 
 
+def while_flagged(going: Callable[[T], Array], change: Callable[[T], T], value: T) -> T:
+    """`lax.while_loop`, for a condition that may do no more than read a flag. See `flagged_loop`."""
+
+    def with_flag(old: T) -> tuple[Array, T]:
+        new = change(old)
+        return going(new), new
+
+    return flagged_loop(with_flag, going(value), value)
+
+
 def repeat(change: Callable[[T], T], going: Callable[[T], Array], value: T) -> T:
     """`change(value)`, and again while the result is `going`. The change is compiled once."""
     return lax.while_loop(lambda c: c[0] | going(c[1]), lambda c: (FALSE, change(c[1])), (TRUE, value))[1]

@@ -16,6 +16,7 @@ from optcompile.core.objective import Objective
 from optcompile.core.plan import Operands, Plan
 from optcompile.core.solution import History
 from optcompile.core.termination.roots import within_abstol
+from optcompile.core.trips import grouped_loop
 
 
 class LoopState(NamedTuple):
@@ -121,7 +122,11 @@ class Loop:
             return now, self._recorded(carry[1], now, first.iteration)
 
         history = self._recorded(self.blank_history(self.plan.history), first, first.iteration)
-        return lax.while_loop(going, body, (first, history))
+        if self.plan.variable_cost:
+            return lax.while_loop(going, body, (first, history))
+        return grouped_loop(
+            going, body, (first, history), is_long=self.method.traits.usual_iterations is None
+        )
 
     def advance(self, state: LoopState) -> LoopState:
         """One pass."""

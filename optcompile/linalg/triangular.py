@@ -193,7 +193,7 @@ def _gauss_jordan(gram: Array, gradient: Array) -> tuple[Array, Array, Array, Ar
     j, i, k = np.ogrid[:size, : size + 2, :size]
     updated = (i > j) & np.where(i == size, k > j, k != j)
 
-    def eliminate(matrix: Array, pivot: tuple[Array, Array]) -> tuple[Array, None]:
+    def eliminate(matrix: Array, pivot: tuple[Array, AnyArray]) -> tuple[Array, None]:
         j, updated = pivot
         row = matrix[j]
         return jnp.where(updated, matrix - matrix[:, j, None] * (row * (1 / row[j])), matrix), None

@@ -25,6 +25,7 @@ import numpy as np
 from jax import Array, lax
 
 from optcompile.base.arrays import FALSE, TRUE, int32
+from optcompile.base.hints import while_flagged
 from optcompile.base.trees import select
 
 LEAST_SIZE = 0.1  # of an unknown, relative to its start: this spares one that passes zero a second sweep
@@ -178,7 +179,7 @@ def _by_axes(samples: Samples, wanted: Array, row: Callable[[Array], Array], row
         return rows, wanted & (axes != index)
 
     wanted = wanted & (samples.region.low < samples.region.high) & lax.is_finite(samples.x)
-    return lax.while_loop(lambda state: state[1].any(), next_row, (rows, wanted))[0]
+    return while_flagged(lambda state: state[1].any(), next_row, (rows, wanted))[0]
 
 
 def _length(sizes: Array, direction: Array) -> Array:
@@ -227,7 +228,7 @@ def estimate_along(samples: Samples, direction: Array, stretch: Array | float = 
         step=jnp.minimum(stretch * samples.relative_step * _length(sizes, direction), longest),
         is_first=TRUE,
     )
-    return lax.while_loop(lambda now: now.wanted.any(), attempt, start).best
+    return while_flagged(lambda now: now.wanted.any(), attempt, start).best
 
 
 # Shorter steps
@@ -313,7 +314,7 @@ def _sweep(
         alternate=two_sided & (crosses_ahead == crosses_behind),
         calls=int32(0),
     )
-    return lax.while_loop(lambda now: now.wanted.any(), call, start).best
+    return while_flagged(lambda now: now.wanted.any(), call, start).best
 
 
 def _extended(samples: Samples, old: _Parabola, offset: Array, quotient: Array) -> _Parabola:

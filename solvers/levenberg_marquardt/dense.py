@@ -151,7 +151,7 @@ def _reduction(model: RFactor, step: Array) -> Array:
 
 
 class _Damping(NamedTuple):
-    damping: Array  # Moré's lambda
+    damping: Array  # Moré's lambda; NaN before the first try
     step: Array  # for that damping
     factor: Array  # the R of `R'R + damping * scales**2`
     tries: Array
@@ -193,7 +193,10 @@ def _within_region(model: RFactor, scales: Array, radius: Array, *, damped: Damp
 
     # A unique Gauss-Newton step counts as the first try.
     start = _Damping(
-        damping=real(0), step=model.newton, factor=model.factor, tries=model.full_rank.astype(np.int32)
+        damping=jnp.where(model.full_rank, real(0), real(np.nan)),
+        step=model.newton,
+        factor=model.factor,
+        tries=model.full_rank.astype(np.int32),
     )
     return lax.while_loop(unfinished, improved, start).step
 
