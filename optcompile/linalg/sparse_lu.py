@@ -18,13 +18,19 @@ from jax import Array, lax
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import maximum_bipartite_matching
 
-from optcompile.base.arrays import int32
-from optcompile.linalg import supernodal, symbolic
+from optcompile.linalg import symbolic
 from optcompile.linalg.products import batched_product
 from optcompile.linalg.sparse_matrix import Index, add_at, as_index, boolean_matrix, row_numbers, take
 from optcompile.linalg.structure import Linear
-from optcompile.linalg.supernodal import read_step, scan_stage
+from optcompile.linalg.supernodal import read_step, scan_stage, write_step
 from optcompile.linalg.symbolic import LAPACK_FROM, Stage
+
+_STAGE_SHARE = 0.05  # as in `symbolic.py`, but padding costs twice as much here
+
+
+class _Fronts(NamedTuple):
+    inverse: Array  # of `A11`
+    solved: Array  # `inv(A11) A12`
 
 
 class SparseLU:
@@ -43,7 +49,8 @@ class SparseLU:
             return
         rows = paired[row_numbers(marks.indptr)]
         graph = boolean_matrix(rows, marks.indices, marks.shape)
-        self.schedule = schedule = symbolic.quickest_schedule(symbolic.nested_dissection(graph + graph.T))
+        tree = symbolic.nested_dissection(graph + graph.T)
+        self.schedule = schedule = symbolic.quickest_schedule(tree, _STAGE_SHARE)
         self._row_at = as_index(np.append(np.argsort(paired), size)[schedule.nodes])
         self._positions = as_index(schedule.positions)
         self._padding = (schedule.nodes[:-1] == size).astype(np.float32)
@@ -65,40 +72,51 @@ class SparseLU:
         for stage, targets in zip(schedule.stages, self._updates, strict=True):
             store, fronts = scan_stage(_eliminate, stage, store, targets)
             eliminated.append(fronts)
-        # A step that read `A21` for its block too would make XLA copy the store.
-        lower, upper = zip(*map(functools.partial(_blocks, store), schedule.stages, eliminated), strict=True)
-        return functools.partial(self._solve, list(lower), list(upper))
+        return functools.partial(self._solve, store, eliminated)
 
-    def _solve(self, lower: list[Array], upper: list[Array], vector: Array) -> Array:
-        x = supernodal.forward(self.schedule, lower, take(jnp.pad(vector, (0, 1)), self._row_at))
-        return take(supernodal.backward(self.schedule, upper, x), self._positions)
+    def _solve(self, store: Array, eliminated: list[_Fronts], vector: Array) -> Array:
+        """Forwards `y1 = inv(A11) b1` and `b2 -= A21 y1`; then backwards `x1 = y1 - inv(A11) A12 x2`."""
+
+        def forward(
+            stage: Stage, b: Array, step: Array, inverse: Array, boundary: Index
+        ) -> tuple[Array, Array]:
+            a21 = _panels(store, stage, step, transposed=True)[:, :, stage.pivots :]
+            y = (inverse * read_step(b, stage.start, step, inverse.shape[:2])[:, None]).sum(2)
+            return add_at(b, boundary, -(a21 * y[:, :, None]).sum(1)), y
+
+        def backward(
+            stage: Stage, x: Array, step: Array, y: Array, solved: Array, boundary: Index
+        ) -> tuple[Array, None]:
+            return write_step(x, stage.start, step, y - (solved * take(x, boundary)[:, None]).sum(2)), None
+
+        b = take(jnp.pad(vector, (0, 1)), self._row_at)
+        halfway = []
+        for stage, fronts, boundary in zip(
+            self.schedule.stages, eliminated, self.schedule.boundaries, strict=True
+        ):
+            b, y = scan_stage(forward, stage, b, fronts.inverse, boundary)
+            halfway.append((stage, y, fronts.solved, boundary))
+        x = jnp.zeros_like(b)
+        for stage, *tables in reversed(halfway):
+            x, _ = scan_stage(backward, stage, x, *tables, reverse=True)
+        return take(x, self._positions)
 
 
-class _Fronts(NamedTuple):
-    inverse: Array  # of `A11`
-    solved: Array  # `inv(A11) A12`
+def _panels(store: Array, stage: Stage, step: Array, transposed: bool) -> Array:
+    """`[A11 A12]` of each front in a step, or that of the transpose."""
+    start = stage.offset + transposed * (len(store) // 2)
+    return read_step(store, start, step, (stage.batch, stage.pivots, stage.width))
 
 
 def _eliminate(stage: Stage, store: Array, step: Array, targets: Index) -> tuple[Array, _Fronts]:
     size = stage.pivots
-    shape = stage.batch, size, stage.width
-    upper, lower = (read_step(store, half + stage.offset, step, shape) for half in (0, len(store) // 2))
+    upper = _panels(store, stage, step, transposed=False)
+    lower = _panels(store, stage, step, transposed=True)
     a11 = jnp.where(np.tri(size, k=-1, dtype=bool), lower[:, :, :size].mT, upper[:, :, :size])
     inverse = jnp.linalg.inv(a11) if size >= LAPACK_FROM else _gauss_jordan(a11)
     solved = batched_product(inverse.mT, upper[:, :, size:])
     update = batched_product(-lower[:, :, size:], solved)
     return add_at(store, targets, update), _Fronts(inverse=inverse, solved=solved)
-
-
-def _blocks(store: Array, stage: Stage, fronts: _Fronts) -> tuple[Array, Array]:
-    """Those of a stage, for `supernodal.forward` and for `supernodal.backward`."""
-    size = stage.pivots
-    panels = read_step(store, len(store) // 2 + stage.offset, int32(0), (stage.fronts, size, stage.width))
-    inverse = fronts.inverse.reshape(stage.fronts, size, size)
-    lower = jnp.concatenate([inverse.mT, -batched_product(inverse, panels[:, :, size:])], axis=2)
-    identity = jnp.broadcast_to(jnp.eye(size, dtype=store.dtype), fronts.inverse.shape)
-    upper = jnp.concatenate([identity, -fronts.solved], axis=3)
-    return lower.reshape(upper.shape), upper
 
 
 def _gauss_jordan(matrices: Array) -> Array:

@@ -123,7 +123,7 @@ def backward(schedule: Schedule, blocks: list[Array], vector: Array) -> Array:
         known = jnp.concatenate(
             [read_step(vector, stage.start, step, block.shape[:2]), take(x, boundary)], axis=1
         )
-        return _write(x, stage.start, step, (block * known[:, None]).sum(2)), None
+        return write_step(x, stage.start, step, (block * known[:, None]).sum(2)), None
 
     x = jnp.zeros_like(vector)
     for stage, block, boundary in list(zip(schedule.stages, blocks, schedule.boundaries, strict=True))[::-1]:
@@ -146,7 +146,7 @@ def inverse_diagonal(schedule: Schedule, blocks: list[Array], middle: Array) -> 
         b1, b2 = jnp.split(block, [stage.pivots], axis=2)
         z12 = b2 @ z22
         z11 = (b1 * read_step(middle, stage.start, step, block.shape[:2])[:, None]) @ b1.mT + z12 @ b2.mT
-        return _write(store, stage.offset, step, jnp.concatenate([z11, z12], axis=2)), None
+        return write_step(store, stage.offset, step, jnp.concatenate([z11, z12], axis=2)), None
 
     store = jnp.zeros(schedule.entries + 1, middle.dtype)
     for stage, block, sources in list(zip(schedule.stages, blocks, schedule.updates, strict=True))[::-1]:
@@ -173,7 +173,7 @@ def read_step(vector: Array, start: int, step: Array, shape: tuple[int, ...]) ->
     return flat.reshape(shape)
 
 
-def _write(vector: Array, start: int, step: Array, part: Array) -> Array:
+def write_step(vector: Array, start: int, step: Array, part: Array) -> Array:
     """`part` must not depend on what it replaces: jaxlib 0.10 overwrites that while a fused sum reads it."""
     place = start + step * part.size
     return lax.dynamic_update_slice(vector, part.ravel(), (place,), allow_negative_indices=False)

@@ -229,11 +229,11 @@ class Schedule:
         numbers: About how many are in memory at once, indices too.
     """
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, stage_share: float) -> None:
         self._tree = tree
         pivots = tree.pivots
         boundary = np.diff(tree.boundary.indptr)
-        self._stage_of, self.time = _cut_into_stages(tree, pivots, boundary)
+        self._stage_of, self.time = _cut_into_stages(tree, pivots, boundary, stage_share)
         level = _levels_within_stages(tree, self._stage_of)
         self._slot = np.empty_like(self._stage_of)  # each front's number within its stage
         self.stages: list[Stage] = []
@@ -322,7 +322,7 @@ class Schedule:
         return tables
 
 
-def quickest_schedule(tree: Tree) -> Schedule:
+def quickest_schedule(tree: Tree, stage_share: float = _STAGE_SHARE) -> Schedule:
     """The best of a few ways to amalgamate small fronts, which adds zeros but saves steps."""
     subtree_size = tree.reduce_subtrees(np.add, tree.pivots)
     in_top = np.cumsum(np.bincount(tree.depth, tree.pivots))[tree.depth] <= _MERGED_TOP
@@ -331,7 +331,7 @@ def quickest_schedule(tree: Tree) -> Schedule:
         in_small_subtree = subtree_size[tree.parent] <= limit
         for absorbed in (in_small_subtree, in_small_subtree | (in_top & (subtree_size > limit))):
             distinct[(absorbed & (tree.parent >= 0)).tobytes()] = absorbed
-    return min((Schedule(tree.amalgamated(x)) for x in distinct.values()), key=lambda x: x.time)
+    return min((Schedule(tree.amalgamated(x), stage_share) for x in distinct.values()), key=lambda x: x.time)
 
 
 def front_time(pivots: np.ndarray | int, boundary: np.ndarray | int) -> np.ndarray:
@@ -342,7 +342,9 @@ def front_time(pivots: np.ndarray | int, boundary: np.ndarray | int) -> np.ndarr
     return _FRONT_TIME + moves + elimination + MULTIPLICATION_TIME * pivots * width**2
 
 
-def _cut_into_stages(tree: Tree, pivots: np.ndarray, boundary: np.ndarray) -> tuple[np.ndarray, float]:
+def _cut_into_stages(
+    tree: Tree, pivots: np.ndarray, boundary: np.ndarray, share: float
+) -> tuple[np.ndarray, float]:
     """The stage of each front, and the time of all.
 
     Grouped by the largest front in their subtree and then by height, fronts come after their children. A
@@ -361,7 +363,7 @@ def _cut_into_stages(tree: Tree, pivots: np.ndarray, boundary: np.ndarray) -> tu
     fronts_by_height = np.zeros((groups, height.max() + 1), np.int64)
     np.add.at(fronts_by_height, (group, height), 1)
 
-    penalty = _STAGE_TIME + _STAGE_SHARE * front_time(pivots, boundary).sum()
+    penalty = _STAGE_TIME + share * front_time(pivots, boundary).sum()
     least = np.zeros(groups + 1)
     best_start = np.zeros(groups + 1, np.int64)
     for end in range(1, groups + 1):
