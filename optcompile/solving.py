@@ -72,7 +72,8 @@ def solve(problem: OptimizationProblem, solver: Solver | None = None, **options:
         epochs (int): The limit on passes over the minibatches.
         maxtime (float): The limit on seconds, without compiling.
         reltol (float): The relative tolerance on each unknown; by default the square root of the precision.
-        abstol (float): Also stop when `optimality` is below this. With `reltol=0` too, no test runs.
+        abstol (float): Also stop when `optimality` is below this; for equations, their norm. With
+            `reltol=0` too, no test runs.
         callback (Callable): `callback(info)` is given a `CallbackInfo`; returning `True` halts.
         callback_every (int): Iterations between callbacks.
         progress (bool | str): Whether to show a bar. `"auto"` shows one on a terminal or in a notebook once

@@ -81,12 +81,15 @@ def summarize(loop: Loop, state: LoopState, limit: Array, history: History | Non
     tolerances = loop.tolerances
     if outcome.reltol is not None:
         tolerances = dataclasses.replace(tolerances, reltol=outcome.reltol)
-    if state.best is not None:
+    if state.best is not None and not model.seeks_root:
         outcome, code = _best_of(loop.objective, tolerances, outcome, state.best, code)
     spent = (code == ReturnCode.Default) & (state.iteration >= limit)
     audit = _audited(
         loop, tolerances, state, outcome, first_code((spent, ReturnCode.MaxIters), otherwise=code)
     )
+    if state.best is not None and model.seeks_root:  # in other units, a root may have the higher value
+        lowest, _ = _best_of(loop.objective, tolerances, outcome, state.best, code)
+        outcome = select(audit.code == ReturnCode.Success, outcome, lowest)
     point = outcome.point
     return Report(
         retcode=audit.code,

@@ -169,8 +169,9 @@ def _newton_step(
 
         return repeat(refined, lambda now: (norm(now.error) > tolerance) & (now.solves < _MOST_SOLVES), start)
 
-    # No step can improve equations that are all within the effect of rounding the unknowns.
+    # No step can improve equations that are all within the effect of rounding the unknowns. But the
+    # start is factorised anyway, to see whether `J` is singular.
     rounding = ROUNDING * objective.machine_eps * jacobian.map(jnp.abs).dot(lax.abs(u))
-    is_open = anywhere(~(lax.abs(residuals) <= rounding))
+    is_open = anywhere(~(lax.abs(residuals) <= rounding)) | (objective.iteration == 0)
     end = when(is_open, solved, _Refinement(step=jnp.zeros_like(u), error=residuals, solves=int32(0)))
     return end.step, ~is_open | (norm(end.error) <= tolerance)

@@ -150,6 +150,20 @@ def test_without_a_root_it_ends_at_the_least_of_the_unscaled_squares():
     assert_allclose(sol.u, on_diagonal, rtol=1e-6)
 
 
+def test_save_best_keeps_a_root_whose_rounding_outweighs_the_start():
+    def equations(u):
+        return jnp.stack([1e9 * (u @ u - 1), 1e-9 * (u[0] - 2 * u[1])])
+
+    sol = oc.solve(oc.NonlinearProblem(equations, np.array([1.0, 0])), save_best=True)
+    assert sol.success
+    assert_allclose(sol.u, np.array([2, 1]) / 5**0.5)
+
+
+def test_a_start_on_a_line_of_roots_is_named_as_undetermined():
+    sol = oc.solve(oc.NonlinearProblem(lambda u: (u.sum() - 3) * np.array([1, 2]), np.array([1.0, 2])))
+    assert sol.success and "do not determine" in sol.message
+
+
 def derivatives(root, p):
     return jax.jit(lambda p: (jax.jacfwd(root)(p), jax.jacrev(root)(p)))(p)
 
