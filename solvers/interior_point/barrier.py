@@ -144,8 +144,8 @@ class BarrierProblem(NamedTuple):
 
 def _barrier(box: Box, primal: Array, scales: Array) -> Array:
     distances = box.distances(primal)
-    lower, upper = jnp.where(box.present, distances / scales, 1)
-    return ((_linear_damping(box, scales) * distances).sum(0) - lax.log(lower * upper)).sum()
+    terms = _linear_damping(box, scales) * distances - lax.log(distances / scales)
+    return jnp.where(box.present, terms, 0).sum()
 
 
 def _barrier_gradient(box: Box, primal: Array, scales: Array) -> Array:

@@ -350,3 +350,13 @@ def test_a_solution_far_smaller_than_the_start_or_at_zero_is_judged_by_the_value
         left = y - matrix @ np.linalg.lstsq(matrix, y)[0]
         sol = oc.solve(problem.remake(u0=np.zeros(5), p=(matrix, left), lb=-np.inf), oc.InteriorPoint())
         assert sol.success and np.abs(sol.u).max() < 1e-12
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(np.float32, 1e20), (np.float64, 1e200)])
+def test_huge_bounds_in_place_of_infinite_ones(dtype, bound):
+    problem = oc.OptimizationProblem(
+        lambda u: u @ u, np.ones(2, dtype), cons=lambda u: u.sum(), lcons=1, lb=-bound, ub=bound
+    )
+    sol = oc.solve(problem, oc.InteriorPoint())
+    assert sol.success
+    np.testing.assert_allclose(sol.u, 0.5, rtol=1e-3)
