@@ -127,7 +127,7 @@ def measure(only: str) -> Report:
         for dtype in (np.float32, np.float64) if only.lower() in name.lower() else ():
             with precision(dtype is np.float64), compiling_for(CARD.platform):
                 program, hlo = h100.compile_for_card(case.lower(dtype), ONE_GRAPH)
-            group = h100.trips_in_a_group(hlo)
+            group = h100.passes_in_a_group(hlo)
             main = max(program.loops, key=lambda loop: loop.kernels)
             in_a_pass = (max(main.loops, key=lambda loop: loop.kernels) if group > 1 else main).kernels
             what = f"{name}, {dtype.__name__}"

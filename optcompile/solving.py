@@ -79,7 +79,7 @@ def solve(problem: OptimizationProblem, solver: Solver | None = None, **options:
         progress (bool | str): Whether to show a bar. `"auto"` shows one on a terminal or in a notebook once
             a solve has run for two seconds.
         history (bool): Whether to fill `sol.history`.
-        save_best (bool): Whether to return the best iterate, not the last.
+        save_best (bool): Whether to return the best iterate, not the last. A root always counts as best.
         donate (bool): Whether to reuse the memory of the JAX arrays in `u0`, which are then gone.
         checkpoint (str | PathLike): A folder to save to and to resume from.
         checkpoint_every (int): Iterations between saves; by default about a minute's worth.

@@ -14,7 +14,7 @@ from typing import Any
 
 from jax.experimental import topologies
 
-from optcompile.core.trips import GROUP
+from optcompile.core.pass_groups import GROUP
 from optcompile.xla.internals import graphs_are_sound
 
 MEMORY = 80 << 30
@@ -99,7 +99,7 @@ def compile_for_card(lowered: Any, options: Mapping[str, Any]) -> tuple[Thunk, s
         return _parsed(dump.read_text()), compiled.as_text()
 
 
-def trips_in_a_group(hlo: str) -> int:
+def passes_in_a_group(hlo: str) -> int:
     """The passes between two tests of the main loop, as XLA knows them. It tests no loop of known length."""
     found = re.search(rf' while\(.*{GROUP}\)?/while".*"known_trip_count":{{"n":"(\d+)"', hlo)
     return int(found[1]) if found else 1

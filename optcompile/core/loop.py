@@ -13,10 +13,10 @@ from optcompile.core.codes import NEEDS_FALLBACK, NEEDS_PATTERN, ReturnCode, fir
 from optcompile.core.counting import Counts, counting, metered
 from optcompile.core.method import Outcome, SolverState
 from optcompile.core.objective import Objective
+from optcompile.core.pass_groups import grouped_loop
 from optcompile.core.plan import Operands, Plan
 from optcompile.core.solution import History
 from optcompile.core.termination.roots import within_abstol
-from optcompile.core.trips import grouped_loop
 
 
 class LoopState(NamedTuple):
@@ -124,9 +124,8 @@ class Loop:
         history = self._recorded(self.blank_history(self.plan.history), first, first.iteration)
         if self.plan.variable_cost:
             return lax.while_loop(going, body, (first, history))
-        return grouped_loop(
-            going, body, (first, history), is_long=self.method.traits.usual_iterations is None
-        )
+        is_long = self.method.traits.usual_iterations is None  # as for a first-order method
+        return grouped_loop(going, body, (first, history), is_long)
 
     def advance(self, state: LoopState) -> LoopState:
         """One pass."""

@@ -3,7 +3,7 @@
 The Hessian of the squares gives the same, but its condition number is the square of that of `J`.
 """
 
-from collections.abc import Callable
+import functools
 from typing import NamedTuple
 
 import jax
@@ -24,7 +24,7 @@ from optcompile.problem.model import RESIDUAL_MATRIX
 _MOST_DENSE = 2_000  # unknowns; a factorisation of more takes longer than most iterative solves
 _EQUILIBRATION_PASSES = 8
 _SOLVES = 4  # the first, and its iterative refinement
-_SETTLED = 1 / 4  # the last correction must be below the precision to this power
+_CONVERGED_EXPONENT = 1 / 4  # the last correction must be below the precision to this power
 
 
 class SquareSystem(NamedTuple):
@@ -61,24 +61,26 @@ def square_system(structure: Structure, product: Linear, like: Array) -> SquareS
     def inverse(vector: Array) -> Array:
         return columns * scaled_inverse(rows * vector)
 
-    def solver(inverse: Linear, units: Array) -> Callable[[Linear, Array], Array]:
-        def refined(product: Linear, rhs: Array) -> Array:
-            def corrected(_: int, last: tuple[Array, Array]) -> tuple[Array, Array]:
-                correction = inverse(rhs - product(last[0]))
-                return last[0] + correction, correction
-
-            zeros = jnp.zeros_like(rhs)
-            x, correction = lax.fori_loop(0, _SOLVES, corrected, (zeros, zeros))
-            tolerance = np.finfo(x.dtype).eps ** _SETTLED * inf_norm(x / units)
-            found = jnp.where(inf_norm(correction / units) <= tolerance, x, np.nan)
-            return jnp.where(inf_norm(rhs) == 0, 0, found)
-
-        return refined
-
-    forwards = solver(inverse, columns)
-    in_reverse = solver(transposed(inverse), rows)
-    probe = forwards(lambda x: lax.stop_gradient(product(x)), jitter(like, int32(0)) / rows)
+    forwards = functools.partial(_refined_solve, inverse, columns)
+    in_reverse = functools.partial(_refined_solve, transposed(inverse), rows)
+    random_rhs = jitter(like, int32(0)) / rows
+    probe = forwards(lambda x: lax.stop_gradient(product(x)), random_rhs)
     return SquareSystem(
         solve=lambda rhs: lax.custom_linear_solve(product, rhs, forwards, in_reverse),
         is_regular=lax.is_finite(probe).all(),
     )
+
+
+def _refined_solve(inverse: Linear, units: Array, product: Linear, rhs: Array) -> Array:
+    """By iterative refinement. It is NaN unless the last correction is small, measured in these `units`."""
+
+    def corrected(_: int, last: tuple[Array, Array]) -> tuple[Array, Array]:
+        x = last[0]
+        correction = inverse(rhs - product(x))
+        return x + correction, correction
+
+    zeros = jnp.zeros_like(rhs)
+    x, correction = lax.fori_loop(0, _SOLVES, corrected, (zeros, zeros))
+    tolerance = np.finfo(x.dtype).eps ** _CONVERGED_EXPONENT * inf_norm(x / units)
+    found = jnp.where(inf_norm(correction / units) <= tolerance, x, np.nan)
+    return jnp.where(inf_norm(rhs) == 0, 0, found)

@@ -8,8 +8,8 @@ and the active constraints meet their bounds. These go on holding as the data ch
 
 as in Fiacco, "Introduction to Sensitivity and Stability Analysis in Nonlinear Programming" (1983). `H` is
 the Lagrangian's whole Hessian, for least squares too. The objective's own derivative needs no such system, by
-the envelope theorem: it is that of the Lagrangian, with `u` and `y` kept as they are. A root of a
-square system has a better system, in `roots.py`, unless that is singular or a bound is active.
+the envelope theorem: it is that of the Lagrangian, with `u` and `y` kept as they are. The root of a
+square system is differentiated in `roots.py`, unless its Jacobian is singular or a bound is active.
 """
 
 from collections.abc import Callable
@@ -113,9 +113,10 @@ def solution_tangents(
     if structure := roots.structure_of(model, given):
         # Both systems are solved, one with no rows, since JAX cannot transpose a `cond` under `vmap`.
         system = roots.square_system(structure, lambda du: linear(du, unchanged).equations, x)
-        suits = system.is_regular & rows.all()
-        by_jacobian = jnp.where(suits, -system.solve(jnp.where(suits, moved.equations, 0)), 0)
-        rows &= ~suits
+        uses_jacobian = system.is_regular & rows.all()
+        equation_changes = jnp.where(uses_jacobian, moved.equations, 0)
+        by_jacobian = jnp.where(uses_jacobian, -system.solve(equation_changes), 0)
+        rows &= ~uses_jacobian
     preconditioner = _preconditioner(objective(lax.stop_gradient(data)), lax.stop_gradient(x), rows)
     product = _kkt_product(given, x, lambda du: linear(du, unchanged).conditions, rows)
     by_hessian = solve_symmetric(product, jnp.where(rows, rhs, 0), dual, preconditioner)

@@ -31,7 +31,7 @@ _REGULARIZED = 0.75  # an equality's regularisation, beside its row's `J inv(H) 
 _MOST_REGULARIZED = 0.5  # its limit, where there is no curvature
 _REFINED = 0.5  # the relative residual at which refinement ends
 
-_FINE_ENOUGH = 1e-6  # the same in any precision; two solves usually reach it
+_FINE_ENOUGH = 1e-6  # refinement also ends at this relative residual, usually after two solves
 _SHORT_CHAIN = 16  # constraints; more share that limit, at the price of more rounding in the factor
 _STEEPEST_ROW = 1e3  # in scales; it begins at 100 or less
 _MOST_REFINEMENTS = 10

@@ -19,7 +19,8 @@ the paper in these ways.
    slope over the residual. The floor starts at one, which is reweighted least squares, and falls after good
    steps, towards the correction of Triggs and others (2000).
 6. The undamped Gauss-Newton step decides convergence, as the Newton step of `termination/verdict.py`.
-7. The equations of a square system are scaled by their rows: `scaling.py`.
+7. The equations of a square system are scaled by their rows (`scaling.py`). Its Newton step is shortened
+   rather than damped, and is not perturbed (`newton.py`).
 
 `trust_region.py` is the iteration, and a `LinearModel` solves its subproblem: in `dense.py`, in `sparse.py`,
 or in `newton.py` for a square system. The loop that calls them at each evaluation is `core/descent.py`.

@@ -10,9 +10,7 @@ from jax import Array, lax
 from optcompile.base.arrays import FALSE, TRUE, int32
 from optcompile.base.hints import repeat, traced_once, update_if
 from optcompile.base.trees import anywhere, dot, norm, select
-from optcompile.core import (
-    Objective,
-)
+from optcompile.core import Objective
 from optcompile.core.descent import Trial
 from optcompile.core.objective import counted
 from optcompile.linalg import triangular
@@ -191,7 +189,7 @@ def _within_region(model: RFactor, scales: Array, radius: Array, *, damped: Damp
             tries=now.tries + int32(1),
         )
 
-    # A unique Gauss-Newton step counts as the first try.
+    # A unique Gauss-Newton step counts as the first try. On a GPU, `damping` and `tries` share a kernel.
     start = _Damping(
         damping=jnp.where(model.full_rank, real(0), real(np.nan)),
         step=model.newton,

@@ -9,10 +9,7 @@ from jax import Array, lax
 from optcompile.base.arrays import FALSE, PyTree, int32
 from optcompile.base.hashing import jitter
 from optcompile.base.trees import anywhere
-from optcompile.core import (
-    Objective,
-    Point,
-)
+from optcompile.core import Objective, Point
 from optcompile.core.descent import Trial
 from optcompile.core.fields import Fields
 from optcompile.linalg.triangular import inverse_or_zero

@@ -95,11 +95,11 @@ class SparseDampedNewton(SparseCholesky):
         self, objective: Objective, trial: Trial, old: Planned, at_iterate: Array, region: Region
     ) -> Planned:
         damped = super().kept(objective, trial, old, at_iterate, region)
-        newton = _planned(objective, trial, damped, at_iterate, region)
+        newton = _with_shortened_step(objective, trial, damped, at_iterate, region)
         return select(jnp.isnan(newton.reduction) | anywhere(damped.dependent), damped, newton)
 
 
-def _planned(
+def _with_shortened_step(
     objective: Objective, trial: Trial, model: Planned, at_iterate: Array, region: Region
 ) -> Planned:
     """With Newton's step, shortened. If that fails, it stays at the iterate, with a reduction of NaN."""
@@ -124,7 +124,7 @@ class SparseNewton(SparseCholesky):
         self, objective: Objective, trial: Trial, old: Planned, at_iterate: Array, region: Region
     ) -> Planned:
         model = when(at_iterate & trial.finite, lambda _: self._solved(objective, trial), old)
-        return _planned(objective, trial, model, at_iterate, region)._replace(stale=TRUE)
+        return _with_shortened_step(objective, trial, model, at_iterate, region)._replace(stale=TRUE)
 
     def next_point(self, objective: Objective, u: Array, model: Planned, region: Region) -> Array:
         return model.trial

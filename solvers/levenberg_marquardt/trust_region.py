@@ -9,14 +9,7 @@ from jax import Array, lax
 from optcompile.base.arrays import PyTree
 from optcompile.base.hints import computed_once
 from optcompile.base.trees import anywhere, dot, each, inf_norm, norm, select
-from optcompile.core import (
-    Objective,
-    Outcome,
-    Point,
-    ReturnCode,
-    Tolerances,
-    Traits,
-)
+from optcompile.core import Objective, Outcome, Point, ReturnCode, Tolerances, Traits
 from optcompile.core.codes import NO_MINIMUM
 from optcompile.core.descent import Acceptance, Evaluated, NewtonStep, Search, Trial
 from optcompile.core.method import Line
@@ -25,11 +18,7 @@ from optcompile.core.termination.monitor import Monitor
 from optcompile.core.tolerances import relative, rounding_at_minimum, rounding_error
 from optcompile.linalg.triangular import inverse_or_zero
 from optcompile.problem.model import RESIDUAL_MATRIX
-from optcompile.solvers.levenberg_marquardt.linear_model import (
-    LinearModel,
-    Region,
-    Weighting,
-)
+from optcompile.solvers.levenberg_marquardt.linear_model import LinearModel, Region, Weighting
 from optcompile.solvers.levenberg_marquardt.scaling import RowScaling, ScaledEquations
 
 # Moré's thresholds on the ratio, and his limits on the factor by which a poor step shrinks the region

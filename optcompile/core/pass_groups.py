@@ -1,7 +1,7 @@
-"""Several trips through a loop between two tests of its condition.
+"""Several passes through a loop between two tests of its condition.
 
 On an accelerator the host drives a `while` loop, and waits for each test. A loop of a fixed length needs
-none. So the trips run in groups, and those that come after the condition has failed change nothing.
+none. So the passes run in groups, and those that come after the condition has failed change nothing.
 
 That takes a select of all that the loop carries. Lanes have one anyway. Elsewhere it is worth its kernels
 only in a long run, whose body does not itself wait for the host several times.
@@ -21,12 +21,12 @@ from optcompile.problem.fingerprint import equations
 
 T = TypeVar("T")
 
-GROUP = "group_of_trips"  # in the name of its loop in the program
+GROUP = "group_of_passes"  # in the name of its loop in the program
 
-_TRIPS = 4
-_TRIPS_IN_LANES = 2  # whose slices are short
-_MOST_WAITS = 1  # within a trip
-_LARGEST_ARRAY = 1 << 16  # elements; with larger ones, an idle trip may take longer than the tests it saves
+_PASSES = 4
+_PASSES_IN_LANES = 2  # whose slices are short
+_MOST_WAITS = 1  # within a pass
+_LARGEST_ARRAY = 1 << 16  # elements; with larger ones, an idle pass may take longer than the tests it saves
 
 
 def grouped_loop(going: Callable[[T], Array], body: Callable[[T], T], value: T, is_long: bool) -> T:
@@ -40,12 +40,12 @@ def grouped_loop(going: Callable[[T], Array], body: Callable[[T], T], value: T, 
     if closed.effects or largest > _LARGEST_ARRAY or (not lanes and _waits(closed.jaxpr) > _MOST_WAITS):
         return lax.while_loop(going, body, value)
 
-    def trip(now: T, _: None) -> tuple[T, None]:
+    def guarded_pass(now: T, _: None) -> tuple[T, None]:
         return select(going(now), body(now), now), None
 
     @jax.named_scope(GROUP)
     def group(now: T) -> T:
-        return lax.scan(trip, now, length=_TRIPS_IN_LANES if lanes else _TRIPS)[0]
+        return lax.scan(guarded_pass, now, length=_PASSES_IN_LANES if lanes else _PASSES)[0]
 
     return lax.while_loop(lambda now: _in_any_lane(going(now)), group, value)
 

@@ -1,4 +1,4 @@
-"""Trips that run in groups give what a plain loop gives."""
+"""Passes that run in groups give what a plain loop gives."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from optcompile.base.context import compiling_for, in_lanes
-from optcompile.core.trips import grouped_loop
+from optcompile.core.pass_groups import grouped_loop
 from optcompile.problem.fingerprint import equations
 
 
@@ -29,7 +29,7 @@ STARTS, STEPS = np.int32([1, 2, 3, 4, 6, 8, 16, 27]), [0, 1, 7, 2, 8, 3, 4, 111]
 
 
 @pytest.mark.parametrize("context", [lambda: compiling_for("gpu"), in_lanes], ids=["gpu", "lanes"])
-def test_trips_after_the_end_change_nothing(context):
+def test_passes_after_the_end_change_nothing(context):
     with context():
         one = jax.jit(lambda start: collatz(start))
         assert is_grouped(one, STARTS[0])
@@ -42,7 +42,7 @@ def printed(number):
     return number
 
 
-def test_a_trip_that_is_large_or_has_an_effect_never_runs_idle():
+def test_a_pass_that_is_large_or_has_an_effect_never_runs_idle():
     with compiling_for("gpu"):
         assert not is_grouped(lambda start: collatz(start, padding=1 << 17), STARTS[0])
         assert not is_grouped(lambda start: collatz(start, body=printed), STARTS[0])
