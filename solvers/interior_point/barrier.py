@@ -18,7 +18,7 @@ from optcompile.linalg.structure import Matrix
 from optcompile.solvers.constraints import ROUNDINGS, Box
 from optcompile.solvers.interior_point import newton_system
 from optcompile.solvers.interior_point.newton_system import Direction, Factorization, System
-from optcompile.solvers.interior_point.state import InteriorState, Iterate, Merit, initialized
+from optcompile.solvers.interior_point.state import NEIGHBOURHOOD, InteriorState, Iterate, Merit, initialized
 
 # The paper's constants, under its names
 _KAPPA_EPSILON = 10.0
@@ -239,7 +239,7 @@ def _system(
     restoring = state.restoration.active
     curvature = (state.bound_multipliers / box.distances(here.primal)).sum(0)
     # The paper shifts in the first scaling, which holds back a variable that has since grown. Outside
-    # restoration the unknowns keep that scaling: it took fewer iterations on collocation problems.
+    # restoration an unknown keeps it near its start: that took fewer iterations on collocation problems.
     rescaled = restoring | is_slack(objective, scales)
     return System(
         # The first multipliers fit the gradient by least squares (36), with the identity as Hessian.
@@ -249,7 +249,7 @@ def _system(
         relaxed=jnp.where(restoring, scales[objective.size :] ** 2 / (state.restoration.weight * cost), 0),
         free=box.free,
         scales=scales,
-        sizes=jnp.where(rescaled, lax.max(scales, lax.abs(here.primal)), scales),
+        sizes=lax.max(scales, lax.abs(here.primal) / jnp.where(rescaled, 1, NEIGHBOURHOOD)),
         cost=cost,
     )
 

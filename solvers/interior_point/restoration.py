@@ -88,7 +88,7 @@ def _restored(
     central = jnp.where(leaving | ~is_slack(objective, problem.scales), central, 0)
     penalty_slopes = restoration.weight * problem.cost * violation / scales
     state = state._replace(
-        slacks=jnp.where(leaving, inside.slacks, jnp.clip(iterate.constraints, *limits)),
+        slacks=jnp.where(leaving, inside.slacks, _held_slacks(limits, step)),
         multipliers=jnp.where(leaving, -net(central)[problem.size :], penalty_slopes),
         bound_multipliers=jnp.where(afresh | leaving, central, state.bound_multipliers),
         mu=mu,
@@ -106,6 +106,16 @@ def _restored(
         least_violation=may_end & stationary & (balanced | (model.shift <= value)),
         exhausted=may_end & (stationary | ~(step.search.accepted | solved)),
     )
+
+
+def _held_slacks(limits: Box, step: Step) -> Array:
+    """At each limit that is violated, or met only within rounding.
+
+    A step that ignored such a limit would cross it at once, and the search would shorten it to nothing.
+    """
+    constraints = step.iterate.constraints
+    held = limits.present & (limits.distances(constraints) <= step.rounding.constraints)
+    return jnp.select(list(held), list(limits), jnp.clip(constraints, *limits))
 
 
 def _forces_cancel(problem: BarrierProblem, model: NewtonModel) -> Array:

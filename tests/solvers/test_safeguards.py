@@ -1,6 +1,7 @@
 """Safeguards that no paper has, each with problems that go wrong without it. Most are from `verdicts`."""
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import optcompile as oc
@@ -40,6 +41,7 @@ PROGRAMMES = {  # near zero or far from it, and how many of the first
     "barrier._COARSE": (INTERIOR, "float64", "degenerate_lp", False, 4),
     "line_search._SLOW, restoration._forces_cancel": (INTERIOR, "float64", "infeasible_lp", True, 1),
     "restoration._MOST_SLOW_STEPS": (INTERIOR, "float64", "infeasible_qp", True, 4),
+    "restoration._held_slacks": (INTERIOR, "float64", "degenerate_lp", False, 8),
     "termination._FIRM_BARRIER": (INTERIOR, "float64", "small_unknown", False, 4),
     "termination._LEAST_BARRIER": (INTERIOR, "float32", "small_unknown", False, 4),
     "state.NEIGHBOURHOOD": (INTERIOR, "float64", "infeasible_lp", False, 4),
@@ -73,6 +75,12 @@ def test_the_minimum_is_found_and_confirmed(safeguard):
 def test_a_programme_gets_its_own_code(safeguard):
     found = verdict_programmes.tally(*PROGRAMMES[safeguard])
     assert len(found.solved) == len(found.retcodes), found.retcodes
+
+
+def test_the_inertia_correction_does_not_hold_back_an_unknown_that_has_grown():
+    """Measured in the first scaling, it makes that median 16."""
+    found = verdict_programmes.tally(INTERIOR, "float64", "unbounded_lp")
+    assert np.median(found.iterations) <= 13
 
 
 def test_a_bound_a_vast_way_off_is_reached():
