@@ -14,18 +14,18 @@ demo: $(VENV)/.plot
 test: $(VENV)/.dev
 	$(PYTEST) -m "not slow"
 
-# The tests that take longest, kept apart so that `make test` stays under ten minutes on two cores. Some of them
-# compile many small programs and hardly run them, so LLVM does not optimise those.
-COMPILE_BOUND = tests/core tests/implicit tests/released
+# The tests that take longest, kept apart so that `make test` stays under ten minutes on two cores. Those not marked
+# `compiled` hardly run the programs that they must compile, so LLVM does not optimise those.
 test-slow: $(VENV)/.dev
-	XLA_FLAGS="$(XLA_FLAGS) --xla_backend_optimization_level=0" $(PYTEST) -m slow --dist load $(COMPILE_BOUND)
-	$(PYTEST) -m slow --dist load $(COMPILE_BOUND:%=--ignore %)
+	XLA_FLAGS="$(XLA_FLAGS) --xla_backend_optimization_level=0" $(PYTEST) -m "slow and not compiled" --dist load
+	$(PYTEST) -m "slow and compiled" --dist load
 
 # Tests that reach each dependency, with every lower bound in pyproject.toml as the exact version.
 LOWEST = .venv-lowest
 test-lowest: $(LOWEST)/.installed
 	$(subst $(BIN),$(LOWEST)/bin,$(PYTEST)) -m "not slow" tests/core/test_solve.py tests/host/test_checkpoints.py \
 	    tests/problem/test_data_types.py tests/scipy tests/solvers/test_jaxopt.py tests/test_export.py \
+	    --deselect tests/test_export.py::test_every_compiled_solver_lowers_for_cuda_and_tpu \
 	    tests/fitting/test_uncertainty.py tests/interpreter --ignore tests/interpreter/test_modes.py \
 	    tests/solvers/test_toolbox.py::test_a_line_search_of_optax_on_complex_unknowns
 

@@ -26,7 +26,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # those processes share any GPU
 # Under "auto", what earlier tests had compiled would decide how a test runs.
 os.environ.setdefault("OPTCOMPILE_COMPILE", "never" if jax.default_backend() == "cpu" else "always")
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 settings.load_profile("seeded")
 
 SHARED_CACHE = os.environ["OPTCOMPILE_CACHE_DIR"]

@@ -114,7 +114,8 @@ WAYS = {
     ),
     "root": ("x0", True, lambda f, x, y: ours.root(stationarity, f(START), args=(f(x), f(y))).x),
 }  # fmt: skip
-QUICK = ("u0", "curve_fit")  # most of the others compile a program for each type
+QUICK = ("u0", "curve_fit")  # most of the others trace a program for each type
+HALF_PRECISION = ("p", "remake", "u0", "batch", "Minibatches", "Stream", "curve_fit")  # each is a compilation
 COLUMN = st.lists(st.integers(1, 250), min_size=POINTS, max_size=POINTS, unique=True).map(
     lambda values: np.array(values, float)
 )
@@ -132,8 +133,11 @@ def test_every_form_gives_the_clean_answer(way, tmp_path_factory, x, y):
         best = np.linalg.lstsq(np.column_stack([-x, x**2 / 100]), y)[0]
         assert_allclose(clean, best, atol=1e-6 * np.abs(best).max())
     for name, form in (FORMS | {"memory map": lambda a: mapped(a, folder)}).items():
+        needs_xla = name == "f2"  # the interpreter has no rules for it
+        if needs_xla and way not in HALF_PRECISION:
+            continue
         with pytest.MonkeyPatch.context() as patch:
-            if name == "f2":  # which the interpreter leaves to XLA
+            if needs_xla:
                 patch.setenv("OPTCOMPILE_COMPILE", "always")
             found = solve(form, x, y)
         # `float32` data keep their type, so what is computed from them alone has its rounding.

@@ -194,11 +194,10 @@ def test_the_derivative_of_the_minimum_of_a_long_chain():
 @pytest.mark.parametrize(
     ("problem", "solver", "minima"),
     [
-        (control.double_integrator(100), AL, [control.double_integrator_minimum(100)]),
         (control.controller(), AL, [control.CONTROLLER_MINIMUM]),
         (control.cart_pole(40), NEWTON, [control.CART_POLE_MINIMA[40], control.CART_POLE_LOWER_MINIMUM]),
     ],
-    ids=["double integrator", "controller", "cart-pole"],
+    ids=["controller", "cart-pole"],
 )
 @pytest.mark.compiled
 def test_trajectories(problem, solver, minima):

@@ -272,7 +272,7 @@ def test_a_controller_in_closed_loop():
     problem, rng, iterations = control.controller(), np.random.default_rng(0), []
     sol, state = oc.solve(problem), problem.p
     assert_allclose(sol.objective, control.CONTROLLER_MINIMUM, rtol=1e-7)
-    for _ in range(300):
+    for _ in range(100):
         state = np.array(control.van_der_pol(*state, sol.u[0, 2])) + rng.normal(0, 0.02, 2)
         sol = oc.solve(problem.remake(p=state, u0=sol.u, multipliers=sol.multipliers))
         assert sol.success

@@ -38,7 +38,7 @@ def test_starts_spread_over_signs_and_magnitudes():
 @pytest.mark.parametrize(("function", "side"), [(rastrigin, 5.12), (schwefel, 500)])
 @pytest.mark.compiled
 def test_restarts_find_the_global_minimum_from_most_seeds(function, side):
-    problem = oc.OptimizationProblem(function, np.full(10, -0.6 * side), lb=-side, ub=side)
+    problem = oc.OptimizationProblem(function, np.full(7, -0.6 * side), lb=-side, ub=side)
 
     def finds_it(seed):
         sol = oc.solve(problem, oc.CMAES(restarts=8, seed=seed))

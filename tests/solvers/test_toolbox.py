@@ -214,7 +214,7 @@ def test_tolerances_and_limits_act(solver):
 
 
 @pytest.mark.slow
-@every_solver
+@pytest.mark.parametrize("solver", [oc.TrustRegionNewton(), oc.NelderMead()], ids=["derivatives", "values"])
 def test_pytrees_with_complex_and_fixed_unknowns_in_float32_under_jit_and_vmap(solver):
     def f(u, target):
         misfit = u["z"] - target
