@@ -82,6 +82,19 @@ def test_a_step_that_overshoots_is_shortened(sparsity):
     assert_allclose(sol.u, ROOT, rtol=1e-10)
 
 
+def test_weights_that_lead_in_a_circle_are_given_up():
+    """Wood's system from far away (Moré, Garbow and Hillstrom, 1981). For `scaling._MOST_STEPS`."""
+
+    def wood(u):
+        x, y = u[::2], u[1::2]
+        valleys = np.array([200, 180]) * (y - x**2)
+        return jnp.stack([x - 1 - x * valleys, valleys + 20.2 * (y - 1) + 19.8 * (y[::-1] - 1)], 1).ravel()
+
+    problem = oc.NonlinearProblem(wood, [-300.0, -100, -300, -100])
+    sol = oc.solve(problem, oc.LevenbergMarquardt(), maxiters=500)
+    assert sol.retcode in (oc.ReturnCode.Success, oc.ReturnCode.Stalled) and sol.optimality < 1e-4
+
+
 def test_the_trust_region_takes_over_at_a_singular_start_and_at_a_bound():
     def squares(u, p):
         return jnp.concatenate([u[:1] ** 2 + u[1:2] - 6, u[1:] - 2])
