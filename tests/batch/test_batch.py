@@ -17,6 +17,7 @@ import optcompile as oc
 from optcompile import ReturnCode
 from optcompile.base.arrays import UNLIMITED
 from optcompile.batch.workers import FitQueue
+from tests.plain_descent import PlainDescent
 
 X = np.linspace(-5, 5, 32)
 SCHEDULES = pytest.mark.parametrize("schedule", ["sequential", "vectorized"])
@@ -35,7 +36,7 @@ PEAKS = oc.LeastSquaresProblem(lambda u, p: peak(u, p[0], jnp) - p[1], [2, 0, 1,
 BOWL = oc.OptimizationProblem(
     lambda u, p: p["curvature"] * (u - p["at"]) ** 2 / 2, 0.0, {"at": 1.0, "curvature": 1.0}
 )
-DESCENT = oc.GradientDescent(1.0)
+DESCENT = PlainDescent(1.0)
 ENDLESS = 2.0
 
 
@@ -227,7 +228,7 @@ def test_a_callback_that_raises_loses_no_finished_fit(schedule, monkeypatch):
     monkeypatch.setattr("optcompile.batch.devices.DeviceGroup.threads_for", lambda *_: 1)
     problem, targets = oc.OptimizationProblem(f, np.float32(-1), 0.0), np.arange(400, dtype=np.float32)
     with pytest.raises(Exception, match="a bad fit") as caught:
-        oc.solve_batch(problem, oc.GradientDescent(0.5), p=targets, schedule=schedule, maxiters=1, reltol=0)
+        oc.solve_batch(problem, PlainDescent(0.5), p=targets, schedule=schedule, maxiters=1, reltol=0)
     sol, finished = caught.value.solution, 300 if schedule == "sequential" else 256  # in 128 lanes
     assert sol.message == f"{finished} MaxIters, {400 - finished} Terminated"
     np.testing.assert_array_equal(sol.u[:finished], targets[:finished])
@@ -272,7 +273,7 @@ def test_jax_arrays_keys_and_aux_in_float32():
 
     keys = jax.random.split(jax.random.key(0), 5)
     problem = oc.OptimizationProblem(distance, jnp.zeros(2, np.float32), keys[0], has_aux=True)
-    sol = oc.solve_batch(problem, oc.GradientDescent(0.5), p=keys)
+    sol = oc.solve_batch(problem, PlainDescent(0.5), p=keys)
     assert isinstance(sol.u, jax.Array) and sol.u.dtype == np.float32
     assert len(np.unique(sol.aux)) == 10
     np.testing.assert_allclose(sol.u, sol.aux, rtol=1e-6)
@@ -284,7 +285,7 @@ def test_minibatches_are_shared_beside_what_varies():
 
     batches = oc.Minibatches(np.array([1.0, 1.0, 3.0, 3.0]), 2, shuffle=False)
     problem = oc.OptimizationProblem(loss, 0.0, (batches, 1.0))
-    sol = oc.solve_batch(problem, oc.GradientDescent(0.25), p=(batches, [1, 2]), epochs=1)
+    sol = oc.solve_batch(problem, PlainDescent(0.25), p=(batches, [1, 2]), epochs=1)
     np.testing.assert_allclose(sol.u, [1.75, 3.5])
 
 

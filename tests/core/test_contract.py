@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import optcompile as oc
 
 SOLVERS = [
-    oc.GradientDescent(0.2),
     oc.Adam(0.05),
     oc.Optax(optax.sgd(0.2, momentum=0.3)),
     oc.LBFGS(),

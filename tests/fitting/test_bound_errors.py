@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import optcompile as oc
+from tests.plain_descent import PlainDescent
 
 COUNTS = np.array([0, 0, 0, 0, 6, 10, 6, 0, 0, 0, 0.0])
 SHAPE = np.exp(-0.5 * (np.arange(11) - 5) ** 2)
@@ -53,7 +54,7 @@ def test_a_maximum_at_an_upper_bound_with_another_errordef():
 def test_a_solution_just_short_of_the_bound_counts_but_a_distant_one_does_not():
     def stopped_at(background):
         problem = BY_HAND.remake(u0=np.array([SIGNAL, background]))
-        return oc.uncertainty(problem, oc.solve(problem, oc.GradientDescent(0.1), maxiters=0))
+        return oc.uncertainty(problem, oc.solve(problem, PlainDescent(0.1), maxiters=0))
 
     assert stopped_at(2e-5).at_bound[1] and not stopped_at(0.05).at_bound[1]
     assert_allclose(stopped_at(2e-5).stderr, EXPECTED, rtol=2e-3)
@@ -89,7 +90,7 @@ def test_the_error_of_a_quadratic_is_its_one_sided_interval(seed, log_slope, log
     p = {"origin": offset * units, "units": units, "slope": slope, "hessian": hessian}
     with jax.enable_x64(True):
         problem = oc.OptimizationProblem(quadratic, p["origin"], p, lb=[p["origin"][0], -np.inf, -np.inf])
-        errors = oc.uncertainty(problem, oc.solve(problem, oc.GradientDescent(0.1), maxiters=0))
+        errors = oc.uncertainty(problem, oc.solve(problem, PlainDescent(0.1), maxiters=0))
     curvature = 1 / np.linalg.inv(hessian)[0, 0]
     distance = errors.stderr[0] / units[0]
     assert_allclose(slope * distance + curvature * distance**2 / 2, 0.5, rtol=1e-6)

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 from scipy import linalg
 
 import optcompile as oc
+from tests.plain_descent import PlainDescent
 
 SOLVER = oc.InteriorPoint()
 ROWS, SIZE = 12, 5
@@ -88,4 +89,4 @@ def test_the_curvature_of_a_constraint_counts(sense):
 def test_matrices_that_could_not_fit_are_refused():
     problem = oc.OptimizationProblem(lambda u: u @ u, np.ones(10**6))
     with pytest.raises(ValueError, match=r"uncertainty needs [\d,.]+ GB"):
-        oc.uncertainty(problem, oc.solve(problem, oc.GradientDescent(0.5), maxiters=0))
+        oc.uncertainty(problem, oc.solve(problem, PlainDescent(0.5), maxiters=0))

@@ -12,6 +12,7 @@ import optcompile as oc
 import optcompile.plot
 from optcompile.fitting import covariance as dense_covariance
 from optcompile.fitting import each_fit
+from tests.plain_descent import PlainDescent
 
 X = np.linspace(0, 3, 32)
 CURVES = 2 * X + 1 + np.random.default_rng(0).normal(0, 0.1, (300, X.size))
@@ -144,7 +145,7 @@ AGREEING = {
 @pytest.mark.slow
 def test_numpy_and_the_compiled_linear_algebra_agree(case, monkeypatch):
     posed = AGREEING[case]()
-    sol = oc.solve(posed, oc.GradientDescent(0.1), maxiters=0, compile="auto")
+    sol = oc.solve(posed, PlainDescent(0.1), maxiters=0, compile="auto")
     on_host = oc.uncertainty(posed, sol)
     monkeypatch.setattr(each_fit, "_MOST_ON_HOST", 0)
     compiled = oc.uncertainty(posed, sol)

@@ -12,11 +12,12 @@ import pytest
 
 import optcompile as oc
 from optcompile import ReturnCode
+from tests.plain_descent import PlainDescent
 
 pytestmark = pytest.mark.compiled
 
 SLOW = 2_000_000  # trips of the inner loop: a few milliseconds on any machine
-ENDLESS = {"solver": oc.GradientDescent(1.0), "reltol": 0}
+ENDLESS = {"solver": PlainDescent(1.0), "reltol": 0}
 
 
 def spin(trips):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import optcompile as oc
+from tests.plain_descent import PlainDescent
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -36,7 +37,7 @@ def both_modes(fn):
 
 def descend(problem, rate=0.5, **options):
     """Derivatives do not depend on the solver, and this one compiles fastest."""
-    return oc.solve(problem, oc.GradientDescent(rate), abstol=1e-10, **options)
+    return oc.solve(problem, PlainDescent(rate), abstol=1e-10, **options)
 
 
 def differences(fn, x, step=1e-4):
@@ -203,7 +204,7 @@ def test_nan_data_in_a_batch_stay_with_their_fit():
         gain = x[0]
         problem = oc.OptimizationProblem(lambda u, p: (gain * u - p) ** 2 / 2, 0.0, 1.0)
         targets = x[1:] + np.array([0, np.nan, 0])
-        sol = oc.solve_batch(problem, oc.GradientDescent(0.25), p=targets, abstol=1e-10)
+        sol = oc.solve_batch(problem, PlainDescent(0.25), p=targets, abstol=1e-10)
         return jnp.append(sol.u, total_of(sol, False))
 
     expected = [[-1, 0.5, 0, 0], [np.nan, 0, np.nan, 0], [-2, 0, 0, 0.5], [-3, 0.5, 0, 0.5]]

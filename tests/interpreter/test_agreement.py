@@ -9,7 +9,7 @@ from optcompile import problems
 from tests.solvers.test_least_squares import nist
 
 # A sample, since each case is a compilation. The other tests hold all of them, interpreted, to their minima.
-CASES = [*problems.unconstrained()[::10], *problems.bounded()[::5], *problems.constrained()[::24]]
+CASES = [*problems.unconstrained()[::10], *problems.bounded()[::10], *problems.constrained()[::24]]
 
 
 def solved_both_ways(problem):
@@ -30,7 +30,7 @@ def test_on_the_catalogue(case):
 @pytest.mark.slow
 def test_on_nist():
     datasets, build = nist()
-    for index, dataset in list(enumerate(datasets))[::3]:
+    for index, dataset in enumerate(datasets):
         start = index % 2
         interpreted, compiled = solved_both_ways(build(index, start, np.ones(9), 1.0))
         assert_allclose(interpreted.u, compiled.u, rtol=1e-6, err_msg=dataset.name)

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 
 import optcompile as oc
 from optcompile import scipy as ours
+from tests.plain_descent import PlainDescent
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -45,7 +46,7 @@ WAYS = {
         oc.OptimizationProblem(
             mean_square, NARROW, oc.Stream([{"t": STEPS.astype(t.dtype), "y": Y}, {"t": t, "y": Y}])
         ),
-        oc.GradientDescent(0.0),
+        PlainDescent(0.0),
         epochs=1,
     ),
 }
@@ -158,13 +159,13 @@ def test_later_integers_that_floats_cannot_hold_stay_integers(real, offset):
     assert_allclose(oc.solve_batch(problem, p=np.stack([STEPS, offset + STEPS])).u, 3, rtol=1e-5)
     stream = oc.Stream([STEPS, offset + STEPS])
     with pytest.raises(ValueError, match="cannot hold"):
-        oc.solve(problem.remake(p=stream), oc.GradientDescent(0.0), epochs=1)
+        oc.solve(problem.remake(p=stream), PlainDescent(0.0), epochs=1)
 
 
 @pytest.mark.compiled
 def test_traced_integers_that_floats_would_spoil_fail_the_solve():
     problem = oc.LeastSquaresProblem(lambda u, t: u * (t - t[0]) - 3 * STEPS, np.float32(1), STEPS)
-    solve = jax.jit(lambda t: oc.solve(problem.remake(p=t), oc.GradientDescent(1e-5), maxiters=1).retcode)
+    solve = jax.jit(lambda t: oc.solve(problem.remake(p=t), PlainDescent(1e-5), maxiters=1).retcode)
     assert solve(STEPS) == oc.ReturnCode.MaxIters
     assert solve(TIMES["whole seconds"]) == oc.ReturnCode.InitialFailure
 
@@ -286,7 +287,7 @@ class Data:
 @pytest.mark.parametrize("kind", [Data, types.SimpleNamespace])
 def test_a_stack_inside_an_object_that_is_no_pytree_is_refused(kind):
     problem = oc.OptimizationProblem(lambda u, p: jnp.mean((u - p.y) ** 2), 0.0, kind(y=Y))
-    call = {"solver": oc.GradientDescent(0.5), "u0": np.zeros(3), "maxiters": 1}
+    call = {"solver": PlainDescent(0.5), "u0": np.zeros(3), "maxiters": 1}
     with pytest.raises(ValueError, match=r"^p is a .*no pytree.*register_dataclass"):
         oc.solve_batch(problem, p=kind(y=np.stack([Y] * 3)), **call)
     assert_allclose(oc.solve_batch(problem, p=kind(y=2 * Y), **call).u, [2 * Y.mean()] * 3)

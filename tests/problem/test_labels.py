@@ -12,11 +12,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 import optcompile as oc
 from optcompile.base.ordering import user_order
 from optcompile.scipy import least_squares
+from tests.plain_descent import PlainDescent
 
 pd, xr = pytest.importorskip("pandas"), pytest.importorskip("xarray")
 
 FRAME = pd.DataFrame({"z": [1.0, 1.0], "a": [2.0, 2.0], "m": [3.0, 3.0]})
-EXACT = oc.GradientDescent(0.5)  # one step reaches the bottom of a bowl
+EXACT = PlainDescent(0.5)  # one step reaches the bottom of a bowl
 FAR = 50.0
 
 

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import optcompile as oc
 from optcompile import ReturnCode
+from tests.plain_descent import PlainDescent
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(20, 2))
@@ -80,8 +81,8 @@ def test_epochs_limit_only_the_stages_that_draw_minibatches(cap, batches):
 
 @pytest.mark.slow
 def test_nested_chains_run_under_jit_and_end_at_the_last_cap():
-    halving = oc.GradientDescent(0.5)
-    chain = oc.Chain([oc.Chain([(halving, 2), (oc.GradientDescent(0.75), 1)]), (halving, 1)])
+    halving = PlainDescent(0.5)
+    chain = oc.Chain([oc.Chain([(halving, 2), (PlainDescent(0.75), 1)]), (halving, 1)])
 
     def solve(target):
         return oc.solve(

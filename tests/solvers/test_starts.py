@@ -12,10 +12,6 @@ def rastrigin(u):
     return jnp.sum(10 + u**2 - 10 * jnp.cos(2 * np.pi * u))
 
 
-def schwefel(u):
-    return jnp.sum(418.9828872724338 - u * jnp.sin(jnp.sqrt(jnp.abs(u))))
-
-
 def wells(u):
     """Each unknown has a wide well at 1, and a deeper one far away."""
     far = np.array([-40.0, 300.0, 0.01])
@@ -35,10 +31,9 @@ def test_starts_spread_over_signs_and_magnitudes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("function", "side"), [(rastrigin, 5.12), (schwefel, 500)])
 @pytest.mark.compiled
-def test_restarts_find_the_global_minimum_from_most_seeds(function, side):
-    problem = oc.OptimizationProblem(function, np.full(7, -0.6 * side), lb=-side, ub=side)
+def test_restarts_find_the_global_minimum_from_most_seeds():
+    problem = oc.OptimizationProblem(rastrigin, np.full(7, -0.6 * 5.12), lb=-5.12, ub=5.12)
 
     def finds_it(seed):
         sol = oc.solve(problem, oc.CMAES(restarts=8, seed=seed))

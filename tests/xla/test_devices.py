@@ -13,11 +13,12 @@ pytestmark = pytest.mark.compiled
 PREAMBLE = """
 import jax, jax.numpy as jnp, numpy as np, optcompile as oc
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from tests.plain_descent import PlainDescent
 
 jax.config.update("jax_enable_x64", True)
 rng = np.random.default_rng(0)
 targets, curvatures = rng.normal(size=512), rng.uniform(0.5, 1.5, 512)
-descent = oc.GradientDescent(0.5)
+descent = PlainDescent(0.5)
 
 def bowl(u, p):
     return jnp.sum(p[1] * (u - p[0]) ** 2) / 2
