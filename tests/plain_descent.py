@@ -1,4 +1,7 @@
-"""A solver for tests of what surrounds the loop. The termination test is most of any other's program."""
+"""A solver for tests of what surrounds the loop. The termination test is most of any other's program.
+
+The caches key it by its trace, as they do any solver of a user's. So tests of the caches must not use it.
+"""
 
 import optcompile as oc
 from optcompile import ReturnCode
@@ -17,7 +20,7 @@ class _Untested(Stepping):
         finite = is_finite(point, optimality)
         step = each(lambda new, old: new - old, point.u, current.point.u)
         length = relative(step, each(abs, point.u))
-        converged = (tolerances.reltol > 0) & ((length < tolerances.reltol / 1000) | (optimality == 0))
+        converged = (length < tolerances.reltol / 1000) | (optimality == 0)
         code = first_code((~finite, ReturnCode.Unstable), (converged, ReturnCode.Success))
         point, optimality = select(finite, (point, optimality), (current.point, current.optimality))
         code = tolerances.overruled(code, optimality)

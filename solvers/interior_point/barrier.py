@@ -239,8 +239,9 @@ def _system(
     restoring = state.restoration.active
     curvature = (state.bound_multipliers / box.distances(here.primal)).sum(0)
     # The paper shifts in the first scaling, which holds back a variable that has since grown. Outside
-    # restoration an unknown keeps it near its start: that took fewer iterations on collocation problems.
-    rescaled = restoring | is_slack(objective, scales)
+    # restoration an unknown keeps that scaling within its `NEIGHBOURHOOD`: it took fewer iterations on
+    # collocation problems.
+    growth_ignored = jnp.where(restoring | is_slack(objective, scales), 1, NEIGHBOURHOOD)
     return System(
         # The first multipliers fit the gradient by least squares (36), with the identity as Hessian.
         hessian=hessian.map(lambda x: jnp.where(starting, 0, x)),
@@ -249,7 +250,7 @@ def _system(
         relaxed=jnp.where(restoring, scales[objective.size :] ** 2 / (state.restoration.weight * cost), 0),
         free=box.free,
         scales=scales,
-        sizes=lax.max(scales, lax.abs(here.primal) / jnp.where(rescaled, 1, NEIGHBOURHOOD)),
+        sizes=lax.max(scales, lax.abs(here.primal) / growth_ignored),
         cost=cost,
     )
 

@@ -114,8 +114,8 @@ def _held_slacks(limits: Box, step: Step) -> Array:
     A step that ignored such a limit would cross it at once, and the search would shorten it to nothing.
     """
     constraints = step.iterate.constraints
-    held = limits.present & (limits.distances(constraints) <= step.rounding.constraints)
-    return jnp.select(list(held), list(limits), jnp.clip(constraints, *limits))
+    at_lower, at_upper = limits.present & (limits.distances(constraints) <= step.rounding.constraints)
+    return jnp.select([at_lower, at_upper], [limits.lower, limits.upper], jnp.clip(constraints, *limits))
 
 
 def _forces_cancel(problem: BarrierProblem, model: NewtonModel) -> Array:

@@ -12,7 +12,6 @@ from optcompile import ReturnCode
 from optcompile.batch import devices, lanes
 from optcompile.xla.executable import Executable
 from tests.batch.test_batch import BOWL, CURVES, DESCENT, ENDLESS, PEAKS, X, bowls
-from tests.plain_descent import PlainDescent
 
 pytestmark = pytest.mark.compiled
 
@@ -175,6 +174,6 @@ def test_large_fits_get_fewer_lanes(monkeypatch):
     problem = oc.OptimizationProblem(
         lambda u, p: jnp.mean(jnp.cumsum((u - p) * grid**2) ** 2) / 1e8, 0.0, 1.0
     )
-    sol = oc.solve_batch(problem, PlainDescent(0.5), p=np.arange(1.0, 21), **LANES)
+    sol = oc.solve_batch(problem, oc.GradientDescent(0.5), p=np.arange(1.0, 21), **LANES)
     np.testing.assert_allclose(sol.u, np.arange(1, 21), rtol=1e-6)
     assert max(needs) <= 1 << 24

@@ -18,7 +18,6 @@ import optcompile as oc
 from optcompile.host.archive import Archive
 from optcompile.host.identity import FunctionValues
 from optcompile.xla.placement import Placement
-from tests.plain_descent import PlainDescent
 
 pytestmark = pytest.mark.compiled
 
@@ -247,7 +246,7 @@ def test_a_users_solver_whose_state_has_changed_is_refused(tmp_path):
 def test_a_mended_gradient_does_not_resume_the_wrong_one(upgraded, recorded, tmp_path, monkeypatch):
     def solve(grad):
         problem = oc.OptimizationProblem(lambda u: jnp.sum((u - 1) ** 2), np.zeros(2), grad=grad)
-        return oc.solve(problem, PlainDescent(0.25), maxiters=3, checkpoint=tmp_path, compile=MODE)
+        return oc.solve(problem, oc.GradientDescent(0.25), maxiters=3, checkpoint=tmp_path, compile=MODE)
 
     def wrong(u):
         return 2 * (u - np.array([1, 0.5]))
@@ -276,7 +275,7 @@ def test_a_donated_start_is_evaluated_before_it_goes(tmp_path):
     for steps, expected in ((1, 0.5), (2, 0.75)):
         u0 = jnp.zeros(2)
         problem = oc.OptimizationProblem(lambda u: jnp.sum((u - 1) ** 2), u0, grad=lambda u: 2 * (u - 1))
-        sol = oc.solve(problem, PlainDescent(0.25), maxiters=steps, checkpoint=tmp_path, donate=True)
+        sol = oc.solve(problem, oc.GradientDescent(0.25), maxiters=steps, checkpoint=tmp_path, donate=True)
         assert sol.u.tolist() == [expected] * 2
 
 

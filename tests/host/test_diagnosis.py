@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import optcompile as oc
-from tests.plain_descent import PlainDescent
 
 X = np.linspace(-1, 1, 5)
 GAP = np.where(X > 0.9, np.nan, X)
@@ -74,7 +73,7 @@ def cause(problem, *solver, **options):
     ids=lambda x: getattr(x, "__name__", ""),
 )
 def test_the_operation_and_its_line(f, words, u0):
-    message = cause(oc.OptimizationProblem(f, u0), PlainDescent(0.1))
+    message = cause(oc.OptimizationProblem(f, u0), oc.GradientDescent(0.1))
     assert f"{words} at {__file__}, line " in message and "# here`. " in message
 
 
@@ -82,8 +81,8 @@ def test_the_operation_and_its_line(f, words, u0):
 def test_compiled_and_repeated_and_after_a_pickle():
     problem = oc.OptimizationProblem(after_a_harmless_one, 3.0)
     for _ in range(3):
-        assert "came from" not in (good := oc.solve(problem, PlainDescent(0.1), maxiters=1)).message
-        failed = oc.solve(problem.remake(u0=1.0), PlainDescent(0.1), maxiters=1)
+        assert "came from" not in (good := oc.solve(problem, oc.GradientDescent(0.1), maxiters=1)).message
+        failed = oc.solve(problem.remake(u0=1.0), oc.GradientDescent(0.1), maxiters=1)
         assert "`log`" in failed.message and failed.stats.compiled
     assert pickle.loads(pickle.dumps(failed)).message == failed.message
     assert jax.tree.structure(failed) == jax.tree.structure(good)
@@ -118,12 +117,12 @@ def test_data_are_named_even_where_the_function_cannot_be_interpreted():
     def f(u, p):
         return jnp.sum(u * p.astype(jnp.float16))
 
-    assert "There is NaN in p," in cause(oc.OptimizationProblem(f, 1.0, GAP), PlainDescent(0.1))
+    assert "There is NaN in p," in cause(oc.OptimizationProblem(f, 1.0, GAP), oc.GradientDescent(0.1))
 
 
 def test_a_harmless_infinity_in_the_data_is_not_blamed():
     problem = oc.OptimizationProblem(lambda u, p: jnp.minimum(u, p) - jnp.log(u), 0.0, np.inf)
-    assert "infinity came from `log`" in cause(problem, PlainDescent(0.1))
+    assert "infinity came from `log`" in cause(problem, oc.GradientDescent(0.1))
 
 
 def test_a_black_box_is_called_again_only_for_the_message_and_only_at_the_start():

@@ -23,11 +23,10 @@ import optcompile as oc
 import optcompile.plot
 import optcompile.scipy
 from optcompile.xla import cache
-from tests.plain_descent import PlainDescent
 
 T = np.linspace(0, 4, 20)
 Y = 3 * np.exp(-0.5 * T) + 0.01 * np.cos(7 * T)
-ENDLESS = {"solver": PlainDescent(1.0), "reltol": 0}
+ENDLESS = {"solver": oc.GradientDescent(1.0), "reltol": 0}
 _offsets = itertools.count(1)
 
 
@@ -132,7 +131,7 @@ def test_a_loop_of_small_solves_soon_compiles_and_stays_so(size, compiles):
     offset = next(_offsets)
     problem = oc.OptimizationProblem(lambda u, p: jnp.sum((u - p) ** 2) / 2 + offset, np.zeros(size), 0.0)
     solutions = [
-        oc.solve(problem.remake(p=float(p)), PlainDescent(1.0), compile="auto") for p in range(1, 300)
+        oc.solve(problem.remake(p=float(p)), oc.GradientDescent(1.0), compile="auto") for p in range(1, 300)
     ]
     assert [sol.u[-1] for sol in solutions] == list(range(1, 300))
     compiled = [sol.stats.compiled for sol in solutions]
@@ -146,7 +145,7 @@ def test_one_long_evaluation_is_given_up_for_xla(compiles):
         return (u - jax.lax.fori_loop(0, 20_000_000, lambda _, x: x + 1, 0.0)) ** 2 / 2
 
     problem = oc.OptimizationProblem(objective, 0.0)
-    sol = oc.solve(problem, PlainDescent(1.0), maxiters=1, compile="auto")
+    sol = oc.solve(problem, oc.GradientDescent(1.0), maxiters=1, compile="auto")
     assert sol.stats.compiled and sol.u == 20_000_000
 
 
@@ -300,7 +299,7 @@ def test_arrays_too_large_for_the_interpreter_are_refused_at_once():
 
 def test_a_run_keeps_its_schedule_through_the_change(compiles):
     rate = [1.0]
-    run = oc.init(slope(), PlainDescent(lambda _: rate[0]), reltol=0, compile="auto")
+    run = oc.init(slope(), oc.GradientDescent(lambda _: rate[0]), reltol=0, compile="auto")
     rate[0] = 5.0
     run.step(20_000)
     assert run.solution().stats.compiled and run.solution().u == 20_000

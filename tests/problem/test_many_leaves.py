@@ -38,7 +38,7 @@ def test_what_bounds_add_to_a_program_does_not_grow_with_the_leaves():
         problem = oc.OptimizationProblem(lambda u: (u["k1"] - 1) ** 2, u0, **box)
         return len(oc.compile(problem, EXACT).as_text().splitlines())
 
-    few, many = (lines(count, lb=-1.0, fixed="k2") - lines(count) for count in (20, 100))
+    few, many = (lines(count, lb=-1.0, fixed="k2") - lines(count) for count in (20, 200))
     assert 0 < many < 1.5 * few
 
 

@@ -38,10 +38,9 @@ SOLVED = {
 }
 PROGRAMMES = {  # near zero or far from it, and how many of the first
     "barrier._STEEPEST_FALL": (INTERIOR, "float64", "degenerate_qp", True, 4),
-    "barrier._COARSE": (INTERIOR, "float64", "degenerate_lp", False, 4),
+    "barrier._COARSE, restoration._held_slacks": (INTERIOR, "float64", "degenerate_lp", False, 8),
     "line_search._SLOW, restoration._forces_cancel": (INTERIOR, "float64", "infeasible_lp", True, 1),
     "restoration._MOST_SLOW_STEPS": (INTERIOR, "float64", "infeasible_qp", True, 4),
-    "restoration._held_slacks": (INTERIOR, "float64", "degenerate_lp", False, 8),
     "termination._FIRM_BARRIER": (INTERIOR, "float64", "small_unknown", False, 4),
     "termination._LEAST_BARRIER": (INTERIOR, "float32", "small_unknown", False, 4),
     "state.NEIGHBOURHOOD": (INTERIOR, "float64", "infeasible_lp", False, 4),
@@ -78,7 +77,7 @@ def test_a_programme_gets_its_own_code(safeguard):
 
 
 def test_the_inertia_correction_does_not_hold_back_an_unknown_that_has_grown():
-    """Measured in the first scaling, it makes that median 16."""
+    """If each unknown kept its first scale, the median would be 16."""
     found = verdict_programmes.tally(INTERIOR, "float64", "unbounded_lp")
     assert np.median(found.iterations) <= 13
 

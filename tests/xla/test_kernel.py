@@ -9,7 +9,6 @@ import pytest
 import optcompile as oc
 from optcompile.xla import cache
 from optcompile.xla.internals import is_tested
-from tests.plain_descent import PlainDescent
 
 pytestmark = pytest.mark.compiled
 
@@ -55,7 +54,7 @@ def test_it_is_used_only_on_versions_that_were_tested(tested, monkeypatch):
     monkeypatch.setenv("OPTCOMPILE_CACHE_DIR", "")
     monkeypatch.setattr(cache, "programs", cache.Cache(0))
     monkeypatch.setattr(cache, "loops", cache.Cache(0))
-    program = oc.compile(oc.OptimizationProblem(lambda u: (u - 3) ** 2, 0.0), PlainDescent(0.5))
+    program = oc.compile(oc.OptimizationProblem(lambda u: (u - 3) ** 2, 0.0), oc.GradientDescent(0.5))
     assert program.report().one_kernel == ("xla_cpu_small_call" in program.as_text()) == tested
     assert program().u == 3
 
@@ -66,9 +65,9 @@ def test_a_small_solve_leaves_no_array_of_its_own_client_with_the_user(x64):
         return jnp.sum((u - p) ** 2), jnp.tile(u, 40_000)
 
     problem = oc.OptimizationProblem(f, np.zeros(2), np.ones(2), has_aux=True)
-    sol = oc.solve(problem, PlainDescent(0.5))
+    sol = oc.solve(problem, oc.GradientDescent(0.5))
     assert type(sol.u) is type(sol.aux) is np.ndarray
-    sol = oc.solve(problem.remake(u0=jnp.zeros(2)), PlainDescent(0.5))
+    sol = oc.solve(problem.remake(u0=jnp.zeros(2)), oc.GradientDescent(0.5))
     assert sol.u.devices() == sol.aux.devices() == {jax.devices()[0]}
 
 
@@ -76,9 +75,9 @@ def test_a_small_solve_leaves_no_array_of_its_own_client_with_the_user(x64):
 def test_data_may_change_their_kind_of_array_in_a_run(kinds, x64):
     first, second = (xp.full(3, value) for xp, value in zip(kinds, (1.0, 2.0), strict=True))
     problem = oc.OptimizationProblem(lambda u, p: jnp.sum((u - p) ** 2), np.zeros(3), first)
-    run = oc.init(problem, PlainDescent(0.25))
+    run = oc.init(problem, oc.GradientDescent(0.25))
     run.step(1)
     run.step(1, p=second)
     run.step(1, p=first)
     np.testing.assert_allclose(run.solution().u, 1.125)
-    np.testing.assert_allclose(oc.compile(problem, PlainDescent(0.25))(p=second).u, 2)
+    np.testing.assert_allclose(oc.compile(problem, oc.GradientDescent(0.25))(p=second).u, 2)

@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import optcompile as oc
 from optcompile.problems import rosenbrock
 from optcompile.xla import kernel
-from tests.plain_descent import PlainDescent
 
 pytestmark = pytest.mark.compiled
 
@@ -104,13 +103,13 @@ def test_a_new_problem_sees_new_data(holding):
     second = oc.OptimizationProblem(holding(data + 2), np.zeros(2))
     if holding is not in_jit:  # JAX itself keeps a reference there
         data[:] = 0
-    assert_allclose(oc.solve(first, PlainDescent(0.5), maxiters=1).u, [1, 2])
-    assert_allclose(oc.solve(second, PlainDescent(0.5), maxiters=1).u, [3, 4])
+    assert_allclose(oc.solve(first, oc.GradientDescent(0.5), maxiters=1).u, [1, 2])
+    assert_allclose(oc.solve(second, oc.GradientDescent(0.5), maxiters=1).u, [3, 4])
 
 
 def test_closed_over_data_are_arguments_and_are_not_kept():
     data = jnp.ones(10**6)
-    program = oc.compile(oc.OptimizationProblem(in_closure(data), np.float32(0)), PlainDescent(1e-7))
+    program = oc.compile(oc.OptimizationProblem(in_closure(data), np.float32(0)), oc.GradientDescent(1e-7))
     assert len(program.as_text()) < 200_000
     alive = weakref.ref(data)
     del data, program
@@ -121,7 +120,7 @@ def test_closed_over_data_are_arguments_and_are_not_kept():
 @pytest.mark.parametrize("size", [2, 100_000])
 def test_donation(size):
     u0 = jnp.zeros(size)
-    problem, solver = oc.OptimizationProblem(squares, u0, 1.0), PlainDescent(0.5)
+    problem, solver = oc.OptimizationProblem(squares, u0, 1.0), oc.GradientDescent(0.5)
     assert isinstance(oc.solve(problem, solver).u, jax.Array) and not u0.is_deleted()
     assert_allclose(oc.solve(problem, solver, donate=True).u, 1)
     assert u0.is_deleted()
